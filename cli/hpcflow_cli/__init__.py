@@ -1,0 +1,1 @@
+"""The `hpcflow` command: parse, call the library, print."""

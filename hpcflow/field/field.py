@@ -1,0 +1,60 @@
+"""An immutable array whose blocks may be anywhere."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from hpcflow.field.distribution import Distribution
+from hpcflow.kernel.arrays import to_host
+
+
+@dataclass(frozen=True, eq=False)
+class Field:
+    """An array in its plain layout, cut along its leading axes.
+
+    Each block is a NumPy array, a CuPy array or a Dask future of one, and is never written to. `cell` is the
+    shape of the trailing axes, which are not cut: (4, 3, 3) for a gauge field.
+    """
+
+    distribution: Distribution
+    blocks: tuple[Any, ...]
+    dtype: np.dtype[Any]
+    cell: tuple[int, ...] = ()
+
+    @classmethod
+    def from_numpy(cls, array: ArrayLike, distribution: Distribution | None = None) -> Field:
+        """View an array as a field, by default of one block."""
+        whole = np.asarray(array)
+        cut = distribution or Distribution.even(whole.shape)
+        blocks = tuple(whole[(*cut.region(block), ...)] for block in range(len(cut)))
+        return cls(cut, blocks, whole.dtype, whole.shape[len(cut.shape) :])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.distribution.shape + self.cell
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def assemble(self, blocks: Sequence[Any]) -> NDArray[Any]:
+        """The whole array, read-only, from the values of the blocks."""
+        if len(blocks) == 1:
+            whole = to_host(blocks[0]).view()
+        else:
+            whole = np.empty(self.shape, self.dtype)
+            for index, block in enumerate(blocks):
+                whole[self.distribution.region(index)] = to_host(block)
+        whole.flags.writeable = False
+        return whole
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        """Wait for the blocks and gather them. A job uses `program.gather`, which does not block."""
+        whole = self.assemble([block.result() if hasattr(block, "result") else block for block in self.blocks])
+        return np.array(whole, dtype, copy=copy)

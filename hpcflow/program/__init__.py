@@ -1,0 +1,50 @@
+"""Distributed algorithms, written once as programs and lowered to task graphs or to gangs."""
+
+from hpcflow.program.fields import allocate, gather, redistribute
+from hpcflow.program.jobs import Checkpoint, Fetch, Job, Resources, Restore, Survey, job, run
+from hpcflow.program.phases import (
+    AllReduce,
+    Block,
+    Exchange,
+    Finish,
+    Message,
+    Outcome,
+    Part,
+    Phase,
+    Program,
+    Rename,
+    Repeat,
+    Run,
+    Start,
+    read,
+    update,
+)
+
+__all__ = [
+    "AllReduce",
+    "Block",
+    "Checkpoint",
+    "Exchange",
+    "Fetch",
+    "Finish",
+    "Job",
+    "Message",
+    "Outcome",
+    "Part",
+    "Phase",
+    "Program",
+    "Rename",
+    "Repeat",
+    "Resources",
+    "Restore",
+    "Run",
+    "Start",
+    "Survey",
+    "allocate",
+    "gather",
+    "job",
+    "read",
+    "redistribute",
+    "run",
+    "update",
+]

@@ -1,0 +1,78 @@
+"""A program's control flow, unrolled into the events that both lowerings act on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
+
+from hpcflow.program.phases import Phase, Program, Repeat, Step, mentioned
+
+
+@dataclass
+class Test:
+    """Asks whether a value is true. The lowering fills in the answer before it takes the next event."""
+
+    name: str
+    answer: bool = False
+
+
+@dataclass(frozen=True)
+class Replay:
+    """One pass of a replayable loop."""
+
+    loop: Repeat
+
+
+@dataclass(frozen=True)
+class Lap:
+    """The end of a pass, where a burst may end."""
+
+
+@dataclass(frozen=True)
+class Free:
+    names: frozenset[str]
+
+
+Event = Step | Test | Replay | Lap | Free
+
+
+class Walk:
+    """Iterates over a program's events. Setting `pause` leaves pausable loops at the end of their pass."""
+
+    def __init__(self, program: Program) -> None:
+        self.pause = self.paused = False
+        self._events = self._program(program)
+
+    def __iter__(self) -> Iterator[Event]:
+        return self._events
+
+    def _program(self, program: Program) -> Iterator[Event]:
+        wanted = {*program.outputs, *program.scalars, *program.watch}
+        last_uses = []
+        for phase in reversed(program.phases):
+            last_uses.append(frozenset(mentioned(phase) - wanted))
+            wanted |= last_uses[-1]
+        for phase, names in zip(program.phases, reversed(last_uses), strict=True):
+            yield from self._phases([phase])
+            if names:
+                yield Free(names)
+
+    def _phases(self, phases: Sequence[Phase]) -> Iterator[Event]:
+        for phase in phases:
+            if isinstance(phase, Repeat):
+                yield from self._loop(phase)
+            else:
+                yield phase
+
+    def _loop(self, loop: Repeat) -> Iterator[Event]:
+        for done in count() if loop.limit is None else range(loop.limit):
+            if loop.until is not None:
+                yield (test := Test(loop.until))
+                if test.answer:
+                    return
+            if done and loop.pausable and self.pause:
+                self.paused = True
+                return
+            yield from [Replay(loop)] if loop.replayable else self._phases(loop.body)
+            yield Lap()

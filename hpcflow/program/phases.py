@@ -1,0 +1,224 @@
+"""A distributed algorithm as data: phases over blocks, each saying what it reads and writes.
+
+Every block has its own set of named values, usually arrays. A name means that block's value.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from hpcflow.field import Region
+
+if TYPE_CHECKING:
+    from hpcflow.kernel import Device
+
+
+@dataclass(frozen=True)
+class Block:
+    """Where a phase is running: the first argument of its function."""
+
+    index: int
+    device: Device
+
+
+@dataclass(frozen=True)
+class Use:
+    """An argument of `Run` that stands for a block's value."""
+
+    name: str
+    mutates: bool
+
+
+def read(name: str) -> Use:
+    return Use(name, mutates=False)
+
+
+def update(name: str) -> Use:
+    """A value that the phase writes into. It must have a `copy` method, which the graph lowering calls first."""
+    return Use(name, mutates=True)
+
+
+class Run:
+    """Call `function(block, *args, **kwargs)` on each block, or on those in `only`.
+
+    An argument from `read` or `update`, alone or in a plain tuple, becomes the block's value. The function
+    returns the new value that `makes` names, or a tuple of them if `makes` is a tuple. What it returns must
+    share no memory with an argument if either is updated later. Time is counted under `label`.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        /,
+        *args: Any,
+        makes: str | tuple[str, ...] = (),
+        label: str | None = None,
+        only: Iterable[int] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.function, self.args, self.kwargs = function, args, kwargs
+        self.makes_one = isinstance(makes, str)
+        self.makes = (makes,) if isinstance(makes, str) else makes
+        self.label = label or str(getattr(function, "__name__", "run")).lstrip("_")
+        self.only = None if only is None else frozenset(only)
+        given = (item for arg in (*args, *kwargs.values()) for item in (arg if type(arg) is tuple else (arg,)))
+        uses = [item for item in given if isinstance(item, Use)]
+        self.needs = tuple(dict.fromkeys(use.name for use in uses))
+        self.updates = tuple(dict.fromkeys(use.name for use in uses if use.mutates))
+
+    def runs_on(self, block: int) -> bool:
+        return self.only is None or block in self.only
+
+    def __call__(self, block: Block, values: dict[str, Any]) -> None:
+        def bind(arg: Any) -> Any:
+            if type(arg) is tuple:
+                return tuple([values[item.name] if type(item) is Use else item for item in arg])
+            return values[arg.name] if type(arg) is Use else arg
+
+        made = self.function(block, *map(bind, self.args), **{key: bind(arg) for key, arg in self.kwargs.items()})
+        if self.makes:
+            values.update(zip(self.makes, (made,) if self.makes_one else made, strict=True))
+
+
+@dataclass(frozen=True)
+class Part:
+    """A region of one block's array; by default all of it."""
+
+    block: int
+    name: str
+    region: Region = ()
+
+    def of(self, array: Any) -> Any:
+        return array[(*self.region, ...)]
+
+
+@dataclass(frozen=True)
+class Message:
+    """A copy between parts of equal shape and type, or with `combine(target, source, out=target)` a reduction."""
+
+    source: Part
+    target: Part
+    combine: Callable[..., Any] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Exchange:
+    """Messages that travel together: a halo exchange, a broadcast or a reduction. They land in the order given.
+
+    Between `Start` and `Finish` nothing may write to a source region or touch a target region, and no source
+    region may overlap a target region.
+    """
+
+    messages: tuple[Message, ...]
+
+    @property
+    def phases(self) -> tuple[Phase, ...]:
+        """The whole exchange, with nothing to overlap it."""
+        return (Start(self), Finish(self))
+
+
+@dataclass(frozen=True)
+class Start:
+    exchange: Exchange
+
+
+@dataclass(frozen=True)
+class Finish:
+    exchange: Exchange
+
+
+@dataclass(frozen=True)
+class AllReduce:
+    """Replace a small array on every block by all blocks' arrays combined, in block order.
+
+    `combine` names a ufunc, such as "add", "maximum" or "minimum".
+    """
+
+    name: str
+    combine: str = "add"
+
+
+@dataclass(frozen=True)
+class Rename:
+    """Move values to new names, all at once and without copying: {"u": "old", "old": "u"} swaps two."""
+
+    new_names: Mapping[str, str]
+
+    def __call__(self, values: dict[str, Any]) -> None:
+        values.update({new: values.pop(old) for old, new in self.new_names.items() if old in values})
+
+
+@dataclass(frozen=True, eq=False)
+class Repeat:
+    """Run `body` until the value named `until` is true, at most `limit` times. Bursts end between two passes.
+
+    `until` is tested before each pass, and must be the same on every block.
+    `pausable` lets the driver leave the loop early, to take a checkpoint or to resize; the rest of the program
+    runs as usual, and its outcome says `paused`.
+    `replayable` promises that each pass launches the same kernels on the same arrays and does nothing else,
+    so that a GPU may record one pass as a CUDA graph.
+    """
+
+    body: Sequence[Phase]
+    until: str | None = None
+    limit: int | None = None
+    pausable: bool = False
+    replayable: bool = False
+
+
+Step: TypeAlias = Run | Start | Finish | AllReduce | Rename
+Phase: TypeAlias = Step | Repeat
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Phases that turn immutable blocks into immutable blocks. Nothing else outlives a program.
+
+    `inputs` has a value for each block, or None where a block has none; arrays arrive on the block's device.
+    `outputs` stay on the workers and `scalars` come back. `watch` names scalars to show as progress.
+    A value is freed after the last top-level phase that mentions it.
+    """
+
+    name: str
+    blocks: int
+    phases: Sequence[Phase]
+    inputs: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    outputs: Sequence[str] = ()
+    scalars: Sequence[str] = ()
+    watch: Sequence[str] = ()
+    transport: str | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a program gave: for each name, a value from each block. `seconds` is the time under each label."""
+
+    outputs: Mapping[str, tuple[Any, ...]]
+    scalars: Mapping[str, tuple[Any, ...]]
+    paused: bool = False
+    seconds: Mapping[str, float] = field(default_factory=dict)
+
+
+def flatten(phases: Iterable[Phase]) -> Iterator[Phase]:
+    """Every phase once, those inside loops too."""
+    for phase in phases:
+        yield phase
+        if isinstance(phase, Repeat):
+            yield from flatten(phase.body)
+
+
+def mentioned(phase: Phase) -> set[str]:
+    """The names that a phase reads or writes."""
+    match phase:
+        case Run():
+            return {*phase.needs, *phase.makes}
+        case Start(exchange) | Finish(exchange):
+            return {part.name for message in exchange.messages for part in (message.source, message.target)}
+        case AllReduce(name):
+            return {name}
+        case Rename(new_names):
+            return {*new_names, *new_names.values()}
+        case Repeat(body, until):
+            return {until} - {None} | set().union(*map(mentioned, body))  # type: ignore[return-value]
