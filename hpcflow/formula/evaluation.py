@@ -1,0 +1,158 @@
+"""Tree to value, over whatever the caller supplies: numbers, arrays or a kernel's traced values."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from hpcflow.errors import HpcflowError
+from hpcflow.formula.spelling import suggest
+from hpcflow.formula.syntax import Call, Expression, FormulaError, Index, Name, Number, Operation
+
+MAX_BITS = 4096
+
+Table = Mapping[str, Callable[..., Any]]
+
+
+def _numpy(name: str) -> Callable[..., Any]:
+    def call(*arguments: Any) -> Any:
+        import numpy
+
+        result = getattr(numpy, name)(*arguments)
+        return result.item() if result.ndim == 0 else result
+
+    return call
+
+
+def _one(name: str) -> Callable[[Any], Any]:
+    """A NumPy function of one argument. A second would be its `out`."""
+    return lambda x, /: _numpy(name)(x)
+
+
+def _extreme(whole: str, pair: str) -> Callable[..., Any]:
+    def call(first: Any, *rest: Any) -> Any:
+        for other in rest:
+            first = _numpy(pair)(first, other)
+        return first if rest else _numpy(whole)(first)
+
+    return call
+
+
+def _whole(name: str) -> Callable[[Any], Any]:
+    """Rounding, which makes an integer of a number."""
+    return lambda x, /: x if isinstance(x, int) else int(_one(name)(x)) if isinstance(x, float) else _one(name)(x)
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if type(base) is int and type(exponent) is int and (abs(base).bit_length() - 1) * exponent > MAX_BITS:
+        raise OverflowError(f"an integer has at most {MAX_BITS} bits")
+    return base**exponent
+
+
+CONSTANTS: Mapping[str, float] = {"pi": math.pi, "inf": math.inf}
+
+FUNCTIONS: Table = {
+    **{name: _one(name) for name in ("sqrt", "exp", "log", "log2", "log10", "abs", "sign", "real", "imag", "conj")},
+    **{name: _one(name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "sum", "mean")},
+    **{f"a{name}": _one(f"arc{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    **{name: _whole(name) for name in ("floor", "ceil", "round")},
+    "atan2": lambda y, x, /: _numpy("arctan2")(y, x),
+    "min": _extreme("min", "minimum"),
+    "max": _extreme("max", "maximum"),
+    "where": lambda condition, yes, no, /: _numpy("where")(condition, yes, no),
+    "len": len,
+}
+"""The default functions, on numbers and NumPy arrays."""
+
+OPERATORS: Table = {
+    **{"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv, "neg": operator.neg},
+    **{"//": operator.floordiv, "%": operator.mod, "**": _power},
+    **{"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge, "==": operator.eq, "!=": operator.ne},
+    "and": lambda a, b: _numpy("logical_and")(a, b),
+    "or": lambda a, b: _numpy("logical_or")(a, b),
+    "not": _one("logical_not"),
+    "if": FUNCTIONS["where"],
+    "list": lambda *items: list(items),
+}
+"""The default operators. Traced values need their own `and`, `or`, `not` and `if`."""
+
+_ARITHMETIC = frozenset({"+", "-", "*", "/", "//", "%", "**"})
+
+
+def evaluate(
+    expression: Expression,
+    names: Mapping[str, Any],
+    functions: Table = FUNCTIONS,
+    *,
+    operators: Table | None = None,
+    special: Callable[[Expression], Any] | None = None,
+) -> Any:
+    """The value of an expression. Any failure is a `FormulaError` that says where.
+
+    `names` is searched before `CONSTANTS`, and a dotted name looks into nested mappings. `operators` overrides
+    entries of `OPERATORS`. `special` sees each node first, unevaluated, and returns its value or `NotImplemented`:
+    that is how `u[-1, 0]` becomes a shifted load and `laplace(u)` a sum of them. By default `x[2]` takes an item.
+    """
+    table = {**OPERATORS, **operators} if operators else OPERATORS
+
+    def value(node: Expression) -> Any:
+        try:
+            if special and (result := special(node)) is not NotImplemented:
+                return result
+            match node:
+                case Number(number):
+                    return number
+                case Name(name):
+                    return _look_up(name, names)
+                case Index(name, indices):
+                    result = _look_up(name, names)
+                    for index in indices:
+                        result = result[operator.index(value(index))]
+                    return result
+                case Call(function, arguments, keywords):
+                    if function not in functions:
+                        raise LookupError(f"unknown function '{function}'{suggest(function, functions)}")
+                    return functions[function](*map(value, arguments), **{k: value(v) for k, v in keywords})
+                case Operation("if", (test, yes, no)):
+                    if type(condition := value(test)) is bool:
+                        return value(yes if condition else no)
+                    return table["if"](condition, value(yes), value(no))
+                case Operation(symbol, operands):
+                    return _operate(symbol, table[symbol], list(map(value, operands)))
+        except FormulaError:
+            raise
+        except (ArithmeticError, LookupError, TypeError, ValueError, HpcflowError) as error:
+            message = str(error.args[-1] if error.args else error)
+            if isinstance(node, Call) and node.function in functions:
+                message = f"in {node.function}(): {message.rpartition('<lambda>() ')[2]}"
+            raise FormulaError(message, node.offset) from None
+
+    return value(expression)
+
+
+def _operate(symbol: str, function: Callable[..., Any], operands: list[Any]) -> Any:
+    if symbol in _ARITHMETIC:
+        for operand in operands:
+            if isinstance(operand, str | list | tuple):
+                raise TypeError(f"'{symbol}' needs numbers, but found {operand!r:.60}")
+    result = function(*operands)
+    if type(result) is int and result.bit_length() > MAX_BITS:
+        raise OverflowError(f"an integer has at most {MAX_BITS} bits")
+    return result
+
+
+def _look_up(name: str, names: Mapping[str, Any]) -> Any:
+    try:
+        return names[name]
+    except KeyError:
+        pass
+    if name in CONSTANTS:
+        return CONSTANTS[name]
+    found: Any = names
+    for word in name.split("."):
+        if not isinstance(found, Mapping) or word not in found:
+            raise LookupError(f"unknown name '{name}'{suggest(word, found if isinstance(found, Mapping) else ())}")
+        found = found[word]
+    return found

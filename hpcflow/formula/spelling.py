@@ -1,0 +1,16 @@
+"""What a misspelt name was probably meant to be."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+LISTED = 12
+
+
+def suggest(name: object, known: Iterable[object]) -> str:
+    """The end of a message about an unknown name: the closest known one, or else the choices."""
+    choices = {str(choice).lower(): str(choice) for choice in known}
+    if close := get_close_matches(str(name).lower()[:100], choices, n=1):
+        return f"; did you mean '{choices[close[0]]}'?"
+    if not choices:
+        return ""
+    return "; expected one of " + ", ".join(list(choices.values())[:LISTED]) + ", ..." * (len(choices) > LISTED)

@@ -1,0 +1,116 @@
+"""The types of ops' arguments. Any other type that pydantic knows works too, such as `Literal`, lists and unions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, TypeAlias, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationInfo, WithJsonSchema
+from pydantic_core import core_schema
+
+from hpcflow.formula import suggest
+from hpcflow.ops.sketch import Sketch, sketch_of
+
+T = TypeVar("T")
+
+NOT_IN_KEY = "not in the key"
+
+
+class Arguments(BaseModel):
+    """Named values, as in `smear: {width: 2.0, steps: 5}`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+
+class Typed(str):
+    """Text from the command line. As a path it starts at the current directory."""
+
+
+@dataclass
+class Surroundings:
+    """The context of validation: the `folder` where relative paths start, and the `files` that were named."""
+
+    folder: Path
+    files: list[Path] = field(default_factory=list)
+
+    def locate(self, path: str | Path) -> Path:
+        return ((Path.cwd() if isinstance(path, Typed) else self.folder) / Path(path).expanduser()).absolute()
+
+
+def _number(value: Any) -> Any:
+    if getattr(value, "shape", None) == () and hasattr(value, "item"):
+        value = value.item()
+    if isinstance(value, bool | str):
+        raise ValueError(
+            f"expected a number, but found {str(value).lower() if isinstance(value, bool) else value!r:.60}"
+        )
+    return value
+
+
+def input_path(value: Any, info: ValidationInfo) -> Path:
+    if not isinstance(value, str | Path):
+        raise ValueError(f"expected the path of a file, but found {sketch_of(value)}")
+    surroundings = info.context or Surroundings(Path.cwd())
+    path = surroundings.locate(value)
+    try:
+        path.stat()
+    except OSError as error:
+        near = sorted(other.name for other in path.parent.glob("*"))
+        hint = suggest(path.name, near)
+        raise ValueError(f"cannot read '{path}': {error.strerror.lower()}{hint if '?' in hint else ''}") from None  # type: ignore[union-attr]
+    surroundings.files.append(path)
+    return path
+
+
+class Takes:
+    """Marks an argument that is a result of one of these kinds: `gauge: Annotated[Sketch, Takes("gauge")]`.
+
+    The declaration sees a `Sketch`, and the implementation gets the value. No kinds means any.
+    """
+
+    def __init__(self, *kinds: str) -> None:
+        self.kinds = kinds
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> core_schema.CoreSchema:
+        return core_schema.no_info_plain_validator_function(self._check)
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> dict[str, Any]:
+        types = ["string", "object", *["number", "array", "boolean"] * ("array" in self.kinds or not self.kinds)]
+        return {"type": types, "x-takes": list(self.kinds)}
+
+    def _check(self, value: Any) -> Sketch:
+        found = sketch_of(value)
+        if self.kinds and found.kind not in (*self.kinds, "any"):
+            hint = ""
+            if found.kind == "text":
+                hint = f"; a step's result is written ${found.value}" if found.value else ""
+            elif found.kind == "list" and "array" in self.kinds:
+                hint = "; an array holds numbers, in rows of one length"
+            elif fitting := [name for name, part in (found.parts or {}).items() if part.kind in self.kinds]:
+                hint = f"; name one of its parts: {', '.join(fitting)}"
+            raise ValueError(f"expected {' or '.join(str(Sketch(k)) for k in self.kinds)}, but found {found}{hint}")
+        return found
+
+
+Real: TypeAlias = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_number)]
+"""A finite number. Unlike `float`, it refuses text and booleans."""
+Positive: TypeAlias = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
+Integer: TypeAlias = Annotated[int, BeforeValidator(_number)]
+"""A whole number: 7000.0 passes, and 6999.99 does not."""
+Natural: TypeAlias = Annotated[int, Field(ge=0), BeforeValidator(_number)]
+Count: TypeAlias = Annotated[int, Field(ge=1), BeforeValidator(_number)]
+
+Array: TypeAlias = Annotated[Sketch, Takes("array")]
+"""The implementation gets a number, a NumPy array (also for nested lists) or a `Field`."""
+
+InputPath: TypeAlias = Annotated[Path, PlainValidator(input_path), WithJsonSchema({"type": "string", "format": "path"})]
+"""A file or folder that exists, made absolute. Its contents count in the key, and its place does not."""
+
+FormulaText: TypeAlias = Annotated[
+    str, BeforeValidator(lambda value: repr(value) if type(value) in (int, float) else value)
+]
+"""A formula, which may be a bare number."""
+
+Unkeyed: TypeAlias = Annotated[T, NOT_IN_KEY]
+"""`Unkeyed[X]`, around the whole type of an op's own argument, leaves it out of the key: it cannot change a result."""
