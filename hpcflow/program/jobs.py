@@ -62,20 +62,23 @@ class JobFunction(Generic[P, T]):
         functools.update_wrapper(self, job)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
-        return run(lambda: self.job(*args, **kwargs))
+        return run(lambda: self.job(*args, **kwargs), name=self.job.__name__)
+
+    def __reduce__(self) -> str:
+        return self.job.__qualname__
 
 
 def job(function: Callable[P, Job[T]]) -> JobFunction[P, T]:
     return JobFunction(function)
 
 
-def run(start: Callable[[], Job[T]], lowering: str = "auto") -> T:
+def run(start: Callable[[], Job[T]], lowering: str = "auto", name: str = "job") -> T:
     """Run a job on the current Dask client. Without one, or inside a task, run it in this process."""
     if "distributed" in sys.modules:
-        from hpcflow.program.driver import current_driver
+        from hpcflow.program.driver import Driver, current_client
 
-        if driver := current_driver(lowering):
-            return driver.run_blocking(start)
+        if client := current_client():
+            return Driver(client, lowering).run_blocking(start, name)
     from hpcflow.program.inline import run_inline
 
     return run_inline(start())

@@ -10,7 +10,9 @@ class Observer:
     def progress(self, program: str, values: Mapping[str, Any]) -> None:
         """The program's `watch` values, after each burst."""
 
-    def ran(self, program: str, workers: tuple[str, ...], start: float, stop: float, seconds: Mapping[str, float]) -> None:
+    def ran(
+        self, program: str, workers: tuple[str, ...], start: float, stop: float, seconds: Mapping[str, float]
+    ) -> None:
         """A program ended: where and when it ran, by `time.time`, and the time under each phase's label."""
 
     def checkpoint_due(self) -> bool:

@@ -7,12 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from functools import reduce
+from typing import Any, TypeAlias
 
+from hpcflow.errors import DeviceError
 from hpcflow.field import Region
-
-if TYPE_CHECKING:
-    from hpcflow.kernel import Device
+from hpcflow.kernel import Device
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,13 @@ class Run:
                 return tuple([values[item.name] if type(item) is Use else item for item in arg])
             return values[arg.name] if type(arg) is Use else arg
 
-        made = self.function(block, *map(bind, self.args), **{key: bind(arg) for key, arg in self.kwargs.items()})
+        try:
+            made = self.function(block, *map(bind, self.args), **{key: bind(arg) for key, arg in self.kwargs.items()})
+        except MemoryError as error:
+            raise DeviceError(
+                f"the {block.device.kind.upper()} ran out of memory in '{self.label}' ({error}): "
+                "spread the step over more workers"
+            ) from None
         if self.makes:
             values.update(zip(self.makes, (made,) if self.makes_one else made, strict=True))
 
@@ -101,6 +107,13 @@ class Message:
     source: Part
     target: Part
     combine: Callable[..., Any] | None = None
+
+    def land(self, source: Any, array: Any) -> None:
+        target = self.target.of(array)
+        if self.combine is None:
+            target[...] = source
+        else:
+            self.combine(target, source, out=target)
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,6 +152,9 @@ class AllReduce:
     name: str
     combine: str = "add"
 
+    def __call__(self, device: Device, arrays: Sequence[Any]) -> Any:
+        return reduce(getattr(device.xp, self.combine), arrays)
+
 
 @dataclass(frozen=True)
 class Rename:
@@ -157,8 +173,8 @@ class Repeat:
     `until` is tested before each pass, and must be the same on every block.
     `pausable` lets the driver leave the loop early, to take a checkpoint or to resize; the rest of the program
     runs as usual, and its outcome says `paused`.
-    `replayable` promises that each pass launches the same kernels on the same arrays and does nothing else,
-    so that a GPU may record one pass as a CUDA graph.
+    `replayable` promises that the body has no loop, and that its `Run`s only launch kernels, the same ones with
+    the same arguments in every pass. A gang then skips their Python, and a GPU replays them as a CUDA graph.
     """
 
     body: Sequence[Phase]
@@ -178,7 +194,7 @@ class Program:
 
     `inputs` has a value for each block, or None where a block has none; arrays arrive on the block's device.
     `outputs` stay on the workers and `scalars` come back. `watch` names scalars to show as progress.
-    A value is freed after the last top-level phase that mentions it.
+    A value is freed after the last top-level phase that mentions it. `transport` overrides a gang's default.
     """
 
     name: str
@@ -221,4 +237,23 @@ def mentioned(phase: Phase) -> set[str]:
         case Rename(new_names):
             return {*new_names, *new_names.values()}
         case Repeat(body, until):
-            return {until} - {None} | set().union(*map(mentioned, body))  # type: ignore[return-value]
+            return set([until] if until else []).union(*map(mentioned, body))
+
+
+def written_in_place(phases: Sequence[Phase]) -> set[str]:
+    """The names whose values may be written into, under that name or a later one."""
+    names: set[str] = set()
+    renamed: list[tuple[str, str]] = []
+    for phase in flatten(phases):
+        match phase:
+            case Run():
+                names.update(phase.updates)
+            case Finish(exchange):
+                names.update(message.target.name for message in exchange.messages)
+            case AllReduce(name):
+                names.add(name)
+            case Rename(new_names):
+                renamed += new_names.items()
+    while earlier := {old for old, new in renamed if new in names} - names:
+        names |= earlier
+    return names

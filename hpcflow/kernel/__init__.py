@@ -1,0 +1,43 @@
+"""Kernels: Python functions over traced numbers, compiled for SIMD cores and for GPUs."""
+
+from hpcflow.kernel import functions
+from hpcflow.kernel.arrays import Array, to_host
+from hpcflow.kernel.complex import Complex
+from hpcflow.kernel.device import Device, get_device, launch
+from hpcflow.kernel.hierarchy import Spec, con, hw_scope, mem, par
+from hpcflow.kernel.memory import Buffer
+from hpcflow.kernel.recorder import TraceError
+from hpcflow.kernel.statements import Var, flush_denormals, limit_registers, loop, loop_while, otherwise, when
+from hpcflow.kernel.thread import Thread
+from hpcflow.kernel.tuner import tune
+from hpcflow.kernel.values import Value, constant, fma, select
+
+__all__ = [
+    "Array",
+    "Buffer",
+    "Complex",
+    "Device",
+    "Spec",
+    "Thread",
+    "TraceError",
+    "Value",
+    "Var",
+    "con",
+    "constant",
+    "flush_denormals",
+    "fma",
+    "functions",
+    "get_device",
+    "hw_scope",
+    "launch",
+    "limit_registers",
+    "loop",
+    "loop_while",
+    "mem",
+    "otherwise",
+    "par",
+    "select",
+    "to_host",
+    "tune",
+    "when",
+]

@@ -1,0 +1,118 @@
+"""A CUDA device, through CuPy. Kernels go to CuPy's current stream."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from hpcflow.errors import DeviceError
+from hpcflow.kernel.arrays import Array, on_gpu
+from hpcflow.kernel.cache import cached
+from hpcflow.kernel.cuda import PRELUDE, cuda_source, entry, options, shared_bytes
+from hpcflow.kernel.device import Compiled, Device
+from hpcflow.kernel.form import Form
+from hpcflow.kernel.recorder import TraceError
+
+try:
+    import cupy
+    from cuda.bindings import driver
+
+    from hpcflow.kernel import nvrtc
+except ImportError as error:
+    raise DeviceError(f"a GPU needs {error.name}: install this project with its extra cuda12 or cuda13") from None
+
+
+def checked(answer: tuple[Any, ...]) -> Any:
+    """The value that a call of the CUDA driver gave."""
+    if answer[0] != driver.CUresult.CUDA_SUCCESS:
+        raise DeviceError(f"the CUDA driver reports {answer[0].name}")
+    return answer[-1]
+
+
+class _Function:
+    def __init__(self, form: Form, disjoint: bool, cooperative: bool, gpu: Gpu) -> None:
+        self._threads, self._shared = form.slots * form.lanes, shared_bytes(form)
+        if self._shared > gpu.shared_limit:
+            raise TraceError(f"a block has {gpu.shared_limit} bytes of scratch memory, but asks for {self._shared}")
+        key = f"{nvrtc.version()} {gpu.architecture} {options(form)} {PRELUDE} {cuda_source(form, disjoint)}"
+        cubin = cached("kernels", key, lambda: nvrtc.compile_cuda(form, gpu.architecture, disjoint).cubin)
+        cupy.cuda.runtime.free(0)  # Makes the device's context current on this thread.
+        self._function = checked(
+            driver.cuModuleGetFunction(checked(driver.cuModuleLoadData(cubin)), entry(form).encode())
+        )
+        attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        checked(driver.cuFuncSetAttribute(self._function, attribute, self._shared))
+        occupancy = driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(self._function, self._threads, self._shared)
+        self._per_multiprocessor, self._cooperative, self._gpu = int(checked(occupancy)), cooperative, gpu
+        self._types = tuple(
+            ctypes.c_void_p if p.is_buffer else np.ctypeslib.as_ctypes_type(p.type) for p in form.parameters
+        )
+
+    @property
+    def resident_groups(self) -> int:
+        return self._per_multiprocessor * self._gpu.multiprocessors
+
+    def __call__(self, groups: int, arguments: Sequence[Any]) -> None:
+        stream = cupy.cuda.get_current_stream().ptr
+        launch = (self._function, groups, 1, 1, self._threads, 1, 1, self._shared, stream)
+        values = (tuple(value.item() if isinstance(value, np.generic) else value for value in arguments), self._types)
+        if not self._cooperative:
+            checked(driver.cuLaunchKernel(*launch, values, 0))
+        elif groups <= self.resident_groups:
+            checked(driver.cuLaunchCooperativeKernel(*launch, values))
+        else:
+            raise TraceError(f"an outer con level of {groups} cannot run at once: {self.resident_groups} blocks fit")
+
+
+class Gpu(Device):
+    kind = "gpu"
+    xp = cupy
+    threads = 1
+    vector_bytes = 128
+    default_lanes = 256
+
+    def __init__(self) -> None:
+        super().__init__()
+        try:
+            card = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.runtime.getDevice())
+        except cupy.cuda.runtime.CUDARuntimeError as error:
+            raise DeviceError(f"no GPU can be used ({error}): run with --device cpu") from None
+        self.name, self.architecture = card["name"].decode(), f"sm_{card['major']}{card['minor']}"
+        self.multiprocessors, self.shared_limit = int(card["multiProcessorCount"]), int(card["sharedMemPerBlockOptin"])
+        self._memory = int(card["totalGlobalMem"])
+
+    def empty(self, shape: int | Sequence[int], dtype: DTypeLike) -> Array:
+        return cupy.empty(shape, dtype)
+
+    def asarray(self, array: Array) -> Array:
+        return cupy.asarray(array, order="C", blocking=True)
+
+    def synchronize(self) -> None:
+        cupy.cuda.get_current_stream().synchronize()
+
+    def memory(self) -> int:
+        return self._memory
+
+    def replayer(self, launches: Sequence[Callable[[], None]]) -> Callable[[], None]:
+        """A CUDA graph, which costs one launch."""
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            stream.begin_capture(cupy.cuda.runtime.streamCaptureModeThreadLocal)
+            super().replayer(launches)()
+            graph = stream.end_capture()
+
+        def replay(_keep_alive: object = launches) -> None:
+            graph.launch()
+
+        return replay
+
+    def _address(self, array: Array) -> int:
+        if not on_gpu(array):
+            raise TraceError("a kernel on the GPU was given a NumPy array: move it with device.asarray")
+        return int(array.data.ptr)
+
+    def _compile(self, form: Form, disjoint: bool, cooperative: bool) -> Compiled:
+        return _Function(form, disjoint, cooperative, self)

@@ -1,0 +1,40 @@
+"""Compiling CUDA C with NVRTC, which needs no GPU."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from cuda.bindings import nvrtc
+
+from hpcflow.kernel.cuda import PRELUDE, cuda_source, options
+from hpcflow.kernel.form import Form
+
+
+@dataclass(frozen=True)
+class Binary:
+    cubin: bytes
+    registers: int
+    spilled_bytes: int
+
+
+def compile_cuda(form: Form, architecture: str, disjoint: bool = True) -> Binary:
+    """Compile for an architecture such as "sm_90"."""
+    flags = [flag.encode() for flag in (*options(form), f"--gpu-architecture={architecture}", "--ptxas-options=-v")]
+    _, program = nvrtc.nvrtcCreateProgram((PRELUDE + cuda_source(form, disjoint)).encode(), b"kernel.cu", 0, [], [])
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
+        nvrtc.nvrtcGetProgramLog(program, log := bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1]))
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise RuntimeError(f"NVRTC could not compile {form.name} for {architecture}:\n{log.decode()}")
+        nvrtc.nvrtcGetCUBIN(program, cubin := bytearray(nvrtc.nvrtcGetCUBINSize(program)[1]))
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+    registers, spilled = (
+        re.findall(pattern, log) for pattern in (rb"Used (\d+) registers", rb"(\d+) bytes spill stores")
+    )
+    return Binary(bytes(cubin), max(map(int, registers), default=0), sum(map(int, spilled)))
+
+
+def version() -> tuple[int, ...]:
+    return tuple(nvrtc.nvrtcVersion()[1:])

@@ -1,0 +1,110 @@
+"""Loops, conditions and variables inside a kernel.
+
+Python's own `for` and `if` run while tracing, and so unroll. These run in the compiled kernel, each thread going
+its own way.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from numpy.typing import DTypeLike
+
+from hpcflow.kernel.form import BOOL, I64, Op
+from hpcflow.kernel.recorder import TraceError, begin, current_form, emit, end, last_op
+from hpcflow.kernel.values import Operand, Value, as_index, as_value
+
+
+class Var(Value):
+    """A value that `set` and `+=` change, and so carries a result out of a loop or a condition."""
+
+    __slots__ = ()
+
+    def __init__(self, initial: Operand, dtype: DTypeLike | None = None) -> None:
+        value = as_value(initial, dtype)
+        super().__init__(emit("var", value.dtype, value.op))
+
+    @property
+    def op(self) -> Op:
+        return emit("get", self.dtype, self._op)
+
+    def get(self) -> Value:
+        """The value as it is now, whatever is set later."""
+        return Value(self.op)
+
+    def set(self, value: Operand) -> Var:
+        if isinstance(value, Value | float) and as_value(value).dtype.kind == "f" and self.dtype.kind != "f":
+            raise TraceError(f"a Var of {self.dtype} cannot hold a real: start it as Var(0.0), or use .astype")
+        emit("set", self.dtype, self._op, as_value(value, self.dtype).op)
+        return self
+
+    def __iadd__(self, other: Operand) -> Var:  # type: ignore[misc]
+        return self.set(self + other)
+
+    def __isub__(self, other: Operand) -> Var:  # type: ignore[misc]
+        return self.set(self - other)
+
+    def __imul__(self, other: Operand) -> Var:  # type: ignore[misc]
+        return self.set(self * other)
+
+    def __itruediv__(self, other: Operand) -> Var:  # type: ignore[misc]
+        return self.set(self / other)
+
+    def __ifloordiv__(self, other: Operand) -> Var:  # type: ignore[misc]
+        return self.set(self // other)
+
+
+@contextmanager
+def when(condition: Operand) -> Iterator[None]:
+    """`with when(x > 0):` runs its block in the threads where the condition holds."""
+    op = emit("if", BOOL, as_value(condition, BOOL).op)
+    op.body = body = begin()
+    yield
+    end(body)
+
+
+@contextmanager
+def otherwise() -> Iterator[None]:
+    """Directly after a `when` block, runs in the other threads."""
+    op = last_op()
+    if op is None or op.name != "if" or op.other:
+        raise TraceError("`with otherwise():` must come directly after a `with when(...):` block")
+    op.other = other = begin()
+    yield
+    end(other)
+
+
+def loop(start: Operand, stop: Operand | None = None, step: Operand = 1) -> Iterator[Value]:
+    """`for i in loop(...)` counts up as `range` does."""
+    if isinstance(step, int) and step < 1:
+        raise TraceError(f"a loop's step must be positive, but it is {step}")
+    bounds = (0, start, step) if stop is None else (start, stop, step)
+    op = emit("for", I64, *(as_index(bound).op for bound in bounds))
+    op.body = body = begin()
+    yield Value(op)
+    end(body, op)
+
+
+def loop_while(condition: Callable[[], Operand]) -> Iterator[None]:
+    """`for _ in loop_while(lambda: x > 1):` repeats while the condition, on `Var`s or memory, holds."""
+    op = emit("while")
+    op.other = test = begin()
+    op.args = (as_value(condition(), BOOL).op,)
+    end(test)
+    op.body = body = begin()
+    yield
+    end(body)
+
+
+def flush_denormals() -> None:
+    """Let this kernel treat subnormal reals as zero, as processors can be many times slower on them.
+
+    A GPU does so in single precision only.
+    """
+    current_form().flush_denormals = True
+
+
+def limit_registers(count: int) -> None:
+    """Ask a GPU's compiler for at most this many registers a thread, so that more threads fit."""
+    current_form().registers = count

@@ -1,0 +1,66 @@
+"""Running a job in this process, with no cluster."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any, TypeVar
+
+import psutil
+
+from hpcflow.kernel import Device, get_device
+from hpcflow.program.executor import Executor
+from hpcflow.program.jobs import Fetch, Job, Request, Resources, Survey
+from hpcflow.program.phases import Outcome, Program
+from hpcflow.program.routing import Router
+
+T = TypeVar("T")
+
+
+def local_device() -> Device:
+    """Inside a task, the worker's device. Elsewhere, all the cores that this process may use."""
+    if "distributed" in sys.modules:
+        from hpcflow.program.workers import this_worker
+
+        if worker := this_worker():
+            return get_device("gpu" if worker.state.total_resources.get("GPU") else "cpu")
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else psutil.cpu_count()
+    return get_device("cpu", None if "HPCFLOW_THREADS" in os.environ else cores)
+
+
+def run_inline(job: Job[T], device: Device | None = None) -> T:
+    device, answer = device or local_device(), None
+    while True:
+        try:
+            request = job.send(answer)
+        except StopIteration as stop:
+            return stop.value  # type: ignore[no-any-return]
+        answer = _answer(request, device)
+        del request  # It holds the program's inputs.
+
+
+def _answer(request: Request, device: Device) -> Any:
+    match request:
+        case Program():
+            return _execute(request, device)
+        case Survey():
+            return Resources(1, device.kind, device.threads, device.memory(), device.vector_bytes)
+        case Fetch(blocks):
+            return [_value(block) for block in blocks]
+    return None
+
+
+def _value(block: Any) -> Any:
+    return block.result() if hasattr(block, "result") else block
+
+
+def _execute(program: Program, device: Device) -> Outcome:
+    inputs = {
+        name: {index: _value(block) for index, block in enumerate(blocks) if block is not None}
+        for name, blocks in program.inputs.items()
+    }
+    executor = Executor(program, device, Router([0] * program.blocks), inputs)
+    executor.burst()
+    outputs = {name: tuple(values.get(name) for values in executor.values.values()) for name in program.outputs}
+    scalars = {name: tuple(by_block.values()) for name, by_block in executor.scalars(program.scalars).items()}
+    return Outcome(outputs, scalars, seconds=dict(executor.seconds))

@@ -1,0 +1,98 @@
+"""The worker's side of the gang lowering: a table of running programs, and the tasks that advance them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from distributed import get_worker
+
+from hpcflow.contexts import WorkerLost, current_member
+from hpcflow.kernel import get_device
+from hpcflow.program.executor import Executor
+from hpcflow.program.phases import Program
+from hpcflow.program.routing import Router, Transport
+from hpcflow.program.transports import within_host
+from hpcflow.program.transports.connections import Connections
+
+BURST_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """A program without its inputs, and who does what in it."""
+
+    program: Program
+    owners: tuple[int, ...]
+    device: str
+    transport: str
+    neighbourhoods: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Report:
+    done: bool
+    paused: bool
+    scalars: Mapping[str, Mapping[int, Any]]
+    seconds: Mapping[str, float]
+
+
+@dataclass
+class _State:
+    executor: Executor
+    generation: int = 0
+
+
+def _table() -> dict[str, _State]:
+    return get_worker().extensions.setdefault("hpcflow-programs", {})  # type: ignore[no-any-return]
+
+
+def _state(token: str, generation: int) -> _State:
+    state = _table().get(token)
+    if state is None or state.generation != generation:
+        raise WorkerLost(f"worker {get_worker().address} no longer holds the state of {token}")
+    return state
+
+
+def first_burst(token: str, assignment: Assignment, inputs: Mapping[str, Mapping[int, Any]]) -> Report:
+    """Set the program up. Its state lasts as long as this task's future."""
+    member, table, device = current_member(), _table(), get_device(assignment.device)
+    connections = Connections(get_worker(), token, device)
+    here = assignment.neighbourhoods[member.rank]
+    near = (
+        within_host(assignment.transport, device, connections)
+        if assignment.neighbourhoods.count(here) > 1
+        else connections
+    )
+    transports: dict[int, Transport] = {
+        rank: near if there == here else connections
+        for rank, there in enumerate(assignment.neighbourhoods)
+        if rank != member.rank
+    }
+
+    def release() -> None:
+        table.pop(token, None)
+        for transport in {near, connections}:
+            transport.close()
+
+    member.on_release(release)
+    table[token] = _State(
+        Executor(assignment.program, device, Router(assignment.owners, member.rank, transports), inputs)
+    )
+    return burst(token, 0, pause=False)
+
+
+def burst(token: str, generation: int, pause: bool) -> Report:
+    state = _state(token, generation)
+    executor, state.generation = state.executor, -1  # A burst that fails leaves nothing to go on from.
+    executor.walk.pause |= pause
+    done = executor.burst(BURST_SECONDS)
+    state.generation = generation + 1
+    names = executor.program.scalars if done else executor.program.watch
+    return Report(done, executor.walk.paused, executor.scalars(names), dict(executor.seconds))
+
+
+def hand_over(token: str, generation: int, name: str, block: int) -> Any:
+    """An output of a program that has ended, which nothing writes to again."""
+    return _state(token, generation).executor.values[block].get(name)

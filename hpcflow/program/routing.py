@@ -1,0 +1,117 @@
+"""Exchanges and gathers between blocks, as transfers between the members that hold them."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any, Protocol
+
+from hpcflow.kernel import Array
+from hpcflow.program.phases import Exchange, Message
+
+_GATHER = -1
+
+
+class Transport(Protocol):
+    """Ordered channels to other members, numbered alike at both ends."""
+
+    def send(self, peer: int, channel: int, arrays: Sequence[Array]) -> None:
+        """The arrays must stay as they are until the next `flush`."""
+
+    def receive(self, peer: int, channel: int, like: Sequence[Array]) -> Sequence[Array]:
+        """The next arrays, which have the shapes and types of `like` and are valid until `release`."""
+
+    def release(self, peer: int, channel: int) -> None: ...
+
+    def flush(self) -> None:
+        """Leave no peer waiting for this member."""
+
+    def settle(self) -> None:
+        """Flush, and wait for what is still on its way out."""
+
+    def close(self) -> None: ...
+
+
+@dataclass
+class _Route:
+    """The messages of one exchange that concern this member."""
+
+    sends: dict[int, list[Message]] = field(default_factory=lambda: defaultdict(list))
+    receives: dict[int, list[Message]] = field(default_factory=lambda: defaultdict(list))
+    landing: list[tuple[int, Message]] = field(default_factory=list)
+
+
+class Router:
+    """Block `b` is held by member `owners[b]`, and owners ascend. `transports` has an entry for each other member."""
+
+    def __init__(self, owners: Sequence[int], rank: int = 0, transports: Mapping[int, Transport] | None = None) -> None:
+        self.owners, self.rank, self.transports = owners, rank, transports or {}
+        self.mine = [block for block, owner in enumerate(owners) if owner == rank]
+        self._held = Counter(owners)
+        self._distinct = set(self.transports.values())
+        self._routes: dict[Exchange, _Route] = {}
+        self._travelling: dict[Exchange, tuple[int, dict[int, list[Array]]]] = {}
+
+    def start(self, exchange: Exchange, values: Mapping[int, Mapping[str, Any]]) -> None:
+        route = self._routes.get(exchange) or self._plan(exchange)
+        busy = {channel for channel, _ in self._travelling.values()}
+        channel = next(k for k in count() if k not in busy)
+        sources = {
+            peer: [m.source.of(values[m.source.block][m.source.name]) for m in messages]
+            for peer, messages in route.sends.items()
+        }
+        for peer, arrays in sources.items():
+            if peer != self.rank:
+                self.transports[peer].send(peer, channel, arrays)
+        self._travelling[exchange] = channel, sources
+
+    def finish(self, exchange: Exchange, values: Mapping[int, Mapping[str, Any]]) -> None:
+        route, (channel, sources) = self._routes[exchange], self._travelling.pop(exchange)
+        self._flush()
+        arrived = {self.rank: iter(sources.get(self.rank, ()))}
+        for peer, messages in route.receives.items():
+            like = [m.target.of(values[m.target.block][m.target.name]) for m in messages]
+            arrived[peer] = iter(self.transports[peer].receive(peer, channel, like))
+        for peer, message in route.landing:
+            message.land(next(arrived[peer]), values[message.target.block][message.target.name])
+        for peer in route.receives:
+            self.transports[peer].release(peer, channel)
+
+    def all_gather(self, arrays: Sequence[Array]) -> list[Array]:
+        """Every block's array, in block order, from this member's. Each round doubles how many members' are here."""
+        members, here, distance = len(self._held), list(arrays), 1
+
+        def blocks(first: int) -> int:
+            return sum(self._held[(first + k) % members] for k in range(min(distance, members - distance)))
+
+        while distance < members:
+            before, after = (self.rank - distance) % members, (self.rank + distance) % members
+            self.transports[before].send(before, _GATHER, here[: blocks(self.rank)])
+            self._flush()
+            here += [array.copy() for array in self.transports[after].receive(after, _GATHER, here[:1] * blocks(after))]
+            self.transports[after].release(after, _GATHER)
+            distance *= 2
+        first = len(here) - self.mine[0]
+        return here[first:] + here[:first]
+
+    def settle(self) -> None:
+        for transport in self._distinct:
+            transport.settle()
+
+    def _flush(self) -> None:
+        for transport in self._distinct:
+            transport.flush()
+
+    def _plan(self, exchange: Exchange) -> _Route:
+        route = self._routes[exchange] = _Route()
+        for message in exchange.messages:
+            source, target = self.owners[message.source.block], self.owners[message.target.block]
+            if source == self.rank:
+                route.sends[target].append(message)
+            if target == self.rank:
+                route.landing.append((source, message))
+                if source != self.rank:
+                    route.receives[source].append(message)
+        return route

@@ -1,0 +1,104 @@
+"""Transfers over Dask's own connections, and so over TLS or UCX, between any two workers."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
+from concurrent import futures
+from typing import Any
+
+from distributed import Worker
+from distributed.protocol import to_serialize
+
+from hpcflow.contexts import GangAborted, WorkerLost, current_member
+from hpcflow.kernel import Array, Device
+
+POLL_SECONDS = 0.1
+
+
+class _PostOffice:
+    """A worker's letters by gang. One may arrive before its gang starts here, or after it has ended."""
+
+    def __init__(self) -> None:
+        self.letters: dict[str, dict[str, futures.Future[Any]]] = defaultdict(dict)
+        self.closed: deque[str] = deque(maxlen=1024)
+
+    def letter(self, gang: str, key: str) -> futures.Future[Any]:
+        return self.letters[gang].setdefault(key, futures.Future())
+
+    def deliver(self, gang: str, key: str, contents: Any) -> None:
+        if gang not in self.closed:
+            self.letter(gang, key).set_result(contents)
+
+
+def listen(worker: Worker) -> None:
+    if "hpcflow_deliver" not in worker.handlers:
+        worker.extensions["hpcflow-post"] = office = _PostOffice()
+        worker.handlers["hpcflow_deliver"] = office.deliver
+
+
+class Connections:
+    def __init__(self, worker: Worker, gang: str, device: Device) -> None:
+        self.device, self._worker, self._gang = device, worker, gang
+        self._office: _PostOffice = worker.extensions["hpcflow-post"]
+        self._rank, self._addresses = current_member().rank, current_member().workers
+        self._serial: Counter[tuple[int, int, object]] = Counter()
+        self._sending: deque[futures.Future[None]] = deque()
+
+    def post(self, peer: int, topic: object, contents: Any) -> None:
+        key, address = self._key(self._rank, peer, topic), self._addresses[peer]
+
+        async def deliver() -> None:
+            try:
+                await self._worker.rpc(address).hpcflow_deliver(
+                    gang=self._gang, key=key, contents=to_serialize(contents)
+                )
+            except OSError as error:
+                raise WorkerLost(f"worker {address} cannot be reached: {error}") from None
+
+        self._sending.append(asyncio.run_coroutine_threadsafe(deliver(), self._worker.loop.asyncio_loop))
+
+    def collect(self, peer: int, topic: object) -> Any:
+        key = self._key(peer, self._rank, topic)
+        contents = self._wait(self._office.letter(self._gang, key))
+        self._office.letters[self._gang].pop(key, None)
+        return contents
+
+    def check(self) -> None:
+        """Raise if there is no point in waiting any longer."""
+        if current_member().aborted.is_set():
+            raise GangAborted("another member of the gang stopped")
+        self.flush()
+
+    def send(self, peer: int, channel: int, arrays: Sequence[Array]) -> None:
+        copies = [array.copy() for array in arrays]
+        self.device.synchronize()
+        self.post(peer, channel, copies)
+
+    def receive(self, peer: int, channel: int, like: Sequence[Array]) -> Sequence[Array]:
+        return [self.device.asarray(array) for array in self.collect(peer, channel)]
+
+    def release(self, peer: int, channel: int) -> None:
+        """What was received belongs to the receiver."""
+
+    def flush(self) -> None:
+        while self._sending and self._sending[0].done():
+            self._sending.popleft().result()
+
+    def settle(self) -> None:
+        while self._sending:
+            self._wait(self._sending.popleft())
+
+    def close(self) -> None:
+        self._office.closed.append(self._gang)
+        self._office.letters.pop(self._gang, None)
+
+    def _key(self, source: int, target: int, topic: object) -> str:
+        self._serial[source, target, topic] += 1
+        return f"{source} {topic} {self._serial[source, target, topic]}"
+
+    def _wait(self, future: futures.Future[Any]) -> Any:
+        while not futures.wait([future], POLL_SECONDS).done:
+            self.check()
+        return future.result()
