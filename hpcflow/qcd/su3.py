@@ -1,0 +1,79 @@
+"""Colour algebra inside kernels: a vector is three `Complex` values, and a matrix three rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from hpcflow.kernel import Buffer, Complex, Value
+from hpcflow.kernel.functions import sqrt
+
+Vector: TypeAlias = Sequence[Complex]
+Matrix: TypeAlias = Sequence[Vector]
+
+
+def load(buffer: Buffer) -> Matrix:
+    """The matrix at the start of a complex buffer."""
+    return [[buffer[3 * a + b] for b in range(3)] for a in range(3)]
+
+
+def store(buffer: Buffer, m: Matrix) -> None:
+    for a in range(3):
+        for b in range(3):
+            buffer[3 * a + b] = m[a][b]
+
+
+def each(function: Callable[..., Complex], *matrices: Matrix) -> Matrix:
+    """Apply a function element by element."""
+    return [list(map(function, *rows)) for rows in zip(*matrices, strict=True)]
+
+
+def dagger(m: Matrix) -> Matrix:
+    return [[z.conj() for z in column] for column in zip(*m, strict=True)]
+
+
+def dot(u: Vector, v: Vector, start: Complex | None = None) -> Complex:
+    """start + sum_a u_a v_a, with no conjugate."""
+    total = u[0] * v[0] if start is None else start.plus(u[0], v[0])
+    for a, b in zip(u[1:], v[1:], strict=True):
+        total = total.plus(a, b)
+    return total
+
+
+def apply(m: Matrix, v: Vector) -> Vector:
+    return [dot(row, v) for row in m]
+
+
+def multiply(a: Matrix, b: Matrix) -> Matrix:
+    columns = list(zip(*b, strict=True))
+    return [[dot(row, column) for column in columns] for row in a]
+
+
+def trace(m: Matrix) -> Complex:
+    return m[0][0] + m[1][1] + m[2][2]
+
+
+def cross(u: Vector, v: Vector) -> Vector:
+    return [(u[i] * v[j]).plus(-u[j], v[i]) for i, j in ((1, 2), (2, 0), (0, 1))]
+
+
+def third_row(row0: Vector, row1: Vector) -> Vector:
+    """conj(row0 x row1), which completes an SU(3) matrix."""
+    return [z.conj() for z in cross(row0, row1)]
+
+
+def norm2(v: Vector) -> Value:
+    return v[0].norm2() + v[1].norm2() + v[2].norm2()
+
+
+def unitarise(row0: Vector, row1: Vector) -> Matrix:
+    """The SU(3) matrix that Gram-Schmidt makes of two rows."""
+
+    def normalised(v: Vector) -> Vector:
+        scale = 1 / sqrt(norm2(v))
+        return [z * scale for z in v]
+
+    first = normalised(row0)
+    overlap = -dot([z.conj() for z in first], row1)
+    second = normalised([z.plus(overlap, u) for z, u in zip(row1, first, strict=True)])
+    return [first, second, third_row(first, second)]
