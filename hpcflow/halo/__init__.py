@@ -1,0 +1,6 @@
+"""Shadow cells, and the schedule that reflects their owners' values into them."""
+
+from hpcflow.halo.schedule import Schedule
+from hpcflow.halo.shadow import Shadow
+
+__all__ = ["Schedule", "Shadow"]

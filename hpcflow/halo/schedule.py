@@ -1,0 +1,179 @@
+"""The reflect schedule: which cells travel where, worked out once and run many times."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+
+from hpcflow.errors import InputError
+from hpcflow.field import Region
+from hpcflow.halo.boundary import BoundaryLike, as_boundary, image
+from hpcflow.halo.shadow import Shadow, WidthsLike, as_widths
+from hpcflow.kernel import Array
+from hpcflow.program import Block, Exchange, Message, Part, Phase, Run, update
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """Cells of block `source`, times `sign`, into the shadow of block `target`. Regions index the padded arrays."""
+
+    source: int
+    there: Region
+    target: int
+    here: Region
+    sign: int
+
+    @property
+    def cells(self) -> int:
+        return math.prod(span.stop - span.start for span in self.here)
+
+
+class _Stretch(NamedTuple):
+    """Along one axis: `here` copies `there` of the block at position `owner`, or else holds `value`."""
+
+    here: slice
+    in_shadow: bool
+    owner: int | None = None
+    there: slice = slice(0)
+    sign: int = 1
+    value: float | None = None
+
+
+class Schedule:
+    """How to bring a shadow up to date.
+
+    `width` narrows the update, which by default covers the whole shadow. `boundary` says what lies outside the
+    array, as in `as_boundary`; by default the cells there are left alone. `orthogonal` leaves out the corners.
+    Every cell comes straight from its owner, so a shadow may be wider than a neighbour, or than the array.
+    """
+
+    def __init__(
+        self, shadow: Shadow, width: WidthsLike | None = None, boundary: BoundaryLike = None, orthogonal: bool = False
+    ) -> None:
+        rank = len(shadow.widths)
+        self.shadow, self.orthogonal = shadow, orthogonal
+        self.widths = shadow.widths if width is None else as_widths(width, rank)
+        self.boundary = as_boundary(boundary, rank)
+        for axis, (wanted, held) in enumerate(zip(self.widths, shadow.widths, strict=True)):
+            if wanted[0] > held[0] or wanted[1] > held[1]:
+                raise InputError(
+                    f"cannot update a width of {list(wanted)} on axis {axis}, where the shadow is {list(held)}: "
+                    "narrow the width, or widen the shadow"
+                )
+
+    def exchange(self, *names: str) -> Exchange:
+        """The messages that update the named padded arrays. Values outside the array are left to `fill`."""
+        return Exchange(
+            tuple(
+                Message(Part(t.source, name, t.there), Part(t.target, name, t.here), _negate if t.sign < 0 else None)
+                for name in names
+                for t in self.transfers
+            )
+        )
+
+    def reduction(self, *names: str) -> Exchange:
+        """The adjoint of `exchange`: each shadow cell is added to the cell that it copies."""
+        return Exchange(
+            tuple(
+                Message(
+                    Part(t.target, name, t.here), Part(t.source, name, t.there), np.subtract if t.sign < 0 else np.add
+                )
+                for name in names
+                for t in self.transfers
+            )
+        )
+
+    def fill(self, block: Block, padded: Array) -> None:
+        """A phase that writes the values which a numeric boundary gives. No message touches those cells."""
+        for stretches in self._boxes(block.index):
+            value = None
+            for stretch in stretches:  # As in numpy.pad, each axis extends what the earlier ones made.
+                if stretch.owner is None:
+                    value = stretch.value
+                elif value is not None:
+                    value *= stretch.sign
+            if value is not None:
+                padded[tuple(stretch.here for stretch in stretches)] = value
+
+    def phases(self, *names: str) -> list[Phase]:
+        """The whole update, with nothing to overlap it."""
+        numeric = any(isinstance(rule, float) for pair in self.boundary for rule in pair)
+        fills: list[Phase] = [Run(self.fill, update(name)) for name in names if numeric]
+        return [*fills, *self.exchange(*names).phases] if self.transfers else fills
+
+    @cached_property
+    def transfers(self) -> tuple[Transfer, ...]:
+        distribution = self.shadow.distribution
+        return tuple(
+            Transfer(
+                distribution.block_at(owners),
+                tuple(stretch.there for stretch in stretches),
+                block,
+                tuple(stretch.here for stretch in stretches),
+                math.prod(stretch.sign for stretch in stretches),
+            )
+            for block in range(len(distribution))
+            for stretches in self._boxes(block)
+            if len(owners := [s.owner for s in stretches if s.owner is not None]) == len(stretches)
+        )
+
+    def table(self, cell_bytes: int = 8) -> str:
+        """The messages and bytes between each two blocks, for cells of this size."""
+        messages, cells = Counter[tuple[int, int]](), Counter[tuple[int, int]]()
+        for transfer in self.transfers:
+            messages[transfer.source, transfer.target] += 1
+            cells[transfer.source, transfer.target] += transfer.cells
+        rows = [(*pair, messages[pair], cells[pair], cells[pair] * cell_bytes) for pair in sorted(messages)]
+        total = ("all", "", messages.total(), cells.total(), cells.total() * cell_bytes)
+        header = ("from", "to", "messages", "cells", f"bytes at {cell_bytes} a cell")
+        return "\n".join("{:>5} {:>5} {:>9} {:>12} {:>20}".format(*row) for row in (header, *rows, total))
+
+    __str__ = table
+
+    def _boxes(self, block: int) -> Iterator[tuple[_Stretch, ...]]:
+        """The parts of a block's shadow, each with a single origin."""
+        position = self.shadow.distribution.position(block)
+        for stretches in product(*(list(self._stretches(axis, k)) for axis, k in enumerate(position))):
+            outside = sum(stretch.in_shadow for stretch in stretches)
+            if outside == 1 or (outside and not self.orthogonal):
+                yield stretches
+
+    def _stretches(self, axis: int, position: int) -> Iterator[_Stretch]:
+        edges, (lower, upper) = self.shadow.distribution.edges[axis], self.widths[axis]
+        start, stop, padding = edges[position], edges[position + 1], self.shadow.widths[axis][0]
+        if start < stop:
+            own = slice(padding, padding + stop - start)
+            yield _Stretch(own, False, position, own)
+        for index, end in ((start - lower, start), (stop, stop + upper)):
+            while index < end:
+                count, stretch = self._longest(axis, index, end)
+                yield stretch._replace(here=slice(padding + index - start, padding + index - start + count))
+                index += count
+
+    def _longest(self, axis: int, first: int, end: int) -> tuple[int, _Stretch]:
+        """How many cells from `first` on copy one run of one block, forwards or backwards, or share one value."""
+        edges, rules = self.shadow.distribution.edges[axis], self.boundary[axis]
+        if (found := image(first, edges[-1], rules)) is None:
+            rule = rules[first >= 0]
+            count = (min(end, 0) if first < 0 else end) - first
+            return count, _Stretch(slice(0), True, value=rule if isinstance(rule, float) else None)
+        cell, sign = found
+        owner = bisect_right(edges, cell) - 1
+        step = -1 if image(first + 1, edges[-1], rules) == (cell - 1, sign) else 1
+        room = min(end - first, edges[owner + 1] - cell if step > 0 else cell - edges[owner] + 1)
+        count = next((k for k in range(room) if image(first + k, edges[-1], rules) != (cell + step * k, sign)), room)
+        start = self.shadow.widths[axis][0] + cell - edges[owner]
+        stop = start + step * count
+        return count, _Stretch(slice(0), True, owner, slice(start, stop if stop >= 0 else None, step), sign)
+
+
+def _negate(target: Array, source: Array, out: Array) -> None:
+    np.negative(source, out=out)
