@@ -1,0 +1,34 @@
+"""This machine's cores, and which of them share a cache or a NUMA node."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from dask.system import CPU_COUNT
+
+SYSFS = Path("/sys/devices/system/cpu")
+
+
+def usable_cores() -> int:
+    """How many cores this process may keep busy, by its affinity and its control group."""
+    return int(CPU_COUNT)
+
+
+def domains(core: int, sysfs: Path = SYSFS) -> tuple[str, ...]:
+    """Labels of the core's NUMA node and then of its caches, from the largest to the smallest."""
+    folder = sysfs / f"cpu{core}"
+    caches = sorted(folder.glob("cache/index*/shared_cpu_list"), reverse=True)
+    return (*(node.name for node in folder.glob("node*")), *(cache.read_text().strip() for cache in caches))
+
+
+def teams(workers: int, threads: int, sysfs: Path = SYSFS) -> list[tuple[int, ...]]:
+    """The cores to pin each worker to, neighbours together.
+
+    Only a cluster that takes every core it may use is pinned: smaller ones would all crowd onto the first cores.
+    """
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+    if workers * threads != len(allowed):
+        return [()] * workers
+    cores = sorted(allowed, key=lambda core: (domains(core, sysfs), core))
+    return [tuple(cores[start : start + threads]) for start in range(0, len(cores), threads)]

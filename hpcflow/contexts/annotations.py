@@ -1,0 +1,30 @@
+"""Putting tasks in a context."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import dask
+
+from hpcflow.contexts import protocol
+from hpcflow.contexts.errors import ContextError
+from hpcflow.contexts.rules.model import DEFAULT, DEVICES
+
+
+def annotate(context: str | None, *, device: str | None = None, flops: float = 0) -> AbstractContextManager[None]:
+    """Put the tasks that are submitted inside in a context (None is the default one), each counting as `flops`."""
+    annotations: dict[str, Any] = {protocol.CONTEXT: context or DEFAULT}
+    if device is not None:
+        if device not in DEVICES:
+            raise ContextError(f"The device is {device!r}; expected 'cpu' or 'gpu'.")
+        annotations[protocol.DEVICE] = device
+    if flops:
+        annotations[protocol.FLOPS] = float(flops)
+    return dask.annotate(**annotations)
+
+
+def current_context() -> str | None:
+    """The name that the innermost `with hpcflow.context(...)` set."""
+    name: str | None = dask.get_annotations().get(protocol.CONTEXT)
+    return name

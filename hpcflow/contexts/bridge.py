@@ -1,0 +1,176 @@
+"""The one module that reaches into the scheduler's internals.
+
+Dask asks `decide_worker_non_rootish` where a ready task should go, and parks it in `no-worker` when the answer is
+None. The bridge gives that answer until the rules have chosen. Parking by a false worker restriction would do as well,
+but that Dask's P2P shuffle reads and rewrites restrictions.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import dask
+from dask.utils import parse_timedelta
+from distributed.core import Status, error_message
+from distributed.metrics import monotonic
+from distributed.scheduler import Scheduler, TaskState, WorkerState
+from distributed.system import MEMORY_LIMIT
+
+from hpcflow.contexts.rules.model import ANYWHERE, Needs, Worker, WorkerInfo
+
+STIMULUS = "hpcflow"
+WIDELY_SHARED = 4  # an input with this many dependents a worker will be copied everywhere, so it attracts no task
+
+
+class Bridge:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.scheduler = scheduler
+        self._chosen: dict[TaskState, WorkerState] = {}
+        self._graphs: set[asyncio.Future[None]] = set()
+
+    def take_over(
+        self,
+        *,
+        target: Callable[[float], int],
+        stranded: Callable[[TaskState], bool],
+        seceded: Callable[[TaskState], None],
+    ) -> None:
+        """From now on no task starts unless `start` says so.
+
+        Parked tasks would mislead Dask, so it asks the rules for the `target` of adaptive scaling, and whether a task
+        is `stranded` without a worker, rather than waiting for its turn.
+        """
+        scheduler: Any = self.scheduler
+        scheduler.is_rootish = lambda ts: False
+        scheduler.decide_worker_non_rootish = self._chosen.get
+        scheduler.bulk_schedule_unrunnable_after_adding_worker = lambda ws: {}
+        if stealing := scheduler.extensions.get("stealing"):
+            stealing.put_key_in_stealable = lambda ts: None
+            for ts in list(stealing.key_stealable):
+                stealing.remove_key_from_stealable(ts)
+        self._answer_adaptive_target(target)
+        self._spare_from_timeouts(stranded)
+        self._follow_graphs()
+        long_running = scheduler.stream_handlers["long-running"]
+
+        def secede(key: Any, **message: Any) -> None:
+            long_running(key=key, **message)
+            ts = scheduler.tasks.get(key)
+            if ts and ts.processing_on and ts in ts.processing_on.long_running:
+                seceded(ts)
+
+        scheduler.stream_handlers["long-running"] = secede
+
+    def start(self, placements: Iterable[tuple[TaskState, str]]) -> None:
+        workers = self.scheduler.workers
+        self._chosen.update((ts, workers[address]) for ts, address in placements)
+        try:
+            self.scheduler.transitions({ts.key: "processing" for ts in reversed(self._chosen)}, STIMULUS)
+        finally:
+            self._chosen.clear()
+
+    def reschedule(self, tasks: Iterable[TaskState]) -> None:
+        self.scheduler.transitions({ts.key: "released" for ts in tasks}, STIMULUS)
+
+    def fail(self, ts: TaskState, error: Exception) -> None:
+        message = error_message(error)
+        details: dict[str, Any] = {part: message[part] for part in ("exception", "traceback")}  # type: ignore[literal-required]
+        if ts.state == "waiting":  # Dask has no transition from here that takes an error
+            ts.exception, ts.traceback, ts.exception_blame = details["exception"], details["traceback"], ts
+            self.scheduler.transitions({ts.key: "erred"}, STIMULUS)
+        elif ts.state in ("no-worker", "processing"):
+            if ts.processing_on:
+                details["worker"] = ts.processing_on.address
+                self.tell(ts.processing_on.address, op="free-keys", keys=[ts.key], stimulus_id=STIMULUS)
+            details |= {"cause": ts.key, "exception_text": repr(error), "traceback_text": ""}
+            self.scheduler.transitions(self.scheduler.transition(ts.key, "erred", STIMULUS, **details), STIMULUS)
+
+    def tell(self, address: str, **message: Any) -> None:
+        """Send a message that reaches the worker in order with its tasks."""
+        if address in self.scheduler.stream_comms:
+            self.scheduler.worker_send(address, message)
+
+    async def graphs_taken(self) -> None:
+        """Wait for the graphs that have arrived but are not yet tasks."""
+        if self._graphs:
+            await asyncio.wait(self._graphs)
+
+    def needs(self, ts: TaskState, device: str | None) -> Needs:
+        if not (device or ts.worker_restrictions or ts.host_restrictions or ts.resource_restrictions):
+            return ANYWHERE
+        return Needs(
+            device,
+            frozenset(ts.worker_restrictions or ()),
+            frozenset(self.scheduler.coerce_hostname(host) for host in ts.host_restrictions or ()),
+            tuple(sorted((ts.resource_restrictions or {}).items())),
+            ts.loose_restrictions,
+        )
+
+    def inputs(self, ts: TaskState) -> dict[str, int] | None:
+        if not ts.dependencies:
+            return None
+        held: Counter[str] = Counter()
+        widely = WIDELY_SHARED * len(self.scheduler.workers)
+        for dependency in ts.dependencies:
+            if len(dependency.dependents) < widely:
+                for ws in dependency.who_has or ():
+                    held[ws.address] += dependency.get_nbytes()
+        return held
+
+    def worker(self, address: str) -> Worker:
+        ws = self.scheduler.workers[address]
+        ours = ws.extra.get("hpcflow", {})
+        device = "gpu" if ws.resources.get("GPU") else "cpu"
+        memory = ws.memory_limit or MEMORY_LIMIT
+        if device == "gpu":
+            memory = ours.get("device_memory") or ws.extra.get("gpu", {}).get("memory-total") or memory
+        info = WorkerInfo(address, ws.host, device, int(memory), ours.get("threads", 1))
+        worker = Worker(info, ws.nthreads, ws.resources, tuple(ours.get("cores", ())), tuple(ours.get("domains", ())))
+        worker.status = "running" if ws.status == Status.running else "paused"
+        return worker
+
+    def _answer_adaptive_target(self, target: Callable[[float], int]) -> None:
+        scheduler: Any = self.scheduler
+
+        def adaptive_target(target_duration: Any = None) -> int:
+            seconds = parse_timedelta(target_duration or dask.config.get("distributed.adaptive.target-duration"))
+            wanted, present = target(seconds), len(scheduler.workers)
+            if sum(ws.nbytes for ws in scheduler.workers.values()) > 0.6 * (scheduler.total_memory or math.inf):
+                wanted = max(wanted, 2 * present)
+            return wanted if wanted >= present else max(wanted, present - len(scheduler.workers_to_close()))
+
+        scheduler.adaptive_target = scheduler.handlers["adaptive_target"] = adaptive_target
+
+    def _spare_from_timeouts(self, stranded: Callable[[TaskState], bool]) -> None:
+        """Show `no-workers-timeout` only the stranded tasks, and `idle-timeout` only those that could run."""
+        scheduler: Any = self.scheduler
+        check_timeouts = scheduler._check_unrunnable_task_timeouts
+
+        def check_stranded(timestamp: float, **arguments: Any) -> Any:
+            parked = scheduler.unrunnable
+            overdue = itertools.takewhile(lambda ts: parked[ts] + scheduler.no_workers_timeout < timestamp, parked)
+            for ts in [ts for ts in overdue if not stranded(ts)]:
+                del parked[ts]
+                parked[ts] = monotonic()
+            return check_timeouts(timestamp, **arguments)
+
+        scheduler._check_unrunnable_task_timeouts = check_stranded
+
+    def _follow_graphs(self) -> None:
+        update_graph = self.scheduler.stream_handlers["update-graph"]
+
+        async def followed(**message: Any) -> None:
+            taken = asyncio.get_running_loop().create_future()
+            self._graphs.add(taken)
+            try:
+                await update_graph(**message)
+            finally:
+                self._graphs.remove(taken)
+                taken.set_result(None)
+
+        self.scheduler.stream_handlers["update-graph"] = followed

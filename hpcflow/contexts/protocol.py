@@ -1,0 +1,17 @@
+"""The names that clients, the scheduler and workers agree on."""
+
+PLUGIN = "hpcflow-contexts"
+
+# Annotations of tasks
+CONTEXT = "hpcflow_context"
+DEVICE = "hpcflow_device"
+FLOPS = "hpcflow_flops"
+GANG = "hpcflow_gang"
+
+# Messages
+REQUEST = "hpcflow_request"
+FLUSH = "hpcflow-flush"
+MEMBER = "hpcflow-member"
+RECALL = "hpcflow-recall"
+RECALLED = "hpcflow-recalled"
+LEAVING = "hpcflow-leaving"

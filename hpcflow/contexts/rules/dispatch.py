@@ -1,0 +1,130 @@
+"""Who runs what: gangs take drained workers in one total order, and tasks fill a short window on each of the rest."""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+from hpcflow.contexts.rules import gangs
+from hpcflow.contexts.rules.board import UNMEASURED, Board
+from hpcflow.contexts.rules.model import Task, Worker
+
+# Dask keeps 1.1 tasks a thread on a worker. More hides the scheduler's latency but piles up results, so the window
+# widens only for tasks that were measured to be short and small.
+SATURATION = 1.1
+WIDE_SECONDS = 0.05
+SMALL_BYTES = 1 << 16
+PAUSE_LIMIT = 10.0  # seconds that a gang waits for a paused worker
+
+
+def dispatch(board: Board) -> None:
+    claimed = _dispatch_gangs(board) if board.ready_gangs else set()
+    if not board.queued:
+        return
+    workers = sorted(
+        (w for w in board.workers.values() if w.available and w not in claimed), key=lambda w: (len(w.sent), w.number)
+    )
+    # Every free slot is filled before any task is sent ahead, and a round at a time, so that few tasks spread out.
+    for ahead, spare in ((False, False), (False, True), (True, False)):
+        hopeful = workers
+        while hopeful and board.queued:
+            hopeful = [worker for worker in hopeful if board.queued and _feed(board, worker, ahead, spare)]
+
+
+def watch(board: Board) -> None:
+    """Undo what time has shown to be wrong. Call it several times a second."""
+    now = board.now()
+    gangs.enforce_deadlines(board)
+    for worker in board.workers.values():
+        if worker.status == "paused" and now - worker.status_since > PAUSE_LIMIT:
+            gangs.lose(board, worker, f"has been paused for {PAUSE_LIMIT:g} s, probably short of memory")
+        elif len(worker.sent) > worker.slots and not worker.stalled:
+            first_ahead = next(itertools.islice(worker.sent, worker.slots, None))
+            if now > first_ahead.due:
+                worker.stalled = True
+                board.recall(worker, worker.sent)
+    for context in list(board.queued):
+        if context.policy.binding and context.queue.seconds and any(not w.sent for w in context.workers):
+            board.requeue(context)
+
+
+def _dispatch_gangs(board: Board) -> set[Worker]:
+    """Launch the gangs whose turn it is. Returns the workers that are being drained for others."""
+    claimed: set[Worker] = set()
+    for gang in sorted(board.ready_gangs, key=lambda gang: (gang.context.standing, gang.members[0].priority)):
+        context = gang.context
+        workers = None if context.paused else gangs.choose(board, gang)
+        if not workers or not claimed.isdisjoint(workers) or any(_owed(board, w, gang.members[0]) for w in workers):
+            continue
+        claimed.update(workers)
+        if all(worker.available and not worker.sent for worker in workers):
+            gangs.launch(board, gang, workers)
+        else:
+            for worker in workers:
+                if len(worker.sent) > worker.slots:
+                    board.recall(worker, worker.sent)
+    return claimed
+
+
+def _owed(board: Board, worker: Worker, member: Task) -> bool:
+    """Whether other work comes before a gang on this worker."""
+    if _kept_from(board, worker, member):
+        return True
+    rival = _next_task(board, worker, spare=False)
+    if rival is None:
+        return False
+    if rival.context is member.context:
+        return rival.priority < member.priority
+    return rival.context.standing < member.context.standing
+
+
+def _kept_from(board: Board, worker: Worker, task: Task) -> bool:
+    rank, until = worker.kept
+    return task.context.rank > rank and board.now() < until
+
+
+def _feed(board: Board, worker: Worker, ahead: bool, spare: bool) -> bool:
+    """Send the worker one task, if it has room for its next."""
+    free = len(worker.sent) < worker.slots
+    if not (free or ahead) or (task := _next_task(board, worker, spare)) is None or _kept_from(board, worker, task):
+        return False
+    if not free:
+        last = next(reversed(worker.sent))
+        if last.context.rank > task.context.rank and len(worker.sent) > worker.slots:
+            board.recall(worker, [sent for sent in worker.sent if sent.context.rank > task.context.rank])
+            return False
+        if not _fits_ahead(board, worker, task):
+            return False
+    if task.gang:
+        gangs.launch(board, task.gang, [worker])
+    else:
+        board.send(task, worker)
+    return True
+
+
+def _fits_ahead(board: Board, worker: Worker, task: Task) -> bool:
+    wait = worker.backlog / worker.slots
+    if worker.stalled or wait >= UNMEASURED:
+        return False
+    if len(worker.sent) < math.ceil(SATURATION * worker.slots):
+        return True
+    measure = board.measures.get(task.kind)
+    return measure is not None and wait + measure.seconds < WIDE_SECONDS and measure.nbytes < SMALL_BYTES
+
+
+def _next_task(board: Board, worker: Worker, spare: bool) -> Task | None:
+    """The next task of the context whose turn it is: the highest priority, then the least time for its weight."""
+    contexts = [context for context in board.queued if not context.paused and context.queue.concerns(context, worker)]
+    if len(contexts) > 1:
+        contexts.sort(key=lambda context: context.standing)
+    for context in contexts:
+        try:
+            task = context.queue.next_for(context, worker)
+            if task is None and (spare or context is not contexts[-1]):  # its turn is not lost to locality
+                task = context.queue.spare_for(context, worker)
+        except Exception as error:  # a user's sort keys are compared here
+            board.condemn(context, error)
+        else:
+            if task:
+                return task
+    return None

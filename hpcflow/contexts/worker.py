@@ -1,0 +1,87 @@
+"""The worker plugin: it keeps gangs' members, and gives back tasks that have not started."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from dask.typing import Key
+from distributed.diagnostics.plugin import WorkerPlugin
+from distributed.worker import Worker
+from distributed.worker_state_machine import FreeKeysEvent
+
+from hpcflow.contexts import protocol
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Member:
+    """A gang's member, as its own code sees it. Code that waits for other members must watch `aborted`."""
+
+    epoch: str
+    rank: int
+    workers: tuple[str, ...]
+    threads: int = 1
+    cores: tuple[int, ...] = ()
+    aborted: threading.Event = field(default_factory=threading.Event)
+    _callbacks: list[Callable[[], object]] = field(default_factory=list, repr=False)
+    _holds: set[str] = field(default_factory=lambda: {"future"}, repr=False)
+    _lock: threading.Lock = field(default_factory=threading.Lock, repr=False)
+
+    def on_release(self, callback: Callable[[], object]) -> None:
+        """Have `callback` called on this worker, once the member has returned and its future is released or failed."""
+        self._callbacks.append(callback)
+
+    def hold(self, holder: str) -> None:
+        with self._lock:
+            self._holds.add(holder)
+
+    def let_go(self, holder: str) -> None:
+        with self._lock:
+            self._holds.discard(holder)
+            if self._holds:
+                return
+            callbacks, self._callbacks = self._callbacks, []
+        for callback in callbacks:
+            try:
+                callback()
+            except Exception:
+                logger.exception("A gang member's release callback failed")
+
+
+class ContextsWorkerPlugin(WorkerPlugin):
+    name = protocol.PLUGIN
+
+    def setup(self, worker: Worker) -> None:
+        self.worker = worker
+        self.members: dict[tuple[str, int], Member] = {}
+        worker.stream_handlers[protocol.MEMBER] = self._hear
+        worker.stream_handlers[protocol.RECALL] = self._recall
+
+    def teardown(self, worker: Worker) -> None:
+        for epoch, rank in list(self.members):
+            self._hear("release", epoch, rank)
+
+    def _hear(self, news: str, epoch: str, rank: int, **details: Any) -> None:
+        if news == "enlist":
+            self.members[epoch, rank] = Member(epoch, rank, **details)
+        elif member := self.members.get((epoch, rank)):
+            member.aborted.set()
+            if news == "release":
+                del self.members[epoch, rank]
+                member.let_go("future")
+
+    def _recall(self, runs: Iterable[tuple[Key, int]]) -> None:
+        tasks = self.worker.state.tasks
+        unstarted = [
+            (key, run)
+            for key, run in runs
+            if (ts := tasks.get(key)) and ts.run_id == run and ts.state in ("waiting", "ready", "constrained")
+        ]
+        if unstarted:
+            self.worker.handle_stimulus(FreeKeysEvent(keys=[key for key, _ in unstarted], stimulus_id=protocol.RECALL))
+            self.worker.batched_send({"op": protocol.RECALLED, "runs": unstarted})
