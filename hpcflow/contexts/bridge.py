@@ -19,6 +19,7 @@ from dask.utils import parse_timedelta
 from distributed.core import Status, error_message
 from distributed.metrics import monotonic
 from distributed.scheduler import Scheduler, TaskState, WorkerState
+from distributed.shuffle._core import barrier_key
 from distributed.system import MEMORY_LIMIT
 
 from hpcflow.contexts.rules.model import ANYWHERE, Needs, Worker, WorkerInfo
@@ -31,6 +32,7 @@ class Bridge:
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
         self._chosen: dict[TaskState, WorkerState] = {}
+        self.adaptive = False  # whether something asks how far to scale the cluster
         self._graphs: set[asyncio.Future[None]] = set()
 
     def take_over(
@@ -38,12 +40,14 @@ class Bridge:
         *,
         target: Callable[[float], int],
         stranded: Callable[[TaskState], bool],
+        dormant: Callable[[], bool],
         seceded: Callable[[TaskState], None],
+        workers_for: Callable[[TaskState], set[str]],
     ) -> None:
         """From now on no task starts unless `start` says so.
 
-        Parked tasks would mislead Dask, so it asks the rules for the `target` of adaptive scaling, and whether a task
-        is `stranded` without a worker, rather than waiting for its turn.
+        Parked tasks would mislead Dask, so it asks the rules for the `target` of adaptive scaling, whether a task is
+        `stranded` without a worker rather than waiting its turn, and whether all parked tasks are `dormant`.
         """
         scheduler: Any = self.scheduler
         scheduler.is_rootish = lambda ts: False
@@ -54,7 +58,8 @@ class Bridge:
             for ts in list(stealing.key_stealable):
                 stealing.remove_key_from_stealable(ts)
         self._answer_adaptive_target(target)
-        self._spare_from_timeouts(stranded)
+        self._correct_timeouts(stranded, dormant)
+        self._confine_shuffles(workers_for)
         self._follow_graphs()
         long_running = scheduler.stream_handlers["long-running"]
 
@@ -130,7 +135,8 @@ class Bridge:
         if device == "gpu":
             memory = ours.get("device_memory") or ws.extra.get("gpu", {}).get("memory-total") or memory
         info = WorkerInfo(address, ws.host, device, int(memory), ours.get("threads", 1))
-        worker = Worker(info, ws.nthreads, ws.resources, tuple(ours.get("cores", ())), tuple(ours.get("domains", ())))
+        places = tuple(f"{ws.host} {domain}" for domain in ("", *ours.get("domains", ())))
+        worker = Worker(info, ws.nthreads, ws.resources, tuple(ours.get("cores", ())), places)
         worker.status = "running" if ws.status == Status.running else "paused"
         return worker
 
@@ -138,6 +144,7 @@ class Bridge:
         scheduler: Any = self.scheduler
 
         def adaptive_target(target_duration: Any = None) -> int:
+            self.adaptive = True
             seconds = parse_timedelta(target_duration or dask.config.get("distributed.adaptive.target-duration"))
             wanted, present = target(seconds), len(scheduler.workers)
             if sum(ws.nbytes for ws in scheduler.workers.values()) > 0.6 * (scheduler.total_memory or math.inf):
@@ -146,7 +153,7 @@ class Bridge:
 
         scheduler.adaptive_target = scheduler.handlers["adaptive_target"] = adaptive_target
 
-    def _spare_from_timeouts(self, stranded: Callable[[TaskState], bool]) -> None:
+    def _correct_timeouts(self, stranded: Callable[[TaskState], bool], dormant: Callable[[], bool]) -> None:
         """Show `no-workers-timeout` only the stranded tasks, and `idle-timeout` only those that could run."""
         scheduler: Any = self.scheduler
         check_timeouts = scheduler._check_unrunnable_task_timeouts
@@ -159,7 +166,35 @@ class Bridge:
                 parked[ts] = monotonic()
             return check_timeouts(timestamp, **arguments)
 
+        def check_idle() -> Any:
+            parked = scheduler.unrunnable
+            scheduler.unrunnable = {} if dormant() else parked
+            try:
+                return type(scheduler).check_idle(scheduler)
+            finally:
+                scheduler.unrunnable = parked
+
         scheduler._check_unrunnable_task_timeouts = check_stranded
+        scheduler.check_idle = scheduler.periodic_callbacks["idle-timeout"].callback = check_idle
+        scheduler.handlers["check_idle"] = check_idle
+
+    def _confine_shuffles(self, workers_for: Callable[[TaskState], set[str]]) -> None:
+        """A P2P shuffle pins its outputs to the workers that its barrier may use, or else to the whole cluster."""
+        shuffles: Any = self.scheduler.plugins.get("shuffle")
+        if shuffles is None:
+            return
+        spread = shuffles._calculate_worker_for
+
+        def spread_in_context(spec: Any) -> Any:
+            barrier = self.scheduler.tasks[barrier_key(spec.id)]
+            own = barrier.worker_restrictions
+            barrier.worker_restrictions = own or workers_for(barrier)
+            try:
+                return spread(spec)
+            finally:
+                barrier.worker_restrictions = own
+
+        shuffles._calculate_worker_for = spread_in_context
 
     def _follow_graphs(self) -> None:
         update_graph = self.scheduler.stream_handlers["update-graph"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -13,6 +14,7 @@ from distributed import Client, Future, get_worker
 from hpcflow.contexts import protocol
 from hpcflow.contexts.annotations import annotate
 from hpcflow.contexts.errors import ContextError, GangAborted
+from hpcflow.contexts.hardware import widened
 from hpcflow.contexts.worker import ContextsWorkerPlugin, Member
 
 _member: ContextVar[Member] = ContextVar("member")
@@ -74,7 +76,8 @@ def _run_member(function: Callable[..., Any], epoch: str, rank: int, arguments: 
     member.hold("thread")
     token = _member.set(member)
     try:
-        return function(*arguments)
+        with widened(member.threads, member.cores) if member.parallel else nullcontext():
+            return function(*arguments)
     finally:
         _member.reset(token)
         member.let_go("thread")

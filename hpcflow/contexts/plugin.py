@@ -50,7 +50,9 @@ class ContextsPlugin(SchedulerPlugin):
         self.bridge.take_over(
             target=lambda seconds: demand.cluster_target(board, seconds),
             stranded=lambda ts: demand.stranded(board, self.tasks[ts.key]),
+            dormant=lambda: all(c.paused or not c.counters.ready_tasks for c in board.contexts.values()),
             seceded=self._seceded,
+            workers_for=lambda ts: {worker.address for worker in self.tasks[ts.key].context.workers},
         )
         scheduler.stream_handlers[protocol.RECALLED] = self._recalled
         scheduler.stream_handlers[protocol.LEAVING] = self._leaving
@@ -165,7 +167,8 @@ class ContextsPlugin(SchedulerPlugin):
             self.wake()
 
     def _leaving(self, worker: str) -> None:
-        self._change(worker, "leaving", "nears the end of its lifetime")
+        if worker in self.board.workers:
+            self.board.workers[worker].expiring = True
 
     def _seceded(self, ts: TaskState) -> None:
         self.board.vacate(self.tasks[ts.key])
@@ -198,7 +201,7 @@ class ContextsPlugin(SchedulerPlugin):
             starts = []
             for order in orders:
                 if isinstance(order, Start):
-                    starts.append((self._state(order.task), order.worker.address))
+                    starts.append((self._prepare(order), order.worker.address))
                 elif isinstance(order, Tell):
                     self._tell(order)
             self.bridge.start(starts)
@@ -217,6 +220,12 @@ class ContextsPlugin(SchedulerPlugin):
     def _state(self, task: Task) -> TaskState:
         return self.scheduler.tasks[task.key]  # type: ignore[index]
 
+    def _prepare(self, order: Start) -> TaskState:
+        ts = self._state(order.task)
+        if order.worker.info.device == "gpu" and (part := lifecycle.gpu_part(self.board, order.task.context)):
+            ts.annotations = {**(ts.annotations or {}), protocol.GPU_PART: part}
+        return ts
+
     def _recall(self, order: Recall) -> None:
         runs = [(task.key, self._state(task).run_id) for task in order.tasks if task.worker is order.worker]
         self.bridge.tell(order.worker.address, op=protocol.RECALL, runs=runs)
@@ -229,6 +238,7 @@ class ContextsPlugin(SchedulerPlugin):
         if order.news == "enlist":
             team = gang.workers if gang.parallel else gang.workers[rank : rank + 1]
             details = {
+                "parallel": gang.parallel,
                 "workers": [worker.address for worker in gang.workers],
                 "threads": sum(worker.info.threads * (worker.slots if gang.parallel else 1) for worker in team),
                 "cores": [core for worker in team for core in worker.cores],

@@ -6,6 +6,7 @@ PLUGIN = "hpcflow-contexts"
 CONTEXT = "hpcflow_context"
 DEVICE = "hpcflow_device"
 FLOPS = "hpcflow_flops"
+GPU_PART = "hpcflow_gpu_part"
 GANG = "hpcflow_gang"
 
 # Messages

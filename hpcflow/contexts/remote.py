@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import pickle
+import uuid
+from collections.abc import Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import cloudpickle
 from distributed import Client
@@ -13,19 +16,39 @@ from hpcflow.contexts.errors import ContextError
 from hpcflow.contexts.rules.model import WorkerInfo
 from hpcflow.contexts.service import install
 
+_connected: WeakKeyDictionary[Client, object] = WeakKeyDictionary()
+
 
 async def connect(client: Client) -> None:
     """Install the scheduler and worker plugins, unless the cluster has them."""
-    await client._run_on_scheduler(install)
+    if _connected.get(client, False) is not client.scheduler_comm:  # which changes if the client reconnects
+        await client._run_on_scheduler(install)
+        _connected[client] = client.scheduler_comm
 
 
-async def request(client: Client, verb: str, **arguments: Any) -> Any:
-    answer = pickle.loads(
-        await getattr(client.scheduler, protocol.REQUEST)(request=cloudpickle.dumps((verb, arguments)))
-    )
+async def request(client: Client, verb: str, *, ordered: bool = False, **arguments: Any) -> Any:
+    """Ask the scheduler's `Service`. An `ordered` request comes after every task that this client has submitted."""
+    await connect(client)
+    flush = uuid.uuid4().hex if ordered else None
+    if flush:
+        client._send_to_scheduler({"op": protocol.FLUSH, "token": flush})
+    ask = getattr(client.scheduler, protocol.REQUEST)
+    answer = pickle.loads(await ask(verb=verb, arguments=cloudpickle.dumps(arguments), client=client.id, flush=flush))
     if isinstance(answer, ContextError):
         raise answer
     return answer
+
+
+def ceiling(client: Client) -> float:
+    """How many workers the client's own cluster object may come to have, or 0 if it has none."""
+    if adaptive := getattr(client.cluster, "_adaptive", None):
+        return float(adaptive.maximum)
+    return len(getattr(client.cluster, "plan", ()))
+
+
+async def define(client: Client, contexts: Mapping[str, Mapping[str, Any]]) -> None:
+    """Make or join several contexts at once, which may name each other. They stay until the client closes."""
+    await request(client, "define", settings=contexts, ceiling=ceiling(client))
 
 
 async def workers_of(client: Client, context: str | None) -> list[WorkerInfo]:

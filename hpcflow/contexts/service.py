@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import pickle
+import pkgutil
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import cloudpickle
@@ -12,9 +16,14 @@ from distributed.scheduler import Scheduler
 from hpcflow.contexts import protocol
 from hpcflow.contexts.errors import ContextError
 from hpcflow.contexts.plugin import ContextsPlugin
-from hpcflow.contexts.rules import lifecycle
-from hpcflow.contexts.rules.model import WorkerInfo
+from hpcflow.contexts.rules import checks, demand, lifecycle
+from hpcflow.contexts.rules.hypervisor import rebalance
+from hpcflow.contexts.rules.model import DEVICES, Context, WorkerInfo
+from hpcflow.contexts.status import Status, status_of, survey
 from hpcflow.contexts.worker import ContextsWorkerPlugin
+
+# The page belongs to a higher layer, so it is named here as an op names its implementation.
+PAGE = "hpcflow.dashboard:mount"
 
 
 async def install(dask_scheduler: Scheduler) -> None:
@@ -23,27 +32,143 @@ async def install(dask_scheduler: Scheduler) -> None:
     async with scheduler.extensions.setdefault(protocol.PLUGIN, asyncio.Lock()):
         if protocol.PLUGIN in scheduler.plugins:
             return
+        # Workers first: one that got a message of ours without its plugin would drop its connection.
         pickled = pickle.dumps(ContextsWorkerPlugin())
-        await scheduler.register_worker_plugin(None, pickled, protocol.PLUGIN, idempotent=False)
+        try:
+            await scheduler.register_worker_plugin(None, pickled, protocol.PLUGIN, idempotent=False)
+        except ImportError as error:
+            del scheduler.worker_plugins[protocol.PLUGIN]
+            raise ContextError(f"A worker cannot import hpcflow ({error}). Install dask-hpcflow on all.") from None
         plugin = ContextsPlugin(scheduler)
         plugin.attach()
-        scheduler.handlers[protocol.REQUEST] = Service(plugin).answer
+        service = Service(plugin)
+        scheduler.handlers[protocol.REQUEST] = service.answer
+        scheduler.stream_handlers[protocol.FLUSH] = service.note_flush
+        pkgutil.resolve_name(PAGE)(scheduler, plugin.board)
 
 
 class Service:
+    """Each public coroutine answers the request of its name, and gets the id of the `client` that asks."""
+
     def __init__(self, plugin: ContextsPlugin) -> None:
         self.plugin, self.board = plugin, plugin.board
+        self._flushes: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
 
-    async def answer(self, request: bytes) -> bytes:
-        verb, arguments = pickle.loads(request)
+    async def answer(self, verb: str, arguments: bytes, client: str, flush: str | None = None) -> bytes:
+        """A request can overtake the tasks that were submitted before it. With `flush` it waits for them."""
+        if flush:
+            await self._flushes[flush].wait()
+            del self._flushes[flush]
         try:
-            result = await getattr(self, verb)(**arguments)
+            result = await getattr(self, verb)(client, **pickle.loads(arguments))
         except ContextError as error:
             result = error
+        self.plugin.act()
         return bytes(cloudpickle.dumps(result))
 
-    async def workers(self, name: str | None) -> list[WorkerInfo]:
+    async def note_flush(self, token: str, client: str) -> None:
+        await self.plugin.bridge.graphs_taken()
+        self._flushes[token].set()
+
+    async def define(self, client: str, settings: Mapping[str, Mapping[str, Any]], ceiling: float) -> None:
+        self._note_ceiling(ceiling)
+        lifecycle.define(self.board, settings, client)
+
+    async def create(self, client: str, name: str, settings: Mapping[str, Any], ceiling: float) -> None:
+        if name in self.board.contexts:
+            raise ContextError(f"There is already a context {name!r}. Change it, or choose another name.")
+        await self.define(client, {name: settings}, ceiling)
+
+    async def update(self, client: str, name: str, settings: Mapping[str, Any], ceiling: float) -> None:
+        self._note_ceiling(ceiling)
+        lifecycle.define(self.board, {lifecycle.find(self.board, name).name: settings})
+
+    async def move(self, client: str, name: str, add: Sequence[str], remove: Sequence[str]) -> None:
         context = lifecycle.find(self.board, name)
-        while not context.workers:
-            await self.plugin.changed.wait()
+        held = [worker.address for worker in status_of(self.board, context).workers]
+        for address in remove:
+            if address not in held:
+                raise ContextError(f"Context {name!r} does not hold {address!r}; it holds {len(held)} other workers.")
+        lifecycle.define(self.board, {name: {"addresses": [a for a in (*held, *add) if a not in remove]}})
+
+    async def leave(self, client: str, name: str) -> None:
+        if name in self.board.contexts:
+            lifecycle.leave(self.board, self.board.contexts[name], client)
+
+    async def finish(self, client: str, name: str) -> None:
+        lifecycle.finish(self.board, lifecycle.find(self.board, name, closed=True))
+
+    async def delete(self, client: str, name: str) -> None:
+        lifecycle.close(self.board, lifecycle.find(self.board, name), "deleted")
+
+    async def rebalance(self, client: str) -> None:
+        rebalance(self.board, "the application asked")
+
+    async def advertise(self, client: str, name: str, iteration: tuple[int, int]) -> None:
+        context = lifecycle.find(self.board, name)
+        before, context.counters.iteration = context.counters.iteration, iteration
+        if context.parent and context.parent.spec.hypervisor == "application" and before[0] != iteration[0]:
+            rebalance(self.board, f"{name} began iteration {iteration[0]}")
+
+    async def check_gang(self, client: str, name: str, size: int, device: str | None, ceiling: float) -> None:
+        self._note_ceiling(ceiling)
+        checks.check_gang(self.board, lifecycle.find(self.board, name).name, size, device)
+
+    async def status(self, client: str, name: str) -> Status:
+        return status_of(self.board, lifecycle.find(self.board, name, closed=True))
+
+    async def survey(self, client: str) -> list[Status]:
+        return survey(self.board)
+
+    async def wait(self, client: str, name: str, until: str, timeout: float | None = None) -> bool:
+        context = lifecycle.find(self.board, name, closed=True)
+
+        def reached() -> bool:
+            if until == "closed":
+                return context.successor is not None
+            counters = [member.counters for member in self._family(context)]
+            return not any(c.pending_tasks if until == "all" else c.ready_tasks + c.running_tasks for c in counters)
+
+        try:
+            await asyncio.wait_for(self._until(client, reached), timeout)
+        except TimeoutError:
+            pass
+        return reached()
+
+    async def workers(self, client: str, name: str | None) -> list[WorkerInfo]:
+        board = self.board
+        context = lifecycle.find(board, name, closed=True)
+        while context.successor:
+            context = context.successor
+        if context.parent and not (board.busy(context) or demand.bursting(board, context)):
+            # A step is about to plan for what it is told, so it is told of all the workers that it could have.
+            context.appetite.hungry_at = board.now()
+            rebalance(board)
+        if not context.workers:
+            context.appetite.waiters += 1
+            try:
+                self.plugin.board.unbalanced = True
+                self.plugin.wake()
+                await self._until(client, lambda: bool(context.workers or context.successor))
+            finally:
+                context.appetite.waiters -= 1
+            return await self.workers(client, name)
         return [worker.info for worker in sorted(context.workers, key=lambda worker: worker.number)]
+
+    async def _until(self, client: str, condition: Callable[[], bool]) -> None:
+        while not condition():
+            if client not in self.plugin.scheduler.clients:
+                raise ContextError("The client has gone.")
+            await self.plugin.changed.wait()
+
+    def _family(self, context: Context) -> list[Context]:
+        return [context, *(member for child in self.board.children(context) for member in self._family(child))]
+
+    def _note_ceiling(self, ceiling: float) -> None:
+        """Take the client's word for how far its cluster object can scale. Whoever else scales it has no known limit."""
+        board = self.board
+        if not ceiling and self.plugin.bridge.adaptive and not board.ceiling:
+            ceiling = math.inf
+        if ceiling:
+            kinds = [device for device in DEVICES if board.present[device]] or DEVICES
+            board.ceiling = {device: ceiling for device in kinds}

@@ -25,6 +25,7 @@ class Member:
     epoch: str
     rank: int
     workers: tuple[str, ...]
+    parallel: bool = False
     threads: int = 1
     cores: tuple[int, ...] = ()
     aborted: threading.Event = field(default_factory=threading.Event)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -65,7 +65,10 @@ class Board:
         self.orders: list[Order] = []
         self.resizes: deque[Resize] = deque(maxlen=500)
         self.numbers = itertools.count(1)
-        self.ceiling = 0.0  # how many workers the cluster can grow to
+        self.ids = itertools.count(1)
+        self.finishing: dict[Context, None] = {}  # to be closed once drained
+        self.present: Counter[str] = Counter()  # workers, by device
+        self.ceiling: dict[str, float] = {}  # how many the cluster is known to be able to have
         self.unbalanced = False  # the hypervisor should look before the next dispatch
         self.ticked_at = now()
 
@@ -74,6 +77,8 @@ class Board:
         while task.context.successor:
             task.context = task.context.successor
         task.state, task.number = "waiting", task.number or next(self.numbers)
+        task.context.tasks.add(task)
+        task.context.appetite.bursts += bool(task.gang and task.gang.holds_state)
         counters = task.context.counters
         counters.submitted_tasks += 1
         counters.pending_tasks += 1
@@ -150,6 +155,7 @@ class Board:
         task.sent_at = self.now()
         task.due = task.sent_at + 2 * worker.backlog / worker.slots + 0.1
         task.context.counters.running_tasks += 1
+        task.context.running_on[worker.info.device] += 1
         worker.sent[task] = None
         worker.backlog += task.estimate
         self._charge(task, task.estimate)
@@ -163,7 +169,8 @@ class Board:
                 self.ready_gangs.pop(task.gang, None)
             counters.ready_tasks -= 1
             counters.ready_flops = counters.ready_flops - task.flops if counters.ready_tasks else 0.0
-        elif task.state == "sent":
+        elif task.worker:
+            task.context.running_on[task.worker.info.device] -= 1
             self.vacate(task)
             self._charge(task, seconds - task.estimate)
             counters.running_tasks -= 1
@@ -197,9 +204,25 @@ class Board:
         """The task has ended, in whichever way."""
         self.withdraw(task, seconds)
         task.state, task.inputs = "idle", None
+        task.context.tasks.remove(task)
+        task.context.appetite.bursts -= bool(task.gang and task.gang.holds_state)
         counters = task.context.counters
         counters.pending_tasks -= 1
         counters.pending_flops = counters.pending_flops - task.flops if counters.pending_tasks else 0.0
+
+    def transfer(self, task: Task, heir: Context) -> None:
+        """Move a pending task to another context, in the state that it is in."""
+        state, worker, inputs, recalling = task.state, task.worker, task.inputs, task.recalling
+        self.drop(task)
+        task.context, task.inputs = heir, inputs
+        self.submit(task)
+        if state == "ready":
+            self.make_ready(task)
+        elif worker:
+            self.occupy(task, worker)
+            task.recalling = recalling
+            if not admits(heir, task.needs, worker):
+                self.recall(worker, [task])
 
     def recall(self, worker: Worker, tasks: Iterable[Task]) -> None:
         """Ask for sent tasks back. Only the worker knows which have not started, so they stay until it answers."""
@@ -231,6 +254,10 @@ class Board:
 
     def children(self, context: Context) -> list[Context]:
         return [other for other in self.contexts.values() if other.parent is context]
+
+    def slots(self) -> int:
+        """How many tasks a worker runs at once, going by the first."""
+        return next((worker.slots for worker in self.workers.values()), 1)
 
     def busy(self, context: Context) -> bool:
         counters = context.counters

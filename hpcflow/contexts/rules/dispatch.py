@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 import math
 
-from hpcflow.contexts.rules import gangs
+from hpcflow.contexts.rules import events, gangs
 from hpcflow.contexts.rules.board import UNMEASURED, Board
-from hpcflow.contexts.rules.model import Task, Worker
+from hpcflow.contexts.rules.model import Gang, Standing, Task, Worker
 
 # Dask keeps 1.1 tasks a thread on a worker. More hides the scheduler's latency but piles up results, so the window
 # widens only for tasks that were measured to be short and small.
@@ -43,6 +43,10 @@ def watch(board: Board) -> None:
             if now > first_ahead.due:
                 worker.stalled = True
                 board.recall(worker, worker.sent)
+    expiring = [worker for worker in board.default.workers if worker.expiring]
+    if len(expiring) < len(board.default.workers):
+        for worker in expiring:
+            events.worker_changed(board, worker, "leaving", "nears its wall time")
     for context in list(board.queued):
         if context.policy.binding and context.queue.seconds and any(not w.sent for w in context.workers):
             board.requeue(context)
@@ -51,10 +55,10 @@ def watch(board: Board) -> None:
 def _dispatch_gangs(board: Board) -> set[Worker]:
     """Launch the gangs whose turn it is. Returns the workers that are being drained for others."""
     claimed: set[Worker] = set()
-    for gang in sorted(board.ready_gangs, key=lambda gang: (gang.context.standing, gang.members[0].priority)):
+    for gang in sorted(board.ready_gangs, key=lambda gang: (_standing(board, gang), gang.members[0].priority)):
         context = gang.context
         workers = None if context.paused else gangs.choose(board, gang)
-        if not workers or not claimed.isdisjoint(workers) or any(_owed(board, w, gang.members[0]) for w in workers):
+        if not workers or not claimed.isdisjoint(workers) or any(_owed(board, w, gang) for w in workers):
             continue
         claimed.update(workers)
         if all(worker.available and not worker.sent for worker in workers):
@@ -66,8 +70,15 @@ def _dispatch_gangs(board: Board) -> set[Worker]:
     return claimed
 
 
-def _owed(board: Board, worker: Worker, member: Task) -> bool:
+def _standing(board: Board, gang: Gang) -> Standing:
+    context = gang.context
+    inside = all(board.workers[address] in context.workers for address in gang.addresses)
+    return context.standing if inside else context.standing_as_guest(board.now())
+
+
+def _owed(board: Board, worker: Worker, gang: Gang) -> bool:
     """Whether other work comes before a gang on this worker."""
+    member = gang.members[0]
     if _kept_from(board, worker, member):
         return True
     rival = _next_task(board, worker, spare=False)
@@ -75,12 +86,12 @@ def _owed(board: Board, worker: Worker, member: Task) -> bool:
         return False
     if rival.context is member.context:
         return rival.priority < member.priority
-    return rival.context.standing < member.context.standing
+    return rival.context.standing < _standing(board, gang)
 
 
 def _kept_from(board: Board, worker: Worker, task: Task) -> bool:
     rank, until = worker.kept
-    return task.context.rank > rank and board.now() < until
+    return task.context.rank > rank and task.context.appetite.courtesy_until < board.now() < until
 
 
 def _feed(board: Board, worker: Worker, ahead: bool, spare: bool) -> bool:
@@ -116,7 +127,7 @@ def _next_task(board: Board, worker: Worker, spare: bool) -> Task | None:
     """The next task of the context whose turn it is: the highest priority, then the least time for its weight."""
     contexts = [context for context in board.queued if not context.paused and context.queue.concerns(context, worker)]
     if len(contexts) > 1:
-        contexts.sort(key=lambda context: context.standing)
+        contexts.sort(key=lambda c: c.standing if worker in c.workers else c.standing_as_guest(board.now()))
     for context in contexts:
         try:
             task = context.queue.next_for(context, worker)

@@ -55,6 +55,7 @@ def task_stopped(board: Board, task: Task, how: Literal["failed", "was released"
 def worker_joined(board: Board, worker: Worker) -> None:
     worker.number, worker.status_since = next(board.numbers), board.now()
     board.workers[worker.address] = worker
+    board.present[worker.info.device] += 1
     board.assign(board.default, board.default.workers | {worker}, "a worker joined")
 
 
@@ -63,6 +64,7 @@ def worker_changed(board: Board, worker: Worker, status: Status, what: str) -> N
     if status == worker.status:
         return
     worker.status, worker.status_since = status, board.now()
+    board.unbalanced = True
     if status == "running":
         board.assign(board.default, board.default.workers | {worker}, f"a worker {what}")
     elif status == "paused":
@@ -71,4 +73,5 @@ def worker_changed(board: Board, worker: Worker, status: Status, what: str) -> N
         board.assign(board.default, board.default.workers - {worker}, f"a worker {what}")
     if status == "gone":
         del board.workers[worker.address]
+        board.present[worker.info.device] -= 1
         gangs.lose(board, worker, what)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
@@ -17,6 +17,7 @@ DEFAULT = "default"
 DEVICES = ("cpu", "gpu")
 NEVER = -math.inf
 
+Standing = tuple[tuple[float, ...], float]  # a rank and a clock: the lowest goes first
 Status = Literal["running", "leaving", "paused", "gone"]
 
 
@@ -39,10 +40,11 @@ class Worker:
     slots: int = 1
     resources: Mapping[str, float] = field(default_factory=dict)
     cores: tuple[int, ...] = ()
-    domains: tuple[Hashable, ...] = ()  # its NUMA node and its last-level cache
+    places: tuple[str, ...] = ()  # labels of its host, its NUMA node and its caches
     number: int = 0
     status: Status = "running"
     status_since: float = 0.0
+    expiring: bool = False  # near its wall time: it leaves as soon as another worker can take over
     sent: dict[Task, None] = field(default_factory=dict)
     backlog: float = 0.0  # seconds expected of `sent`
     stalled: bool = False  # what it runs is slower than expected, so nothing is sent ahead
@@ -149,6 +151,9 @@ class Gang:
         """One task on a named worker, which queues like any other."""
         return len(self.addresses) == 1
 
+    def device(self, workers: Mapping[str, Worker]) -> str | None:
+        return workers[self.addresses[0]].info.device if self.addresses else self.members[0].needs.device
+
 
 @dataclass(slots=True)
 class Counters:
@@ -178,9 +183,10 @@ class Context:
     parent: Context | None = None
     workers: set[Worker] = field(default_factory=set)
     counters: Counters = field(default_factory=Counters)
+    tasks: set[Task] = field(default_factory=set)  # that are pending
+    running_on: Counter[str] = field(default_factory=Counter)  # its sent tasks, by device
     owners: list[str] = field(default_factory=list)  # a client for each time that it was opened
     paused: bool = False  # by its own setting or an ancestor's
-    finished_submit: bool = False
     successor: Context | None = None  # once closed: who takes its tasks
     fault: Exception | None = None  # of its policy
     rank: tuple[float, ...] = ()  # the lowest goes first
@@ -195,8 +201,12 @@ class Context:
         return self.spec.name
 
     @property
-    def standing(self) -> tuple[tuple[float, ...], float]:
+    def standing(self) -> Standing:
         return self.rank, self.clock
+
+    def standing_as_guest(self, now: float) -> Standing:
+        """On a worker that it has just lost, where it goes first so as to be gone the sooner."""
+        return ((), 0.0) if now < self.appetite.courtesy_until else self.standing
 
     def on(self, device: str) -> list[Worker]:
         return [worker for worker in self.workers if worker.info.device == device]
@@ -206,12 +216,14 @@ class Context:
 class Appetite:
     """What the hypervisor remembers of a context."""
 
-    waiters: list[object] = field(default_factory=list)  # callers waiting for its first worker
+    waiters: int = 0  # callers waiting for its first worker
     hungry_at: float = NEVER  # when it last could have used any number of workers
     peaks: dict[str, tuple[float, float]] = field(default_factory=dict)  # by device: recent demand, and its time
     surplus_since: dict[str, float] = field(default_factory=dict)  # by device
     burst: tuple[int, str] = (0, "cpu")  # the size and device of its last gang that held state
     burst_at: float = NEVER
+    bursts: int = 0  # members of such gangs that are pending
+    courtesy_until: float = NEVER
     declined: int = 0  # a gang of this size was offered more workers, and left them idle
     sample: tuple[float, float] = (NEVER, 0.0)  # a time, and the flops finished by then
 

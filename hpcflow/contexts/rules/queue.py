@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +29,11 @@ class Lane:
         while heap[0][2] != heap[0][3].ticket:
             heapq.heappop(heap)
         return heap[0]
+
+    def device(self, workers: Mapping[str, Worker]) -> str | None:
+        """The kind of worker that its tasks need, if it matters."""
+        named = (workers[address].info.device for address in self.needs.workers if address in workers)
+        return self.needs.device or next(named, "gpu" if "GPU" in dict(self.needs.resources) else None)
 
     @property
     def addresses(self) -> list[str | None]:

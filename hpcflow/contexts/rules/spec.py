@@ -50,9 +50,6 @@ class Spec:
     standing: bool = False
     data: Any = None
 
-    def limits(self, device: str) -> Limits:
-        return self.gpus if device == "gpu" else self.workers
-
     def updated(self, settings: Mapping[str, Any]) -> Spec:
         """A copy with a user's settings, each checked."""
         changes = {}

@@ -1,0 +1,1 @@
+def mount(scheduler, board): pass
