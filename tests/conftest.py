@@ -89,3 +89,15 @@ def eventually():
             time.sleep(0.02)
 
     return wait
+
+
+@pytest.fixture(scope="session")
+def two_gpu_workers():
+    """Two workers, on one card if there is only one."""
+    import distributed
+
+    from hpcflow.cluster import local_cluster
+
+    with local_cluster(workers=2, device="gpu", dashboard=False) as client:
+        distributed.client._del_global_client(client)
+        yield client

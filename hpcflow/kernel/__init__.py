@@ -5,9 +5,9 @@ from hpcflow.kernel.arrays import Array, to_host
 from hpcflow.kernel.complex import Complex
 from hpcflow.kernel.device import Device, get_device, launch
 from hpcflow.kernel.hierarchy import Spec, con, hw_scope, mem, par
-from hpcflow.kernel.memory import Buffer
+from hpcflow.kernel.memory import Buffer, pick
 from hpcflow.kernel.recorder import TraceError
-from hpcflow.kernel.statements import Var, flush_denormals, limit_registers, loop, loop_while, otherwise, when
+from hpcflow.kernel.statements import Var, choose, flush_denormals, limit_registers, loop, loop_while, otherwise, when
 from hpcflow.kernel.thread import Thread
 from hpcflow.kernel.tuner import tune
 from hpcflow.kernel.values import Value, constant, fma, select
@@ -22,6 +22,7 @@ __all__ = [
     "TraceError",
     "Value",
     "Var",
+    "choose",
     "con",
     "constant",
     "flush_denormals",
@@ -36,6 +37,7 @@ __all__ = [
     "mem",
     "otherwise",
     "par",
+    "pick",
     "select",
     "to_host",
     "tune",

@@ -115,6 +115,9 @@ class _Writer:
                     line = f"{self.place(op, '')} = {args[2] if len(args) == 3 else '{{' + ', '.join(args[2:]) + '}}'};"
                 case "load":
                     line = f"const auto {name} = {self.place(op, 'const ')};"
+                case "pick":
+                    choices = "".join(f"{args[0]} == {k} ? {buffer} : " for k, buffer in enumerate(args[2:], 1))
+                    line = f"const auto {name} = {choices}{args[1]};"
                 case "sync":
                     line = self.barrier(op.attr)
                 case "permute" if not _in_warp(self.form):

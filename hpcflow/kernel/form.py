@@ -18,6 +18,7 @@ the lanes of a row are one vector, in lockstep.
     store                           buffer, index, values    Access
     prefetch                        buffer, index            Access
     atomic                          buffer, index, value     adds, and gives the old value
+    pick                            index, buffers           one of the buffers
     permute                         value, source lane
     uniform                         a value that all lanes share
     var, get, set                   initial; var; var, value

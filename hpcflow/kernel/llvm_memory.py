@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from hpcflow.kernel.form import BOOL, Form, Op, Type
@@ -27,7 +29,10 @@ class MemoryWriter(ValueWriter):
         return self.mask or f"{self.type(BOOL)} splat (i1 true)"
 
     def load(self, op: Op) -> str:
-        self.loaded[op] = [self._load(op, op.attr.offset + k) for k in range(op.attr.length)]
+        if self._is_scattered_pair(op):
+            self.loaded[op] = self._load_pairs(op)
+        else:
+            self.loaded[op] = [self._load(op, op.attr.offset + k) for k in range(op.attr.length)]
         if op.type == BOOL:
             stored = self.type(_BYTE, self.is_wide(op))
             self.loaded[op] = [self.emit(f"icmp ne {stored} {raw}, zeroinitializer") for raw in self.loaded[op]]
@@ -45,7 +50,38 @@ class MemoryWriter(ValueWriter):
         function, where = self._masked(op, offset, "load" if stride == 1 else "gather")
         return self.call(wide, function, where, f"i32 {size}", self.active(), f"{wide} zeroinitializer")
 
+    def _is_scattered_pair(self, op: Op) -> bool:
+        """Whether each lane has a complex number of its own, which one instruction can move."""
+        whole = not self.mask and self.lanes in (2, 4, 8, 16) and self.strides[op.args[1]] not in (0, 1)
+        return whole and op.attr.length == 2 and op.type == np.float64
+
+    def _shuffle(self, a: str, b: str, length: int, picks: Sequence[int]) -> str:
+        mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {k}' for k in picks)}>"
+        return self.emit(f"shufflevector <{length} x double> {a}, <{length} x double> {b}, {mask}")
+
+    def _unpack(self, a: str, b: str) -> list[str]:
+        """Transpose each 2 x 2 square of two vectors."""
+        n = self.lanes
+        return [self._shuffle(a, b, n, [k - k % 2 + part + k % 2 * n for k in range(n)]) for part in (0, 1)]
+
+    def _load_pairs(self, op: Op) -> list[str]:
+        def joined(lanes: range) -> str:
+            if (n := len(lanes)) == 1:
+                return self.emit(f"load <2 x double>, {self._address(op, op.attr.offset, lanes[0])}, align 8")
+            return self._shuffle(joined(lanes[: n // 2]), joined(lanes[n // 2 :]), n, range(2 * n))
+
+        return self._unpack(joined(range(0, self.lanes, 2)), joined(range(1, self.lanes, 2)))
+
+    def _store_pairs(self, op: Op) -> None:
+        halves = self._unpack(*map(self.vector, op.args[2:]))
+        for lane in range(self.lanes):
+            pair = self._shuffle(halves[lane % 2], "poison", self.lanes, [lane & ~1, lane | 1])
+            self.lines.append(f"  store <2 x double> {pair}, {self._address(op, op.attr.offset, lane)}, align 8")
+
     def store(self, op: Op) -> None:
+        if self._is_scattered_pair(op):
+            self._store_pairs(op)
+            return
         for k, value in enumerate(op.args[2:]):
             self._store(op, value, op.attr.offset + k)
 

@@ -143,6 +143,12 @@ class ValueWriter:
             case "cast" | "bitcast":
                 instruction = _conversion(args[0].type, op.type) if op.name == "cast" else "bitcast"
                 return self.emit(f"{instruction} {self.typed(args[0], wide)} to {result}")
+            case "pick":
+                chosen = self.name(args[1])
+                for k, buffer in enumerate(args[2:], 1):
+                    wanted = self.emit(f"icmp eq i64 {self.name(args[0])}, {k}")
+                    chosen = self.emit(f"select i1 {wanted}, ptr {self.name(buffer)}, ptr {chosen}")
+                return chosen
             case "uniform":
                 return self.in_lane(args[0], 0)
             case "permute":

@@ -8,7 +8,7 @@ from typing import Any
 
 from hpcflow.kernel.complex import Complex
 from hpcflow.kernel.form import I64, Access, Op, Type
-from hpcflow.kernel.recorder import current_form, emit
+from hpcflow.kernel.recorder import TraceError, current_form, emit
 from hpcflow.kernel.values import Operand, Value, as_index, as_value, constant
 
 
@@ -69,10 +69,11 @@ class Buffer:
         return Value(emit("atomic", self.dtype, self.op, self._position(index).op, as_value(value, self.dtype).op))
 
     def _mark_written(self, stream: bool) -> None:
-        if self.op.name == "param":
-            current_form().written.add(self.op.attr)
-            if stream:
-                current_form().streamed.add(self.op.attr)
+        for op in self.op.args[1:] if self.op.name == "pick" else [self.op]:
+            if op.name == "param":
+                current_form().written.add(op.attr)
+                if stream:
+                    current_form().streamed.add(op.attr)
 
     def _position(self, index: Operand) -> Value:
         position = as_index(index * 2 if self.is_complex else index)
@@ -88,3 +89,12 @@ class Buffer:
             offset += position.args[1].attr * (1 if position.name == "add" else -1)
             position = position.args[0]
         return (constant(0, I64).op, offset + position.attr) if position.name == "const" else (position, offset)
+
+
+def pick(buffers: Sequence[Buffer], index: Operand) -> Buffer:
+    """One of a kernel's array arguments, all of one type, by an index that the lanes of a vector share."""
+    first = buffers[0]
+    if any(b.op.name != "param" or b.base is not None or b.dtype != first.dtype for b in buffers):
+        raise TraceError("pick chooses among a kernel's own array arguments, which must be of one type")
+    shared = emit("uniform", I64, as_index(index).op)
+    return replace(first, op=emit("pick", first.dtype, shared, *(buffer.op for buffer in buffers)))

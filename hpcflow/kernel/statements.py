@@ -6,14 +6,18 @@ its own way.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
 from numpy.typing import DTypeLike
 
+from hpcflow.kernel.complex import Complex
 from hpcflow.kernel.form import BOOL, I64, Op
 from hpcflow.kernel.recorder import TraceError, begin, current_form, emit, end, last_op
 from hpcflow.kernel.values import Operand, Value, as_index, as_value
+
+N = TypeVar("N", Value, Complex)
 
 
 class Var(Value):
@@ -73,6 +77,29 @@ def otherwise() -> Iterator[None]:
     op.other = other = begin()
     yield
     end(other)
+
+
+def choose(condition: Operand, if_true: Callable[[], Sequence[N]], if_false: Callable[[], Sequence[N]]) -> list[N]:
+    """The numbers that one of two functions gives. Unlike with `select`, the other's work is not done."""
+
+    def reals(numbers: Sequence[N]) -> list[Value]:
+        return [x for z in numbers for x in ((z.re, z.im) if isinstance(z, Complex) else (z,))]
+
+    holds = as_value(condition, BOOL).op
+    sides = []
+    for side in (if_true, if_false):
+        region = begin()
+        numbers = side()
+        sides.append((region, [x.op for x in reals(numbers)]))
+        end(region)
+    results = [Var(0, op.type) for op in sides[0][1]]
+    branch = emit("if", BOOL, holds)
+    branch.body, branch.other = (
+        [*region, *(Op("set", op.type, (var._op, op)) for var, op in zip(results, ops, strict=True))]
+        for region, ops in sides
+    )
+    values = (var.get() for var in results)
+    return [Complex(next(values), next(values)) if isinstance(z, Complex) else next(values) for z in numbers]  # type: ignore[misc]
 
 
 def loop(start: Operand, stop: Operand | None = None, step: Operand = 1) -> Iterator[Value]:

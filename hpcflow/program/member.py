@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import traceback
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from distributed import get_worker
@@ -40,8 +43,20 @@ class Report:
 
 @dataclass
 class _State:
+    """Held by the table and by a running burst. The last to let go closes the transports."""
+
     executor: Executor
+    transports: set[Transport]
     generation: int = 0
+
+    def __post_init__(self) -> None:
+        weakref.finalize(self, _close, self.executor, self.transports).atexit = False
+
+
+def _close(executor: Executor, transports: set[Transport]) -> None:
+    executor.values.clear()
+    for transport in transports:
+        transport.close()
 
 
 def _table() -> dict[str, _State]:
@@ -71,24 +86,27 @@ def first_burst(token: str, assignment: Assignment, inputs: Mapping[str, Mapping
         if rank != member.rank
     }
 
-    def release() -> None:
-        table.pop(token, None)
-        for transport in {near, connections}:
-            transport.close()
-
-    member.on_release(release)
-    table[token] = _State(
-        Executor(assignment.program, device, Router(assignment.owners, member.rank, transports), inputs)
-    )
+    router = Router(assignment.owners, member.rank, transports)
+    table[token] = _State(Executor(assignment.program, device, router, inputs), {near, connections})
+    member.on_release(partial(table.pop, token, None))
     return burst(token, 0, pause=False)
 
 
 def burst(token: str, generation: int, pause: bool) -> Report:
-    state = _state(token, generation)
-    executor, state.generation = state.executor, -1  # A burst that fails leaves nothing to go on from.
+    try:
+        return _advance(_state(token, generation), pause)
+    except BaseException as error:
+        # Dask keeps a failed task's traceback, whose frames would keep the program's memory.
+        _table().pop(token, None)
+        traceback.clear_frames(error.__traceback__)
+        raise
+
+
+def _advance(state: _State, pause: bool) -> Report:
+    executor = state.executor
     executor.walk.pause |= pause
     done = executor.burst(BURST_SECONDS)
-    state.generation = generation + 1
+    state.generation += 1
     names = executor.program.scalars if done else executor.program.watch
     return Report(done, executor.walk.paused, executor.scalars(names), dict(executor.seconds))
 

@@ -56,6 +56,11 @@ class Mailbox:
             self._like, self._parts = like, parts_of(self.shared, arrays)
         return self._parts
 
+    def close(self) -> None:
+        """The memory is unmapped with its last view."""
+        os.close(self.descriptor)
+        del self.shared, self._parts, self.full, self.free
+
 
 class SharedMemory:
     """Both ends see the same sizes in the same order, so they agree on when a mailbox is replaced by a larger one."""
@@ -126,7 +131,7 @@ class SharedMemory:
         """On a CPU nothing is ever put off."""
 
     def discard(self, box: Mailbox) -> None:
-        os.close(box.descriptor)
+        box.close()
 
     def _create(self, capacity: int) -> Mailbox:
         descriptor = os.memfd_create("hpcflow-mailbox")

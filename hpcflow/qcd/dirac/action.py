@@ -1,0 +1,72 @@
+"""The parameters of a quark action, and what a solve with it costs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hpcflow.errors import InputError
+from hpcflow.qcd.fields import TIME_BOUNDARIES
+
+OVERLAPS = ("fused", "by-dimension", "blocking")
+TRANSPORTS = ("shared-memory", "cuda-ipc", "connections")
+POLICIES = ("auto", *OVERLAPS, *(f"{overlap}/{transport}" for overlap in OVERLAPS for transport in TRANSPORTS))
+SOLVERS = ("auto", "cg", "bicgstab")
+BATCHES = (12, 6, 4, 3, 2, 1)
+"""How many columns may be solved at once."""
+
+
+@dataclass(frozen=True)
+class Action:
+    """M = A - D / 2, with A the mass, twisted mass and clover terms, and D the hop.
+
+    Give `kappa` or `mass`. `csw` is one coefficient or (spatial, temporal), and `anisotropy` is (xi, nu).
+    """
+
+    kappa: float | None = None
+    mass: float | None = None
+    csw: float | tuple[float, float] = 0.0
+    twisted_mass: float = 0.0
+    anisotropy: tuple[float, float] | None = None
+    time_boundary: str = "antiperiodic"
+
+    def __post_init__(self) -> None:
+        if (self.kappa is None) == (self.mass is None):
+            raise InputError("an action needs either kappa or mass, and not both")
+        if self.time_boundary not in TIME_BOUNDARIES:
+            raise InputError(f"time_boundary is one of {', '.join(TIME_BOUNDARIES)}, not {self.time_boundary!r}")
+        positive = [*(self.anisotropy or ()), *([] if self.kappa is None else [self.kappa])]
+        if not all(0 < number < math.inf for number in positive):
+            raise InputError(f"kappa, xi and nu must be positive, but the action is {self}")
+        if not all(map(math.isfinite, (self.diagonal, self.twisted_mass, *self.clover))):
+            raise InputError(f"the parameters of an action must be finite, but it is {self}")
+        if self.diagonal == self.twisted_mass == 0:
+            raise InputError(f"at mass {self.mass} the operator has no diagonal to precondition with: change the mass")
+
+    @property
+    def spatial_hop(self) -> float:
+        """The factor on the hops in space."""
+        xi, nu = self.anisotropy or (1, 1)
+        return nu / xi
+
+    @property
+    def diagonal(self) -> float:
+        mass = 1 / (2 * self.kappa) - 4 if self.kappa else self.mass
+        assert mass is not None
+        return 1 + 3 * self.spatial_hop + mass
+
+    @property
+    def clover(self) -> tuple[float, float]:
+        """The coefficients of the spatial and the temporal planes."""
+        spatial, temporal = self.csw if isinstance(self.csw, Sequence) else (self.csw, self.csw)
+        return spatial / (self.anisotropy or (1, 1))[0], temporal
+
+
+def solve_bytes(dims: Sequence[int], action: Action, columns: int = 1) -> int:
+    """About the most that a solve holds at once, beyond its inputs, when it takes `columns` at a time."""
+    quark, propagator, links = 12 * 16, 144 * 16, 8 * 9 * (16 + 8)
+    clover = 72 * (16 + 16 // 2 + 8) + 54 * 16 if any(action.clover) else 0
+    solving = links + clover + columns * quark * 5 // 2 + propagator * (columns < 12)
+    merging = columns * quark + propagator * (1 + (columns < 12))
+    return math.prod(dims) * max(solving, merging)

@@ -1,0 +1,142 @@
+"""The Wilson hop at one site:
+
+    D psi(x) = sum_mu (1 - g_mu) U_mu(x) psi(x + mu) + (1 + g_mu) U_mu(x - mu)^dagger psi(x - mu)
+
+Its adjoint swaps the two signs. Each projector has rank 2, so only two spins are moved and multiplied.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from hpcflow.kernel import Buffer, Complex, Value, choose, select
+from hpcflow.qcd import su3
+from hpcflow.qcd.dirac.geometry import GHOST, NEIGHBOUR, NEXT
+from hpcflow.qcd.dirac.layout import HALF_SPINOR, LEGS, SPINOR, Layout, Leg
+from hpcflow.qcd.dirac.site import Components, Site
+from hpcflow.qcd.gamma import GAMMA
+
+
+@dataclass(frozen=True)
+class Links:
+    """How a site stores the links of its eight legs, each already times its factor from the action.
+
+    With two rows stored the third is rebuilt. A cross product has the factor twice, so it is corrected by
+    `1 / spatial_hop` in space and by the boundary's -1, 0 or 1 in time, which follow the links as one component.
+    """
+
+    rows: int = 3
+    spatial_hop: float = 1.0
+
+    @property
+    def components(self) -> int:
+        return len(LEGS) * 3 * self.rows + (self.rows == 2)
+
+    def span(self, leg: Leg) -> range:
+        return range(leg.number * 3 * self.rows, (leg.number + 1) * 3 * self.rows)
+
+    def load(self, stored: Components, leg: Leg) -> su3.Matrix:
+        rows = [[stored[k] for k in self.span(leg)[3 * a : 3 * a + 3]] for a in range(self.rows)]
+        if self.rows == 3:
+            return rows
+        boundary = stored[self.components - 1] if leg.axis == 0 else None
+        factor = 1 / self.spatial_hop if boundary is None else boundary.re if leg.step > 0 else boundary.im
+        return [*rows, [z * factor for z in su3.third_row(*rows)]]
+
+
+def _partner(leg: Leg, dagger: bool, spin: int) -> tuple[int, complex]:
+    """The lower spin that a leg's projector adds to an upper one, and with which phase."""
+    row = GAMMA[leg.mu][spin] * (leg.step if dagger else -leg.step)
+    lower = int(np.flatnonzero(row)[0])
+    return lower, complex(row[lower])
+
+
+def project(psi: Components, leg: Leg, dagger: bool) -> list[Complex]:
+    """The upper two spins of (1 -+ gamma) psi."""
+    partners = [_partner(leg, dagger, spin) for spin in range(2)]
+    return [psi[3 * s + c] + psi[3 * lower + c] * phase for s, (lower, phase) in enumerate(partners) for c in range(3)]
+
+
+def pack(site: Site, faces: Buffer, psi: Buffer, first: Value, *, leg: Leg, dagger: bool) -> None:
+    """Project a site of the face that another block's `leg` reads."""
+    packed = site.spinor(faces, HALF_SPINOR, first + site.number)
+    for k, value in enumerate(project(site.spinor(psi), leg, dagger)):
+        packed[k] = value
+
+
+def hop(site: Site, inputs: Sequence[Buffer], links: Links, dagger: bool) -> list[Complex]:
+    """D psi, from the links, psi on the other parity, and each split axis's ghosts."""
+    stored, psi, *faces = inputs
+    ghosts = dict(zip(site.layout.split_axes, faces, strict=True))
+    own_links = site.shared(stored, links.components)
+    total: dict[int, Complex] = {}
+    for leg in LEGS:
+        half = _neighbour(site, leg, psi, ghosts.get(leg.axis), dagger)
+        _prefetch_links(site, stored, links, leg)
+        for colour, row in enumerate(links.load(own_links, leg)):
+            for spin in range(2):
+                lower, phase = _partner(leg, dagger, spin)
+                moved = su3.dot(row, half[3 * spin : 3 * spin + 3])
+                for k, term in ((3 * spin + colour, moved), (3 * lower + colour, moved * phase.conjugate())):
+                    total[k] = total[k] + term if k in total else term
+    return [total[k] for k in range(SPINOR)]
+
+
+def _prefetch_links(site: Site, stored: Buffer, links: Links, leg: Leg) -> None:
+    """While the columns of a site go by, each asks for its share of the next site's links."""
+    if not site.schedule.prefetch:
+        return
+    share = -(-links.components // (len(LEGS) * site.layout.columns))
+    following = stored.at((site.column * len(LEGS) + leg.number) * site.layout.reals(share))
+    site.shared(following, links.components, site.row[NEXT]).prefetch(range(share), ahead=0)
+
+
+def _source_lane(layout: Layout, lane: Value, leg: Leg) -> tuple[Value, Value]:
+    """The lane that a wrapping hop reads, and whether the hop leaves the block."""
+    count, stride = layout.lane_grid[leg.axis], math.prod(layout.lane_grid[leg.axis + 1 :])
+    here = lane // stride % count
+    return lane + ((here + leg.step) % count - here) * stride, here == (count - 1 if leg.step > 0 else 0)
+
+
+def _neighbour(site: Site, leg: Leg, psi: Buffer, ghosts: Buffer | None, dagger: bool) -> list[Complex]:
+    """The projected spinor at the end of a leg."""
+    layout, entry = site.layout, site.row[NEIGHBOUR + leg.number]
+    wraps, has_lanes = (entry & 1) == 1, layout.lane_grid[leg.axis] > 1
+    source, leaves = _source_lane(layout, site.lane, leg)
+    # A GPU thread simply loads from the other lane. A CPU loads whole vectors, and permutes them.
+    lane = select(wraps, source, site.lane) if has_lanes and layout.interleaved else site.lane
+    permutes = has_lanes and not layout.interleaved
+
+    def local() -> list[Complex]:
+        spinor = site.spinor(psi, SPINOR, entry >> 1, lane)
+        spinor.prefetch(range(SPINOR))
+        return project(spinor, leg, dagger)
+
+    def moved(half: list[Complex]) -> list[Complex]:
+        return [_each(lambda x: site.thread.permute(x, source), z) for z in half] if permutes else half
+
+    def ghost() -> list[Complex]:
+        assert ghosts is not None
+        packed = site.spinor(ghosts, HALF_SPINOR, site.row[GHOST + leg.number], lane)
+        packed.prefetch(range(HALF_SPINOR))
+        return moved([packed[k] for k in range(HALF_SPINOR)])
+
+    if ghosts is not None and not has_lanes:
+        return choose(wraps, ghost, local)
+    near = local()
+    if ghosts is not None:
+        return choose(
+            wraps,
+            lambda: [_each(partial(select, leaves), *pair) for pair in zip(ghost(), moved(near), strict=True)],
+            lambda: near,
+        )
+    return choose(wraps, lambda: moved(near), lambda: near) if permutes else near
+
+
+def _each(function: Callable[..., Value], *numbers: Complex) -> Complex:
+    return Complex(function(*(z.re for z in numbers)), function(*(z.im for z in numbers)))

@@ -1,0 +1,268 @@
+"""The Dirac operator on a distributed lattice, as the phases of a program."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hpcflow.errors import InputError
+from hpcflow.field import Distribution, Field
+from hpcflow.halo import Schedule, Shadow
+from hpcflow.kernel import Array
+from hpcflow.program import (
+    Block,
+    Exchange,
+    Finish,
+    Job,
+    Message,
+    Part,
+    Phase,
+    Resources,
+    Run,
+    Start,
+    read,
+    redistribute,
+    update,
+)
+from hpcflow.qcd.dirac import diagonal, plain
+from hpcflow.qcd.dirac.action import Action
+from hpcflow.qcd.dirac.geometry import Sites
+from hpcflow.qcd.dirac.hop import Links, pack
+from hpcflow.qcd.dirac.layout import EVEN, HALF_SPINOR, ODD, Layout, Leg
+from hpcflow.qcd.dirac.schedules import tuned_sites
+from hpcflow.qcd.dirac.site import SiteFunction, sweep
+from hpcflow.qcd.field_strength import field_strength
+from hpcflow.qcd.fields import TIME_BOUNDARIES, Gauge
+
+SINGLE, DOUBLE = "float32", "float64"
+SITES = read("sites")
+_SMALLEST_SHARE = 8**4 * 6
+"""Sites times columns below which a worker would spend more on exchanges than it saves."""
+
+
+def decompose(dims: Sequence[int], blocks: Sequence[int] | None, resources: Resources, columns: int) -> Distribution:
+    """The blocks that were asked for, as counts along x, y, z and t, or as many as are worth having."""
+    if any(length % 2 for length in dims):
+        raise InputError(f"the even-odd operator needs even extents, but the lattice is {list(dims)}")
+    if blocks is None:
+        worthwhile = int(np.prod(dims)) * columns // (_SMALLEST_SHARE * (64 if resources.device == "gpu" else 1))
+        return Distribution.balanced(dims[::-1], max(1, min(resources.workers, worthwhile)), unit=2)
+    if len(blocks) != 4 or any(not 1 <= count <= length for count, length in zip(blocks, dims, strict=True)):
+        raise InputError(
+            f"blocks needs a count for x, y, z and t, from 1 to the extent in {list(dims)}, not {list(blocks)}"
+        )
+    return Distribution.even(dims[::-1], blocks[::-1], unit=2)
+
+
+def gauge_inputs(gauge: Gauge, action: Action, distribution: Distribution) -> Job[dict[str, Sequence[Any]]]:
+    """The inputs that `Operator.prepare` needs."""
+    links: Field = yield from redistribute.job(gauge.links, distribution)
+    if not any(action.clover):
+        return {"gauge": links.blocks}
+    return {"gauge": links.blocks, "strength": (yield from field_strength.job(Gauge(links))).blocks}
+
+
+@dataclass(frozen=True)
+class Operator:
+    """`overlap` is how a hop waits for its faces. `single_rows` is how many rows a single-precision link stores."""
+
+    distribution: Distribution
+    layout: Layout
+    action: Action
+    overlap: str = "fused"
+    single_rows: int = 3
+
+    def links(self, precision: str) -> Links:
+        """Double precision keeps the third row, so that the true residual is that of the field as it was given."""
+        return Links(self.single_rows if precision == SINGLE else 3, self.action.spatial_hop)
+
+    def find_sites(self) -> Phase:
+        return Run(tuned_sites, self.distribution, self.layout, self.links(SINGLE), makes="sites", label="prepare")
+
+    def prepare(self, *precisions: str) -> Iterator[Phase]:
+        """Lay out the links and the clover term."""
+        shadow = Shadow(self.distribution, [(1, 0)] * 4)
+        yield self.find_sites()
+        yield Run(shadow.pad, read("gauge"), makes="padded", label="prepare")
+        yield from Schedule(shadow, boundary="periodic", orthogonal=True).phases("padded")
+        for precision in precisions:
+            for parity in (EVEN, ODD):
+                yield Run(self._links, SITES, read("padded"), precision, parity, makes=f"links {precision} {parity}")
+            yield from self.make_faces(precision)
+        if any(self.action.clover):
+            names = tuple(f"{which} {DOUBLE}" for which in ("diagonal 0", "diagonal 1", "half inverse"))
+            yield Run(self._clover, SITES, read("strength"), makes=names)
+            for which in ("diagonal 0", "half inverse") if SINGLE in precisions else ():
+                yield Run(_single, read(f"{which} {DOUBLE}"), makes=f"{which} {SINGLE}", label="clover")
+
+    def make_faces(self, precision: str) -> Iterator[Phase]:
+        for axis in self.layout.split_axes:
+            names = (f"faces {precision} {axis}", f"ghosts {precision} {axis}")
+            yield Run(_faces, SITES, axis, precision, makes=names, label="prepare")
+
+    def diagonal(self, precision: str, parity: int) -> object:
+        """A, as an argument of a phase."""
+        return read(f"diagonal {parity} {precision}") if any(self.action.clover) else self._number(precision, 1, 1)
+
+    def half_inverse(self, precision: str) -> object:
+        """A^-1 / 2 on the odd sites."""
+        return read(f"half inverse {precision}") if any(self.action.clover) else self._number(precision, 0.5, -1)
+
+    def hop(
+        self,
+        at_site: SiteFunction,
+        parity: int,
+        psi: str,
+        precision: str,
+        *args: Any,
+        dagger: bool = False,
+        **more: Any,
+    ) -> list[Phase]:
+        """Run `at_site(site, inputs, *args)` on one parity, where `inputs` let it hop from `psi`, on the other."""
+        axes = self.layout.split_axes
+        inputs = (read(f"links {precision} {parity}"), read(psi), *(read(f"ghosts {precision} {a}") for a in axes))
+        common = {"at_site": at_site, "parity": parity, "links": self.links(precision), "dagger": dagger, **more}
+
+        def on(part: Hashable, label: str) -> Run:
+            return Run(sweep, SITES, inputs, *args, part=part, label=label, **common)
+
+        def packing(axis: int) -> Run:
+            return Run(_pack, SITES, update(f"faces {precision} {axis}"), read(psi), axis, 1 - parity, dagger)
+
+        if not axes:
+            return [on("all", "interior")]
+        if self.overlap == "by-dimension":
+            each = {axis: self._exchange(precision, [axis]) for axis in axes}
+            starts: list[Phase] = [phase for axis in axes for phase in (packing(axis), Start(each[axis]))]
+            ends: list[Phase] = [phase for axis in axes for phase in (Finish(each[axis]), on(axis, "exterior"))]
+            return [*starts, on("interior", "interior"), *ends]
+        exchange = self._exchange(precision, axes)
+        if self.overlap == "blocking":
+            return [*map(packing, axes), *exchange.phases, on("all", "interior")]
+        return [
+            *map(packing, axes),
+            Start(exchange),
+            on("interior", "interior"),
+            Finish(exchange),
+            on("exterior", "exterior"),
+        ]
+
+    def _exchange(self, precision: str, axes: Sequence[int]) -> Exchange:
+        return Exchange(
+            tuple(
+                Message(
+                    Part(self.distribution.neighbour(block, axis, step), f"faces {precision} {axis}", (side,)),
+                    Part(block, f"ghosts {precision} {axis}", (side,)),
+                )
+                for block in range(len(self.distribution))
+                for axis in axes
+                for step, side in ((1, slice(0, 1)), (-1, slice(1, 2)))
+            )
+        )
+
+    @property
+    def _mass(self) -> complex:
+        return complex(self.action.diagonal, self.action.twisted_mass)
+
+    def _number(self, precision: str, factor: float, power: int) -> np.number[Any]:
+        number = factor * self._mass**power
+        return (
+            np.result_type(precision, np.complex64).type(number)
+            if number.imag
+            else np.dtype(precision).type(number.real)
+        )  # type: ignore[no-any-return]
+
+    def _links(self, block: Block, sites: Sites, padded: Array, precision: str, parity: int) -> Array:
+        links, first = self.links(precision), sites.origin[0]
+        out = block.device.empty((sites.counts[parity], self.layout.reals(links.components)), precision)
+        ends, boundary = (
+            (self.distribution.shape[0] - 1 - first, -first),
+            float(TIME_BOUNDARIES[self.action.time_boundary]),
+        )
+        sweep(
+            block,
+            sites,
+            out,
+            padded,
+            sites.shape,
+            ends,
+            boundary,
+            at_site=plain.read_links,
+            parity=parity,
+            per_column=False,
+            links=links,
+        )
+        return out
+
+    def _clover(self, block: Block, sites: Sites, strength: Array) -> tuple[Array, ...]:
+        width, coefficients = self.layout.reals(diagonal.MATRICES), tuple(map(float, self.action.clover))
+        even, odd, inverse = (block.device.empty((sites.counts[parity], width), DOUBLE) for parity in (EVEN, ODD, ODD))
+        for parity, out in enumerate((even, odd)):
+            sweep(
+                block,
+                sites,
+                out,
+                strength,
+                self._mass,
+                coefficients,
+                at_site=diagonal.clover,
+                parity=parity,
+                per_column=False,
+            )
+        sweep(block, sites, inverse, odd, at_site=diagonal.invert, parity=ODD, per_column=False, scale=0.5)
+        return even, odd, inverse
+
+
+def make_spinor(name: str, precision: str, parity: int) -> Phase:
+    """A phase that makes a field of zeros."""
+    return Run(_spinor, SITES, precision, parity, makes=name, label="prepare")
+
+
+def from_plain(name: str, precision: str, parity: int, field: str, first: int, cell: plain.Cell) -> Phase:
+    """A phase that makes a field from one parity of a plain one, and its columns from `first` on."""
+    return Run(_from_plain, SITES, read(field), precision, parity, first, cell, makes=name, label="layout")
+
+
+def to_plain(
+    block: Block, sites: Sites, parities: Sequence[Array], first: int, cell: plain.Cell, others: Array | None = None
+) -> Array:
+    """A phase that makes a plain field from the even and the odd part, with the other columns from `others` or zero."""
+    whole = len(parities) == 2 and sites.layout.columns == cell[1] * cell[3]
+    make = block.device.empty if whole else block.device.zeros
+    dtype = np.result_type(parities[0].dtype, np.complex64)
+    out = make(sites.shape + cell, dtype) if whole or others is None else block.device.copy(others)
+    for parity, field in enumerate(parities):
+        sweep(block, sites, out, field, first, at_site=plain.write_spinor, parity=parity, cell=cell)
+    return out
+
+
+def _spinor(block: Block, sites: Sites, precision: str, parity: int) -> Array:
+    return block.device.zeros(sites.layout.spinor_shape(sites.counts[parity]), precision)
+
+
+def _from_plain(
+    block: Block, sites: Sites, field: Array, precision: str, parity: int, first: int, cell: plain.Cell
+) -> Array:
+    out = block.device.empty(sites.layout.spinor_shape(sites.counts[parity]), precision)
+    sweep(block, sites, out, field, first, at_site=plain.read_spinor, parity=parity, cell=cell)
+    return out
+
+
+def _single(block: Block, double: Array) -> Array:
+    single = block.device.empty(double.shape, SINGLE)
+    single[...] = double
+    return single
+
+
+def _faces(block: Block, sites: Sites, axis: int, precision: str) -> tuple[Array, ...]:
+    shape = (2, *sites.layout.spinor_shape(sites.face_sites[axis], HALF_SPINOR))
+    return block.device.zeros(shape, precision), block.device.zeros(shape, precision)
+
+
+def _pack(block: Block, sites: Sites, faces: Array, psi: Array, axis: int, parity: int, dagger: bool) -> None:
+    for side, leg in enumerate((Leg(axis, 1), Leg(axis, -1))):
+        first = side * sites.face_sites[axis]
+        sweep(block, sites, faces, psi, first, at_site=pack, parity=parity, part=leg, leg=leg, dagger=dagger)

@@ -1,0 +1,81 @@
+"""Exchange policies: how a hop overlaps its faces' journey, and over which transport. All give the same bits."""
+
+from __future__ import annotations
+
+import platform
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from hpcflow.errors import InputError
+from hpcflow.kernel import Array
+from hpcflow.kernel.tuner import remember, remembered
+from hpcflow.program import Block, Job, Phase, Program, Repeat, Resources, Run, read, update
+from hpcflow.qcd.dirac.action import OVERLAPS, POLICIES
+from hpcflow.qcd.dirac.geometry import Sites
+from hpcflow.qcd.dirac.layout import EVEN, ODD
+from hpcflow.qcd.dirac.operator import SINGLE, SITES, Operator, make_spinor
+from hpcflow.qcd.dirac.stages import eliminate
+
+_WORTH_TUNING = 16**4 * 6
+"""Sites times columns of a block."""
+_HOPS = 3
+
+
+def check_policy(policy: str) -> None:
+    if policy not in POLICIES:
+        raise InputError(f"a policy is one of {', '.join(POLICIES)}, not {policy!r}")
+
+
+def with_policy(operator: Operator, policy: str, resources: Resources) -> Job[tuple[Operator, str | None]]:
+    """The operator with a policy's overlap, and its transport. "auto" is the fastest here, found once."""
+    if policy == "auto":
+        policy = yield from _fastest(operator, resources)
+    overlap, _, transport = policy.partition("/")
+    return replace(operator, overlap=overlap), transport or None
+
+
+def _fastest(operator: Operator, resources: Resources) -> Job[str]:
+    distribution, layout = operator.distribution, operator.layout
+    if not layout.split_axes or np.prod(distribution.block_shape(0)) * layout.columns < _WORTH_TUNING:
+        return OVERLAPS[0]
+    overlaps = [overlap for overlap in OVERLAPS if overlap != "by-dimension" or len(layout.split_axes) > 1]
+    # A GPU's default transport is CUDA IPC where that works. Within a host, Dask's connections never win.
+    transports = ["", "/shared-memory"] if resources.device == "gpu" else [""]
+    key = ("policy", platform.node(), replace(resources, memory=0), distribution, layout)
+    candidates = [overlap + transport for transport in transports for overlap in overlaps]
+    if (best := remembered(key, candidates)) is None:
+        seconds = {}
+        for transport in transports:
+            phases = list(_trials(operator, overlaps))
+            outcome = yield Program(
+                "tune", len(distribution), phases, scalars=overlaps, transport=transport[1:] or None
+            )
+            seconds |= {overlap + transport: max(outcome.scalars[overlap]) for overlap in overlaps}
+        remember(key, candidates, best := min(candidates, key=seconds.__getitem__))
+    return best
+
+
+def _trials(operator: Operator, overlaps: list[str]) -> Iterator[Phase]:
+    yield operator.find_sites()
+    yield Run(_no_links, SITES, operator.links(SINGLE).components, makes=f"links {SINGLE} {ODD}")
+    yield from (*operator.make_faces(SINGLE), make_spinor("x", SINGLE, EVEN), make_spinor("t", SINGLE, ODD))
+    for overlap in overlaps:
+        hop = replace(operator, overlap=overlap).hop(eliminate, ODD, "x", SINGLE, update("t"), np.float32(1), None)
+        yield from (
+            *hop,
+            Run(_clock, makes="start"),
+            Repeat(hop, limit=_HOPS),
+            Run(_clock, read("start"), makes=overlap),
+        )
+
+
+def _no_links(block: Block, sites: Sites, components: int) -> Array:
+    return block.device.zeros((sites.counts[ODD], sites.layout.reals(components)), SINGLE)
+
+
+def _clock(block: Block, start: float = 0.0) -> float:
+    block.device.synchronize()
+    return time.perf_counter() - start

@@ -1,0 +1,204 @@
+"""Reliable updates: a Krylov method runs in single precision, between true residuals in double precision.
+
+Each time its residual has fallen far enough, its solution is added to x and its residual is replaced by
+b - M x. The search direction is kept unless the two residuals have drifted apart.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hpcflow.kernel import Array, Buffer, Complex, Value, constant, select
+from hpcflow.kernel.functions import isfinite, maximum, minimum, sqrt
+from hpcflow.program import Block, Phase, Repeat, Run, read, update
+from hpcflow.qcd.dirac import plain, stages
+from hpcflow.qcd.dirac.diagonal import Diagonal
+from hpcflow.qcd.dirac.hop import Links
+from hpcflow.qcd.dirac.layout import EVEN, ODD, SPINOR
+from hpcflow.qcd.dirac.ledger import Column, settle
+from hpcflow.qcd.dirac.operator import DOUBLE, SINGLE, SITES, Operator
+from hpcflow.qcd.dirac.site import Site, SiteFunction, Sum, sweep
+from hpcflow.qcd.fields import QUARK_CELL
+
+FALL = 1e-3
+"""The fall of the residual between two updates."""
+DEEPEST = 1e-6
+"""The fall beyond which single precision has nothing to add."""
+MARGIN = 0.9
+"""The share of the tolerance that the iterated residual aims for."""
+DRIFT = 2.0
+"""The factor between the true and the iterated residual beyond which the method starts afresh."""
+STALLS = 3
+"""Updates in a row without progress, after which the method has failed."""
+
+PARTIALS = update("partials")
+
+
+@dataclass(frozen=True)
+class Method:
+    """A Krylov method for S e = r, on the fields "e", "r", "p" and "t" and those that `prepare` makes."""
+
+    name: str
+    prepare: Callable[[], Iterator[Phase]]
+    resume: Callable[[], Iterator[Phase]]
+    iterate: Callable[[Operator, int], Iterator[Phase]]
+
+
+def on_even(at_site: SiteFunction, *args: Any, **more: Any) -> Phase:
+    """A phase of vector arithmetic."""
+    return Run(sweep, SITES, *args, at_site=at_site, parity=EVEN, label="vectors", **more)
+
+
+def schur(operator: Operator, at_site: SiteFunction, x: str, *args: Any, dagger: bool = False) -> Iterator[Phase]:
+    """The two hops of S x. The second runs `at_site(site, inputs, diagonal, ledger, *args)`, which returns sums."""
+    yield from operator.hop(
+        stages.eliminate, ODD, x, SINGLE, update("t"), operator.half_inverse(SINGLE), None, dagger=dagger
+    )
+    first = operator.diagonal(SINGLE, EVEN), read("ledger")
+    yield from operator.hop(at_site, EVEN, "t", SINGLE, *first, *args, dagger=dagger, partials=PARTIALS)
+
+
+def kept(site: Site, ledger: Buffer, direction: Complex, afresh: Complex) -> Complex:
+    """A component of the search direction after a reliable update."""
+    keep = Column(ledger, site.column)["keep"].astype(direction.re.dtype)
+    return Complex(select(keep == 0, afresh.re, keep * direction.re), select(keep == 0, afresh.im, keep * direction.im))
+
+
+def measure_source(first: int) -> Iterator[Phase]:
+    source = (read("slices"), read("shifts"), first)
+    for parity in (EVEN, ODD):
+        yield Run(
+            sweep,
+            SITES,
+            source,
+            at_site=plain.source_norm,
+            parity=parity,
+            partials=PARTIALS,
+            cell=QUARK_CELL,
+            label="layout",
+        )
+        yield from settle(_add_to_source, 1, parity)
+
+
+def solve(
+    operator: Operator, method: Method, first: int, tolerance: float, most: int, unrolled: int
+) -> Iterator[Phase]:
+    """Improve "x 0" and "x 1" until the ledger's true residuals meet the tolerance, or stop falling.
+
+    A pause comes just before a true residual, so the even sites, "p" and the ledger are all that a resumption needs.
+    """
+    source, ledger = (read("slices"), read("shifts"), first), read("ledger")
+
+    def residual(parity: int, r: Any) -> list[Phase]:
+        args = r, read(f"x {parity}"), operator.diagonal(DOUBLE, parity), source, ledger
+        return operator.hop(_residual, parity, f"x {1 - parity}", DOUBLE, *args, partials=PARTIALS)
+
+    odd = update("x 1"), operator.half_inverse(DOUBLE), source
+    cycle = [
+        *method.resume(),
+        Run(_lower, update("done"), label="reduce"),
+        Repeat([*method.iterate(operator, most)] * unrolled, until="done", replayable=True),
+        on_even(_accumulate, update("x 0"), update("e"), ledger),
+        *settle(_rescale, 0, EVEN),
+    ]
+    yield Repeat(
+        [
+            *operator.hop(stages.eliminate, ODD, "x 0", DOUBLE, *odd, cell=QUARK_CELL),
+            *residual(EVEN, update("r")),
+            *settle(_judge, 1, EVEN, tolerance, most, flag="finished"),
+            Repeat(cycle, until="finished", limit=1),
+        ],
+        until="finished",
+        pausable=True,
+    )
+    # The odd sites' equations hold by construction, unless A is nearly singular. Convergence is claimed on all sites.
+    yield from (*residual(ODD, None), *settle(_note_odd, 1, ODD))
+
+
+def count_iteration(column: Column, norm: Value, most: Value) -> Value:
+    """Take the iterated |r|^2 after an iteration, and say whether the column still wants more before an update."""
+    moving = column.moving
+    column["norm"] = norm = select(moving, norm, column["norm"])
+    column["iterations"] += moving
+    column["moving"] = moving & (norm > column["floor"]) & isfinite(norm) & (column["iterations"] < most)
+    return column.moving & (norm > column["goal"])
+
+
+def _lower(block: Block, flag: Array) -> None:
+    flag.fill(False)
+
+
+def _residual(
+    site: Site,
+    inputs: stages.Inputs,
+    r: Buffer | None,
+    x: Buffer,
+    diagonal: Diagonal,
+    source: Sequence[Any],
+    ledger: Buffer,
+    *,
+    links: Links,
+    dagger: bool,
+) -> list[Sum]:
+    """r = (b - M x) / scale."""
+    norm, inverse = Sum(), 1 / Column(ledger, site.column)["scale"]
+    applied = stages.applied(site, inputs, x, diagonal, links, dagger)
+    values = [(b - z) * inverse for b, z in zip(plain.read_source(site, source, QUARK_CELL), applied, strict=True)]
+    for value in values:
+        norm.add_real_part(value, value)
+    if r is not None:
+        site.spinor(r).overwrite(values)
+    return [norm]
+
+
+def _usable(column: Column) -> Value:
+    """Whether the last cycle left a correction worth adding. A method that broke down did not."""
+    return column["norm"] < column["start"] * 1e4
+
+
+def _accumulate(site: Site, x: Buffer, e: Buffer, ledger: Buffer) -> None:
+    column, total, correction = Column(ledger, site.column), site.spinor(x), site.spinor(e)
+    usable, scale, zero = _usable(column), column["scale"], constant(0, e.dtype)
+    for k in range(SPINOR):
+        z = correction[k].astype(np.float64)
+        total[k] = total[k].plus(scale, Complex(select(usable, z.re, 0), select(usable, z.im, 0)))
+        correction[k] = Complex(zero, zero)
+
+
+def _add_to_source(column: Column, sums: Sequence[Value]) -> None:
+    column["source"] += sums[0]
+    column["scale"] = select(column["source"] > 0, sqrt(column["source"]), 1.0)
+
+
+def _rescale(column: Column, sums: Sequence[Value]) -> None:
+    """Choose the next cycle's units, in which its residual is expected to start at one."""
+    usable = _usable(column) & (column["norm"] > 0)
+    shrink = select(usable, sqrt(maximum(column["norm"], column["start"] * DEEPEST**4)), 1.0)
+    column["scale"] *= shrink
+    column["keep"] = select(usable & column.moving, 1 / shrink, 0.0)
+    column["norm"] /= shrink * shrink
+
+
+def _judge(column: Column, sums: Sequence[Value], tolerance: Value, most: Value) -> Value:
+    """Take a true residual, and set the next cycle's goals."""
+    norm, unit = sums[0], column["source"] / (column["scale"] * column["scale"])
+    true = select(norm == 0, 0.0, sqrt(norm / unit))
+    column["stalls"] = select(true < MARGIN * column["best"], 0.0, column["stalls"] + 1)
+    column["true"], column["best"] = true, minimum(true, column["best"])
+    column["keep"] = select(norm < DRIFT**2 * column["norm"], column["keep"], 0.0)
+    final = (MARGIN * tolerance) ** 2 * unit
+    column["goal"], column["floor"] = (maximum(norm * fall**2, final) for fall in (FALL, DEEPEST))
+    column["norm"] = column["start"] = column["lowest"] = norm
+    column["idle"] = 0.0
+    column["moving"] = (
+        (true > (1 + MARGIN) / 2 * tolerance) & (column["stalls"] < STALLS) & (column["iterations"] < most)
+    )
+    return column.moving
+
+
+def _note_odd(column: Column, sums: Sequence[Value]) -> None:
+    column["odd"] = select(sums[0] == 0, 0.0, sqrt(sums[0] / column["source"]) * column["scale"])

@@ -1,0 +1,63 @@
+"""Choosing how the hop goes through a block, by timing it once."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+
+import numpy as np
+
+from hpcflow.field import Distribution
+from hpcflow.kernel import tune
+from hpcflow.program import Block
+from hpcflow.qcd.dirac.geometry import Schedule, Sites, sites_of
+from hpcflow.qcd.dirac.hop import Links
+from hpcflow.qcd.dirac.layout import HALF_SPINOR, ODD, Layout
+from hpcflow.qcd.dirac.site import sweep
+from hpcflow.qcd.dirac.stages import eliminate
+
+_IN_CACHE = 4 * 2**20
+"""Bytes of one single-precision field below which neither order nor streaming is worth a search."""
+
+
+def candidates(kind: str, layout: Layout, shape: tuple[int, ...]) -> list[Schedule]:
+    small = math.prod(shape) // 2 * layout.columns * 96 < _IN_CACHE
+    if kind == "gpu":
+        slots = 128 // layout.lanes
+        tiles = [((0, 4, 4, 0), (2, 2, 2, 2)), ((0, 8, 8, 8), (2, 2, 2, 2))]
+        return [Schedule(tile, 8, slots, 128) for tile in tiles][: 1 if small else None]
+    if small:
+        return [Schedule()]
+    tiles = [((0, 4, 0, 0),), ((0, 4, 4, 0),), ((0, 4, 0, 0), (2, 2, 2, 0)), ((0, 6, 6, 0), (2, 2, 2, 0))]
+    return [Schedule(tile, prefetch=True, stream=True) for tile in tiles]
+
+
+def tuned_sites(block: Block, distribution: Distribution, layout: Layout, links: Links) -> Sites:
+    """A phase that makes a block's sites, in the order that is fastest here."""
+    device, shape = block.device, distribution.block_shape(block.index)
+    sites_for = lru_cache(lambda schedule: sites_of(device, distribution, block.index, layout, schedule))
+
+    @lru_cache
+    def scratch(count: int, faces: tuple[int, ...]) -> tuple[object, ...]:
+        shapes = [layout.spinor_shape(count), (count, layout.reals(links.components)), layout.spinor_shape(count)]
+        shapes += [layout.spinor_shape(2 * faces[axis], HALF_SPINOR) for axis in layout.split_axes]
+        return tuple(device.zeros(each, np.float32) for each in shapes)
+
+    def trial(schedule: Schedule) -> None:
+        sites = sites_for(schedule)
+        out, *inputs = scratch(max(sites.counts), sites.face_sites)
+        sweep(
+            block,
+            sites,
+            tuple(inputs),
+            out,
+            np.float32(1),
+            None,
+            at_site=eliminate,
+            parity=ODD,
+            links=links,
+            dagger=False,
+        )
+
+    best = tune(device, ("hop", shape, layout, links), candidates(device.kind, layout, shape), trial)
+    return sites_for(best)

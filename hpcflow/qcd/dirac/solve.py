@@ -1,0 +1,219 @@
+"""The propagator: twelve solves, in batches, with checkpoints and a second method to fall back on."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcflow.errors import ConvergenceError, InputError
+from hpcflow.field import Distribution, Field
+from hpcflow.program import (
+    Checkpoint,
+    Job,
+    Outcome,
+    Phase,
+    Program,
+    Resources,
+    Restore,
+    Run,
+    Survey,
+    job,
+    read,
+    redistribute,
+)
+from hpcflow.qcd.dirac import reliable
+from hpcflow.qcd.dirac.action import BATCHES, SOLVERS, Action, solve_bytes
+from hpcflow.qcd.dirac.apply import check_same_lattice
+from hpcflow.qcd.dirac.bicgstab import BICGSTAB
+from hpcflow.qcd.dirac.cg import CG
+from hpcflow.qcd.dirac.layout import EVEN, ODD, Layout
+from hpcflow.qcd.dirac.ledger import accounts, entry, new_ledger
+from hpcflow.qcd.dirac.operator import (
+    DOUBLE,
+    SINGLE,
+    SITES,
+    Operator,
+    decompose,
+    from_plain,
+    gauge_inputs,
+    make_spinor,
+    to_plain,
+)
+from hpcflow.qcd.dirac.policy import check_policy, with_policy
+from hpcflow.qcd.dirac.slices import source_inputs
+from hpcflow.qcd.fields import QUARK_CELL, Gauge, Propagator, Source
+
+COLUMNS = 12
+_MEMORY_SHARE = 0.8
+_GPU_UNROLLED = 4
+"""Iterations that a GPU runs between two looks at whether it is done."""
+
+
+@dataclass(frozen=True)
+class _Progress:
+    """All that a checkpoint holds. Columns before `first` are solved, and a `ledger` belongs to a paused batch."""
+
+    first: int = 0
+    attempt: int = 0
+    iterations: int = 0
+    residual: float = 0.0
+    solution: Field | None = None
+    columns: int = 0
+    direction: Field | None = None
+    ledger: NDArray[Any] | None = None
+    layout: str = ""
+
+
+@job
+def propagator(
+    gauge: Gauge,
+    source: Source | Propagator,
+    action: Action,
+    *,
+    tolerance: float = 1e-10,
+    solver: str = "auto",
+    max_iterations: int = 10_000,
+    blocks: Sequence[int] | None = None,
+    policy: str = "auto",
+) -> Job[Propagator]:
+    """Solve M x = b until the true |M x - b| / |b| of every column, in double precision, is within `tolerance`.
+
+    "auto" takes BiCGStab and falls back on CG, or with a twisted mass takes CG at once.
+    """
+    check_same_lattice(gauge, source)
+    check_policy(policy)
+    if solver not in SOLVERS:
+        raise InputError(f"a solver is one of {', '.join(SOLVERS)}, not {solver!r}")
+    if not 0 < tolerance < 1 or max_iterations < 1:
+        raise InputError(
+            f"expected a tolerance between 0 and 1 and some iterations, but got {tolerance} and {max_iterations}"
+        )
+    methods = {"cg": [CG], "bicgstab": [BICGSTAB], "auto": [CG] if action.twisted_mass else [BICGSTAB, CG]}[solver]
+    progress, distribution = _Progress(**((yield Restore()) or {})), None
+    inputs: dict[str, Sequence[Any]] = {}
+    while progress.first < COLUMNS:
+        resources: Resources = yield Survey()
+        if distribution != (distribution := decompose(gauge.dims, blocks, resources, COLUMNS)):
+            inputs = (yield from gauge_inputs(gauge, action, distribution)) | (
+                yield from source_inputs(source, distribution)
+            )
+        columns = progress.columns or _batch(action, distribution, resources, COLUMNS - progress.first)
+        operator = Operator(distribution, Layout.choose(distribution, columns, resources), action)
+        operator, transport = yield from with_policy(operator, policy, resources)
+        method = methods[progress.attempt]
+        progress = yield from _fitted(progress, operator)
+        unrolled = _GPU_UNROLLED if resources.device == "gpu" else 1
+        phases = [
+            *_beginning(operator, method, progress),
+            *reliable.solve(operator, method, progress.first, float(tolerance), int(max_iterations), unrolled),
+        ]
+        ledger = new_ledger() if progress.ledger is None else progress.ledger
+        carried = {name: field.blocks for name, field in vars(progress).items() if isinstance(field, Field)}
+        program = Program(
+            method.name,
+            len(distribution),
+            phases,
+            {**inputs, **carried, "ledger": [ledger] * len(distribution)},
+            outputs=["sites", "x 0", "x 1", "p"],
+            scalars=["ledger"],
+            watch=["residual", "iterations"],
+            transport=transport,
+        )
+        progress = yield from _collect(program, operator, progress)
+        if progress.direction is None:
+            progress = _conclude(progress, tolerance, max_iterations, methods)
+        if progress.first < COLUMNS:
+            yield Checkpoint({name: value for name, value in vars(progress).items() if value is not None})
+    assert progress.solution is not None
+    return Propagator(progress.solution, source.origin, action.time_boundary, progress.iterations, progress.residual)
+
+
+def _batch(action: Action, distribution: Distribution, resources: Resources, left: int) -> int:
+    """The most columns that fit in a worker's memory, beside its blocks of the gauge field."""
+    sites = math.prod(distribution.block_shape(0)) * -(-len(distribution) // resources.workers)
+    room = _MEMORY_SHARE * resources.memory - sites * 36 * 16
+    return next((n for n in BATCHES if n <= left and solve_bytes([sites], action, n) <= room), 1)
+
+
+def _signature(operator: Operator) -> str:
+    return repr((operator.distribution.chunks, operator.layout))
+
+
+def _fitted(progress: _Progress, operator: Operator) -> Job[_Progress]:
+    """The progress so far, on the operator's blocks. On other blocks than before, the method starts afresh."""
+    fields: dict[str, Any] = {}
+    for name, field in vars(progress).items():
+        if isinstance(field, Field):
+            fields[name] = yield from redistribute.job(field, operator.distribution)
+    if progress.ledger is not None and progress.layout != _signature(operator):
+        fields["ledger"] = ledger = np.array(progress.ledger)
+        entry(ledger, "keep")[:] = 0
+    return replace(progress, **fields)
+
+
+def _beginning(operator: Operator, method: reliable.Method, progress: _Progress) -> Iterator[Phase]:
+    yield from operator.prepare(DOUBLE, SINGLE)
+    yield from (make_spinor("x 1", DOUBLE, ODD), make_spinor("t", SINGLE, ODD), accounts())
+    yield from (*(make_spinor(name, SINGLE, EVEN) for name in "er"), *method.prepare())
+    if progress.direction is None:
+        yield from (make_spinor("x 0", DOUBLE, EVEN), make_spinor("p", SINGLE, EVEN))
+        yield from reliable.measure_source(progress.first)
+    else:
+        yield from_plain("x 0", DOUBLE, EVEN, "solution", progress.first, QUARK_CELL)
+        yield from_plain("p", SINGLE, EVEN, "direction", progress.first, QUARK_CELL)
+
+
+def _collect(program: Program, operator: Operator, progress: _Progress) -> Job[_Progress]:
+    """Run a batch, and bring what it found into the plain layout."""
+    outcome: Outcome = yield program
+    ledger, paused = outcome.scalars["ledger"][0], outcome.paused
+    inputs = {name: blocks for name, blocks in outcome.outputs.items() if name != "p" or paused}
+    del outcome
+    if progress.solution is not None:
+        inputs["others"] = progress.solution.blocks
+    others = read("others") if "others" in inputs else None
+    phases = [Run(to_plain, SITES, (read("x 0"), read("x 1")), progress.first, QUARK_CELL, others, makes="solution")]
+    if paused:
+        phases.append(Run(to_plain, SITES, (read("p"),), progress.first, QUARK_CELL, makes="direction"))
+    plain = yield Program("layout", program.blocks, phases, inputs, [phase.makes[0] for phase in phases])
+    dtypes = {"solution": np.dtype(np.complex128), "direction": np.dtype(np.complex64)}
+    fields = {
+        name: Field(operator.distribution, blocks, dtypes[name], QUARK_CELL) for name, blocks in plain.outputs.items()
+    }
+    return replace(
+        progress,
+        solution=fields["solution"],
+        direction=fields.get("direction"),
+        ledger=ledger,
+        columns=operator.layout.columns,
+        layout=_signature(operator),
+    )
+
+
+def _conclude(progress: _Progress, tolerance: float, most: int, methods: Sequence[reliable.Method]) -> _Progress:
+    """After a batch has ended: go on to the next batch or the next method, or fail."""
+    assert progress.ledger is not None
+    even, odd, counts = (entry(progress.ledger, name)[: progress.columns] for name in ("true", "odd", "iterations"))
+    residual, iterations = float(np.hypot(even, odd).max()), int(counts.max())
+    progress = replace(progress, ledger=None, columns=0, layout="", iterations=max(progress.iterations, iterations))
+    if residual <= tolerance:
+        return replace(progress, first=progress.first + len(counts), residual=max(progress.residual, residual))
+    if progress.attempt + 1 < len(methods):
+        return replace(progress, attempt=progress.attempt + 1)
+    if iterations >= most:
+        cause = "it ran out of iterations: raise max_iterations, or check that the mass is above its critical value"
+    elif residual < 1e-12:
+        cause = "that is as far as double precision goes here: raise the tolerance"
+    else:
+        cause = "it stopped making progress: " + (
+            "try solver: cg" if methods[-1] is BICGSTAB else "the operator may be singular"
+        )
+    raise ConvergenceError(
+        f"the solve did not converge: after {iterations} iterations of {methods[-1].name} the residual is "
+        f"{residual:.1e}, not {tolerance:g}, and {cause}"
+    )

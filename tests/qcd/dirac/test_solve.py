@@ -1,0 +1,142 @@
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+
+from hpcflow.errors import ConvergenceError
+from hpcflow.field import Distribution, Field
+from hpcflow.kernel import get_device
+from hpcflow.program import Survey, member, run
+from hpcflow.program.driver import Driver
+from hpcflow.program.inline import run_inline
+from hpcflow.program.observer import Observer
+from hpcflow.qcd.dirac import Action, propagator
+from hpcflow.qcd.dirac.action import solve_bytes
+from hpcflow.qcd.fields import Gauge, Propagator, Source
+from hpcflow.qcd.gamma import GAMMA
+from tests.qcd.dirac import twin
+from tests.qcd.dirac.test_operator import EVERYTHING, WILSON
+
+SHAPE = (4, 2, 2, 4)
+LINKS = twin.random_su3(np.random.default_rng(0), (*SHAPE, 4), spread=0.3)
+
+
+def point(shape, time=1):
+    values = np.zeros((1, *shape[1:], 4, 4, 3, 3), complex)
+    values[0, 0, 0, 0] = np.einsum("ab,ij->abij", np.eye(4), np.eye(3))
+    return Source(Field.from_numpy(values, Distribution.even(values.shape[:4])), (time,), shape[::-1], (0, 0, 0, time))
+
+
+def solving(source=None, action=WILSON, links=LINKS, **options):
+    return propagator.job(Gauge(links), source or point(links.shape[:4]), Action(**action), **options)
+
+
+def check(found, source, action=WILSON, links=LINKS, tolerance=1e-10):
+    worst = twin.residuals(links, np.asarray(found), np.asarray(source), **action).max()
+    assert worst <= tolerance
+    assert found.residual == pytest.approx(worst, rel=1e-3, abs=1e-15)
+
+
+@pytest.mark.parametrize(("solver", "action"), [("cg", EVERYTHING), ("bicgstab", WILSON)], ids=["cg", "bicgstab"])
+def test_true_residual(device, solver, action):
+    check(run_inline(solving(action=action, solver=solver), device), point(SHAPE), action)
+
+
+def test_free_field():
+    shape, kappa = (8, 4, 2, 4), 0.12
+    found = run_inline(solving(point(shape, 0), {"kappa": kappa}, np.broadcast_to(np.eye(3), (*shape, 4, 3, 3))))
+    t, z, y, x = np.meshgrid(*(2 * np.pi * np.arange(n) / n for n in shape), indexing="ij")
+    momenta = (x, y, z, t + np.pi / shape[0])
+    m = sum(
+        np.multiply.outer(1j * np.sin(p), GAMMA[mu]) - np.multiply.outer(np.cos(p), np.eye(4))
+        for mu, p in enumerate(momenta)
+    )
+    expected = np.fft.ifftn(np.linalg.inv(m + np.eye(4) / (2 * kappa)), axes=range(4))
+    expected *= np.exp(1j * np.pi * np.arange(shape[0]) / shape[0]).reshape(-1, 1, 1, 1, 1, 1)
+    np.testing.assert_allclose(np.asarray(found), np.multiply.outer(expected, np.eye(3)), atol=1e-10)
+
+
+@pytest.mark.parametrize("solver", ["cg", "bicgstab"])
+def test_columns_of_any_size_and_zero(solver):
+    b = twin.random_quark(np.random.default_rng(1), SHAPE) * np.array([1e-60, 1, 1e60])
+    check(run_inline(solving(Propagator(b), solver=solver, tolerance=1e-13)), b, tolerance=1e-13)
+    b[..., 2, :, 1] = 0
+    assert not np.asarray(run_inline(solving(Propagator(b), solver=solver)))[..., 2, :, 1].any()
+
+
+def test_auto_falls_back_on_cg_where_bicgstab_fails():
+    beyond_critical = {"kappa": 0.3}
+    links = twin.random_su3(np.random.default_rng(0), (4, 4, 4, 4, 4), spread=0.3)
+    with pytest.raises(ConvergenceError, match="try solver: cg"):
+        run_inline(solving(action=beyond_critical, links=links, solver="bicgstab"))
+    check(run_inline(solving(action=beyond_critical, links=links)), point((4, 4, 4, 4)), beyond_critical, links)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"max_iterations": 3}, "after 3 iterations.*raise max_iterations"), ({"tolerance": 1e-18}, "double precision")],
+)
+def test_no_result_without_convergence(options, message):
+    with pytest.raises(ConvergenceError, match=message):
+        run_inline(solving(**options))
+
+
+def test_short_memory_takes_smaller_batches():
+    def squeezed(job, batches):
+        answer = None
+        try:
+            while True:
+                answer = yield (request := job.send(answer))
+                batches += [request] * (getattr(request, "name", "") == "bicgstab")
+                if isinstance(request, Survey):
+                    answer = replace(answer, memory=solve_bytes(SHAPE, Action(**WILSON), 12))
+        except StopIteration as stop:
+            return stop.value
+
+    batches = []
+    check(run_inline(squeezed(solving(), batches), get_device()), point(SHAPE))
+    assert len(batches) > 1
+
+
+def test_lowerings_give_the_same_bits(client):
+    start = partial(solving, blocks=(1, 1, 1, 2), tolerance=1e-5)
+    expected = run_inline(start())
+    check(expected, point(SHAPE), tolerance=1e-5)
+    for lowering in ("graph", "gang"):
+        np.testing.assert_array_equal(np.asarray(run(start, lowering)), np.asarray(expected))
+
+
+class Pauser(Observer):
+    def __init__(self, state=None):
+        self.states, self.state = [], state
+
+    def checkpoint_due(self):
+        return True
+
+    async def save(self, state):
+        self.states.append(state)
+
+    async def load(self):
+        return self.state
+
+
+def set_burst(seconds):
+    member.BURST_SECONDS, old = seconds, member.BURST_SECONDS
+    return old
+
+
+@pytest.mark.parametrize("solver", ["cg", "bicgstab"])
+def test_pauses_change_no_bits_and_a_checkpoint_resumes_on_other_blocks(client, solver):
+    expected, pauser = run_inline(solving(solver=solver)), Pauser()
+    usual = max(client.run(set_burst, 1e-3).values())
+    try:
+        found = client.sync(Driver(client).run, partial(solving, solver=solver), observer=pauser)
+    finally:
+        client.run(set_burst, usual)
+    assert len(pauser.states) >= 2
+    np.testing.assert_array_equal(np.asarray(found), np.asarray(expected))
+    start = partial(solving, solver=solver, blocks=(1, 1, 1, 2))
+    resumed = client.sync(Driver(client).run, start, observer=Pauser(pauser.states[-1]))
+    check(resumed, point(SHAPE))
+    assert resumed.iterations < 1.5 * expected.iterations
