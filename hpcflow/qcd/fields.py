@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Field
+from hpcflow.kernel import get_device
 
 Coordinates: TypeAlias = tuple[int, ...]
 """Four integers in the order x, y, z, t."""
@@ -65,7 +66,12 @@ class Gauge(_Dense):
     links: Field
 
     def __init__(self, links: Field | ArrayLike) -> None:
-        object.__setattr__(self, "links", _as_field(links, GAUGE_CELL, "gauge field"))
+        object.__setattr__(self, "links", field := _as_field(links, GAUGE_CELL, "gauge field"))
+        if field is not links:
+            from hpcflow.qcd.unitarity import distance, require_unitary
+
+            worst = distance(get_device(), field.blocks[0])
+            require_unitary(worst, "this array", "each of its 3x3 matrices must be unitary, with determinant 1")
 
     @property
     def _field(self) -> Field:

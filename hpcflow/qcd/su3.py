@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from hpcflow.kernel import Buffer, Complex, Value
+from hpcflow.kernel import Buffer, Complex, Value, Var, fma
 from hpcflow.kernel.functions import sqrt
+from hpcflow.kernel.values import Operand
 
 Vector: TypeAlias = Sequence[Complex]
 Matrix: TypeAlias = Sequence[Vector]
@@ -77,3 +78,67 @@ def unitarise(row0: Vector, row1: Vector) -> Matrix:
     overlap = -dot([z.conj() for z in first], row1)
     second = normalised([z.plus(overlap, u) for z, u in zip(row1, first, strict=True)])
     return [first, second, third_row(first, second)]
+
+
+def cofactors(m: Matrix) -> Matrix:
+    """det(m) times the transpose of its inverse."""
+    return [cross(m[1], m[2]), cross(m[2], m[0]), cross(m[0], m[1])]
+
+
+def inner(a: Matrix, b: Matrix) -> Complex:
+    """tr(a^dagger b)."""
+    return dot([z.conj() for row in a for z in row], [z for row in b for z in row])
+
+
+def real_inner(a: Matrix, b: Matrix) -> Value:
+    """Re tr(a^dagger b)."""
+    pairs = [(x, y) for rows in zip(a, b, strict=True) for x, y in zip(*rows, strict=True)]
+    re, im = pairs[0][0].re * pairs[0][1].re, pairs[0][0].im * pairs[0][1].im
+    for x, y in pairs[1:]:
+        re, im = fma(x.re, y.re, re), fma(x.im, y.im, im)
+    return re + im
+
+
+def antihermitian(m: Matrix, scale: Operand) -> Matrix:
+    """scale (m - m^dagger)."""
+    return each(lambda a, b: (a - b) * scale, m, dagger(m))
+
+
+def shifted(m: Matrix, z: Complex) -> Matrix:
+    """m plus z times the identity."""
+    return [[m[a][b] + z if a == b else m[a][b] for b in range(3)] for a in range(3)]
+
+
+class Cell:
+    """A complex number that is carried through loops and conditions, as a real one is by a `Var`."""
+
+    def __init__(self, initial: Complex | complex = 0j) -> None:
+        self._re, self._im = Var(initial.real), Var(initial.imag)
+
+    def get(self) -> Complex:
+        return Complex(self._re.get(), self._im.get())
+
+    def set(self, z: Complex) -> None:
+        self._re.set(z.re)
+        self._im.set(z.im)
+
+
+class MatrixCell:
+    """The same for a matrix, which starts as zero unless it is given."""
+
+    def __init__(self, initial: Matrix | None = None) -> None:
+        self._cells = [[Cell(initial[a][b] if initial else 0j) for b in range(3)] for a in range(3)]
+
+    def get(self) -> Matrix:
+        return [[cell.get() for cell in row] for row in self._cells]
+
+    def set(self, m: Matrix) -> None:
+        for cells, row in zip(self._cells, m, strict=True):
+            for cell, z in zip(cells, row, strict=True):
+                cell.set(z)
+
+    def add_product(self, a: Matrix, b: Matrix) -> None:
+        columns = list(zip(*b, strict=True))
+        for cells, row in zip(self._cells, a, strict=True):
+            for cell, column in zip(cells, columns, strict=True):
+                cell.set(dot(row, column, cell.get()))

@@ -1,0 +1,136 @@
+"""Quenched gauge fields."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from hpcflow.errors import InputError
+from hpcflow.field import Distribution, Field
+from hpcflow.kernel import Array
+from hpcflow.program import (
+    Block,
+    Checkpoint,
+    Job,
+    Phase,
+    Program,
+    Repeat,
+    Restore,
+    Run,
+    allocate,
+    job,
+    read,
+    redistribute,
+    update,
+)
+from hpcflow.qcd.fields import COMPLEX, GAUGE_CELL, Gauge
+from hpcflow.qcd.heatbath import random_links, update_links
+from hpcflow.qcd.random import key_for
+from hpcflow.qcd.rules import check_generation
+from hpcflow.qcd.sites import Lattice, cut, launch_on_sites
+
+_CENTRES = {"hot": 0.0, "weak": 10.0}
+
+
+@job
+def generate(
+    dims: Sequence[int] | None = None,
+    seed: int | None = None,
+    start: str | Gauge = "cold",
+    beta: float | None = None,
+    sweeps: int = 0,
+    overrelaxation: int = 4,
+    blocks: Sequence[int] | None = None,
+) -> Job[Gauge]:
+    """A field that starts "cold", "hot", "weak" or as another, after some sweeps with the Wilson action.
+
+    A sweep is one heatbath update of every link, and then `overrelaxation` reflections of every link. The result
+    is the same, bit for bit, however the lattice is cut.
+    """
+    if not isinstance(start, str | Gauge):
+        raise InputError(f"start is cold, hot, weak or a Gauge, not a {type(start).__name__}")
+    dims = check_generation(dims, seed, start if isinstance(start, str) else start.dims, beta, sweeps, overrelaxation)
+    if sweeps and (state := (yield Restore())):
+        links, key, done = state["links"], int(state["key"]), int(state["done"])
+    elif isinstance(start, str):
+        links = yield from _start((yield from cut(dims, blocks)), start, key_for("start", str(seed)))
+        key, done = key_for("sweeps", str(seed), start), 0
+    else:
+        # A chain that went on with the random numbers that it had already used would be no Markov chain.
+        links, key, done = start.links, key_for("sweeps", str(seed), (yield from _fingerprint(start.links))), 0
+    while done < sweeps:
+        links = yield from redistribute.job(links, (yield from cut(dims, blocks)))
+        links, done = yield from _sweep(links, float(beta or 0), overrelaxation, key, done, sweeps)
+        if done < sweeps:
+            yield Checkpoint({"links": links, "key": str(key), "done": done})
+    return Gauge(links)
+
+
+def _start_links(block: Block, distribution: Distribution, start: str, key: int) -> Array:
+    links = allocate(block, distribution, COMPLEX, GAUGE_CELL)
+    if start == "cold":
+        links[...] = block.device.xp.eye(3)
+    else:
+        sites = Lattice(distribution).sites(block)
+        launch_on_sites(block.device, random_links, len(sites), links, sites, key, _CENTRES[start])
+    return links
+
+
+def _start(distribution: Distribution, start: str, key: int) -> Job[Field]:
+    phases = [Run(_start_links, distribution, start, key, makes="links")]
+    outcome = yield Program("start", len(distribution), phases, outputs=["links"])
+    return Field(distribution, outcome.outputs["links"], COMPLEX, GAUGE_CELL)
+
+
+def _sum_of_bits(block: Block, links: Array) -> int:
+    return int(links.view(np.uint64).sum())
+
+
+def _fingerprint(links: Field) -> Job[int]:
+    phases = [Run(_sum_of_bits, read("links"), makes="sum")]
+    outcome = yield Program("fingerprint", len(links.blocks), phases, {"links": links.blocks}, scalars=["sum"])
+    return int(sum(outcome.scalars["sum"]) % 2**64)
+
+
+def _clock(block: Block, key: int, done: int) -> Array:
+    return block.device.asarray(np.array([key, done]))
+
+
+def _tick(block: Block, clock: Array) -> int:
+    clock[1] += 1
+    return int(clock[1])
+
+
+def _update(
+    block: Block,
+    links: Array,
+    sites: tuple[Array, Array],
+    clock: Array,
+    beta: float,
+    turns: list[tuple[bool, int, int]],
+) -> None:
+    for heat, mu, parity in turns:
+        launch_on_sites(block.device, update_links, len(sites[parity]), links, sites[parity], mu, beta, clock, heat)
+
+
+def _sweep(links: Field, beta: float, reflections: int, key: int, done: int, sweeps: int) -> Job[tuple[Field, int]]:
+    """Go on until `sweeps` are done or the driver asks for a pause."""
+    lattice = Lattice(links.distribution)
+    reflect = lattice.reflect("padded")
+    turns = [(k == 0, mu, parity) for k in range(1 + reflections) for mu in range(4) for parity in range(2)]
+    body: list[Phase] = []
+    for together in [[turn] for turn in turns] if reflect else [turns]:
+        body += [Run(_update, update("padded"), (read("even"), read("odd")), read("clock"), beta, together), *reflect]
+    phases = [
+        Run(lattice.checkerboard, makes=("even", "odd")),
+        Run(lattice.shadow.pad, read("links"), makes="padded"),
+        Run(_clock, key, done, makes="clock"),
+        *reflect,
+        Repeat([*body, Run(_tick, update("clock"), makes="sweep")], limit=sweeps - done, pausable=True),
+        Run(lattice.shadow.crop, read("padded"), makes="new"),
+    ]
+    inputs = {"links": links.blocks}
+    outcome = yield Program("heatbath", len(links.blocks), phases, inputs, ["new"], ["clock"], watch=["sweep"])
+    return replace(links, blocks=outcome.outputs["new"]), int(outcome.scalars["clock"][0][1])

@@ -1,0 +1,132 @@
+"""Which arguments make sense. Both the jobs and the workflow checker ask here, so this imports little."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from functools import reduce
+from numbers import Integral, Real
+from operator import xor
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from hpcflow.errors import InputError
+from hpcflow.formula import suggest
+from hpcflow.qcd.gamma import CHANNELS
+
+STARTS = ("cold", "hot", "weak")
+SOURCES = ("point", "wall", "z2")
+AXES = ("x", "y", "z", "t")
+MOST_SITES = 2**36
+
+
+def check_dims(dims: Sequence[int]) -> tuple[int, ...]:
+    if len(dims) != 4 or not all(isinstance(length, Integral) and length >= 1 for length in dims):
+        raise InputError(f"dims is four positive integers, x, y, z and t, but got {list(dims)}")
+    if math.prod(extents := tuple(map(int, dims))) > MOST_SITES:
+        raise InputError(f"the lattice {list(dims)} has more than 2^36 sites, which is the limit")
+    return extents
+
+
+def check_blocks(blocks: Sequence[int], dims: Sequence[int]) -> None:
+    if len(blocks) != 4 or any(not 1 <= count <= length for count, length in zip(blocks, dims, strict=True)):
+        raise InputError(f"blocks needs a count from 1 to each of the extents {list(dims)}, but got {list(blocks)}")
+
+
+def check_generation(
+    dims: Sequence[int] | None,
+    seed: int | None,
+    start: str | Sequence[int],
+    beta: float | None,
+    sweeps: int,
+    overrelaxation: int,
+) -> tuple[int, ...]:
+    """The extents of the new field. `start` is a name, or the extents of a field."""
+    if not isinstance(start, str):
+        if dims is not None and tuple(dims) != tuple(start):
+            raise InputError(f"dims is {list(dims)}, but the start has {list(start)}: leave dims out")
+        dims = start
+    elif start not in STARTS:
+        raise InputError(f"start is cold, hot, weak or a gauge field, not {start!r}{suggest(start, STARTS)}")
+    elif dims is None:
+        raise InputError(f"a {start} start needs dims, such as [8, 8, 8, 16]")
+    extents = check_dims(dims)
+    if sweeps < 0 or overrelaxation < 0:
+        raise InputError(f"sweeps and overrelaxation are 0 or more, but got {sweeps} and {overrelaxation}")
+    if seed is None and (sweeps or start in ("hot", "weak")):
+        raise InputError("a random field needs a seed: give each configuration its own")
+    if sweeps and (beta is None or not 0 <= beta < math.inf):
+        raise InputError(f"sweeps need a beta of 0 or more, such as 5.7, but got {'none' if beta is None else beta}")
+    if sweeps and any(length % 2 for length in extents):
+        raise InputError(f"sweeps update even and odd sites in turn, so they need even extents, not {list(extents)}")
+    return extents
+
+
+def smeared_axes(directions: str | Sequence[str | int]) -> tuple[int, ...]:
+    """From "all", "spatial", letters such as "xyz", or a list of letters or of numbers from 0 to 3."""
+    named = {"all": "xyzt", "spatial": "xyz"}.get(directions, directions) if isinstance(directions, str) else directions
+    axes = [AXES.index(axis) if isinstance(axis, str) and axis in AXES else axis for axis in named]
+    if len(set(axes)) != len(axes) or len(axes) < 2 or not set(axes) <= {0, 1, 2, 3}:
+        raise InputError(f"directions is all, spatial, or two or more of x, y, z and t, but got {directions!r}")
+    return tuple(map(int, axes))
+
+
+def check_smearing(width: float, steps: int) -> None:
+    """Each step multiplies the shortest wave by 1 - 3 width^2 / steps."""
+    if not 0 < width < 1e6 or steps < 1:
+        raise InputError(f"smearing needs a positive width and one or more steps, but got {width} and {steps}")
+    if (growth := 3 * width**2 / steps - 1) > 1 and (digits := steps * math.log10(growth)) > 1:
+        raise InputError(
+            f"{steps} steps of width {width:g} would amplify the shortest waves "
+            f"{f'{10**digits:.3g}' if digits < 300 else 'over 1e300'} times, and 10 is allowed: "
+            f"take at least {math.ceil(1.5 * width**2)} steps"
+        )
+
+
+def check_source(kind: str, seed: int | None) -> None:
+    if kind not in SOURCES:
+        raise InputError(f"a source's kind is point, wall or z2, not {kind!r}{suggest(kind, SOURCES)}")
+    if (seed is None) == (kind == "z2"):
+        raise InputError("a z2 source needs a seed" if seed is None else f"a {kind} source takes no seed: leave it out")
+
+
+def check_same_lattice(**dims: Sequence[int] | None) -> None:
+    known = {name: list(extents) for name, extents in dims.items() if extents is not None}
+    if len(set(map(tuple, known.values()))) > 1:
+        found = " and ".join(f"{name} is on {extents}" for name, extents in known.items())
+        raise InputError(f"{found}, but they must be on one lattice")
+
+
+_MEANS = {"gi": "gx gy gz", "gig5": "gxg5 gyg5 gzg5", "gigt": "gxgt gygt gzgt", "gigj": "gxgy gxgz gygz"}
+
+
+def meson_channels(gamma: str | Sequence[str]) -> list[tuple[str, tuple[int, ...]]]:
+    """The name of each channel that is asked for, and the numbers of the matrices that it averages."""
+    given = gamma if isinstance(gamma, list | tuple) else CHANNELS if gamma == "all" else [gamma]
+    if not given:
+        raise InputError("gamma is an empty list: name one or more channels")
+    return [(str(name), _members(name)) for name in given]
+
+
+def _members(name: object) -> tuple[int, ...]:
+    if isinstance(name, int) and 0 <= name < 16:
+        raise InputError(f"channels go by name: Chroma's Gamma({name}) is {CHANNELS[name]}, the unit matrix identity")
+    if name == "identity":
+        return (0,)
+    if isinstance(name, str) and name in _MEANS:
+        return tuple(map(CHANNELS.index, _MEANS[name].split()))
+    if isinstance(name, str) and re.fullmatch("(g[xyzt1-5])+", name):
+        bits = dict(zip("xyzt12345", (1, 2, 4, 8, 1, 2, 4, 8, 15), strict=True))
+        return (reduce(xor, (bits[letter] for letter in name[1::2])),)
+    raise InputError(f"unknown gamma {name!r}{suggest(name, (*CHANNELS, *_MEANS))}")
+
+
+def momenta(momentum: ArrayLike) -> NDArray[np.int64]:
+    """One momentum or a list of them, as integers."""
+    given = np.array(momentum, dtype=object)
+    whole = all(isinstance(n, Real) and not isinstance(n, bool) and n % 1 == 0 and abs(n) < 2**31 for n in given.flat)
+    if given.shape[-1:] != (3,) or given.ndim > 2 or not given.size or not whole:
+        raise InputError(f"a momentum is three integers, or a list of such, but got {momentum}")
+    return given.astype(np.int64)

@@ -1,0 +1,142 @@
+"""How a lattice is cut, and how a kernel finds a site's neighbours and links."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from hpcflow.field import Distribution
+from hpcflow.halo import Schedule, Shadow
+from hpcflow.kernel import Array, Buffer, Complex, Device, Thread, Value, con, loop, par, select, when
+from hpcflow.kernel.tracer import Kernel
+from hpcflow.qcd import su3
+from hpcflow.qcd.rules import check_blocks
+from hpcflow.program import Block, Job, Phase, Run, Survey, read
+
+SMALLEST_BLOCK = 8**4
+_ROW = 10
+
+
+def cut(dims: Sequence[int], blocks: Sequence[int] | None = None) -> Job[Distribution]:
+    """A new field's distribution: `blocks` along x, y, z and t, or else a block for each worker that it keeps busy."""
+    shape = tuple(dims)[::-1]
+    if blocks is not None:
+        check_blocks(blocks, dims)
+        return Distribution.even(shape, tuple(blocks)[::-1], unit=2)
+    workers = (yield Survey()).workers
+    return Distribution.balanced(shape, max(1, min(workers, math.prod(shape) // SMALLEST_BLOCK)), unit=2)
+
+
+def launch_on_sites(device: Device, kernel: Kernel, count: int, *args: Any, **static: Hashable) -> None:
+    """Run `kernel(thread, count, *args)`, which shares out its `count` sites with `each_site`."""
+    if count:
+        lanes = device.lanes(np.float64) if device.kind == "cpu" else 128
+        device.launch(kernel, par(0, con(lanes)), count, *args, **static)
+
+
+def each_site(thread: Thread, count: Value) -> Iterator[tuple[Value, Value]]:
+    """Each index below `count`, and whether it is this thread's own.
+
+    Spare lanes repeat the last index, which spares a masked copy of the kernel. So a kernel that updates in place
+    must store only at its own indices.
+    """
+    lanes = thread.innermost
+    for tile in thread.tiles((count + (lanes.size - 1)) // lanes.size):
+        index = tile * lanes.size + lanes.rank
+        yield select(own := index < count, index, count - 1), own
+
+
+@dataclass(frozen=True)
+class Lattice:
+    """Blocks with a shadow of one site along the axes that are cut. The other axes wrap around inside the block."""
+
+    distribution: Distribution
+
+    @cached_property
+    def shadow(self) -> Shadow:
+        return Shadow(self.distribution, [int(count > 1) for count in self.distribution.grid])
+
+    def reflect(self, name: str) -> list[Phase]:
+        return Schedule(self.shadow, boundary="periodic").phases(name)
+
+    def prepare(self, plain: str) -> list[Phase]:
+        """Phases that make the values "sites" and "padded", which is `plain` with its shadow filled."""
+        padding = Run(self.shadow.pad if len(self.distribution) > 1 else _same, read(plain), makes="padded")
+        return [Run(self.sites, makes="sites"), padding, *self.reflect("padded")]
+
+    def sites(self, block: Block) -> Array:
+        """A phase that makes a row for each of a block's own sites, in order. `Site` reads it."""
+        xp, padded = block.device.xp, self.shadow.shape(block.index)
+        table = block.device.zeros((*self.distribution.block_shape(block.index), _ROW), np.int64)
+        for axis, (own, start) in enumerate(zip(self.shadow.owned(block.index), self.origin(block), strict=True)):
+            k, stride, mu = np.arange(own.start, own.stop), math.prod(padded[axis + 1 :]), 3 - axis
+            along = np.zeros((len(k), _ROW), np.int64)
+            along[:, mu] = ((k + 1) % padded[axis] - k) * stride
+            along[:, mu + 4] = ((k - 1) % padded[axis] - k) * stride
+            along[:, 8] = k * stride
+            along[:, 9] = (k - own.start + start) * math.prod(self.distribution.shape[axis + 1 :])
+            table += xp.asarray(along).reshape(len(k), *[1] * mu, _ROW)
+        return table.reshape(-1, _ROW)
+
+    def checkerboard(self, block: Block) -> tuple[Array, Array]:
+        """A phase that makes the rows of the even sites, and those of the odd ones."""
+        xp, table = block.device.xp, self.sites(block)
+        axes = xp.indices(self.distribution.block_shape(block.index), sparse=True)
+        odd = (sum(axes, sum(self.origin(block))) % 2 == 1).ravel()
+        return table[~odd], table[odd]
+
+    def origin(self, block: Block) -> tuple[int, ...]:
+        return self.distribution.origin(block.index)
+
+
+def _same(block: Block, array: Array) -> Array:
+    return array
+
+
+class Site:
+    """A site inside a kernel. Directions 0 to 3 step forwards along x, y, z and t, and 4 to 7 backwards."""
+
+    def __init__(self, sites: Buffer, index: Value, links: Buffer | None = None) -> None:
+        self._row, self._links = sites.at(index * _ROW), links
+        self.position: Value = self._row[8]
+
+    @property
+    def number(self) -> Value:
+        """The site's place in the whole lattice, with x running fastest."""
+        return self._row[9]  # type: ignore[no-any-return]
+
+    def step(self, direction: Value | int) -> Value:
+        """What one step adds to a position. Steps along different axes add up."""
+        return self._row[direction]  # type: ignore[no-any-return]
+
+    def link(self, direction: Value, start: Value | None = None) -> su3.Matrix:
+        """U_mu(x) forwards and U_mu(x - mu)^dagger backwards, where x is the position `start` or else this site."""
+        assert self._links is not None
+        back, start = direction >= 4, self.position if start is None else start
+        matrix = self._links.at((start + select(back, self.step(direction), 0)) * 36 + (direction & 3) * 9)
+        row, column, sign = select(back, 1, 3), select(back, 3, 1), select(back, -1.0, 1.0)
+        stored = [[matrix[row * a + column * b if a != b else 4 * a] for b in range(3)] for a in range(3)]
+        return su3.each(lambda z: Complex(z.re, z.im * sign), stored)
+
+    def staple(self, a: Value, b: Value) -> tuple[su3.Matrix, su3.Matrix]:
+        """Two factors of the path b, a, -b, which ends where the link in direction `a` does."""
+        first_two = su3.multiply(self.link(b), self.link(a, self.position + self.step(b)))
+        return first_two, su3.dagger(self.link(b, self.position + self.step(a)))
+
+    def staples(self, mu: Value, axes: Value | int = 0b1111) -> su3.Matrix:
+        """The sum of the staples of U_mu, along the other axes whose bit is set in `axes`."""
+        total = su3.MatrixCell()
+        for side in loop(8):
+            with when(((side & 3) != mu) & ((axes >> (side & 3)) & 1 == 1)):
+                total.add_product(*self.staple(mu, side))
+        return total.get()
+
+
+def plane_axes(plane: Value) -> tuple[Value, Value]:
+    """The axes of the planes xy, xz, xt, yz, yt and zt, which the digits below list from the right."""
+    return (0x211000 >> plane * 4) & 3, (0x332321 >> plane * 4) & 3
