@@ -67,9 +67,20 @@ FUNCTIONS: Table = {
 """The default functions, on numbers and NumPy arrays."""
 
 OPERATORS: Table = {
-    **{"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv, "neg": operator.neg},
-    **{"//": operator.floordiv, "%": operator.mod, "**": _power},
-    **{"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge, "==": operator.eq, "!=": operator.ne},
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "neg": operator.neg,
+    "//": operator.floordiv,
+    "%": operator.mod,
+    "**": _power,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "==": operator.eq,
+    "!=": operator.ne,
     "and": lambda a, b: _numpy("logical_and")(a, b),
     "or": lambda a, b: _numpy("logical_or")(a, b),
     "not": _one("logical_not"),

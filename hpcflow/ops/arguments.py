@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationInfo, WithJsonSchema
-from pydantic_core import core_schema
+from pydantic_core import PydanticCustomError, core_schema
 
 from hpcflow.formula import suggest
 from hpcflow.ops.sketch import Sketch, sketch_of
@@ -27,15 +29,56 @@ class Typed(str):
     """Text from the command line. As a path it starts at the current directory."""
 
 
+class Found(str):
+    """A file that a glob matched: its name as the workflow would write it, its `captures` and its `path`."""
+
+    captures: Mapping[str, int | str]
+    path: Path
+
+    def __new__(cls, name: str, captures: Mapping[str, int | str], path: Path) -> Found:
+        found = super().__new__(cls, name)
+        found.captures, found.path = captures, path
+        return found
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
 @dataclass
 class Surroundings:
-    """The context of validation: the `folder` where relative paths start, and the `files` that were named."""
+    """The context of validation.
+
+    Relative paths start at `folder`, and `files` collects those that were named. `memo` lasts as long as the
+    workflow. `outlines` has the planned sketches of values that have arrived, by their `id`.
+    """
 
     folder: Path
+    memo: dict[Any, Any] = field(default_factory=dict)
+    outlines: Mapping[int, Sketch] = field(default_factory=dict)
     files: list[Path] = field(default_factory=list)
 
+    @classmethod
+    def of(cls, info: ValidationInfo) -> Surroundings:
+        return info.context or cls(Path.cwd())
+
     def locate(self, path: str | Path) -> Path:
+        if isinstance(path, Found):
+            return path.path
         return ((Path.cwd() if isinstance(path, Typed) else self.folder) / Path(path).expanduser()).absolute()
+
+    def existing(self, name: Any) -> Path:
+        """The path of a file or folder that is there."""
+        if not isinstance(name, str | Path) or not name:
+            raise ValueError(f"expected the path of a file, but found {'nothing' if name == '' else sketch_of(name)}")
+        path = self.locate(name)
+        try:
+            path.stat()
+        except OSError as error:
+            hint = suggest(path.name, (other.name for other in islice(path.parent.glob("*"), 200)))
+            if "\\" in str(name):
+                hint = "; did you mean '/' between folders?"
+            raise ValueError(f"cannot read '{path}': {error.strerror}{hint if '?' in hint else ''}") from None
+        return path
 
 
 def _number(value: Any) -> Any:
@@ -49,17 +92,8 @@ def _number(value: Any) -> Any:
 
 
 def input_path(value: Any, info: ValidationInfo) -> Path:
-    if not isinstance(value, str | Path):
-        raise ValueError(f"expected the path of a file, but found {sketch_of(value)}")
-    surroundings = info.context or Surroundings(Path.cwd())
-    path = surroundings.locate(value)
-    try:
-        path.stat()
-    except OSError as error:
-        near = sorted(other.name for other in path.parent.glob("*"))
-        hint = suggest(path.name, near)
-        raise ValueError(f"cannot read '{path}': {error.strerror.lower()}{hint if '?' in hint else ''}") from None  # type: ignore[union-attr]
-    surroundings.files.append(path)
+    surroundings = Surroundings.of(info)
+    surroundings.files.append(path := surroundings.existing(value))
     return path
 
 
@@ -73,14 +107,16 @@ class Takes:
         self.kinds = kinds
 
     def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> core_schema.CoreSchema:
-        return core_schema.no_info_plain_validator_function(self._check)
+        return core_schema.with_info_plain_validator_function(self._check)
 
     def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> dict[str, Any]:
         types = ["string", "object", *["number", "array", "boolean"] * ("array" in self.kinds or not self.kinds)]
         return {"type": types, "x-takes": list(self.kinds)}
 
-    def _check(self, value: Any) -> Sketch:
+    def _check(self, value: Any, info: ValidationInfo) -> Sketch:
         found = sketch_of(value)
+        if info.context and (planned := info.context.outlines.get(id(value))):
+            found = replace(found, axes=planned.axes, labels=planned.labels, gathered=planned.gathered)
         if self.kinds and found.kind not in (*self.kinds, "any"):
             hint = ""
             if found.kind == "text":
@@ -89,7 +125,8 @@ class Takes:
                 hint = "; an array holds numbers, in rows of one length"
             elif fitting := [name for name, part in (found.parts or {}).items() if part.kind in self.kinds]:
                 hint = f"; name one of its parts: {', '.join(fitting)}"
-            raise ValueError(f"expected {' or '.join(str(Sketch(k)) for k in self.kinds)}, but found {found}{hint}")
+            wanted = " or ".join(str(Sketch(kind)) for kind in self.kinds)
+            raise PydanticCustomError("kind", "{text}", {"text": f"expected {wanted}, but found {found}{hint}"})
         return found
 
 

@@ -25,6 +25,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 from pydantic import PrivateAttr
@@ -36,7 +37,7 @@ from hpcflow.ops.sketch import Sketch
 
 @dataclass(frozen=True)
 class Mistake:
-    """What is wrong, and what to do. `at` is the way to the value, such as ("update", 2), and `offset` a place in it."""
+    """What is wrong, and what to do. `at` leads to the value, as ("update", 2) does, and `offset` into its text."""
 
     message: str
     at: tuple[str | int, ...] = ()
@@ -65,6 +66,8 @@ class Declared:
     `bulky` frees the result's `Field`s after their last use, unless the step says `keep: true` or an output holds
     them; its small parts are stored all the same.
     `formulas` names the arguments whose texts may use params and axes without a `$`: see `Op.scope`.
+    `exports` lists further extensions that an output of the whole result may have: see `Op.export`.
+    `stops_itself` promises that a plain function obeys `current_task().timeout`, which spares it a process of its own.
     """
 
     name: str
@@ -73,13 +76,15 @@ class Declared:
     version: int = 1
     bulky: bool = False
     formulas: tuple[str, ...] = ()
+    exports: tuple[str, ...] = ()
+    stops_itself: bool = False
 
 
 class Op(Arguments):
-    """Override what you need. Only `arguments` and `plot` may import the domain's library."""
+    """Override what you need. Only `arguments`, `plot` and `export` may import the domain's library."""
 
     declared: ClassVar[Declared]
-    _scope: Mapping[str, Any] = PrivateAttr(default={})
+    _scope: Mapping[str, Any] = PrivateAttr(default_factory=dict)
 
     def __init_subclass__(cls, **declared: Any) -> None:
         """A subclass without keywords is no op itself, but holds arguments that several ops share."""
@@ -119,6 +124,11 @@ class Op(Arguments):
     def plot(cls, result: Any) -> Plot | None:
         """How the whole result is drawn. By default an array is a line or a picture, labelled by the sketch's axes."""
         return None
+
+    @classmethod
+    def export(cls, result: Any, path: Path, extension: str) -> None:
+        """Write the result, whose fields are local, in the format of one of `exports`. `path` has a temporary name."""
+        raise NotImplementedError
 
     @classmethod
     def unkeyed(cls) -> frozenset[str]:

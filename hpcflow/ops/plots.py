@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 @dataclass(frozen=True)
 class Series:
-    """Values against `x`, by default 0, 1, 2... `error` gives bars to "points", and a band to a "line" such as a fit."""
+    """Values against `x`, by default 0, 1, 2... `error` gives bars to "points", and a band to a "line"."""
 
     y: Any
     x: Any = None

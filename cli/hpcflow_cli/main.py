@@ -1,0 +1,64 @@
+"""The entry point. Each command imports the library only when it runs, so that `--help` is quick."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from importlib.util import find_spec
+from typing import Annotated, NoReturn
+
+import typer
+
+from hpcflow.errors import HpcflowError, InputError
+from hpcflow_cli import doctor, reference, results, workflows
+
+app = typer.Typer(
+    help="Run lattice QCD, stencil and tensor campaigns from a YAML file. Start with: hpcflow new pion",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+for command in (
+    *(workflows.run, workflows.check, workflows.plan),
+    *(results.status, results.report, results.clean),
+    *(reference.ops, reference.schema, reference.new, doctor.doctor),
+):
+    app.command()(command)
+for group in ("cluster", "ctx"):
+    if find_spec(f"hpcflow_cli.{group}"):
+        app.add_typer(__import__(f"hpcflow_cli.{group}", fromlist=["app"]).app, name=group)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"hpcflow {version('dask-hpcflow')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
+def main() -> NoReturn:
+    """Exit codes: 0 done, 1 something failed, 2 refused before anything ran, 130 interrupted."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(prog_name="hpcflow")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except HpcflowError as error:
+        from hpcflow_cli.printing import show_error
+
+        show_error(error)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except OSError as error:
+        print(f"error: {error.strerror or error}{f': {error.filename}' * bool(error.filename)}", file=sys.stderr)
+        sys.exit(1)
+    sys.exit(os.EX_OK)

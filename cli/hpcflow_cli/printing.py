@@ -1,0 +1,125 @@
+"""Text for people. It is plain, so that users' own text is never read as markup and logs stay readable."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+import textwrap
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from hpcflow.workflow import Summary
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+_SHOWN = 8
+_COLOURS = {"done": "green", "running": "cyan"}
+
+
+def say(text: str = "", err: bool = False, **style: Any) -> None:
+    """Control characters, which a file's name or a program's output may hold, would command the terminal."""
+    text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+    typer.secho(text, err=err, **style)
+
+
+def show_json(content: Any) -> None:
+    print(json.dumps(content, indent=1, default=str))
+
+
+def show_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    lines = [list(header), *([str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for number, line in enumerate(lines):
+        if any(line):
+            say("  ".join(map(str.ljust, line, widths)).rstrip(), bold=number == 0 or None)
+
+
+def show_error(error: Exception) -> None:
+    problems = getattr(error, "problems", None)
+    if problems is None:
+        say(f"error: {error}", err=True, fg="red")
+        return
+    for problem in problems:
+        say(str(problem), err=True, fg="red")
+        if problem.text:
+            start = max(0, problem.column - 80)
+            say(f"    {problem.text[start : start + 116]}\n    {'^':>{problem.column - start}}", err=True)
+    say(f"{counted(len(problems), 'mistake')}; nothing has run", err=True)
+    sys.stderr.flush()
+
+
+def counted(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'s' * (count != 1)}"
+
+
+def size(count: float) -> str:
+    unit = min((len(f"{count:.0f}") - 1) // 3, 5)
+    return f"{count / 1000**unit:.{1 if unit else 0}f} {['B', 'kB', 'MB', 'GB', 'TB', 'PB'][unit]}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.1f} s" if seconds >= 0.05 else "<0.1 s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:,.1f} h"
+
+
+def progress_values(values: dict[str, Any]) -> str:
+    return ", ".join(
+        f"{name} {value:.0f}" if value % 1 == 0 and value < 1e9 else f"{name} {value:.2e}"
+        for name, value in values.items()
+    )
+
+
+def show_summary(summary: Summary, brief: bool = False) -> None:
+    """Failures go to standard error. `brief` leaves out the warnings, which were shown as they came."""
+    from hpcflow.workflow.summary import name_of
+
+    states = [
+        s
+        for s in ("ran", "reused", "waiting", "failed", "blocked")
+        if any(getattr(step, s) for step in summary.steps.values())
+    ]
+    rows = [
+        [name, step.op, step.points, *(getattr(step, s) or "" for s in states)] for name, step in summary.steps.items()
+    ]
+    show_table(["step", "op", "points", *states], rows)
+    for item in summary.running:
+        say(f"running: {name_of(item)} {progress_values(item['values'])}")
+    for warning in () if brief else summary.warnings[:_SHOWN]:
+        say(f"warning: {warning}", fg="yellow")
+    _show_outputs(summary)
+    alike: dict[tuple[str, str], list[str]] = {}
+    for failure in summary.failures:
+        alike.setdefault((failure["step"], failure["message"]), []).append(name_of(failure))
+    for (_, message), names in list(alike.items())[:_SHOWN]:
+        more = f" and {len(names) - 3} more" * (len(names) > 3)
+        say(f"\n{', '.join(names[:3])}{more} failed:", err=True, fg="red")
+        say(textwrap.indent(message, "    "), err=True)
+    if len(alike) > _SHOWN:
+        say(f"\nfor the other failures: hpcflow status --json {summary.out}", err=True)
+    where = f" on {summary.cluster}" if summary.cluster else ", with nothing to compute" * (summary.state == "done")
+    again = "; the same command goes on from here" * (summary.state in ("interrupted", "killed"))
+    joint = {"done": "in", "running": "for"}.get(summary.state, "after")
+    say(f"\n{summary.state} {joint} {duration(summary.seconds)}{where}{again}", fg=_COLOURS.get(summary.state, "red"))
+
+
+def _show_outputs(summary: Summary) -> None:
+    words = {"written": "wrote", "current": "current", "waiting": "not yet written"}
+    shown = set()
+    if summary.outputs:
+        say()
+    for name, output in list(summary.outputs.items())[: 3 * _SHOWN]:
+        preview = f": {output.preview}" if output.preview and output.preview not in shown else ""
+        shown.add(output.preview)
+        say(f"{words.get(output.state, 'not written')} {summary.out}/{name}{preview}")
+        if output.missing:
+            say(
+                f"    without {counted(len(output.missing), 'failed point')}: {'; '.join(output.missing[:_SHOWN])}",
+                fg="yellow",
+            )
+    if len(summary.outputs) > 3 * _SHOWN:
+        say(f"and {len(summary.outputs) - 3 * _SHOWN} more outputs")

@@ -1,0 +1,92 @@
+"""A run's progress on standard error: bars on a terminal, and an occasional line in a log."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+from hpcflow.workflow.summary import name_of
+from hpcflow_cli.printing import duration, progress_values, say
+
+if TYPE_CHECKING:
+    from hpcflow.workflow import Summary
+
+_FIRST_LINE_SECONDS, _LINE_SECONDS = 2, 60
+_ROWS = 16
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(f"warning: {record.getMessage()}", err=True, fg="yellow")
+
+
+@contextmanager
+def showing_progress() -> Iterator[Callable[[Summary], None]]:
+    """Nothing starts before the first call: a cluster forks its workers only while no other thread runs."""
+    live: Any = None
+    next_line = None
+
+    def show(summary: Summary) -> None:
+        nonlocal live, next_line
+        if next_line is None:
+            next_line = time.monotonic() + _FIRST_LINE_SECONDS
+            say(
+                f"running on {summary.cluster}"
+                + f", with the dashboard at {summary.dashboard}" * bool(summary.dashboard),
+                err=True,
+            )
+            if sys.stderr.isatty():
+                from rich.console import Console
+                from rich.live import Live
+
+                live = stack.enter_context(
+                    Live(console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False)
+                )
+        if live:
+            live.update(_bars(summary), refresh=True)
+        elif time.monotonic() > next_line:
+            next_line = time.monotonic() + min(summary.seconds, _LINE_SECONDS)
+            say(_line(summary), err=True)
+
+    log = logging.getLogger("hpcflow")
+    with ExitStack() as stack:
+        log.addHandler(handler := _Warnings(logging.WARNING))
+        stack.callback(log.removeHandler, handler)
+        yield show
+
+
+def _line(summary: Summary) -> str:
+    steps = summary.steps.values()
+    ran, waiting, failed = (sum(getattr(step, state) for step in steps) for state in ("ran", "waiting", "failed"))
+    jobs = [f"{name_of(item)} {progress_values(item['values'])}".strip() for item in summary.running[:3]]
+    return "; ".join(
+        [f"{duration(summary.seconds)}: {ran:,} done, {waiting:,} to go" + f", {failed:,} failed" * bool(failed), *jobs]
+    )
+
+
+def _bars(summary: Summary) -> Any:
+    from rich.progress_bar import ProgressBar
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table.grid(padding=(0, 2))
+    active = [(name, step) for name, step in summary.steps.items() if step.waiting or step.ran or step.failed]
+    for name, step in active if len(active) <= _ROWS else [pair for pair in active if pair[1].waiting][:_ROWS]:
+        ended = step.ran + step.failed + step.blocked
+        jobs = [item for item in summary.running if item["step"] == name]
+        note = next(
+            (f"{item['point']} {progress_values(item['values'])}".strip() for item in jobs if item["values"]), ""
+        )
+        table.add_row(
+            Text(name),
+            ProgressBar(ended + step.waiting, ended, width=24, pulse=bool(jobs) and not ended),
+            f"{ended:,}/{ended + step.waiting:,}",
+            Text(f"{step.failed} failed" * bool(step.failed), "red"),
+            Text(note, no_wrap=True),
+        )
+    table.add_row(Text(duration(summary.seconds), "dim"))
+    return table

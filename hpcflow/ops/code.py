@@ -1,0 +1,147 @@
+"""Users' Python code as it was when the run began: found, read and hashed without running any of it."""
+
+from __future__ import annotations
+
+import ast
+import hashlib
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from importlib.machinery import EXTENSION_SUFFIXES
+from importlib.util import decode_source
+from pathlib import Path
+
+from hpcflow.errors import InputError
+from hpcflow.formula import suggest
+
+_Function = ast.FunctionDef | ast.AsyncFunctionDef
+_REFLECTION = frozenset({"globals", "locals", "vars", "eval", "exec", "modules", "__doc__", "__globals__", "inspect"})
+
+
+@dataclass(frozen=True)
+class Code:
+    """A function with its file and the modules beside it that it imports: for each, its path and its text.
+
+    `digest` ignores comments, layout, docstrings, and the functions in the file that this one cannot reach.
+    `signature` is the parameters that it needs and those that it accepts (None for any), where the text tells.
+    """
+
+    module: str
+    function: str
+    sources: Mapping[str, tuple[Path, str]]
+    digest: str
+    signature: tuple[tuple[str, ...], tuple[str, ...] | None]
+
+    def __key__(self) -> str:
+        return f"{self.function} {self.digest}"
+
+
+def read_code(path: Path, function: str) -> Code:
+    main, folder = path.stem.replace(".", "_"), path.parent
+    sources: dict[str, tuple[Path, str]] = {}
+    trees: dict[str, ast.Module] = {}
+    compiled: dict[str, str] = {}
+    waiting = [(main, path)]
+    while waiting:
+        name, file = waiting.pop()
+        if name in sources or name in compiled:
+            continue
+        if file.name.endswith(tuple(EXTENSION_SUFFIXES)):
+            compiled[name] = hashlib.sha256(file.read_bytes()).hexdigest()
+            continue
+        text, trees[name] = _read(file)
+        sources[name] = (file, text)
+        package = name if file.name == "__init__.py" else name.rpartition(".")[0]
+        waiting += [found for module in _imported(trees[name], package) for found in _beside(module, folder)]
+    signature = _signature(trees[main], function, path)
+    words = {word for tree in trees.values() for word in _words(tree)}
+    if not words & _REFLECTION:
+        if not any(main in _imported(tree, "") for tree in trees.values()):
+            _drop_unreachable(trees[main], function)
+        for tree in trees.values():
+            _drop_docstrings(tree)
+    meaning = [ast.unparse(trees.pop(main)), *sorted((name, ast.unparse(tree)) for name, tree in trees.items())]
+    digest = hashlib.sha256(repr([meaning, sorted(compiled.items())]).encode()).hexdigest()[:40]
+    return Code(main, function, sources, digest, signature)
+
+
+def _read(file: Path) -> tuple[str, ast.Module]:
+    try:
+        text = "" if file.name == "__init__.py" and not file.exists() else decode_source(file.read_bytes())
+        return text, ast.parse(text, file)
+    except SyntaxError as error:
+        raise InputError(f"{file}:{error.lineno or 1}:{error.offset or 1}: {error.msg}") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"cannot read '{file}' as Python: {getattr(error, 'strerror', error)}") from None
+
+
+def _imported(tree: ast.Module, package: str) -> Iterator[str]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            words = package.split(".")[: package.count(".") + 2 - node.level] if node.level and package else []
+            base = [*words, node.module] if node.module else words
+            yield from (".".join(name) for name in [base, *([*base, alias.name] for alias in node.names)] if name)
+
+
+def _beside(module: str, folder: Path) -> Iterator[tuple[str, Path]]:
+    """The files of a module and of its packages, if they are in the folder."""
+    words = module.split(".")
+    if words[0] in sys.stdlib_module_names or words[0] == "hpcflow":
+        return
+    bare: list[tuple[str, Path]] = []
+    for count in range(1, len(words) + 1):
+        name, stem = ".".join(words[:count]), folder.joinpath(*words[:count])
+        files = [stem / "__init__.py", *(Path(f"{stem}{suffix}") for suffix in (*EXTENSION_SUFFIXES, ".py"))]
+        if file := next((file for file in files if file.is_file()), None):
+            yield from [*bare, (name, file)]
+        else:
+            # A folder without __init__.py is a package only if it holds the module: numpy/ may just hold data.
+            bare.append((name, files[0]))
+
+
+def _words(node: ast.AST) -> Iterator[str]:
+    for inner in ast.walk(node):
+        if isinstance(inner, ast.Name):
+            yield inner.id
+        elif isinstance(inner, ast.Attribute):
+            yield inner.attr
+
+
+def _drop_unreachable(tree: ast.Module, function: str) -> None:
+    """Only a plain `def` can go: any other statement runs when the file is loaded."""
+
+    def inert(node: ast.stmt) -> bool:
+        return (
+            isinstance(node, _Function)
+            and not node.decorator_list
+            and not any(isinstance(inner, ast.Call | ast.NamedExpr) for inner in ast.walk(node.args))
+        )
+
+    spare = [node for node in tree.body if isinstance(node, _Function) and inert(node)]
+    reached = {function, *(word for node in tree.body if not inert(node) for word in _words(node))}
+    while needed := [node for node in spare if node.name in reached]:
+        spare = [node for node in spare if node.name not in reached]
+        reached.update(word for node in needed for word in _words(node))
+    tree.body = [node for node in tree.body if node not in spare]
+
+
+def _drop_docstrings(tree: ast.Module) -> None:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | _Function) and ast.get_docstring(node) is not None:
+            del node.body[0]
+
+
+def _signature(tree: ast.Module, function: str, path: Path) -> tuple[tuple[str, ...], tuple[str, ...] | None]:
+    defined = {node.name: node for node in tree.body if isinstance(node, _Function)}
+    others = {getattr(node, field, None) for node in ast.walk(tree) for field in ("name", "asname")}
+    assigned = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    if function not in others | assigned and "*" not in others:
+        raise InputError(f"{path.name} has no function '{function}'{suggest(function, defined)}")
+    if function not in defined or defined[function].decorator_list or function in assigned:
+        return (), None
+    given = defined[function].args
+    needed = [arg.arg for arg in given.args[: len(given.args) - len(given.defaults)]]
+    needed += [arg.arg for arg, default in zip(given.kwonlyargs, given.kw_defaults, strict=True) if default is None]
+    return tuple(needed), None if given.kwarg else tuple(arg.arg for arg in given.args + given.kwonlyargs)

@@ -1,0 +1,48 @@
+"""`{file: path}`, in the values that users give their own functions and programs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, TypeAlias
+
+from pydantic import AfterValidator, ValidationInfo
+
+from hpcflow.ops.arguments import Found, input_path
+from hpcflow.ops.sketch import Sketch
+
+
+@dataclass(frozen=True)
+class GivenFile:
+    """Users' code can read a file's name as well as its contents, so both count in the key."""
+
+    name: str
+    path: Path
+
+    def __key__(self) -> tuple[str, Path]:
+        return self.name, self.path
+
+
+def mark_files(value: Any, info: ValidationInfo, is_file: bool = False) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)(mark_files(item, info, is_file) for item in value)
+    if isinstance(value, dict) and value.keys() == {"file"}:
+        if isinstance(value["file"], Sketch):
+            return value
+        return mark_files(value["file"], info, True)
+    if is_file or isinstance(value, Found):
+        return GivenFile(str(value), input_path(value, info))
+    if isinstance(value, dict):
+        return {name: mark_files(item, info) for name, item in value.items()}
+    return str(value) if isinstance(value, str) else value
+
+
+def with_paths(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)(map(with_paths, value))
+    if isinstance(value, dict):
+        return {name: with_paths(item) for name, item in value.items()}
+    return value.path if isinstance(value, GivenFile) else value
+
+
+UserValue: TypeAlias = Annotated[Any, AfterValidator(lambda value, info: mark_files(value, info))]

@@ -1,0 +1,59 @@
+"""Users' own functions."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field, PlainValidator, ValidationInfo, WithJsonSchema
+
+from hpcflow.formula import suggest
+from hpcflow.ops.arguments import Surroundings, Typed
+from hpcflow.ops.code import Code, read_code
+from hpcflow.ops.declaration import Mistake, Op
+from hpcflow.ops.files import UserValue, with_paths
+
+
+def _code(call: Any, info: ValidationInfo) -> Code:
+    surroundings = Surroundings.of(info)
+    if inspect.isfunction(call):
+        file = Path(inspect.unwrap(call).__code__.co_filename)
+        if "<" in call.__qualname__ or not file.is_file():
+            raise ValueError(f"a function must stand at the top level of a .py file, and {call.__qualname__} does not")
+        call = f"{file.absolute()}:{call.__name__}"
+    name, _, function = call.rpartition(":") if isinstance(call, str) else ("", "", "")
+    if not name.endswith(".py") or not function.isidentifier():
+        raise ValueError(f"expected 'file.py:function', but found {call!r:.60}")
+    if (memo := (Code, type(call), call)) not in surroundings.memo:
+        path = surroundings.existing(Typed(name) if isinstance(call, Typed) else name)
+        surroundings.memo[memo] = read_code(path, function)
+    code: Code = surroundings.memo[memo]
+    return code
+
+
+class Python(Op, name="python", runs="hpcflow.ops.running.functions:call_function"):
+    """Call your own function, as one task.
+
+    It gets a field gathered, as a read-only NumPy array, and a result with parts as a dict. It returns numbers,
+    text, arrays, lists and dicts of them, or a field such as `hpcflow.qcd.Gauge(array)`.
+    """
+
+    call: Annotated[Code, PlainValidator(_code), WithJsonSchema({"type": "string", "pattern": r"\.py:\w+$"})]
+    """`file.py:function`. The function counts in the key, with what it uses of its file and the modules beside it."""
+    given: Annotated[dict[str, UserValue], AfterValidator(lambda named: dict(sorted(named.items())))] = Field(
+        default_factory=dict, alias="with"
+    )
+    """Its keyword arguments. `{file: path}` and a glob's file arrive as a `Path` whose contents count in the key."""
+
+    def mistakes(self) -> Iterator[Mistake]:
+        needed, accepted = self.call.signature
+        unknown = [name for name in self.given if accepted is not None and name not in accepted]
+        for name in unknown:
+            yield Mistake(f"{self.call.function}() takes no '{name}'{suggest(name, accepted or ())}", ("with", name))
+        if not unknown and (missing := [name for name in needed if name not in self.given]):
+            yield Mistake(f"{self.call.function}() also needs {', '.join(missing)}, under `with`", ("with",))
+
+    def arguments(self) -> dict[str, Any]:
+        return {"code": self.call, "given": with_paths(self.given)}

@@ -1,0 +1,86 @@
+"""What a step that runs as one task knows of itself, and the processes that it starts."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hpcflow.errors import HpcflowError
+
+
+class StepError(HpcflowError):
+    """A step failed, and the message already holds all that its user needs, such as their own traceback."""
+
+
+@dataclass(frozen=True)
+class Task:
+    """`scratch` is a folder in the store that does not exist yet, and is removed after the step."""
+
+    run: str
+    scratch: Path
+    timeout: float | None
+
+
+TASK: ContextVar[Task] = ContextVar("task")
+
+
+def current_task() -> Task:
+    return TASK.get()
+
+
+def timed_out(seconds: float | None) -> StepError:
+    return StepError(f"stopped at its timeout of {seconds:g} s; raise `timeout` if it needs longer")
+
+
+_GUARD = "import os, sys; sys.stdin.read(); os.killpg(0, 9)"
+_guards: dict[int, subprocess.Popen[bytes]] = {}
+_busy: dict[int, str] = {}
+
+
+def supervise(command: Sequence[str], task: Task, **options: Any) -> int:
+    """Run a command, and return its exit code. It dies, with its own children, at the timeout or with this process.
+
+    It joins the process group of a guard, which kills the group when our end of its pipe closes.
+    """
+    thread = threading.get_ident()
+    if thread not in _guards or _guards[thread].poll() is not None:
+        _guards[thread] = subprocess.Popen([sys.executable, "-ISc", _GUARD], stdin=subprocess.PIPE, process_group=0)
+    _busy[thread] = task.run
+    try:
+        with subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=_guards[thread].pid, **options) as child:
+            try:
+                return child.wait(task.timeout)
+            except BaseException:
+                _kill(thread)
+                raise
+    except subprocess.TimeoutExpired:
+        raise timed_out(task.timeout) from None
+    finally:
+        del _busy[thread]
+
+
+def stop_commands(run: str) -> None:
+    """Kill the commands that this process is running for a run."""
+    for thread, owner in list(_busy.items()):
+        if owner == run:
+            _kill(thread)
+
+
+def _kill(thread: int) -> None:
+    if guard := _guards.pop(thread, None):
+        with suppress(ProcessLookupError):
+            os.killpg(guard.pid, signal.SIGKILL)
+        guard.communicate()
+
+
+def ending(code: int) -> str:
+    return f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"

@@ -1,0 +1,82 @@
+"""Users' own programs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path, PurePath
+from typing import Any
+
+from pydantic import Field, PrivateAttr, ValidationInfo, field_validator
+
+from hpcflow.errors import InputError
+from hpcflow.ops.arguments import Surroundings
+from hpcflow.ops.declaration import Mistake, Op
+from hpcflow.ops.files import UserValue, with_paths
+from hpcflow.ops.sketch import Sketch, sketch_of
+
+
+class Shell(Op, name="shell", runs="hpcflow.ops.running.commands:run_command", gives="record", stops_itself=True):
+    """Run a program in an empty folder, as one task. The result is `.stdout` and the files that it wrote.
+
+    No shell reads the values, so they need no quoting. For a pipeline, write the script yourself and pass the
+    values after it: `[sh, -c, 'sort "$1" | head', sh, {file: data.txt}]`.
+    """
+
+    run: list[UserValue] = Field(min_length=1)
+    """The program and its arguments. A list gives one argument for each item. `{file: path}`, a glob's file and a
+    program written with a `/` are paths whose contents count in the key."""
+    files: list[str] | dict[str, str] = Field(default_factory=list)
+    """The files to keep: `[out.txt]` gives `$step.out.txt`, and `{table: out.txt}` gives `$step.table`."""
+
+    _folder: Path = PrivateAttr()
+
+    def model_post_init(self, context: Surroundings | None, /) -> None:
+        self._folder = context.folder if context else Path.cwd()
+
+    @field_validator("run", mode="before")
+    @classmethod
+    def _program_is_a_file(cls, run: Any, info: ValidationInfo) -> Any:
+        if isinstance(run, str):
+            raise ValueError("expected a list, [program, argument, ...], but found text; no shell splits it")
+        # An absolute path may be a program that only the workers have.
+        program = run[0] if isinstance(run, list) and run and isinstance(run[0], str) else ""
+        if "/" in program and (not program.startswith("/") or Path(program).is_file()):
+            return [{"file": program}, *run[1:]]
+        return run
+
+    @property
+    def _named_files(self) -> dict[str, str]:
+        return self.files if isinstance(self.files, dict) else {name: name for name in self.files}
+
+    def mistakes(self) -> Iterator[Mistake]:
+        for index, value in enumerate(self.run):
+            try:
+                list(_words(with_paths(value)))
+            except InputError as error:
+                yield Mistake(str(error), ("run", index))
+        for index, (part, name) in enumerate(self._named_files.items()):
+            at = ("files", part if isinstance(self.files, dict) else index)
+            if PurePath(name).is_absolute() or ".." in PurePath(name).parts:
+                yield Mistake(f"'{name}' leaves the step's folder; name a file that the program writes inside it", at)
+            if part == "stdout":
+                yield Mistake("'stdout' is what the program prints; give the file another name", at)
+
+    def sketch(self) -> Sketch:
+        return Sketch.record(stdout=Sketch("text"), **dict.fromkeys(self._named_files, Sketch("file")))
+
+    def arguments(self) -> dict[str, Any]:
+        return {"run": list(_words(with_paths(self.run))), "files": self._named_files, "folder": self._folder}
+
+
+def _words(value: Any) -> Iterator[str]:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        yield from (word for item in value for word in _words(item))
+    elif isinstance(value, int | float | complex | str | Path):
+        yield str(value).lower() if isinstance(value, bool) else str(value)
+    elif isinstance(value, dict) and value.keys() == {"file"}:
+        yield from _words(value["file"])
+    elif not isinstance(value, Sketch) or value.kind not in ("any", "array", "text", "file", "list"):
+        found = "nothing; put it in quotes" if value is None else sketch_of(value)
+        raise InputError(f"an argument is text, a number, a file or a list of them, but found {found}")

@@ -1,0 +1,24 @@
+"""Results and checkpoints on disk, by key, in open formats. Nothing is trusted until its checksum matches."""
+
+from hpcflow.store.cleaning import Garbage, collect
+from hpcflow.store.files import Check, CorruptError, StoreError, adopt_file, read_array, replacing, verify, write_array
+from hpcflow.store.hashes import Hashes
+from hpcflow.store.locks import Locks
+from hpcflow.store.store import Entry, Store
+
+__all__ = [
+    "Check",
+    "CorruptError",
+    "Entry",
+    "Garbage",
+    "Hashes",
+    "Locks",
+    "Store",
+    "StoreError",
+    "adopt_file",
+    "collect",
+    "read_array",
+    "replacing",
+    "verify",
+    "write_array",
+]

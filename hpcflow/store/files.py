@@ -1,0 +1,107 @@
+"""Single files: written whole or not at all, and read only if their checksum matches."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
+
+from hpcflow.errors import HpcflowError
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+MAPPED_BYTES = 16 << 20
+"""A larger array is mapped, not read."""
+
+
+class StoreError(HpcflowError):
+    """The store cannot be used."""
+
+
+class CorruptError(StoreError):
+    """A stored file is gone, or is not what was written."""
+
+
+class Check(NamedTuple):
+    """A file's name in its entry's folder, its size and its CRC-32."""
+
+    name: str
+    size: int
+    crc: int
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a place to write a file or a folder, which then takes the name `path` in one step."""
+    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
+    try:
+        yield partial
+        partial.replace(path)
+    except BaseException:
+        shutil.rmtree(partial) if partial.is_dir() else partial.unlink(missing_ok=True)
+        raise
+
+
+class _Summing:
+    def __init__(self, file: BinaryIO) -> None:
+        self.file, self.crc = file, 0
+
+    def write(self, data: Any) -> None:
+        self.crc = zlib.crc32(data, self.crc)
+        self.file.write(data)
+
+
+def write_array(folder: Path, name: str, array: NDArray[Any]) -> Check:
+    """Write a .npy file. The checksum is of the bytes in memory, so it also finds a write that went wrong."""
+    import numpy as np
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with replacing(folder / name) as partial, partial.open("wb") as file:
+        np.lib.format.write_array(summing := _Summing(file), array, allow_pickle=False)
+        return Check(name, file.tell(), summing.crc)
+
+
+def adopt_file(folder: Path, name: str, source: Path, move: bool) -> Check:
+    """Move or copy a file into an entry's folder, read-only."""
+    target = folder / name
+    target.parent.mkdir(parents=True, exist_ok=True)
+    # A link shares its contents with a file that is not ours.
+    if move and not source.is_symlink() and source.stat().st_nlink == 1:
+        shutil.move(source, target)
+    else:
+        shutil.copy(source, target)
+    target.chmod(target.stat().st_mode & ~0o222)
+    return Check(name, *_measure(target))
+
+
+def _measure(path: Path) -> tuple[int, int]:
+    crc = 0
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            crc = zlib.crc32(chunk, crc)
+        return file.tell(), crc
+
+
+def verify(folder: Path, check: Check) -> Path:
+    """The file's path, once its contents are known to be right."""
+    path = folder / check.name
+    try:
+        if _measure(path) == (check.size, check.crc):
+            return path
+    except FileNotFoundError:
+        raise CorruptError(f"the stored file {path} is gone") from None
+    raise CorruptError(f"the stored file {path} does not match its checksum")
+
+
+def read_array(folder: Path, check: Check, mapped: bool = True) -> NDArray[Any]:
+    import numpy as np
+
+    mapped = mapped and check.size > MAPPED_BYTES
+    array = np.asarray(np.load(verify(folder, check), mmap_mode="r" if mapped else None, allow_pickle=False))
+    array.flags.writeable = False
+    return array

@@ -1,0 +1,37 @@
+"""Locks that the kernel drops with their process, so that none is ever left to clear."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+from pathlib import Path
+
+
+class Locks:
+    """Numbered locks between processes: the bytes of one file. They spare work; no result depends on them.
+
+    A file system without locks, as some Lustre mounts are, grants every one, and `real` turns false.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._file = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        self.real = True
+
+    def take(self, number: int = 0, shared: bool = False) -> bool:
+        """Whether the lock was free, and is now ours."""
+        return self._set((fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB, number)
+
+    def release(self, number: int) -> None:
+        self._set(fcntl.LOCK_UN, number)
+
+    def _set(self, mode: int, number: int) -> bool:
+        try:
+            fcntl.lockf(self._file, mode, 1, number)
+        except OSError as error:
+            self.real = error.errno in (errno.EACCES, errno.EAGAIN)
+            return not self.real
+        return True
+
+    def close(self) -> None:
+        os.close(self._file)

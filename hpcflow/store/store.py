@@ -1,0 +1,113 @@
+"""The store's layout, under `format-1/`:
+
+results/ab/KEY.json       an entry: its value in outline, its files' checksums and its provenance
+checkpoints/ab/KEY.json   the same, for a step that has not finished
+data/ab/KEY-SUFFIX/       the arrays and files of one entry, written before it and never changed
+runs/NAME.json            the keys that an --out folder's last run had, which `clean` spares
+hashes.jsonl              input files' hashes
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import shutil
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+from hpcflow.store.files import Check, replacing
+
+FORMAT = 1
+
+Section: TypeAlias = Literal["results", "checkpoints"]
+Keys: TypeAlias = dict[str, dict[str, str]]
+"""For each step, the key at each point."""
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """`tree` is the value as JSON, with numbered leaves for what is large. `files` holds those that were kept."""
+
+    key: str
+    tree: Any
+    folder: str
+    files: Mapping[int, tuple[Check, ...]]
+    provenance: Mapping[str, Any]
+
+
+class Store:
+    def __init__(self, root: str | os.PathLike[str]) -> None:
+        self.root = Path(root).absolute()
+        self.base = self.root / f"format-{FORMAT}"
+
+    def path(self, key: str, section: Section = "results") -> Path:
+        return Path(f"{self.base}/{section}/{key[:2]}/{key}.json")
+
+    def data(self, folder: str) -> Path:
+        return Path(f"{self.base}/data/{folder[:2]}/{folder}")
+
+    @staticmethod
+    def new_folder(key: str) -> str:
+        """A name that no other attempt at this key has, so that writers never meet."""
+        return f"{key}-{os.urandom(4).hex()}"
+
+    def read(self, key: str, section: Section = "results") -> Entry | None:
+        """The entry, unless it is missing or damaged. Its files' sizes are checked here, their contents on reading."""
+        try:
+            text = self.path(key, section).read_bytes()
+            body = text[len(_head(b"")) : -2]
+            if not text.startswith(_head(body)):
+                return None
+            found = json.loads(body)
+            files = {int(leaf): tuple(Check(*check) for check in checks) for leaf, checks in found["files"].items()}
+            entry = Entry(found["key"], found["value"], found["folder"], files, found["provenance"])
+            for check in (check for checks in files.values() for check in checks):
+                path = self.data(entry.folder) / check.name
+                if ".." in path.relative_to(self.base).parts or path.stat().st_size != check.size:
+                    return None
+        except (OSError, ValueError):
+            return None
+        return entry if entry.key == key and entry.folder.startswith(key) else None
+
+    def write(self, entry: Entry, section: Section = "results") -> None:
+        content = {"key": entry.key, "value": entry.tree, "folder": entry.folder, "files": entry.files}
+        body = json.dumps(content | {"provenance": entry.provenance}).encode()
+        _write(self.path(entry.key, section), _head(body) + body + b"}\n")
+
+    def remove(self, entry: Entry, section: Section = "results") -> None:
+        self.path(entry.key, section).unlink(missing_ok=True)
+        self.discard(entry.folder)
+
+    def discard(self, folder: str) -> None:
+        shutil.rmtree(self.data(folder), ignore_errors=True)
+
+    def run_path(self, out: Path) -> Path:
+        relative = os.path.relpath(out.resolve(), self.root.resolve())
+        return self.base / "runs" / f"{hashlib.sha256(os.fsencode(relative)).hexdigest()[:32]}.json"
+
+    def remember_run(self, out: Path, keys: Keys) -> None:
+        _write(self.run_path(out), json.dumps({"out": str(out.absolute()), "keys": keys}).encode())
+
+    def recall_run(self, out: Path) -> Keys:
+        try:
+            keys: Keys = json.loads(self.run_path(out).read_bytes())["keys"]
+        except (OSError, ValueError, KeyError):
+            return {}
+        return keys
+
+
+def _head(body: bytes) -> bytes:
+    return b'{"crc32": "%08x", "entry": ' % zlib.crc32(body)
+
+
+def _write(path: Path, content: bytes) -> None:
+    with replacing(path) as partial:
+        try:
+            partial.write_bytes(content)
+        except FileNotFoundError:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            partial.write_bytes(content)

@@ -1,0 +1,183 @@
+"""Draws a table: a swept number against its axis, a 1-D array as a line, and more dimensions as a picture."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from hpcflow.errors import InputError
+from hpcflow.ops import Plot, Series, find_op
+from hpcflow.workflow.graph import label_at
+from hpcflow.workflow.resolving import spots
+from hpcflow.workflow.sweeps import Axis
+from hpcflow.workflow.table import Column, Table
+
+MAX_PANELS = 12
+MAX_LEGEND = 10
+_MARKED = 100
+_PICTURE_ROWS = 8
+"""A 2-D array with no more rows than this, and many more columns, is a few curves."""
+
+
+def draw(table: Table, file: Path | BinaryIO, kind: str) -> None:
+    plots = plots_of(table)
+    if not plots:
+        raise InputError(f"'{table.title}' has nothing to draw: that takes an array, or a number that is swept")
+    notes = [f"the first {MAX_PANELS} of {len(plots)} panels"] * (len(plots) > MAX_PANELS)
+    notes += [f"missing: {'; '.join(table.missing):.150}"] * bool(table.missing)
+    plots = plots[:MAX_PANELS]
+    across = min(len(plots), 2 if len(plots) <= 4 else 3)
+    down = math.ceil(len(plots) / across)
+    width, height = (6.4, 4.2) if len(plots) == 1 else (4.4, 3.1)
+    with matplotlib.rc_context({"svg.hashsalt": "hpcflow", "axes.spines.top": False, "axes.spines.right": False}):
+        figure = Figure(figsize=(width * across, height * down), layout="constrained")
+        for position, plot in enumerate(plots, 1):
+            _panel(figure, figure.add_subplot(down, across, position), plot)
+        if notes:
+            figure.supxlabel(_literal(". ".join(notes)), fontsize="small")
+        figure.savefig(file, format=kind, dpi=130, metadata={"Date": None} if kind == "svg" else None)
+
+
+def plots_of(table: Table) -> list[Plot]:
+    panels: dict[str, dict[tuple[int, ...], Plot]] = {}
+    for index, value in zip(spots(table.axes), table.values, strict=True):
+        for name, plot in _plots_of_value(table, value).items():
+            panels.setdefault(name, {})[index] = plot
+    return [plot for by_point in panels.values() for plot in _combined(table, by_point)]
+
+
+def _plots_of_value(table: Table, value: Any) -> dict[str, Plot]:
+    if (op := table.fact(value, "op")) and (own := find_op(op).plot(value)):
+        return {"": own}
+    columns = {name: column for name, column in table.columns(value).items() if column.array.dtype.kind in "biufc"}
+    error = columns.pop("error").array if columns.keys() >= {"value", "error"} else None
+    return {
+        name: _default(name, column, error if name == "value" else None)
+        for name, column in columns.items()
+        if column.array.size
+    }
+
+
+def _default(name: str, column: Column, error: Any) -> Plot:
+    array, dimensions, title = column.array, list(column.dimensions), ""
+    while array.ndim > 2:
+        middle, (along, _) = len(array) // 2, dimensions.pop(0)
+        array, title = array[middle], f"{title}, {along} = {middle}"
+    if array.ndim == 0:
+        return Plot([Series(array, error=error)], y_label=name)
+    if array.ndim == 2 and not (len(array) <= _PICTURE_ROWS and (dimensions[0][1] or len(array) * 4 < array.shape[1])):
+        return Plot(picture=array, x_label=dimensions[1][0], y_label=dimensions[0][0], title=name + title)
+    along, labels = dimensions[-1]
+    x = None if labels is None else _positions(Axis(along, labels))[1]
+    if array.ndim == 1:
+        series = [Series(array, x, error, style="points" if len(array) <= _MARKED else "line")]
+    else:
+        rows = Axis(dimensions[0][0], dimensions[0][1] or range(len(array)))
+        series = [Series(row, x, label=rows.label(k), style="line") for k, row in enumerate(array)]
+    real = array.real.astype(float)
+    return Plot(
+        series,
+        x_label=along,
+        y_label=name,
+        log_y=bool(real.min() > 0 and real.max() > 50 * real.min() and along == "t"),
+    )
+
+
+def _combined(table: Table, by_point: dict[tuple[int, ...], Plot]) -> list[Plot]:
+    """One panel's plots at all points of the sweep."""
+    first = next(iter(by_point.values()))
+    if any(plot.picture is not None for plot in by_point.values()):
+        return [
+            replace(plot, title=f"{plot.title} {label_at(table.axes, index)}".strip())
+            for index, plot in by_point.items()
+        ]
+    if not all(len(plot.series) == 1 and np.ndim(plot.series[0].y) == 0 for plot in by_point.values()):
+        series = [
+            replace(one, label=", ".join(filter(None, [label_at(table.axes, index), one.label])))
+            for index, plot in by_point.items()
+            for one in plot.series
+        ]
+        return [replace(first, series=series)]
+    if not table.axes:
+        return []
+    along = max(range(len(table.axes)), key=lambda k: len(table.axes[k]))
+    name, positions = _positions(table.axes[along])
+    curves: dict[str, list[tuple[Any, Any, Any]]] = {}
+    for index, plot in by_point.items():
+        others = [
+            axis.label(k) for position, (axis, k) in enumerate(zip(table.axes, index, strict=True)) if position != along
+        ]
+        curves.setdefault(", ".join(others), []).append(
+            (positions[index[along]], plot.series[0].y, plot.series[0].error)
+        )
+    series = []
+    for label, points in curves.items():
+        x, y, error = zip(*points, strict=True)
+        series.append(Series(y, x, None if any(e is None for e in error) else error, label))
+    return [replace(first, series=series, x_label=name)]
+
+
+def _positions(axis: Axis) -> tuple[str, list[Any]]:
+    """Where an axis's points stand: at its first column of numbers, or else at their texts."""
+    for name, values in axis.columns().items():
+        if all(type(value) in (int, float) for value in values) and len(set(values)) == len(values):
+            return name, values
+    return axis.name, [_literal(axis.label(k).partition("=")[2]) for k in range(len(axis))]
+
+
+def _panel(figure: Figure, axes: Any, plot: Plot) -> None:
+    axes.set(xlabel=_literal(plot.x_label), ylabel=_literal(plot.y_label))
+    axes.set_title(_literal(plot.title), fontsize="medium")
+    if plot.picture is not None:
+        picture = np.asarray(plot.picture)
+        values = np.abs(picture) if picture.dtype.kind == "c" else picture.astype(float)
+        finite = values[np.isfinite(values)]
+        low, high = (finite.min(), finite.max()) if finite.size else (0, 0)
+        signed = (
+            {"cmap": "RdBu_r", "vmin": -max(-low, high), "vmax": max(-low, high)}
+            if min(-low, high) > 0.05 * max(-low, high)
+            else {}
+        )
+        square = max(values.shape) <= 3 * min(values.shape)
+        image = axes.imshow(values, aspect="equal" if square else "auto", **signed)
+        figure.colorbar(image, label="magnitude" if picture.dtype.kind == "c" else "")
+        return
+    whole = True
+    for series in plot.series:
+        y = np.atleast_1d(np.asarray(series.y))
+        x = np.arange(len(y)) if series.x is None else np.atleast_1d(series.x)
+        whole &= x.dtype.kind in "iu"
+        twofold = y.dtype.kind == "c" and not plot.log_y and np.abs(y.imag).max() > 1e-6 * np.abs(y.real).max()
+        error = None if series.error is None else np.atleast_1d(np.asarray(series.error))
+        for name, part in {"re": np.real, "im": np.imag}.items() if twofold else [("", np.real)]:
+            _series(axes, x, part(y), None if error is None else np.abs(part(error)), series, name)
+    if whole:
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    if plot.log_y:
+        axes.set_yscale("log")
+    axes.grid(alpha=0.25)
+    if 0 < len(axes.get_legend_handles_labels()[1]) <= MAX_LEGEND:
+        axes.legend(fontsize="small", frameon=False)
+
+
+def _series(axes: Any, x: Any, y: Any, error: Any, series: Series, part: str) -> None:
+    label = _literal(f"{series.label} {part}".strip())
+    if series.style == "points":
+        line = "-" if error is None else "none"
+        axes.errorbar(x, y, error, marker="o", markersize=4, linestyle=line, linewidth=0.8, capsize=2, label=label)
+    else:
+        [drawn] = axes.plot(x, y, label=label)
+        if error is not None:
+            axes.fill_between(x, y - error, y + error, color=drawn.get_color(), alpha=0.25, linewidth=0)
+
+
+def _literal(text: str) -> str:
+    """Between two dollars, Matplotlib would read a formula."""
+    return text.replace("$", r"\$")

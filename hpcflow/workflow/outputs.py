@@ -1,0 +1,164 @@
+"""The files that a workflow writes: their names, checked before anything runs, and their values from the store."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from hpcflow.errors import InputError
+from hpcflow.formula import suggest
+from hpcflow.ops import Op, Sketch, sketch_of
+from hpcflow.store import CorruptError, Entry, Store
+from hpcflow.workflow.agenda import Unavailable
+from hpcflow.workflow.arranging import check_picks
+from hpcflow.workflow.codec import decode, subtree
+from hpcflow.workflow.graph import Graph, Node, Use, point_at
+from hpcflow.workflow.leaves import read_leaf
+from hpcflow.workflow.resolving import Point, Unresolved, spots
+from hpcflow.workflow.source import Place
+from hpcflow.workflow.summary import RECORD
+from hpcflow.workflow.sweeps import Axis
+from hpcflow.workflow.templates import Pick, Reference
+
+FORMATS = (".json", ".csv", ".npy", ".h5", ".zarr", ".png", ".svg", ".txt")
+
+
+@dataclass(frozen=True, eq=False)
+class Output:
+    """`point` fixes the axes that the name varies along, and the file holds the other `axes`."""
+
+    name: str
+    template: Any
+    place: Place
+    point: Point
+    axes: tuple[Axis, ...]
+
+    def points(self) -> Iterator[Point]:
+        return ({**self.point, **point_at(self.axes, index)} for index in spots(self.axes))
+
+    def outline(self, graph: Graph) -> tuple[str, list[Use], Sketch]:
+        """Its key by the present keys of the nodes, what it uses, and the sketch of its first point."""
+        uses: list[Use] = []
+        resolver = graph.sketcher(uses)
+        values = [resolver(self.template, point) for point in self.points()]
+        labels = [axis.columns() for axis in self.axes]
+        return graph.canon([self.title, labels, values]), uses, sketch_of(values[0])
+
+    @property
+    def title(self) -> str:
+        """What its values are called in a header or on an axis."""
+        if isinstance(self.template, Reference):
+            return (self.template.name, *self.template.parts)[-1]
+        return PurePosixPath(self.name).stem
+
+
+def expand_outputs(graph: Graph, out: Path, store: Store) -> dict[Output, tuple[str, list[Use]]]:
+    """Each output with its key and uses. Mistakes go to the workflow's source."""
+    workflow = graph.workflow
+    outputs: dict[Output, tuple[str, list[Use]]] = {}
+    taken: dict[str, bool] = {}
+    for name, template, place in workflow.outputs:
+        check_picks(workflow, [template], sound=not workflow.source.problems)
+        named = workflow.axes_of(name)
+        axes = tuple(axis for axis in workflow.axes_of(template) if axis not in named)
+        for index in spots(named):
+            try:
+                text = graph.sketcher([])(name, point_at(named, index))
+                if not isinstance(text, str):
+                    raise InputError("an output's name is text, and may use params and axes but no step")
+                output = Output(_inside(text, out, store, taken), template, place, point_at(named, index), axes)
+                key, uses, sketch = output.outline(graph)
+                _check_format(output, sketch, exporter(output, graph))
+                outputs[output] = (key, uses)
+            except Unresolved as error:
+                workflow.report(error)
+                break
+            except InputError as error:
+                workflow.source.complain(place, str(error), at_key=True)
+                break
+    return outputs
+
+
+def _inside(name: str, out: Path, store: Store, taken: dict[str, bool]) -> str:
+    """The name in its normal form. `taken` says of each earlier one, and of its folders, whether it is a file."""
+    path = PurePosixPath(os.path.normpath(name))
+    if "\0" in name or any(len(part.encode()) > 200 for part in path.parts):
+        raise InputError(f"'{name:.40}' cannot name a file, which takes at most 200 bytes")
+    if path.is_absolute() or path.parts[:1] in ((), ("..",)) or name.startswith("~"):
+        raise InputError(f"the output '{name}' leaves --out; name a file inside it, and choose the folder with --out")
+    folder = (out / path).parent.resolve()
+    if not folder.is_relative_to(out.resolve()):
+        raise InputError(f"the output '{name}' leaves --out through a link, for {folder}")
+    if path.parts[0] == RECORD or folder.is_relative_to(store.base.resolve()):
+        raise InputError(f"the output '{name}' is among hpcflow's own files; choose another folder")
+    if str(path) in taken or any(taken.setdefault(str(parent), False) for parent in path.parents):
+        raise InputError(f"the output '{name}' collides with another; give each its own name")
+    if (out / path).is_dir() and not (out / path / "zarr.json").is_file():
+        raise InputError(
+            f"the output '{name}' would replace the folder {out / path}; move that, or choose another name"
+        )
+    taken[str(path)] = True
+    return str(path)
+
+
+def exporter(output: Output, graph: Graph) -> type[Op] | None:
+    """The op whose whole result an output holds, which may know more formats."""
+    template = output.template.value if isinstance(output.template, Pick) else output.template
+    step = graph.workflow.steps.get(template.name) if isinstance(template, Reference) and not template.parts else None
+    return step.op if step else None
+
+
+def _check_format(output: Output, sketch: Sketch, op: type[Op] | None) -> None:
+    formats = FORMATS + (op.declared.exports if op else ())
+    suffix = PurePosixPath(output.name).suffix.lower()
+    if isinstance(output.template, str) and suffix != ".txt":
+        raise InputError(f"an output holds a result, so write ${output.template} and not {output.template}")
+    if output.template is None:
+        raise InputError(f"the output '{output.name}' has no value; give it one, such as $step")
+    if sketch.kind == "file" or suffix in formats[len(FORMATS) :]:
+        if output.axes:
+            axis = output.axes[0].name
+            raise InputError(f"there is a file for each '{axis}', so put ${{{axis}}} in the output's name")
+    elif suffix not in formats:
+        raise InputError(f"'{suffix}' is no output format{suggest(suffix, formats)}")
+    elif suffix == ".npy" and sketch.kind == "record":
+        raise InputError(f"a .npy file holds one array, so name one of the parts: {', '.join(sketch.parts or ())}")
+
+
+class Reader:
+    """Reads stored results in this process, and remembers what the store knows of each value, by its `id`."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.facts: dict[int, tuple[Any, dict[str, Any]]] = {}
+        self.missing: dict[str, None] = {}
+
+    def read(self, entry: Entry, parts: tuple[str, ...] = (), op: str | None = None, owner: str = "") -> Any:
+        def leaf(facts: Mapping[str, Any]) -> Any:
+            if facts["leaf"] not in entry.files:
+                raise InputError(f"the fields of '{owner}' were freed after their last use; give the step `keep: true`")
+            return read_leaf(self.store.data(entry.folder), facts, entry.files[facts["leaf"]])
+
+        value = decode(subtree(entry.tree, parts, owner), leaf, self._note)
+        self.missing.update(dict.fromkeys(entry.provenance["missing"]))
+        if op and not parts and not isinstance(value, int | float | str | None):
+            self._note(value, {"op": op})
+        return value
+
+    def _note(self, value: Any, facts: Mapping[str, Any]) -> None:
+        self.facts.setdefault(id(value), (value, {}))[1].update(facts)
+
+    def values(self, output: Output, graph: Graph, entries: Mapping[Node, Any]) -> list[Any]:
+        """The output at each of its points. `entries` has the agenda's results."""
+
+        def fetch(use: Use) -> Any:
+            try:
+                return self.read(entries[use.node].entry, use.parts, use.node.step.settings.op, str(use.node))
+            except CorruptError as error:
+                raise Unavailable([use.node], str(error), corrupt=True) from None
+
+        resolver = graph.resolver(fetch)
+        return [resolver(output.template, point) for point in output.points()]

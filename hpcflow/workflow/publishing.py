@@ -1,0 +1,88 @@
+"""Keeps the files under --out true to the workflow: each is current, or is not there under its own name."""
+
+from __future__ import annotations
+
+import json
+import re
+import shutil
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hpcflow.store import replacing
+from hpcflow.workflow.outputs import Output, Reader, exporter
+from hpcflow.workflow.plan import Plan, signature
+from hpcflow.workflow.summary import RECORD, OutputState, last_summary
+
+if TYPE_CHECKING:
+    from hpcflow.workflow.table import Table
+
+_PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]{8}\.partial")
+_PREVIEW = 400
+
+
+def retire_outputs(plan: Plan) -> dict[str, OutputState]:
+    """Rename each outdated output to NAME.stale, and clear what an interrupted write left."""
+    current, last = plan.current_outputs(), last_summary(plan.out)
+    paths = {output.name: plan.out / output.name for output in plan.outputs}
+    ours = {*paths.values(), *map(_missing_list, paths.values())}
+    for folder in {plan.out / RECORD, *(path.parent for path in paths.values())}:
+        for path in folder.glob(".*.partial"):
+            if (named := _PARTIAL.fullmatch(path.name)) and (folder / named[1] in ours or folder.name == RECORD):
+                _remove(path)
+    states = {}
+    for name, path in paths.items():
+        if last and name in current:
+            states[name] = last.outputs[name]
+            states[name].state = "current"
+            continue
+        states[name] = OutputState("waiting")
+        _missing_list(path).unlink(missing_ok=True)
+        if path.exists():
+            _remove(_stale(path))
+            path.rename(_stale(path))
+    return states
+
+
+def write_output(plan: Plan, output: Output, key: str) -> OutputState:
+    from hpcflow.workflow.table import Table
+    from hpcflow.workflow.writers import write
+
+    reader, path = Reader(plan.store), plan.out / output.name
+    values = reader.values(output, plan.graph, plan.agenda.results)
+    table = Table(output.title, output.axes, values, reader.facts, list(reader.missing))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if table.missing:
+        with replacing(_missing_list(path)) as partial:
+            partial.write_text(json.dumps(table.missing, indent=1) + "\n")
+    with replacing(path) as partial:
+        if (op := exporter(output, plan.graph)) and path.suffix.lower() in op.declared.exports:
+            op.export(values[0], partial, path.suffix.lower())
+        else:
+            write(table, partial, path.suffix)
+        if path.is_dir():
+            _remove(path)
+    _remove(_stale(path))
+    return OutputState("written", key, signature(path), _preview(table), list(table.missing))
+
+
+def _preview(table: Table) -> str:
+    """A small value in words."""
+    from hpcflow.workflow.table import brief
+
+    if len(table.values) > 12 or isinstance(table.values[0], Path):
+        return ""
+    texts = [brief(value) for value in table.values]
+    text = f"[{', '.join(texts)}]" if table.axes else texts[0]
+    return text if len(text) <= _PREVIEW and len(table.axes) < 2 else ""
+
+
+def _stale(path: Path) -> Path:
+    return path.with_name(path.name + ".stale")
+
+
+def _missing_list(path: Path) -> Path:
+    return path.with_name(path.name + ".missing.json")
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)

@@ -1,0 +1,144 @@
+"""Works through an agenda on the client's event loop, with a bounded number of steps in flight."""
+
+from __future__ import annotations
+
+import asyncio
+import heapq
+import logging
+from collections import Counter
+from contextlib import suppress
+
+from hpcflow.contexts import connect
+from hpcflow.ops.running.task import stop_commands
+from hpcflow.workflow.agenda import Agenda, Unavailable
+from hpcflow.workflow.graph import Node
+from hpcflow.workflow.performing import Claimed, Performer, job_of
+from hpcflow.workflow.work import explain
+from hpcflow.workflow.workflow import Step
+
+log = logging.getLogger("hpcflow")
+
+MAX_LOSSES = 5
+_POLL_SECONDS = 0.25
+_MEMORY_SHARE = 0.8
+
+
+class Runner:
+    """Each context has a window for its jobs and one for its tasks, so that a busy context holds up no other."""
+
+    def __init__(self, agenda: Agenda, performer: Performer) -> None:
+        self.agenda, self.performer, self.client = agenda, performer, performer.driver.client
+        self.running: dict[Node, asyncio.Task[None]] = {}
+        self._load: Counter[tuple[str | None, bool]] = Counter()
+        self._losses: Counter[Node] = Counter()
+        self._slots = 1
+        self._wake = asyncio.Event()
+
+    async def run(self) -> None:
+        await connect(self.client)
+        await self._survey()
+        surveys = asyncio.create_task(self._keep_surveying())
+        try:
+            while self.agenda.todo:
+                self._wake.clear()
+                self._launch()
+                await self._wake.wait()
+                if surveys.done():
+                    surveys.result()
+        finally:
+            surveys.cancel()
+            if tasks := list(self.running.values()):
+                self.performer.tasks.cancel()
+                for task in tasks:
+                    task.cancel()
+                stopping = asyncio.ensure_future(self.client.run(stop_commands, self.performer.run, on_error="ignore"))
+                await asyncio.wait([*tasks, stopping], timeout=0.5)
+                stopping.cancel()
+
+    async def _survey(self) -> None:
+        workers = (await self.client.scheduler.identity(n_workers=-1))["workers"].values()  # type: ignore[union-attr]
+        memory = [int((worker["memory_limit"] or 0) * _MEMORY_SHARE) for worker in workers]
+        self._slots = max(1, sum(worker["nthreads"] for worker in workers))
+        self.performer.workers = max(1, len(workers))
+        self.performer.memory.total, self.performer.memory.each = sum(memory) or 1 << 62, min(memory, default=0)
+
+    async def _keep_surveying(self) -> None:
+        try:
+            while True:
+                await asyncio.sleep(1)
+                await self._survey()
+                self._wake.set()
+        finally:
+            self._wake.set()
+
+    def _launch(self) -> None:
+        """Start the earliest ready nodes that fit. A step whose fields are piling up waits for their users."""
+        ready = self.agenda.ready
+        heads = [(queue[0][0], id(step), step) for step, queue in ready.items()]
+        heapq.heapify(heads)
+        idle = not self.running and all(map(self._piles_up, ready))
+        while heads:
+            step = heapq.heappop(heads)[2]
+            lane, weight = (step.settings.context, is_job(step)), self._weight(step)
+            if self._load[lane] + weight > self._window(step) or (self._piles_up(step) and not idle):
+                continue
+            node = heapq.heappop(ready[step])[1]
+            self._load[lane] += weight
+            self.running[node] = asyncio.create_task(self._see_to(node, lane, weight))
+            if ready[step]:
+                heapq.heappush(heads, (ready[step][0][0], id(step), step))
+            else:
+                del ready[step]
+
+    def _piles_up(self, step: Step) -> bool:
+        return len(self.agenda.holding[step]) > self.performer.workers
+
+    def _weight(self, step: Step) -> int:
+        return _WHOLE // self.performer.tasks.batch_size(step)
+
+    def _window(self, step: Step) -> int:
+        """One job more than there are workers hides the client's delays, and shows an elastic cluster the demand."""
+        return _WHOLE * (self.performer.workers + 1 if is_job(step) else 3 * self._slots)
+
+    async def _see_to(self, node: Node, lane: tuple[str | None, bool], weight: int) -> None:
+        try:
+            if (gaps := self.agenda.gaps(node)) is None:
+                self.agenda.fail(node, None)
+            else:
+                self.agenda.finish(node, *await self.performer.perform(node, *gaps))
+        except Claimed:
+            asyncio.get_running_loop().call_later(_POLL_SECONDS, self._offer_again, node)
+        except Unavailable as loss:
+            self._recover(node, loss)
+        except Exception as error:
+            self.agenda.fail(node, explain(error))
+        finally:
+            self._load[lane] -= weight
+            del self.running[node]
+            self._wake.set()
+
+    def _offer_again(self, node: Node) -> None:
+        self.agenda.push(node)
+        self._wake.set()
+
+    def _recover(self, node: Node, loss: Unavailable) -> None:
+        for lost in loss.nodes:
+            log.warning("%s will be computed again: %s", lost, loss)
+            with suppress(OSError):
+                self.agenda.lose(lost, loss.corrupt)
+        self._losses[node] += 1
+        if self._losses[node] > MAX_LOSSES + len(node.uses):
+            self.agenda.fail(node, f"gave up after {self._losses[node]} losses, the last because {loss}")
+        else:
+            self.agenda.again(node)
+
+
+_WHOLE = 1 << 10
+
+
+def is_job(step: Step) -> bool:
+    """An implementation that cannot be imported fails its own nodes, when they start."""
+    try:
+        return bool(step.op and job_of(step.op))
+    except Exception:
+        return False

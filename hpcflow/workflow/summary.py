@@ -1,0 +1,129 @@
+"""Where a run stands: what the progress display and the closing summary show, and what `status` reads back."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from hpcflow.errors import InputError
+from hpcflow.store import Locks, replacing
+
+RECORD = ".hpcflow"
+"""The folder under --out that holds the record of the last run."""
+
+
+@dataclass
+class StepState:
+    """How many of a step's points `ran`, were `reused` from the store, and so on. The rest were not needed."""
+
+    op: str
+    points: int
+    ran: int = 0
+    reused: int = 0
+    waiting: int = 0
+    failed: int = 0
+    blocked: int = 0
+
+
+@dataclass
+class OutputState:
+    """`state` is "written", "current" (it was already there), "waiting", "blocked" or "failed"."""
+
+    state: str
+    key: str = ""
+    signature: str = ""
+    preview: str = ""
+    missing: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Summary:
+    """`state` is "running", "done", "failed", "interrupted" or "killed". `store` starts at `out`.
+
+    `running` has a step, a point and progress values for each job under way, and `failures` a step, a point and a
+    message for each failure.
+    """
+
+    workflow: str
+    out: str
+    store: str
+    state: str = "running"
+    started: float = field(default_factory=time.time)
+    seconds: float = 0.0
+    cluster: str = ""
+    dashboard: str | None = None
+    steps: dict[str, StepState] = field(default_factory=dict)
+    running: list[dict[str, Any]] = field(default_factory=list)
+    failures: list[dict[str, str]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    outputs: dict[str, OutputState] = field(default_factory=dict)
+
+    @property
+    def store_root(self) -> Path:
+        return Path(self.out) / self.store
+
+    def save(self) -> None:
+        """The dashboard's address is a secret, so it is not kept."""
+        write_record(Path(self.out), "run.json", asdict(self) | {"dashboard": None})
+
+
+def name_of(item: Mapping[str, Any]) -> str:
+    """The step and the point of a failure, or of a job under way."""
+    return f"{item['step']}[{item['point']}]" if item["point"] else str(item["step"])
+
+
+def write_record(out: Path, name: str, content: Any) -> None:
+    with replacing(out / RECORD / name) as partial:
+        partial.write_text(json.dumps(content, default=str))
+
+
+def read_record(out: Path, name: str) -> Any:
+    try:
+        return json.loads((out / RECORD / name).read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+def last_summary(out: Path) -> Summary | None:
+    try:
+        content = read_record(out, "run.json")
+        steps = {name: StepState(**step) for name, step in content["steps"].items()}
+        outputs = {name: OutputState(**output) for name, output in content["outputs"].items()}
+        return Summary(**content | {"out": str(out), "steps": steps, "outputs": outputs})
+    except (TypeError, KeyError, AttributeError):
+        return None
+
+
+def read_summary(out: str | os.PathLike[str]) -> Summary:
+    """The state of the last run into a folder, which may still be going on."""
+    if (summary := last_summary(Path(out))) is None:
+        raise InputError(f"'{out}' holds no run; give the folder that --out named, such as results/pion")
+    if summary.state == "running" and os.access(lock := Path(out) / RECORD / "lock", os.W_OK):
+        with closing(Locks(lock)) as locks:
+            if locks.take(shared=True) and locks.real:
+                summary = last_summary(Path(out)) or summary
+                summary.state, summary.running = summary.state.replace("running", "killed"), []
+    return summary
+
+
+@contextmanager
+def locked(path: Path, complaint: str, shared: bool = False) -> Iterator[Locks]:
+    """Holds lock 0 of a file, waiting a moment for one who only looks at it."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        locks = Locks(path)
+    except OSError as error:
+        raise InputError(f"cannot write to '{path.parent}': {error.strerror}") from None
+    with closing(locks):
+        deadline = time.monotonic() + 0.5
+        while not locks.take(shared=shared):
+            if time.monotonic() > deadline:
+                raise InputError(complaint)
+            time.sleep(0.02)
+        yield locks

@@ -1,0 +1,143 @@
+"""A value at every point of some axes, as writers and figures want it: named arrays with labelled dimensions."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcflow.errors import InputError
+from hpcflow.workflow.codec import decode
+from hpcflow.workflow.sweeps import Axis
+
+_BRIEF = 16
+
+
+@dataclass(frozen=True)
+class Column:
+    """One part of a value, as an array. `dimensions` has the name and the labels, if any, of each of its own."""
+
+    array: NDArray[Any]
+    dimensions: tuple[tuple[str, Sequence[Any] | None], ...]
+
+
+@dataclass(frozen=True)
+class Table:
+    """`values` are in row-major order over `axes`. `facts` is a `Reader`'s, and `missing` names dropped points."""
+
+    title: str
+    axes: Sequence[Axis]
+    values: Sequence[Any]
+    facts: Mapping[int, tuple[Any, Mapping[str, Any]]] = field(default_factory=dict)
+    missing: Sequence[str] = ()
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        return tuple(map(len, self.axes))
+
+    def fact(self, value: Any, name: str) -> Any:
+        return self.facts[id(value)][1].get(name) if id(value) in self.facts else None
+
+    def columns(self, value: Any) -> dict[str, Column]:
+        """The parts of one point's value, by dotted name. Parts that hold nothing are left out."""
+        return dict(self._columns(value, ()))
+
+    def _columns(self, value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Column]]:
+        if value is None and path:
+            return
+        if (parts := parts_of(value)) is None and (array := _as_array(value)) is not None:
+            names, labels = self.fact(value, "axes") or (), self.fact(value, "labels") or {}
+            if len(names) != array.ndim:
+                names = ["ijkl"[k] if array.ndim <= 4 else f"i{k}" for k in range(array.ndim)]
+            dimensions = tuple(
+                (name, decode(labels[name], str) if len(labels.get(name, ())) == length > 0 else None)
+                for name, length in zip(names, array.shape, strict=True)
+            )
+            yield ".".join(path) or self.title, Column(array, dimensions)
+            return
+        if parts is None:
+            rows = [parts_of(item) for item in value]
+            if rows and all(row is not None and row.keys() == (rows[0] or {}).keys() for row in rows):
+                parts = {name: [row[name] for row in rows if row] for name in rows[0] or ()}
+            else:
+                parts = {str(index): item for index, item in enumerate(value)}
+        for name, part in parts.items():
+            yield from self._columns(part, (*path, name))
+
+    def stacked(self) -> dict[str, Column]:
+        """Each part over all points, with the sweep's axes first."""
+        points = [self.columns(value) for value in self.values]
+        stacked = {}
+        for name, first in points[0].items():
+            shapes = {point[name].array.shape if name in point else None for point in points}
+            if len(shapes) > 1:
+                raise InputError(f"the shape or the parts of '{name}' differ between points; use .json or .csv")
+            arrays = [point[name].array for point in points]
+            if len({array.dtype.kind in "US" for array in arrays}) > 1:
+                raise InputError(f"'{name}' is text at some points and a number at others; use .json or .csv")
+            whole = arrays[0] if len(arrays) == 1 else np.stack(arrays)
+            if whole.dtype.hasobject:
+                raise InputError(f"'{name}' holds nothing, or integers beyond 64 bits; use .json or .csv")
+            stacked[name] = Column(whole.reshape(self.lengths + first.array.shape), first.dimensions)
+        if any(len(point) != len(stacked) for point in points):
+            raise InputError(f"the parts of '{self.title}' differ between points; use .json or .csv")
+        return stacked
+
+
+def parts_of(value: Any) -> Mapping[str, Any] | None:
+    """The parts of a dict, or of a dataclass that does not stand for an array."""
+    if dataclasses.is_dataclass(value) and not hasattr(value, "__array__"):
+        return {part.name: getattr(value, part.name) for part in dataclasses.fields(value)}
+    return value if isinstance(value, Mapping) else None
+
+
+def _as_array(value: Any) -> NDArray[Any] | None:
+    """None for a list that is ragged, or that mixes kinds of things."""
+    if not isinstance(value, list | tuple):
+        return np.asarray(str(value) if isinstance(value, Path) else value)
+    items = [None if parts_of(item) is not None else _as_array(item) for item in value]
+    if any(item is None for item in items) or len({(x.shape, x.dtype.kind == "U") for x in items if x is not None}) > 1:
+        return None
+    return np.array(items)
+
+
+def plain(value: Any) -> Any:
+    """As JSON holds it: a complex number is [re, im]."""
+    if isinstance(value, str | bool | int | float | None):
+        return value
+    if (parts := parts_of(value)) is not None:
+        return {name: plain(part) for name, part in parts.items()}
+    if isinstance(value, list | tuple):
+        return list(map(plain, value))
+    if isinstance(value, Path):
+        return str(value)
+    array = np.asarray(value)
+    if array.dtype.kind == "c":
+        return np.stack([array.real, array.imag], axis=-1).tolist()
+    return array.tolist() if array.dtype.kind in "biufO" else array.astype(str).tolist()
+
+
+def brief(value: Any) -> str:
+    """A value for a person to glance at: in its own words if it has any, and a large one by its shape."""
+    if dataclasses.is_dataclass(value) and type(value).__str__ is not object.__str__:
+        return str(value)
+    if (parts := parts_of(value)) is not None:
+        return ", ".join(f"{name} {brief(part)}" for name, part in list(parts.items())[:_BRIEF])
+    if isinstance(value, float | complex):
+        return f"{value.real if abs(value.imag) <= 1e-12 * abs(value) else value:.10g}"
+    if hasattr(value, "__array__"):
+        if math.prod(value.shape) > _BRIEF:
+            return f"an array of shape {list(value.shape)}"
+        return brief(np.asarray(value).tolist())
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(brief, value))}]" if len(value) <= _BRIEF else f"a list of {len(value)}"
+    if isinstance(value, Path):
+        return f"the file {value.name}"
+    return json.dumps(value[:200] if isinstance(value, str) else value, ensure_ascii=False, default=str)

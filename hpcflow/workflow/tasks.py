@@ -1,0 +1,137 @@
+"""The client's side of steps that are plain functions. Those that prove quick share Dask tasks."""
+
+from __future__ import annotations
+
+import asyncio
+import io
+import pickle
+import uuid
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from distributed import Client, Future, KilledWorker
+
+from hpcflow.contexts import WorkerLost, annotate
+from hpcflow.ops.running.task import StepError
+from hpcflow.workflow.graph import Node
+from hpcflow.workflow.work import BATCH_SECONDS, Done, Work, perform_all
+from hpcflow.workflow.workflow import Step
+
+MAX_BATCH = 32
+_SMALL_PARCEL = 1 << 20
+
+
+class _Packer(pickle.Pickler):
+    """Leaves out the blocks that are on workers, and names a mapped array of the store by its file."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, protocol=5)
+        self.blocks: list[Future[Any]] = []
+
+    def persistent_id(self, thing: Any) -> int | None:
+        if not isinstance(thing, Future):
+            return None
+        self.blocks.append(thing)
+        return len(self.blocks) - 1
+
+    def reducer_override(self, thing: Any) -> Any:
+        if type(thing) is np.ndarray and isinstance(whole := thing.base, np.memmap):
+            stored = not whole.flags.writeable and f"{whole.filename}".endswith(".npy")
+            if stored and thing.__array_interface__ == whole.__array_interface__:
+                return np.load, (whole.filename, "r")
+        return NotImplemented
+
+
+@dataclass
+class _Item:
+    label: str
+    parcel: bytes
+    blocks: list[Future[Any]]
+    answer: asyncio.Future[Done]
+
+
+class Tasks:
+    def __init__(self, client: Client) -> None:
+        self.client = client
+        self._seconds: dict[Step, float] = {}
+        self._queues: dict[Step, list[_Item]] = defaultdict(list)
+        self._sending: set[asyncio.Task[None]] = set()
+
+    def batch_size(self, step: Step) -> int:
+        """How many of a step's points to put in a task: half of what should fit, going by the last ones."""
+        seconds = self._seconds.get(step, BATCH_SECONDS)
+        return max(1, min(MAX_BATCH, int(BATCH_SECONDS / 2 / max(seconds, 1e-6))))
+
+    async def perform(self, node: Node, work: Work) -> Done:
+        packer = _Packer(file := io.BytesIO())
+        packer.dump(work)
+        item = _Item(node.label, file.getvalue(), packer.blocks, asyncio.get_running_loop().create_future())
+        if item.blocks or len(item.parcel) > _SMALL_PARCEL:
+            self._send(node.step, [item])
+        else:
+            self._enqueue(node.step, [item])
+        return await item.answer
+
+    def cancel(self) -> None:
+        for sending in self._sending:
+            sending.cancel()
+
+    def _enqueue(self, step: Step, items: list[_Item]) -> None:
+        if items and not self._queues[step]:
+            asyncio.get_running_loop().call_soon(self._flush, step)
+        self._queues[step] += items
+
+    def _flush(self, step: Step) -> None:
+        items, size = [item for item in self._queues.pop(step) if not item.answer.done()], self.batch_size(step)
+        for start in range(0, len(items), size):
+            self._send(step, items[start : start + size])
+
+    def _send(self, step: Step, items: list[_Item]) -> None:
+        self._sending.add(sending := asyncio.create_task(self._deliver(step, items)))
+        sending.add_done_callback(self._sending.discard)
+
+    async def _deliver(self, step: Step, items: list[_Item]) -> None:
+        try:
+            done = await self._submit(step, items)
+        except Exception as error:
+            if len(items) > 1:
+                for item in items:
+                    self._send(step, [item])
+            elif not items[0].answer.done():
+                items[0].answer.set_exception(_translated(error, items[0]))
+            return
+        self._seconds[step] = (done[-1].stop - done[0].start) / len(done)
+        for item, one in zip(items, done, strict=False):
+            if not item.answer.done():
+                item.answer.set_result(one)
+        self._enqueue(step, items[len(done) :])
+
+    async def _submit(self, step: Step, items: list[_Item]) -> list[Done]:
+        label = items[0].label[:100] + f" and {len(items) - 1} more" * (len(items) > 1)
+        key = (f"{step.name}-{uuid.uuid4().hex}", label)
+        parcels: Any = [item.parcel for item in items]
+        if len(parcels[0]) > _SMALL_PARCEL:
+            [parcels] = await self.client.scatter([parcels], hash=False, asynchronous=True)
+        with annotate(step.settings.context):
+            future = self.client.submit(perform_all, parcels, *items[0].blocks, key=key)
+        try:
+            if error := await future.exception():
+                raise error
+            [done] = await self.client.gather([future], asynchronous=True, direct=False)
+            return list(done)
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise WorkerLost(f"what {step.name} needs was lost with a worker") from None
+        finally:
+            future.release()
+
+
+def _translated(error: Exception, item: _Item) -> Exception:
+    if isinstance(error, KilledWorker):
+        return StepError("its worker died on every try: the step crashed, or ran out of memory")
+    if any(block.status != "finished" for block in item.blocks) or type(error).__name__ == "FutureCancelledError":
+        return WorkerLost(str(error))
+    return error

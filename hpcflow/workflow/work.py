@@ -1,0 +1,126 @@
+"""The worker's side of a step that is a plain function: call it, and write its arrays and files to the store."""
+
+from __future__ import annotations
+
+import errno
+import io
+import pickle
+import shutil
+import socket
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+from hpcflow.errors import HpcflowError
+from hpcflow.ops import Sketch
+from hpcflow.ops.running.task import TASK, StepError, Task, ending, supervise
+from hpcflow.store import Check
+from hpcflow.workflow.codec import encode
+from hpcflow.workflow.leaves import Keeping, write_leaf
+
+BATCH_SECONDS = 0.05
+"""A task that holds several steps starts no more of them after this long."""
+
+
+@dataclass(frozen=True)
+class Work:
+    """`apart` asks for a process of its own, which a timeout can kill."""
+
+    runs: str
+    arguments: Mapping[str, Any]
+    sketch: Sketch
+    keeping: Keeping
+    folder: Path
+    task: Task
+    apart: bool = False
+
+
+@dataclass(frozen=True)
+class Done:
+    """A result's tree, the leaves that were written and those that were not; or else the `failure`."""
+
+    start: float
+    stop: float
+    tree: Any = None
+    files: Mapping[int, tuple[Check, ...]] = field(default_factory=dict)
+    held: dict[int, Any] = field(default_factory=dict)
+    failure: str | None = None
+    hosts: tuple[str, ...] = ()
+
+
+def explain(error: BaseException) -> str:
+    """What to tell the user. Only a fault in a program comes with a traceback."""
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"{error.strerror}. What was finished is kept: make room, as `hpcflow clean` can, and run again"
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror + f": '{error.filename}'" * bool(error.filename)
+    if isinstance(error, MemoryError):
+        return f"out of memory: {error}"
+    return str(error) if isinstance(error, HpcflowError) else "".join(traceback.format_exception(error)).rstrip()
+
+
+def perform_all(parcels: Sequence[bytes], *blocks: Any) -> list[Done]:
+    """The Dask task. Each parcel is a pickled `Work` that refers to `blocks` by number."""
+    start, done = time.monotonic(), []
+    for parcel in parcels:
+        reader = pickle.Unpickler(io.BytesIO(parcel))
+        reader.persistent_load = lambda number: _on_host(blocks[number])  # type: ignore[method-assign]
+        done.append(perform(reader.load()))
+        if time.monotonic() - start > BATCH_SECONDS:
+            break
+    return done
+
+
+def perform(work: Work) -> Done:
+    start, token = time.time(), TASK.set(work.task)
+    try:
+        if work.apart:
+            return _perform_apart(work)
+        tree, leaves = encode(resolve_name(work.runs)(**work.arguments), work.sketch)
+        chosen = work.keeping.choose(tree)
+        files = {number: write_leaf(work.folder, number, leaves[number], work.task.scratch) for number in chosen}
+        held = {number: leaf for number, leaf in enumerate(leaves) if number not in chosen}
+        return Done(start, time.time(), tree, files, held, hosts=(socket.gethostname(),))
+    except Exception as error:
+        shutil.rmtree(work.folder, ignore_errors=True)
+        return Done(start, time.time(), failure=explain(error))
+    finally:
+        TASK.reset(token)
+        shutil.rmtree(work.task.scratch, ignore_errors=True)
+
+
+def _perform_apart(work: Work) -> Done:
+    with tempfile.TemporaryFile() as file:
+        pickle.dump(sys.path, file)
+        pickle.dump(replace(work, apart=False), file, protocol=5)
+        file.seek(0)
+        if code := supervise([sys.executable, "-Pc", _CHILD, str(file.fileno())], work.task, pass_fds=[file.fileno()]):
+            raise StepError(f"its process {ending(code)}")
+        file.seek(0)
+        done = pickle.load(file)
+    if not isinstance(done, Done):
+        raise StepError("its process exited before the function returned")
+    return done
+
+
+_CHILD = """
+import pickle, sys
+with open(int(sys.argv[1]), "r+b") as file:
+    sys.path[:] = pickle.load(file)
+    from hpcflow.workflow.work import perform
+    done = perform(pickle.load(file))
+    file.seek(0)
+    pickle.dump(done, file, protocol=5)
+"""
+
+
+def _on_host(block: Any) -> Any:
+    from hpcflow.kernel.arrays import to_host
+
+    return to_host(block)
