@@ -1,7 +1,7 @@
 """Distributed algorithms, written once as programs and lowered to task graphs or to gangs."""
 
 from hpcflow.program.fields import allocate, gather, redistribute
-from hpcflow.program.jobs import Checkpoint, Fetch, Job, Resources, Restore, Survey, job, run
+from hpcflow.program.jobs import Checkpoint, Fetch, Job, Locate, Resources, Restore, Survey, job, run
 from hpcflow.program.phases import (
     AllReduce,
     Block,
@@ -28,6 +28,7 @@ __all__ = [
     "Fetch",
     "Finish",
     "Job",
+    "Locate",
     "Message",
     "Outcome",
     "Part",

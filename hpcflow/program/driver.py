@@ -14,8 +14,8 @@ from distributed import Client, Future
 
 from hpcflow.contexts import GangAborted, WorkerInfo, WorkerLost, connect, current_context, workers_of
 from hpcflow.errors import InputError
-from hpcflow.program.jobs import Checkpoint, Fetch, Job, Request, Resources, Restore, Survey
-from hpcflow.program.lowerings import Setting, owners_of, results, run_as_gang, run_as_graph
+from hpcflow.program.jobs import Checkpoint, Fetch, Job, Locate, Request, Resources, Restore, Survey
+from hpcflow.program.lowerings import Setting, finished, owners_of, results, run_as_gang, run_as_graph
 from hpcflow.program.observer import Observer
 from hpcflow.program.phases import Outcome, Program, Repeat, flatten, written_in_place
 from hpcflow.program.workers import Traits, introduce, this_worker
@@ -113,6 +113,10 @@ class _Run:
             case Fetch(blocks):
                 fetched = iter(await results(self.client, [block for block in blocks if isinstance(block, Future)]))
                 return [next(fetched) if isinstance(block, Future) else block for block in blocks]
+            case Locate(blocks):
+                await finished(futures := [block for block in blocks if isinstance(block, Future)])
+                holders = await self.client.who_has(futures) if futures else {}
+                return [sorted(holders.get(block.key, ())) if isinstance(block, Future) else [] for block in blocks]
             case Restore():
                 return await self.observer.load()
             case Checkpoint(state) if self.observer.checkpoint_due():

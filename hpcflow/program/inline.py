@@ -10,7 +10,7 @@ import psutil
 
 from hpcflow.kernel import Device, get_device
 from hpcflow.program.executor import Executor
-from hpcflow.program.jobs import Fetch, Job, Request, Resources, Survey
+from hpcflow.program.jobs import Fetch, Job, Locate, Request, Resources, Survey
 from hpcflow.program.phases import Outcome, Program
 from hpcflow.program.routing import Router
 
@@ -47,6 +47,8 @@ def _answer(request: Request, device: Device) -> Any:
             return Resources(1, device.kind, device.threads, device.memory(), device.vector_bytes)
         case Fetch(blocks):
             return [_value(block) for block in blocks]
+        case Locate(blocks):
+            return [[] for _ in blocks]
     return None
 
 

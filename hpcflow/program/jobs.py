@@ -39,6 +39,13 @@ class Fetch:
 
 
 @dataclass(frozen=True)
+class Locate:
+    """Asks which workers hold some blocks: a list of addresses for each, empty for a block in this process."""
+
+    blocks: Sequence[Any]
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     """Offers what the job needs to resume: numbers, text, arrays and `Field`s, by name. It is kept when one is due."""
 
@@ -50,7 +57,7 @@ class Restore:
     """Asks for the state of the last `Checkpoint` that was kept, or None. Its fields may be cut in any way."""
 
 
-Request: TypeAlias = Program | Survey | Fetch | Checkpoint | Restore
+Request: TypeAlias = Program | Survey | Fetch | Locate | Checkpoint | Restore
 Job: TypeAlias = Generator[Request, Any, T]
 
 
