@@ -1,0 +1,119 @@
+"""Where an operand lies, and where each part of a product is computed."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcflow.field import Distribution
+from hpcflow.tensor.views import Box, Term
+
+
+@dataclass(frozen=True)
+class Layout:
+    """An operand's blocks.
+
+    - "spread": block `b` is on worker `holders[b]`.
+    - "copied": every worker has the one block.
+    - "stored": in a file that every worker reads, whose chunks are the blocks.
+    - "ideal": not known, and taken to be spread evenly over the workers that need each part.
+    """
+
+    kind: Literal["spread", "copied", "stored", "ideal"]
+    cut: Distribution
+    dtype: np.dtype[Any]
+    holders: tuple[int, ...] = ()
+
+    @classmethod
+    def whole(cls, kind: Literal["copied", "ideal"], shape: tuple[int, ...], dtype: np.dtype[Any]) -> Layout:
+        return cls(kind, Distribution.even(shape), dtype)
+
+    @classmethod
+    def even(cls, shape: tuple[int, ...], dtype: np.dtype[Any], workers: int) -> Layout:
+        """One block for each worker, cut along the first axes that are long enough."""
+        counts, left = [], workers
+        for length in shape:
+            counts.append(left if length >= 4 * left else math.gcd(left, length or 1))
+            left //= counts[-1]
+        cut = Distribution.even(shape, counts) if left == 1 else Distribution.balanced(shape, workers)
+        return cls("spread", cut, dtype, tuple(range(len(cut))))
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.cut.shape) * self.dtype.itemsize
+
+    @cached_property
+    def slots(self) -> tuple[int, ...]:
+        """Each block's number among those of its holder."""
+        seen: Counter[int] = Counter()
+        slots = []
+        for holder in self.holders:
+            slots.append(seen[holder])
+            seen[holder] += 1
+        return tuple(slots)
+
+    def share(self, workers: int) -> int:
+        """The most bytes that one worker holds."""
+        if self.kind != "spread":
+            return {"copied": self.nbytes, "stored": 0, "ideal": -(-self.nbytes // workers)}[self.kind]
+        sizes = [math.prod(shape) for shape in product(*self.cut.chunks)]
+        return int(np.bincount(self.holders, sizes).max()) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The space of a product's indices, cut into cells. A worker takes its cells in turn."""
+
+    indices: Term
+    cut: Distribution
+
+    @cached_property
+    def counts(self) -> dict[str, int]:
+        return dict(zip(self.indices, self.cut.grid, strict=True))
+
+    @cached_property
+    def extents(self) -> dict[str, int]:
+        """The lengths of the largest cell."""
+        return {index: max(*lengths, 1) for index, lengths in zip(self.indices, self.cut.chunks, strict=True)}
+
+    def edges(self, index: str) -> tuple[int, ...]:
+        return self.cut.edges[self.indices.index(index)]
+
+    def box(self, cell: int) -> Box:
+        return dict(zip(self.indices, self.cut.region(cell), strict=True))
+
+    def sharing(self, term: Term) -> int:
+        """How many cells need each part of an operand."""
+        return math.prod(count for index, count in self.counts.items() if index not in term)
+
+    def held(self, term: Term, layout: Layout, workers: int) -> NDArray[np.float64]:
+        """For each cell and worker, the bytes that the cell needs of a spread operand and the worker holds."""
+        held = (np.eye(workers) * layout.dtype.itemsize)[list(layout.holders)].reshape(*layout.cut.grid, workers)
+        for axis, (index, edges) in enumerate(zip(term, layout.cut.edges, strict=True)):
+            cells, blocks = np.array(self.edges(index))[:, None], np.array(edges)
+            common = np.minimum(cells[1:], blocks[1:]) - np.maximum(cells[:-1], blocks[:-1])
+            held = np.moveaxis(np.tensordot(common.clip(0), held, (1, axis)), 0, axis)
+        positions = np.indices(self.cut.grid).reshape(len(self.indices), len(self.cut))
+        chosen = held[tuple(positions[self.indices.index(index)] for index in term)]
+        return np.broadcast_to(chosen, (len(self.cut), workers))
+
+    def __str__(self) -> str:
+        return " x ".join(f"{index}:{count}" for index, count in self.counts.items() if count > 1) or "1"
+
+
+def assign(held: NDArray[np.float64]) -> tuple[int, ...]:
+    """A worker for each cell, evenly. Cells with the most to gain choose first."""
+    cells, workers = held.shape
+    load, owners = np.zeros(workers, int), [0] * cells
+    for cell in np.argsort(held.min(axis=1) - held.max(axis=1), kind="stable"):
+        room = load < -(-cells // workers)
+        owners[cell] = int(np.lexsort((load, -held[cell], ~room))[0])
+        load[owners[cell]] += 1
+    return tuple(owners)

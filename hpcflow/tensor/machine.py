@@ -1,0 +1,142 @@
+"""The constants of the cost model: measured once on a cluster, and remembered."""
+
+from __future__ import annotations
+
+import json
+import platform
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+
+import numpy as np
+
+from hpcflow.kernel import Array
+from hpcflow.kernel.cache import keep, recall
+from hpcflow.program import (
+    AllReduce,
+    Block,
+    Exchange,
+    Job,
+    Message,
+    Part,
+    Phase,
+    Program,
+    Resources,
+    Run,
+    Survey,
+    job,
+    read,
+)
+
+
+_PROCESS_BYTES = 224 * 2**20
+"""What a worker holds before it has any data: Python, Dask, BLAS and LLVM."""
+_USABLE = 0.8
+_REPEATS = 4
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Of one worker, while all are busy. The defaults are those of an ordinary core."""
+
+    flops: float = 4e10
+    """Of a matrix product in fp64, a second."""
+    copy: float = 8e9
+    """Bytes a second copied within the worker."""
+    fresh: float = 3e9
+    """Bytes a second of new memory, which the system must map and clear."""
+    bandwidth: float = 3e9
+    """Bytes a second received, while as many are sent."""
+    latency: float = 5e-5
+    """Seconds a message."""
+    read: float = 5e8
+    """Bytes a second from Zarr or HDF5. It depends on the file, so it is not measured."""
+
+
+_GPU_RATES = Rates(flops=3e13, copy=1e12, fresh=1e12, bandwidth=2e10)
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What a plan is made for. `memory` is the bytes that it may use on each worker."""
+
+    workers: int = 1
+    memory: int = 2**62
+    rates: Rates = Rates()  # noqa: RUF009
+    device: str = "cpu"
+    threads: int = 1
+    vector_bytes: int = 32
+    one_host: bool = True
+
+    @classmethod
+    def of(cls, resources: Resources) -> Machine:
+        """With the remembered rates, or else typical ones."""
+        typical = _GPU_RATES if resources.device == "gpu" else Rates(flops=Rates.flops * resources.threads)
+        known = recall("rates", _key(resources))
+        memory = max(int(_USABLE * resources.memory) - _PROCESS_BYTES, resources.memory // 8)
+        rates = Rates(**json.loads(known)) if known else typical
+        return cls(**asdict(resources) | {"memory": memory, "rates": rates})
+
+
+def _key(resources: Resources) -> str:
+    return repr((platform.node(), replace(resources, workers=min(resources.workers, 2))))
+
+
+def _fastest(block: Block, action: Callable[[], object]) -> float:
+    times = []
+    for _ in range(_REPEATS):
+        start = _clock(block)
+        action()
+        times.append(_clock(block) - start)
+    return min(times)
+
+
+def _clock(block: Block) -> float:
+    block.device.synchronize()
+    return time.perf_counter()
+
+
+def _alone(block: Block, side: int, size: int) -> tuple[float, float, float]:
+    device = block.device
+    a, c = (device.xp.ones((side, side)) for _ in range(2))
+    source, target = (device.zeros(size, np.uint8) for _ in range(2))
+    b, kept = a.copy(), []
+    return (
+        2 * side**3 / _fastest(block, lambda: device.xp.matmul(a, b, out=c)),
+        size / _fastest(block, lambda: device.xp.copyto(target, source)),
+        size / 4 / _fastest(block, lambda: kept.append(device.zeros(size // 4, np.uint8))),
+    )
+
+
+def _buffers(block: Block, size: int) -> tuple[Array, ...]:
+    return tuple(block.device.zeros(length, np.uint8) for length in (size, size, 1))
+
+
+def _timed_exchanges(name: str, workers: int, size: int) -> list[Phase]:
+    part = (slice(0, size),)
+    ring = tuple(Message(Part(w, "out", part), Part((w + 1) % workers, "in", part)) for w in range(workers))
+    clocks = [Run(_clock, makes=f"{name}{k}") for k in range(_REPEATS + 1)]
+    phases: list[Phase] = [phase for clock in clocks for phase in (*Exchange(ring).phases, clock)]
+    return [*phases, Run(_typical, tuple(read(clock.makes[0]) for clock in clocks), makes=name)]
+
+
+def _typical(block: Block, clocks: tuple[float, ...]) -> float:
+    return float(np.median(np.diff(clocks)))
+
+
+@job
+def calibrate(again: bool = False) -> Job[Machine]:
+    """The current cluster with its rates, which are measured unless they are remembered."""
+    resources: Resources = yield Survey()
+    if again or recall("rates", _key(resources)) is None:
+        gpu, workers = resources.device == "gpu", resources.workers
+        side, size = (4096, 2**28) if gpu else (int(768 * resources.threads**0.33), 2**24)
+        phases = [Run(_buffers, size // 2, makes=("out", "in", "ready")), AllReduce("ready")]
+        phases = [*phases, Run(_alone, side, size, makes="alone")]
+        timings = [*_timed_exchanges("large", workers, size // 2), *_timed_exchanges("small", workers, 8)]
+        outcome = yield Program("calibrate", workers, [*phases, *timings], scalars=["alone", "large", "small"])
+        (flops, copy, fresh), large, small = (np.median(values, axis=0) for values in outcome.scalars.values())
+        rates = Rates(flops, copy, fresh, size / 2 / large, small)
+        keep("rates", _key(resources), json.dumps(asdict(rates)).encode())
+        return replace(Machine.of(resources), rates=rates)
+    return Machine.of(resources)

@@ -1,0 +1,153 @@
+"""What can be contracted: arrays in memory, fields on workers, Dask arrays, and Zarr or HDF5 arrays on disk."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcflow.errors import InputError
+from hpcflow.field import Distribution, Field, Region
+from hpcflow.kernel.arrays import is_array, on_gpu
+from hpcflow.program import Job, Locate
+from hpcflow.tensor.layout import Layout
+from hpcflow.tensor.views import shape_of
+
+SMALL_BYTES = 2**20
+"""Up to this size, a copy on every worker costs less than messages."""
+_UNCHUNKED_ROW = 4096
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """A window on an array in a file, which each worker opens for itself."""
+
+    open: Callable[[], AbstractContextManager[Any]]
+    window: Region
+    dtype: np.dtype[Any]
+    chunk: tuple[int, ...]
+
+    @classmethod
+    def of(cls, opener: Callable[[], AbstractContextManager[Any]]) -> Stored:
+        with opener() as array:
+            rows = (*[1] * (len(array.shape) - 1), _UNCHUNKED_ROW)[: len(array.shape)]
+            window = tuple(slice(0, length) for length in array.shape)
+            return cls(opener, window, array.dtype.newbyteorder("="), getattr(array, "chunks", None) or rows)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return shape_of(self.window)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.window)
+
+    @property
+    def cut(self) -> Distribution:
+        """The file's chunks, within the window."""
+        edges = (
+            (span.start, *range((span.start // step + 1) * step, span.stop, step), span.stop)
+            for span, step in zip(self.window, self.chunk, strict=True)
+        )
+        return Distribution(tuple(tuple(high - low for low, high in pairwise(each)) for each in edges))
+
+    def within(self, region: Region) -> Stored:
+        inner = (range(span.start, span.stop)[part] for span, part in zip(self.window, region, strict=True))
+        return replace(self, window=tuple(slice(span.start, span.stop) for span in inner))
+
+    def __getitem__(self, region: Region) -> NDArray[Any]:
+        with self.open() as array:
+            return np.asarray(array[self.within(region).window], self.dtype)
+
+
+@contextmanager
+def _reopened(path: Path, name: str) -> Iterator[Any]:
+    import h5py
+
+    with h5py.File(path, "r", locking=False) as file:
+        yield file[name]
+
+
+@dataclass(frozen=True)
+class _Dataset:
+    """An open HDF5 dataset cannot travel, so other processes get its file's name."""
+
+    dataset: Any
+
+    def __call__(self) -> AbstractContextManager[Any]:
+        return nullcontext(self.dataset)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self.dataset.file.flush()
+        return partial, (_reopened, Path(self.dataset.file.filename).absolute(), self.dataset.name)
+
+
+def is_lazy(value: object) -> bool:
+    return hasattr(value, "__dask_graph__") and hasattr(value, "numblocks")
+
+
+def is_on_disk(value: object) -> bool:
+    return type(value).__module__.partition(".")[0] in ("zarr", "h5py")
+
+
+def operand_of(value: Any) -> Any:
+    """A `Field`, a `Stored`, a Dask array, or an array in memory that kernels can read."""
+    if isinstance(value, Field | Stored):
+        return value
+    if is_lazy(value):
+        if any(np.isnan(value.shape)):
+            raise InputError("a Dask array's chunk sizes are unknown: call its compute_chunk_sizes() first")
+        return value
+    if is_on_disk(value):
+        if not hasattr(value, "dtype"):
+            raise InputError(f"expected an array, but found {value!r:.80}: pick one of its arrays by name")
+        return Stored.of(_Dataset(value) if hasattr(value, "file") else partial(nullcontext, value))
+    if isinstance(value, np.ma.MaskedArray):
+        raise InputError("a contraction would ignore a masked array's mask: pass its filled(...) values")
+    try:
+        array = value if on_gpu(value) else np.asarray(value)
+    except ValueError as error:
+        raise InputError(f"an operand is no array: {error}") from None
+    if not array.dtype.isnative:
+        return array.astype(array.dtype.newbyteorder("="))
+    readable = array.flags.c_contiguous or all(s >= 0 and s % array.itemsize == 0 for s in array.strides)
+    return array if readable else array.copy()
+
+
+def _field_cut(field: Field) -> Distribution:
+    return Distribution((*field.distribution.chunks, *((length,) for length in field.cell)))
+
+
+def locate(operands: Sequence[Any], workers: int) -> Job[list[tuple[Layout, Sequence[Any]]]]:
+    """Each operand's layout and blocks. What is on a worker stays there, and the rest is dealt out."""
+    fields = [operand for operand in operands if isinstance(operand, Field)]
+    places = yield Locate([block for field in fields for block in field.blocks])
+    ranks = {address: k % workers for k, address in enumerate(sorted({each for place in places for each in place}))}
+    remaining = iter(places)
+
+    def placed(operand: Any) -> tuple[Layout, Sequence[Any]]:
+        if isinstance(operand, Stored):
+            return Layout("stored", operand.cut, operand.dtype), [operand]
+        if is_array(operand) and (workers == 1 or operand.nbytes <= SMALL_BYTES):
+            return Layout.whole("copied", operand.shape, operand.dtype), [operand]
+        if is_array(operand):
+            layout = Layout.even(operand.shape, operand.dtype, workers)
+            return layout, [operand[layout.cut.region(block)] for block in range(len(layout.cut))]
+        holders: list[int] = []
+        load: Counter[int] = Counter()
+        for block in range(count := len(operand.blocks)):
+            even = block * workers // count
+            choices = [ranks[address] for address in next(remaining)] or [even]
+            holders.append(even if even in choices else min(choices, key=load.__getitem__))
+            load[holders[-1]] += 1
+        return Layout("spread", _field_cut(operand), operand.dtype, tuple(holders)), operand.blocks
+
+    return list(map(placed, operands))

@@ -1,0 +1,167 @@
+"""What "sum" and "product" mean in a contraction."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from hpcflow.errors import InputError
+from hpcflow.formula import Expression, evaluate, names_in, parse, suggest
+from hpcflow.kernel import Array, Buffer, Device, Thread, Value, functions, par, select
+
+Operation = Callable[[Any, Any], Any]
+
+
+@dataclass(frozen=True)
+class Semiring:
+    """Two functions of two traced numbers, and the identity of `add`.
+
+    `add` must be associative and commutative. With three or more operands, or with `alpha`, `multiply` must be so
+    too, and distribute over `add`. For integers an infinite `zero` stands for the type's largest or smallest value.
+    """
+
+    add: Operation
+    multiply: Operation
+    zero: float
+    name: str = "user-defined"
+
+    def zero_of(self, dtype: np.dtype[Any]) -> Any:
+        if dtype.kind in "iu" and math.isinf(self.zero):
+            return dtype.type(np.iinfo(dtype).max if self.zero > 0 else np.iinfo(dtype).min)
+        return dtype.type(self.zero > 0 if dtype.kind == "b" else self.zero)
+
+    def result_type(self, *operands: Any) -> np.dtype[Any]:
+        dtype = np.dtype(bool) if self == OR_AND else np.result_type(*operands)
+        if dtype.kind not in "biufc" or dtype.char in "gG":
+            raise InputError(f"cannot contract arrays of {dtype}: use booleans, integers, or reals of up to 64 bits")
+        if dtype.kind == "c" and self != PLUS_TIMES:
+            raise InputError(f"the {self.name} semiring needs real operands, but these are {dtype}")
+        return np.dtype(np.int64) if dtype.kind == "b" and self in _NUMERIC else dtype.newbyteorder("=")
+
+    def plus(self, device: Device, x: Array, y: Array) -> Array:
+        """`add` on arrays, which broadcast."""
+        return x + y if self in _NATIVE else _pairwise(device, self.add, x, y)
+
+    def times(self, device: Device, x: Array, y: Array) -> Array:
+        return x * y if self in _NATIVE else _pairwise(device, self.multiply, x, y)
+
+    def total(self, device: Device, rows: Array) -> Array:
+        """`add` along the first axis."""
+        while len(rows) > 1:
+            half = len(rows) // 2
+            folded = self.plus(device, rows[:half], rows[half : 2 * half])
+            if len(rows) % 2:
+                folded[:1] = self.plus(device, folded[:1], rows[-1:])
+            rows = folded
+        return rows[0]
+
+    def quick(self, dtype: np.dtype[Any], a: Array, b: Array) -> Semiring:
+        """An equal semiring for these operands that takes one instruction an operation, if there is one.
+
+        A processor's own minimum drops NaNs, and its integer sum wraps an "infinite" length around.
+        """
+        if self not in _QUICK:
+            return self
+        ends = [end.item() for array in (a, b) for end in (array.min(), array.max())]
+        if dtype.kind != "f":
+            return self if self.zero_of(dtype) in ends else _QUICK[self]
+        risky = any(math.isnan(_QUICK[self].multiply(x, y)) for x in (0, *ends[:2]) for y in (0, *ends[2:]))
+        return self if risky else _QUICK[self]
+
+
+def _each_pair(thread: Thread, out: Buffer, x: Buffer, y: Buffer, size: Value, *, operation: Operation) -> None:
+    for i in thread.partition(size):
+        out[i] = operation(x[i], y[i])
+
+
+def _pairwise(device: Device, operation: Operation, x: Array, y: Array) -> Array:
+    x, y = map(device.asarray, device.xp.broadcast_arrays(x, y))
+    out = device.empty(x.shape, x.dtype)
+    device.launch(_each_pair, par(0 if out.size > 2**15 else 256), out, x, y, out.size, operation=operation)
+    return out
+
+
+def _path_length(x: Value, y: Value, unreachable: str) -> Value:
+    if x.dtype.kind == "f":
+        return x + y
+    end = getattr(np.iinfo(x.dtype), unreachable)
+    return select((x == end) | (y == end), end, x + y)
+
+
+def _shortest(x: Value, y: Value) -> Value:
+    return _path_length(x, y, "max")
+
+
+def _longest(x: Value, y: Value) -> Value:
+    return _path_length(x, y, "min") if x.dtype.kind != "u" else x + y
+
+
+def _smaller(x: Value, y: Value) -> Value:
+    return select(x < y, x, y)
+
+
+def _larger(x: Value, y: Value) -> Value:
+    return select(x > y, x, y)
+
+
+PLUS_TIMES = Semiring(operator.add, operator.mul, 0, "plus-times")
+MIN_PLUS = Semiring(functions.minimum, _shortest, math.inf, "min-plus")
+MAX_PLUS = Semiring(functions.maximum, _longest, -math.inf, "max-plus")
+MAX_TIMES = Semiring(functions.maximum, operator.mul, -math.inf, "max-times")
+OR_AND = Semiring(operator.or_, operator.and_, 0, "or-and")
+
+SEMIRINGS = {each.name: each for each in (PLUS_TIMES, MIN_PLUS, MAX_PLUS, MAX_TIMES, OR_AND)}
+_NATIVE = (PLUS_TIMES, OR_AND)
+_NUMERIC = (MIN_PLUS, MAX_PLUS, MAX_TIMES)
+_QUICK = {
+    MIN_PLUS: Semiring(_smaller, operator.add, math.inf),
+    MAX_PLUS: Semiring(_larger, operator.add, -math.inf),
+    MAX_TIMES: Semiring(_larger, operator.mul, -math.inf),
+}
+
+_FUNCTIONS: Mapping[str, Callable[..., Any]] = {
+    **{name: getattr(functions, name) for name in ("sqrt", "exp", "expm1", "log", "log1p", "hypot", "floor", "ceil")},
+    **{"min": functions.minimum, "max": functions.maximum, "abs": abs, "where": select},
+}
+_OPERATORS: Mapping[str, Callable[..., Any]] = {
+    "and": lambda x, y: (x != 0) & (y != 0),
+    "or": lambda x, y: (x != 0) | (y != 0),
+    "not": lambda x: x == 0,
+    "if": select,
+}
+
+
+@dataclass(frozen=True)
+class _Formula:
+    expression: Expression
+
+    def __call__(self, a: Value, b: Value) -> Any:
+        return evaluate(self.expression, {"a": a, "b": b}, _FUNCTIONS, operators=_OPERATORS)
+
+
+@cache
+def operation_of(text: str) -> Operation:
+    """A formula of `a` and `b`, such as "max(a, b)"."""
+    expression = parse(text)
+    if not {"a", "b"} <= set(names_in(expression)):
+        raise InputError(f"a semiring's operation is a formula of both a and b, such as 'max(a, b)', not '{text}'")
+    evaluate(expression, {"a": np.float64(1), "b": np.float64(2)}, dict.fromkeys(_FUNCTIONS, lambda *x: x[0]))
+    return _Formula(expression)
+
+
+def semiring_of(given: str | Semiring | Mapping[str, Any]) -> Semiring:
+    """From a name, or from `add`, `multiply` and `zero` with the operations as functions or formulas."""
+    if isinstance(given, Semiring):
+        return given
+    if isinstance(given, Mapping) and set(given) == {"add", "multiply", "zero"}:
+        add, multiply = (operation_of(f) if isinstance(f, str) else f for f in (given["add"], given["multiply"]))
+        return Semiring(add, multiply, given["zero"])
+    if not isinstance(given, Hashable) or given not in SEMIRINGS:
+        raise InputError(f"unknown semiring {given!r}{suggest(given, SEMIRINGS)}, or give add, multiply and zero")
+    return SEMIRINGS[given]
