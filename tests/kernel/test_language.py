@@ -16,6 +16,7 @@ from hpcflow.kernel import (
     mem,
     otherwise,
     par,
+    pick,
     select,
     to_host,
     when,
@@ -251,3 +252,13 @@ def test_unsuitable_arrays_are_refused():
         launch(collatz, par(), np.zeros(8, int)[::2], 4)
     with pytest.raises(TraceError, match="read-only"):
         launch(collatz, par(), np.frombuffer(bytes(32), int), 4)
+
+
+def test_pick_chooses_among_arrays_as_the_kernel_runs(device):
+    def copy(thread, arrays, source, target):
+        pick(arrays, target)[thread.rank] = pick(arrays, source)[thread.rank]
+
+    arrays = tuple(device.asarray(np.full(8, float(k))) for k in range(3))
+    device.launch(copy, con(8), arrays, 2, 0)
+    device.launch(copy, con(8), arrays, 1, 2)
+    assert [set(to_host(array)) for array in arrays] == [{2}, {1}, {1}]
