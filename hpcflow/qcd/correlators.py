@@ -173,7 +173,7 @@ def meson(
     terms = _entries(np.array([np.kron(GAMMA5 @ product(n), (product(n) @ GAMMA5).T) for n in rows]))
     each = yield from _correlate(meson_density, terms, len(rows), momentum, [quark, antiquark])
     means = np.array([each[[rows.index(n) for n in members]].mean(axis=0) for _, members in channels])
-    return means[0] if isinstance(gamma, str) and gamma != "all" else means  # type: ignore[no-any-return]
+    return means[0] if isinstance(gamma, str) and gamma != "all" else means
 
 
 @job

@@ -10,7 +10,7 @@ from itertools import count as naturals
 from hpcflow.errors import InputError
 from hpcflow.kernel import Array, Buffer, Complex, Thread, Value, Var, loop, loop_while, when
 from hpcflow.kernel.functions import arctan2, cbrt, cos, sin, sqrt
-from hpcflow.program import Block, Job, Program, Rename, Repeat, Run, job, read, update
+from hpcflow.program import Block, Job, Phase, Program, Rename, Repeat, Run, job, read, update
 from hpcflow.qcd import su3
 from hpcflow.qcd.fields import Gauge
 from hpcflow.qcd.rules import smeared_axes
@@ -85,7 +85,7 @@ def _smeared(gauge: Gauge, steps: int, axes: Sequence[int], rule: Rule, *weights
     links, lattice = gauge.links, Lattice(gauge.links.distribution)
     mask = sum(1 << mu for mu in axes)
     smear = Run(_smear, update("new"), read("old"), read("sites"), mask, weights, rule)
-    phases = [
+    phases: list[Phase] = [
         Run(lattice.sites, makes="sites"),
         *(Run(lattice.shadow.pad, read("links"), makes=name) for name in ("old", "new")),
         Repeat([*lattice.reflect("old"), smear, Rename({"old": "new", "new": "old"})], limit=steps),

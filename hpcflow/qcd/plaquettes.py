@@ -52,5 +52,7 @@ def plaquette(gauge: Gauge) -> Job[Plaquette]:
         Run(_plaquette, read("padded"), read("sites"), makes="sums"),
     ]
     outcome = yield Program("plaquette", len(links.blocks), phases, {"links": links.blocks}, scalars=["sums"])
-    spatial, temporal, link_trace = (sum(outcome.scalars["sums"]) / [9, 9, 12] / math.prod(gauge.dims)).tolist()
+    spatial, temporal, link_trace = (
+        np.sum(outcome.scalars["sums"], axis=0) / [9, 9, 12] / math.prod(gauge.dims)
+    ).tolist()
     return Plaquette((spatial + temporal) / 2, spatial, temporal, link_trace)

@@ -35,6 +35,11 @@ def check_blocks(blocks: Sequence[int], dims: Sequence[int]) -> None:
         raise InputError(f"blocks needs a count from 1 to each of the extents {list(dims)}, but got {list(blocks)}")
 
 
+def check_even(dims: Sequence[int], user: str) -> None:
+    if any(length % 2 for length in dims):
+        raise InputError(f"{user} takes even and odd sites in turn, so it needs even extents, not {list(dims)}")
+
+
 def check_generation(
     dims: Sequence[int] | None,
     seed: int | None,
@@ -59,8 +64,8 @@ def check_generation(
         raise InputError("a random field needs a seed: give each configuration its own")
     if sweeps and (beta is None or not 0 <= beta < math.inf):
         raise InputError(f"sweeps need a beta of 0 or more, such as 5.7, but got {'none' if beta is None else beta}")
-    if sweeps and any(length % 2 for length in extents):
-        raise InputError(f"sweeps update even and odd sites in turn, so they need even extents, not {list(extents)}")
+    if sweeps:
+        check_even(extents, "the heatbath")
     return extents
 
 
@@ -102,7 +107,7 @@ def check_same_lattice(**dims: Sequence[int] | None) -> None:
 _MEANS = {"gi": "gx gy gz", "gig5": "gxg5 gyg5 gzg5", "gigt": "gxgt gygt gzgt", "gigj": "gxgy gxgz gygz"}
 
 
-def meson_channels(gamma: str | Sequence[str]) -> list[tuple[str, tuple[int, ...]]]:
+def meson_channels(gamma: object) -> list[tuple[str, tuple[int, ...]]]:
     """The name of each channel that is asked for, and the numbers of the matrices that it averages."""
     given = gamma if isinstance(gamma, list | tuple) else CHANNELS if gamma == "all" else [gamma]
     if not given:

@@ -14,9 +14,9 @@ from hpcflow.field import Distribution
 from hpcflow.halo import Schedule, Shadow
 from hpcflow.kernel import Array, Buffer, Complex, Device, Thread, Value, con, loop, par, select, when
 from hpcflow.kernel.tracer import Kernel
+from hpcflow.program import Block, Job, Phase, Run, Survey, read
 from hpcflow.qcd import su3
 from hpcflow.qcd.rules import check_blocks
-from hpcflow.program import Block, Job, Phase, Run, Survey, read
 
 SMALLEST_BLOCK = 8**4
 _ROW = 10
@@ -87,7 +87,7 @@ class Lattice:
         """A phase that makes the rows of the even sites, and those of the odd ones."""
         xp, table = block.device.xp, self.sites(block)
         axes = xp.indices(self.distribution.block_shape(block.index), sparse=True)
-        odd = (sum(axes, sum(self.origin(block))) % 2 == 1).ravel()
+        odd = xp.ravel(sum(axes, sum(self.origin(block))) % 2 == 1)
         return table[~odd], table[odd]
 
     def origin(self, block: Block) -> tuple[int, ...]:

@@ -1,0 +1,131 @@
+"""Fitting one state to a correlator."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hpcflow.errors import ConvergenceError, InputError
+from hpcflow.stats.masses import effective_mass, prepared
+from hpcflow.stats.resampling import Numbers, binned, leave_one_out, spread, with_errors
+from hpcflow.stats.rules import fit_window, is_correlated
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """A mass with its `error`, for each correlator. `effective` has the effective masses, to judge the window by.
+
+    `p_value` is the chance of a larger chi-squared, by Hotelling's distribution; NaN if the fit is not correlated.
+    """
+
+    mass: Numbers
+    error: Numbers
+    amplitude: Numbers
+    amplitude_error: Numbers
+    chi2: Numbers
+    dof: int
+    p_value: Numbers
+    correlated: bool
+    first: int
+    last: int
+    samples: int
+    effective: Numbers
+    effective_error: Numbers
+
+    def __str__(self) -> str:
+        chi2 = np.array2string(np.asarray(self.chi2), precision=2, separator=", ", suppress_small=True)
+        return (
+            f"mass {with_errors(self.mass, self.error)} from {self.samples} samples and t = {self.first} to "
+            f"{self.last}, {'uncorrelated ' * (not self.correlated)}chi^2 {chi2} for {self.dof} degrees of freedom"
+        )
+
+
+@dataclass(frozen=True)
+class _Model:
+    """exp(-m t), plus exp(-m (T - t)) if there is a `period`, over its first term's value at the first time."""
+
+    times: Numbers
+    period: int | None
+
+    def shape(self, mass: float) -> Numbers:
+        distances = [self.times] if self.period is None else [self.times, self.period - self.times]
+        return np.exp(-mass * (np.array(distances) - self.times[0])).sum(axis=0)  # type: ignore[no-any-return]
+
+    def solve(self, data: Numbers, covariance: Numbers, guess: float) -> tuple[float, float, float]:
+        """The mass, the amplitude and chi-squared. The amplitude is linear, so only the mass is searched for."""
+        from scipy.optimize import least_squares
+
+        whiten = np.linalg.inv(np.linalg.cholesky(covariance))
+        target = whiten @ data
+
+        def best(mass: float) -> tuple[float, Numbers]:
+            column = whiten @ self.shape(mass)
+            height = column @ target / (column @ column)
+            return height, height * column - target
+
+        with np.errstate(all="ignore"):
+            found = least_squares(lambda x: best(x[0])[1], [guess], method="lm", xtol=1e-13, ftol=1e-13, gtol=1e-13)
+            mass = float(found.x[0] if self.period is None else abs(found.x[0]))
+            result = mass, best(mass)[0] * np.exp(mass * self.times[0]), 2 * found.cost
+        if not (found.success and np.isfinite(result).all()):
+            raise ConvergenceError(
+                f"no mass fits the times {self.times[0]} to {self.times[-1]}: "
+                "look at the effective mass, and choose a window where there is a signal"
+            )
+        return result
+
+
+def _fit_one(model: _Model, samples: Numbers, bin: int, correlated: bool) -> Numbers:
+    """Rows of mass, amplitude and chi-squared: from all the samples, and then with each bin left out.
+
+    Each resample has its own covariance, so that the error includes the noise of the weights.
+    """
+    bins, centre = binned(samples, bin), samples.mean(axis=0)
+    count, deviations = len(bins), bins - bins.mean(axis=0)
+    scatter = deviations.T @ deviations
+    kept = np.ones_like(scatter) if correlated else np.eye(len(scatter))
+    ratio = abs(centre[0] / centre[1]) if centre[:2].all() else 1
+    try:
+        rows = [model.solve(centre, kept * scatter / (count * (count - 1)), max(np.log(ratio), 0.05))]
+        for data, own in zip(leave_one_out(bins), deviations, strict=True):
+            others = scatter - np.outer(own, own) * count / (count - 1) if count > 2 else scatter
+            rows.append(model.solve(data, kept * others, max(rows[0][0], 0.01)))
+    except np.linalg.LinAlgError:
+        raise InputError(
+            "the samples' covariance is singular, as it is when configurations repeat: give each its own seed or file"
+        ) from None
+    return np.array(rows)
+
+
+def fit(
+    correlator: ArrayLike,
+    window: Sequence[int] | None = None,
+    bin: int = 1,
+    form: str = "cosh",
+    correlated: bool | None = None,
+) -> Fit:
+    """Fit A (exp(-m t) + exp(-m (T - t))), or for "exp" the first term, to each of the correlators [sample, ..., t].
+
+    `window` is the first and the last time. By default the fit is correlated if there are three bins for each time.
+    """
+    from scipy.special import fdtrc
+
+    whole = np.asarray(correlator)
+    samples, period = prepared(whole, form), whole.shape[-1]
+    times, bins = fit_window(period, form, window), len(binned(samples, bin))
+    full = is_correlated(correlated, bins, len(times))
+    if correlated is None and not full:
+        message = "%d bins are too few for the covariance of %d times, so the fit is uncorrelated"
+        logging.getLogger("hpcflow.stats").warning(message, bins, len(times))
+    model, batch = _Model(np.array(times), period if form == "cosh" else None), samples.shape[1:-1]
+    each = samples[..., times].reshape(len(samples), -1, len(times)).swapaxes(0, 1)
+    rows = np.stack([_fit_one(model, one, bin, full) for one in each], axis=-1).reshape(bins + 1, 3, *batch)
+    (mass, amplitude, chi2), (error, amplitude_error), dof = rows[0], spread(rows[1:, :2]), len(times) - 2
+    p_value = fdtrc(dof, bins - dof, chi2 * (bins - dof) / (dof * (bins - 1))) if full and dof else chi2 * np.nan
+    local = effective_mass(whole, bin, form)
+    quality = chi2, dof, p_value, full, times[0], times[-1], len(samples)
+    return Fit(mass, error, amplitude, amplitude_error, *quality, local.value, local.error)

@@ -1,0 +1,41 @@
+"""Effective masses."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hpcflow.stats.resampling import Estimate, Numbers, as_samples, jackknife
+from hpcflow.stats.rules import count_times
+
+
+def prepared(correlator: ArrayLike, form: str) -> Numbers:
+    """The real part. For a cosh, C(t) and C(T - t) are averaged, and t runs to T/2."""
+    samples = as_samples(correlator).real
+    times = count_times(samples.shape, form)
+    half = np.arange(times // 2 + 1)
+    return (samples[..., half] + samples[..., -half]) / 2 if form == "cosh" else samples
+
+
+def local_masses(means: Numbers, times: int, form: str) -> Numbers:
+    """The mass that gives the ratio of each two neighbouring times, or NaN if none does."""
+    with np.errstate(all="ignore"):
+        decay: Numbers = np.log(means[..., :-1] / means[..., 1:])
+    decay[~np.isfinite(decay)] = np.nan
+    if form == "exp":
+        return decay
+    from scipy.optimize.elementwise import find_root
+
+    def excess(mass: Numbers, distance: Numbers, decay: Numbers) -> Numbers:
+        near, far = mass * distance, mass * (distance - 1)
+        return np.logaddexp(near, -near) - np.logaddexp(far, -far) - decay  # type: ignore[no-any-return]
+
+    with np.errstate(invalid="ignore"):
+        found = find_root(excess, (0.0, np.abs(decay) + 1), args=(times / 2 - np.arange(decay.shape[-1]), decay))
+    return np.where(found.success, found.x, np.nan)
+
+
+def effective_mass(correlator: ArrayLike, bin: int = 1, form: str = "cosh") -> Estimate:
+    """m(t) from C(t)/C(t + 1), for correlators [sample, ..., t] of the form cosh(m (t - T/2)) or exp(-m t)."""
+    samples = np.asarray(correlator)
+    return jackknife(lambda means: local_masses(means, samples.shape[-1], form), prepared(samples, form), bin)

@@ -1,0 +1,146 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy.optimize import curve_fit
+
+from hpcflow import stats
+from hpcflow.errors import InputError
+from hpcflow.stats.resampling import with_errors
+from hpcflow.workflow import WorkflowError, check_workflow, run_workflow
+
+T = np.arange(16)
+
+
+def cosh(t, amplitude, mass):
+    return amplitude * (np.exp(-mass * t) + np.exp(-mass * (16 - t)))
+
+
+def ensemble(count, seed=0, curve=None):
+    """Correlators with 5% of noise, of which neighbouring times share most."""
+    covariance = 0.05**2 * 0.8 ** abs(T[:, None] - T)
+    noise = np.random.default_rng(seed).multivariate_normal(np.zeros(16), covariance, count)
+    return (cosh(T, 3.0, 0.6) if curve is None else curve) * (1 + noise)
+
+
+def test_the_error_of_a_mean_is_the_standard_error_of_each_part():
+    values = np.random.default_rng(0).normal(size=(30, 4, 2)).view(complex)[..., 0] + 1e6
+    found = stats.mean(values)
+    assert_allclose(found.value, values.mean(0))
+    assert_allclose(found.error, (values.real.std(0, ddof=1) + 1j * values.imag.std(0, ddof=1)) / 30**0.5, 1e-7)
+
+
+def test_binning_restores_the_error_of_repeated_samples_and_keeps_the_remainder_in_the_value():
+    values = np.random.default_rng(0).normal(size=20)
+    found = stats.mean([*np.repeat(values, 5), 7.0], bin=5)
+    assert found.error == pytest.approx(stats.mean(values).error)
+    assert found.value == pytest.approx((5 * values.sum() + 7) / 101)
+
+
+def test_the_jackknife_of_a_ratio_matches_leaving_each_sample_out():
+    values = np.random.default_rng(1).uniform(1, 2, (9, 2))
+    each = [np.divide(*np.delete(values, k, 0).mean(0)) for k in range(9)]
+    assert stats.jackknife(lambda m: m[:, 0] / m[:, 1], values).error == pytest.approx(np.std(each) * 8**0.5)
+
+
+@pytest.mark.parametrize("times", [16, 15, 200])
+@pytest.mark.parametrize("mass", [0.02, 0.6, 3.0])
+def test_one_state_has_a_flat_effective_mass(times, mass):
+    t, scales = np.arange(times), np.array([[-1.0], [-2.0]])
+    found = stats.effective_mass(scales * (np.exp(-mass * t) + np.exp(-mass * (times - t))))
+    assert_allclose(found.value, np.full(times // 2, mass), 1e-9)
+    assert_allclose(stats.effective_mass(scales * np.exp(-mass * t), form="exp").value, np.full(times - 1, mass), 1e-9)
+
+
+def test_a_ratio_that_no_mass_gives_is_nan():
+    found = stats.effective_mass([[4, 1, 2, -1, 2, 1]] * 2)
+    assert np.isnan(found.value).tolist() == [False, True, True]
+
+
+@pytest.mark.parametrize("correlated", [True, False])
+def test_a_fit_matches_scipys_with_its_chi_squared(correlated):
+    data, t = ensemble(400), T[3:8]
+    folded = (data[:, t] + data[:, -t]) / 2
+    covariance = np.cov(folded.T) / 400 * (1 if correlated else np.eye(5))
+    best, errors = curve_fit(cosh, t, folded.mean(0), (3, 0.6), covariance, absolute_sigma=True)
+    residual = cosh(t, *best) - folded.mean(0)
+    found = stats.fit(data, (3, 7), correlated=correlated)
+    assert_allclose([found.amplitude, found.mass], best, 1e-7)
+    assert (found.chi2, found.dof) == (pytest.approx(residual @ np.linalg.solve(covariance, residual)), 3)
+    if correlated:
+        assert_allclose([found.amplitude_error, found.error], np.diag(errors) ** 0.5, 0.05)
+
+
+def test_errors_and_p_values_mean_what_they_say():
+    found = stats.fit(ensemble(16 * 100).reshape(16, 100, 16), (3, 7))
+    assert found.correlated
+    assert 0.8 < np.std((found.mass - 0.6) / found.error) < 1.2
+    assert_allclose(np.quantile(found.p_value, [0.25, 0.5, 0.75]), [0.25, 0.5, 0.75], atol=0.12)
+
+
+def test_a_second_state_shows_in_the_p_value():
+    assert stats.fit(ensemble(200, curve=cosh(T, 3, 0.6) + cosh(T, 3, 1.2)), (1, 7)).p_value < 1e-6
+
+
+@pytest.mark.parametrize("scale", [1e-40, -1.0, 1e30])
+def test_an_exponential_of_any_size_and_sign_fits(scale):
+    found = stats.fit(ensemble(30, curve=scale * np.exp(-1.1 * T)), (4, 12), form="exp")
+    assert abs(found.mass - 1.1) < 3 * found.error < 0.02
+    assert found.amplitude == pytest.approx(scale, rel=0.1)
+
+
+def test_too_few_bins_for_a_covariance_give_an_uncorrelated_fit_that_says_so(caplog):
+    found = stats.fit(ensemble(6))
+    assert (found.correlated, found.first, found.last, np.isnan(found.p_value)) == (False, 4, 8, True)
+    assert "uncorrelated" in caplog.text
+    assert "uncorrelated" in str(found)
+
+
+@pytest.mark.parametrize(
+    ("value", "error", "text"),
+    [
+        (0.69314, 0.0052, "0.6931(52)"),
+        (0.69314, 0.00999, "0.693(10)"),
+        (12.34, 1.21, "12.3(1.2)"),
+        (-1234.5, 56, "-1234(56)"),
+        (3.21e-7, 4e-9, "3.210(40)e-7"),
+        (12345.0, 560, "1.234(56)e4"),
+        (1, 0, "1(0)"),
+        (np.nan, np.nan, "nan(nan)"),
+    ],
+)
+def test_errors_print_in_the_last_digits(value, error, text):
+    assert with_errors(value, error) == text
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: stats.mean([1.0]), "two or more bins"),
+        (lambda: stats.mean([1.0, 2, 3], 2), "smaller bin"),
+        (lambda: stats.mean([1.0, np.nan]), r"NaN or an infinity at \[1\]"),
+        (lambda: stats.effective_mass(ensemble(1)[0]), "gather them"),
+        (lambda: stats.fit(ensemble(9), (4, 12)), "folded"),
+        (lambda: stats.fit(ensemble(6), correlated=True), "at least 7 bins"),
+        (lambda: stats.fit(np.repeat(ensemble(1), 20, 0)), "own seed"),
+        (lambda: stats.fit(np.repeat(ensemble(1), 3, 0)), "own seed"),
+    ],
+)
+def test_what_has_no_answer_is_refused(call, message):
+    with pytest.raises(InputError, match=message):
+        call()
+
+
+def gathering(**more):
+    steps = {"mean": {"op": "stats.mean", "values": "$(cfg + site)", "over": ["cfg", "site"], **more}}
+    sweep = {"site": [10.0, 20.0], "cfg": [1.0, 2.0, 3.0]}
+    return {"hpcflow": 1, "sweep": sweep, "steps": steps, "outputs": {"mean.json": "$mean"}}
+
+
+def test_only_the_first_axis_of_over_counts_samples(client, tmp_path):
+    found = run_workflow(gathering(), out=tmp_path, client=client).value("mean")
+    assert found == {"value": 17, "error": pytest.approx(3**-0.5), "samples": 3}
+
+
+def test_axes_that_run_together_are_refused():
+    with pytest.raises(WorkflowError, match="would count as independent"):
+        check_workflow(gathering(allow_missing=1))
