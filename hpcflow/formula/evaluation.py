@@ -127,7 +127,7 @@ def evaluate(
                         raise LookupError(f"unknown function '{function}'{suggest(function, functions)}")
                     return functions[function](*map(value, arguments), **{k: value(v) for k, v in keywords})
                 case Operation("if", (test, yes, no)):
-                    if type(condition := value(test)) is bool:
+                    if type(condition := value(test)) in (bool, int, float):
                         return value(yes if condition else no)
                     return table["if"](condition, value(yes), value(no))
                 case Operation(symbol, operands):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -85,9 +86,7 @@ def _number(value: Any) -> Any:
     if getattr(value, "shape", None) == () and hasattr(value, "item"):
         value = value.item()
     if isinstance(value, bool | str):
-        raise ValueError(
-            f"expected a number, but found {str(value).lower() if isinstance(value, bool) else value!r:.60}"
-        )
+        raise ValueError(f"expected a number, but found {json.dumps(value, ensure_ascii=False):.60}")
     return value
 
 

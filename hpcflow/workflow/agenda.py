@@ -64,11 +64,13 @@ class Agenda:
         self._axes = list(dict.fromkeys(axis.name for step in by_weight for axis in step.axes))
         for use in outputs:
             self._kept[use.node].add(use.parts)
-        used = {use.node.step for node in graph for use in node.uses}
+        used = {use.node for node in graph for use in node.uses}.union(self._kept)
+        # Where others pick some points of a bulky step, the rest would be computed only to be freed.
+        picked = {node.step for node in used if node.step.bulky}
         for node in graph:
             if node.step.settings.keep:
                 self._kept[node].add(())
-            if node in self._kept or node.step not in used:
+            if node in self._kept or not (node in used or node.step in picked):
                 self.demand(node)
 
     def demand(self, node: Node) -> None:

@@ -2,6 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+from hpcflow.contexts.errors import ContextError
+from hpcflow.contexts.rules.board import Board
+from hpcflow.contexts.rules.checks import check
+from hpcflow.contexts.rules.policies import make_policy
+from hpcflow.contexts.rules.spec import Spec, named
 from hpcflow.formula import suggest
 from hpcflow.workflow.layout import ContextSettings
 from hpcflow.workflow.templates import Broken
@@ -9,11 +16,28 @@ from hpcflow.workflow.workflow import Workflow
 
 
 def check_contexts(workflow: Workflow) -> None:
-    known = ["default", *workflow.contexts]
-    for name, given in workflow.contexts.items():
-        place = ("contexts", name)
-        if isinstance(given, Broken) or not (settings := workflow.validate(ContextSettings, given or {}, place)):
-            continue
-        for key, other in (("parent", settings.parent), ("inheritor", settings.inheritor)):
-            if other is not None and other not in known:
-                workflow.source.complain((*place, key), f"'{other}' is not under contexts{suggest(other, known)}")
+    source, board = workflow.source, Board()
+    specs = {name: _spec(workflow, name, given) for name, given in workflow.contexts.items()}
+    try:
+        check(board, {board.default.name: board.default.spec, **specs}, specs)
+    except ContextError as error:
+        culprit = min(specs, key=lambda name: (str(error) + repr(name)).index(repr(name)))
+        source.complain(("contexts", culprit), str(error), at_key=True)
+
+
+def _spec(workflow: Workflow, name: str, given: Any) -> Spec:
+    """With those of the settings that are right."""
+    spec, place, known = Spec(name), ("contexts", name), ["default", *workflow.contexts]
+    if isinstance(given, Broken) or not workflow.validate(ContextSettings, {} if given is None else given, place):
+        return spec
+    for key, value in (given or {}).items():
+        try:
+            if key in ("parent", "inheritor") and value not in known:
+                raise ContextError(f"'{value}' is not under contexts{suggest(value, known)}")
+            if key == "policy" and ":" not in value:  # Anything else is users' code, which only the scheduler loads.
+                make_policy(value)
+            named(name)
+            spec = spec.updated({key: value})
+        except ContextError as error:
+            workflow.source.complain((*place, key), str(error))
+    return spec

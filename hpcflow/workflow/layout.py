@@ -6,9 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, StrictBool
 
-from hpcflow.ops import Arguments, Integer, Natural, Positive
-
-FORMAT = 1
+from hpcflow.ops import Arguments, Natural, Positive, Real
 
 
 def _or_empty(value: Any) -> Any:
@@ -58,10 +56,25 @@ class Bounds(Arguments):
 
 
 class ContextSettings(Arguments):
-    priority: Integer = 0
-    weight: Positive = 1
-    workers: Bounds = Bounds.model_construct()
-    gpus: Bounds = Bounds.model_construct()
+    """The names and types only: the scheduler's rules judge the values, and have the defaults."""
+
+    priority: Real | None = None
+    """The highest goes first."""
+    weight: Positive | None = None
+    """Its share among contexts of equal priority."""
+    workers: Natural | Bounds | None = None
+    """How many CPU workers it holds."""
+    gpus: Natural | Bounds | None = None
+    """How many GPUs it holds."""
+    multiprocessors: Natural | None = None
+    """How much of each GPU it may use."""
     parent: str | None = None
+    """The context whose workers it draws on."""
     inheritor: str | None = None
-    policy: str = "fifo"
+    """The context that gets its workers when it closes."""
+    policy: str = "dask"
+    """Which task runs where: `dask`, `fifo`, `earliest_finish` or `module:Class`."""
+    hypervisor: str | None = None
+    """When its children are resized: `idle`, `finish` or `application`."""
+    task_priorities: tuple[Real, Real] | None = None
+    """The lowest and the highest priority that its tasks may have."""

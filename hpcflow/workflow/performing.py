@@ -26,7 +26,6 @@ from hpcflow.workflow.agenda import Agenda, Result, Unavailable
 from hpcflow.workflow.codec import subtree
 from hpcflow.workflow.graph import Instance, Node, Recipe, Use
 from hpcflow.workflow.jobs import Follower, Porter
-from hpcflow.workflow.keys import digest
 from hpcflow.workflow.tasks import Tasks
 from hpcflow.workflow.work import Done, Work
 
@@ -97,7 +96,7 @@ class Performer:
             planned = set(recipe.instance.files)
             files = [path for path in instance.files if not path.is_relative_to(self.store.root)]
             late = [path for path in files if path not in planned]
-            node.key = digest(recipe.key + self.graph.canon(late)) if late else recipe.key
+            node.key = self.graph.canon([recipe.key, late, dropped]) if late or dropped else recipe.key
             with self._claim(node.key):
                 if (entry := self.store.read(node.key)) and self.agenda.is_enough(node, Result(entry)):
                     return Result(entry), False

@@ -15,7 +15,6 @@ from hpcflow.errors import InputError
 from hpcflow.ops import Cost
 from hpcflow.store import Hashes, Store
 from hpcflow.workflow.agenda import Agenda
-from hpcflow.workflow.contexts import check_contexts
 from hpcflow.workflow.graph import Graph, Node
 from hpcflow.workflow.outputs import expand_outputs
 from hpcflow.workflow.summary import last_summary
@@ -54,7 +53,10 @@ class Plan:
         self.store = Store(store if store is not None else self.out / ".store")
         self._hashes = Hashes(self.store)
         self._hashes.put_off = set()
-        check_contexts(workflow)
+        if workflow.contexts:
+            from hpcflow.workflow.contexts import check_contexts
+
+            check_contexts(workflow)
         self._expand()
 
     def _expand(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -77,6 +78,8 @@ class Source:
         yaml = YAML(typ="safe", pure=True)
         yaml.composer.warn_double_anchors = False
         try:
+            if re.search(rf"(?:[\[{{]\s*+){{{MAX_DEPTH + 1}}}", text):  # The scanner is slow to find that out.
+                raise RecursionError
             documents = [node for node in yaml.compose_all(text) if node.value != ""]
             if len(documents) > 1:
                 source.refuse("found a second YAML document; a file holds one", documents[1].start_mark.line + 1, 1)

@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,10 @@ def _npy(table: Table, path: Path, suffix: str) -> None:
     if len(parts := table.stacked()) != 1:
         raise InputError(f"a .npy file holds one array, so name one of the parts: {', '.join(parts)}")
     with path.open("wb") as file:
-        np.save(file, next(iter(parts.values())).array, allow_pickle=False)
+        # Given a real file, NumPy writes past Python and loses the cause of a failure.
+        np.lib.format.write_array(
+            SimpleNamespace(write=file.write), next(iter(parts.values())).array, allow_pickle=False
+        )
 
 
 def rows_of(table: Table) -> Iterator[list[Any]]:
