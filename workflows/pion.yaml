@@ -5,14 +5,16 @@ params:
   dims: [8, 8, 8, 24]
   beta: 5.7
   kappa: 0.16
-  sweeps: 50
-  window: [6, 11]
+  thermalisation: 80          # Sweeps, each one of heatbath and four of overrelaxation
+  separation: 20
+  window: [4, 9]
 
 sweep:
-  seed: {range: [0, 20]}      # Each configuration ends a chain of its own, so they are independent.
+  seed: {range: [0, 20]}      # Each configuration branches off the thermalised field with its own seed.
 
 steps:
-  gauge: {op: qcd.generate, dims: $dims, seed: $seed, start: weak, beta: $beta, sweeps: $sweeps}
+  thermalised: {op: qcd.generate, dims: $dims, seed: 0, start: weak, beta: $beta, sweeps: $thermalisation}
+  gauge: {op: qcd.generate, start: $thermalised, seed: $seed, beta: $beta, sweeps: $separation}
   plaquette: {op: qcd.plaquette, gauge: $gauge}
   source: {op: qcd.source, gauge: $gauge, at: [0, 0, 0, 0], smear: {width: 3.0, steps: 30}}
   quark: {op: qcd.propagator, gauge: $gauge, source: $source, kappa: $kappa}

@@ -5,22 +5,30 @@ from __future__ import annotations
 from dataclasses import replace
 
 from hpcflow.field import Field
-from hpcflow.kernel import Array, Buffer, Thread, Value, loop, select
+from hpcflow.kernel import Array, Buffer, Complex, Thread, Value, loop, otherwise, when
 from hpcflow.program import Block, Job, Program, Run, job, read
 from hpcflow.qcd import su3
 from hpcflow.qcd.fields import COMPLEX, Gauge
-from hpcflow.qcd.sites import Lattice, Site, each_site, launch_on_sites, plane_axes
+from hpcflow.qcd.sites import Lattice, Site, each_site, launch_on_sites, link, plane_axes, staple_above, staple_below
 
 
 def clover_leaves(thread: Thread, count: Value, strength: Buffer, links: Buffer, sites: Buffer) -> None:
+    """With D the staple above less the one below, Q is U D^dagger at x plus D^dagger U at x - mu.
+
+    That reverses two of the leaves and their signs, which leaves Q - Q^dagger as it is.
+    """
     for index, _ in each_site(thread, count):
-        site = Site(sites, index, links)
+        site = Site(sites, index)
         for plane in loop(6):
             (mu, nu), leaves = plane_axes(plane), su3.MatrixCell()
-            for turn in loop(4):
-                # Quarter turns: (mu, nu), (nu, -mu), (-mu, -nu), (-nu, mu).
-                a, b = (select(k & 1, nu, mu) + (k & 2) * 2 for k in (turn, turn + 1))
-                leaves.add_product(site.link(a), su3.dagger(su3.multiply(*site.staple(a, b))))
+            for behind in loop(2):
+                ends = site.position + behind * site.down(mu), site.position + (1 - behind) * site.up(mu)
+                above, below = (su3.multiply(*path(links, site, ends, mu, nu)) for path in (staple_above, staple_below))
+                difference, u = su3.dagger(su3.each(Complex.__sub__, above, below)), link(links, ends[0], mu)
+                with when(behind):
+                    leaves.add_product(difference, u)
+                with otherwise():
+                    leaves.add_product(u, difference)
             su3.store(strength.at(index * 54 + plane * 9), su3.antihermitian(leaves.get(), 1 / 8))
 
 

@@ -13,7 +13,7 @@ from hpcflow.kernel import Buffer, Complex, Thread, Value, Var, loop, loop_while
 from hpcflow.kernel.functions import cos, expm1, log, log1p, maximum, sin, sqrt
 from hpcflow.qcd import su3
 from hpcflow.qcd.random import Stream
-from hpcflow.qcd.sites import Site, each_site
+from hpcflow.qcd.sites import Site, each_site, link_at, staples
 
 Pair: TypeAlias = tuple[Complex, Complex]
 
@@ -49,9 +49,12 @@ def update_links(
     `clock` holds the random key and the number of the sweep.
     """
     for index, own in each_site(thread, count):
-        site = Site(sites, index, links)
-        staples, here = site.staples(mu), links.at(site.position * 36 + mu * 9)
-        link, sides = su3.MatrixCell(su3.load(here)), su3.MatrixCell(su3.each(Complex.conj, staples))
+        site = Site(sites, index)
+        sides, here = (
+            su3.MatrixCell(su3.each(Complex.conj, staples(links, site, mu))),
+            link_at(links, site.position, mu),
+        )
+        link = su3.MatrixCell(su3.load(here))
         for subgroup in loop(3):
             # The subgroup is always that of the first two rows, and the rows move round.
             u, s = link.get(), sides.get()
@@ -86,4 +89,4 @@ def random_links(thread: Thread, count: Value, links: Buffer, sites: Buffer, key
                 normal = [Complex(cos(tau * v), sin(tau * v)) * sqrt(-log(r)) for r, v in (u[:2], u[2:])]
                 rows.set([[*drawn[0][1:], normal[0]], [*drawn[1][1:], normal[1]], drawn[2]])
             noisy = su3.shifted(rows.get(), Complex(centre, centre * 0))
-            su3.store(links.at(index * 36 + mu * 9), su3.unitarise(noisy[0], noisy[1]))
+            su3.store(link_at(links, index, mu), su3.unitarise(noisy[0], noisy[1]))

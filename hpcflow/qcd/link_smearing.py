@@ -14,17 +14,17 @@ from hpcflow.program import Block, Job, Phase, Program, Rename, Repeat, Run, job
 from hpcflow.qcd import su3
 from hpcflow.qcd.fields import Gauge
 from hpcflow.qcd.rules import smeared_axes
-from hpcflow.qcd.sites import Lattice, Site, each_site, launch_on_sites
+from hpcflow.qcd.sites import Lattice, Site, each_site, launch_on_sites, link, link_at, staples
 
 Rule = Callable[..., su3.Matrix]
 
 
-def _stout(link: su3.Matrix, staples: su3.Matrix, rho: Value, terms: Value) -> su3.Matrix:
+def _stout(u: su3.Matrix, around: su3.Matrix, rho: Value, terms: Value) -> su3.Matrix:
     """exp(X) U, where X is the traceless antihermitian part of rho staples U^dagger.
 
     By Cayley and Hamilton X^3 = p X + q, so Horner's rule for the series needs only the factors of 1, X and X^2.
     """
-    x = su3.antihermitian(su3.multiply(staples, su3.dagger(link)), rho / 2)
+    x = su3.antihermitian(su3.multiply(around, su3.dagger(u)), rho / 2)
     x = su3.shifted(x, su3.trace(x) * (-1 / 3))
     square = su3.multiply(x, x)
     p, q = su3.trace(square).re / 2, su3.inner(x, square) * (-1 / 3)
@@ -34,12 +34,12 @@ def _stout(link: su3.Matrix, staples: su3.Matrix, rho: Value, terms: Value) -> s
         for cell, z in zip(factors, (q * f2 * weight + 1, f0.plus(p, f2) * weight, f1 * weight), strict=True):
             cell.set(z)
     f0, f1, f2 = (cell.get() for cell in factors)
-    return su3.multiply(su3.shifted(su3.each(lambda a, b: (f1 * a).plus(f2, b), x, square), f0), link)
+    return su3.multiply(su3.shifted(su3.each(lambda a, b: (f1 * a).plus(f2, b), x, square), f0), u)
 
 
-def _ape(link: su3.Matrix, staples: su3.Matrix, own: Value, each: Value) -> su3.Matrix:
+def _ape(u: su3.Matrix, around: su3.Matrix, own: Value, each: Value) -> su3.Matrix:
     """The unitary factor of own U + each staples, by Newton's scaled iteration, less the phase of its determinant."""
-    unitary = su3.MatrixCell(su3.each(lambda u, s: (u * own).plus(each, s), link, staples))
+    unitary = su3.MatrixCell(su3.each(lambda z, s: (z * own).plus(each, s), u, around))
     change, determinant = Var(1.0), su3.Cell()
     for _ in loop_while(lambda: change > 1e-20):
         old = unitary.get()
@@ -66,11 +66,11 @@ def smear_links(
     rule: Rule,
 ) -> None:
     for index, _ in each_site(thread, count):
-        site = Site(sites, index, old)
+        site = Site(sites, index)
         for mu in loop(4):
             with when((axes >> mu) & 1):
-                staples, place = site.staples(mu, axes), site.position * 36 + mu * 9
-                su3.store(new.at(place), rule(su3.load(old.at(place)), staples, *weights))
+                around = staples(old, site, mu, axes)
+                su3.store(link_at(new, site.position, mu), rule(link(old, site.position, mu), around, *weights))
 
 
 def _smear(

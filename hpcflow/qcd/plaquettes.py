@@ -11,7 +11,7 @@ from hpcflow.kernel import Array, Buffer, Thread, Value, Var, loop, select
 from hpcflow.program import Block, Job, Program, Run, job, read
 from hpcflow.qcd import su3
 from hpcflow.qcd.fields import Gauge
-from hpcflow.qcd.sites import Lattice, Site, each_site, launch_on_sites, plane_axes
+from hpcflow.qcd.sites import Lattice, Site, each_site, launch_on_sites, link, plane_axes, staple_above
 
 
 @dataclass(frozen=True)
@@ -26,10 +26,11 @@ class Plaquette:
 
 def plaquette_traces(thread: Thread, count: Value, traces: Buffer, links: Buffer, sites: Buffer) -> None:
     for index, _ in each_site(thread, count):
-        site, spatial, temporal = Site(sites, index, links), Var(0.0), Var(0.0)
+        site, spatial, temporal = Site(sites, index), Var(0.0), Var(0.0)
         for plane in loop(6):
             mu, nu = plane_axes(plane)
-            trace = su3.real_inner(site.link(mu), su3.multiply(*site.staple(mu, nu)))
+            staple = su3.multiply(*staple_above(links, site, (site.position, site.position + site.up(mu)), mu, nu))
+            trace = su3.real_inner(link(links, site.position, mu), staple)
             spatial += select(nu == 3, 0.0, trace)
             temporal += select(nu == 3, trace, 0.0)
         own = links.at(site.position * 36)

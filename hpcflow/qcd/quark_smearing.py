@@ -12,7 +12,7 @@ from hpcflow.program import Block, Job, Program, Run, Survey, job, read, redistr
 from hpcflow.qcd import su3
 from hpcflow.qcd.fields import Gauge, Propagator
 from hpcflow.qcd.rules import check_same_lattice, check_smearing
-from hpcflow.qcd.sites import Lattice, Site
+from hpcflow.qcd.sites import Lattice, Site, link
 
 
 class _Matrices:
@@ -40,12 +40,12 @@ def laplace_step(
     """new = (1 + weight L) old."""
     before, after = _Matrices(thread, old), _Matrices(thread, new)
     for index in thread.tiles(count):
-        site, around = Site(sites, index, links), su3.MatrixCell()
-        for k in loop(6):
-            direction = (k >> 1) + (k & 1) * 4
-            around.add_product(site.link(direction), before[index + site.step(direction)])
-        centre = 1 - 6 * weight
-        after[index] = su3.each(lambda z, s, centre=centre: (z * centre).plus(weight, s), before[index], around.get())
+        site, around = Site(sites, index), su3.MatrixCell(su3.each(lambda z: z * (1 / weight - 6), before[index]))
+        for mu in loop(3):
+            ahead, behind = index + site.up(mu), index + site.down(mu)
+            around.add_product(link(links, index, mu), before[ahead])
+            around.add_product(su3.dagger(link(links, behind, mu)), before[behind])
+        after[index] = su3.each(lambda z: z * weight, around.get())
 
 
 def move_matrices(

@@ -80,8 +80,8 @@ def smeared_axes(directions: str | Sequence[str | int]) -> tuple[int, ...]:
 
 def check_smearing(width: float, steps: int) -> None:
     """Each step multiplies the shortest wave by 1 - 3 width^2 / steps."""
-    if not 0 < width < 1e6 or steps < 1:
-        raise InputError(f"smearing needs a positive width and one or more steps, but got {width} and {steps}")
+    if not 1e-6 <= width < 1e6 or steps < 1:
+        raise InputError(f"smearing needs a width from 1e-6 to 1e6 and one or more steps, but got {width} and {steps}")
     if (growth := 3 * width**2 / steps - 1) > 1 and (digits := steps * math.log10(growth)) > 1:
         raise InputError(
             f"{steps} steps of width {width:g} would amplify the shortest waves "

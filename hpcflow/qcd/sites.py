@@ -6,13 +6,13 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from hpcflow.field import Distribution
 from hpcflow.halo import Schedule, Shadow
-from hpcflow.kernel import Array, Buffer, Complex, Device, Thread, Value, con, loop, par, select, when
+from hpcflow.kernel import Array, Buffer, Device, Thread, Value, con, loop, par, select, when
 from hpcflow.kernel.tracer import Kernel
 from hpcflow.program import Block, Job, Phase, Run, Survey, read
 from hpcflow.qcd import su3
@@ -20,6 +20,8 @@ from hpcflow.qcd.rules import check_blocks
 
 SMALLEST_BLOCK = 8**4
 _ROW = 10
+
+Factors: TypeAlias = tuple[su3.Matrix, su3.Matrix]
 
 
 def cut(dims: Sequence[int], blocks: Sequence[int] | None = None) -> Job[Distribution]:
@@ -99,10 +101,10 @@ def _same(block: Block, array: Array) -> Array:
 
 
 class Site:
-    """A site inside a kernel. Directions 0 to 3 step forwards along x, y, z and t, and 4 to 7 backwards."""
+    """A site inside a kernel. Its neighbours are found by adding steps, along different axes, to its position."""
 
-    def __init__(self, sites: Buffer, index: Value, links: Buffer | None = None) -> None:
-        self._row, self._links = sites.at(index * _ROW), links
+    def __init__(self, sites: Buffer, index: Value) -> None:
+        self._row = sites.at(index * _ROW)
         self.position: Value = self._row[8]
 
     @property
@@ -110,31 +112,41 @@ class Site:
         """The site's place in the whole lattice, with x running fastest."""
         return self._row[9]  # type: ignore[no-any-return]
 
-    def step(self, direction: Value | int) -> Value:
-        """What one step adds to a position. Steps along different axes add up."""
-        return self._row[direction]  # type: ignore[no-any-return]
+    def up(self, mu: Value) -> Value:
+        return self._row[mu]  # type: ignore[no-any-return]
 
-    def link(self, direction: Value, start: Value | None = None) -> su3.Matrix:
-        """U_mu(x) forwards and U_mu(x - mu)^dagger backwards, where x is the position `start` or else this site."""
-        assert self._links is not None
-        back, start = direction >= 4, self.position if start is None else start
-        matrix = self._links.at((start + select(back, self.step(direction), 0)) * 36 + (direction & 3) * 9)
-        row, column, sign = select(back, 1, 3), select(back, 3, 1), select(back, -1.0, 1.0)
-        stored = [[matrix[row * a + column * b if a != b else 4 * a] for b in range(3)] for a in range(3)]
-        return su3.each(lambda z: Complex(z.re, z.im * sign), stored)
+    def down(self, mu: Value) -> Value:
+        return self._row[mu + 4]  # type: ignore[no-any-return]
 
-    def staple(self, a: Value, b: Value) -> tuple[su3.Matrix, su3.Matrix]:
-        """Two factors of the path b, a, -b, which ends where the link in direction `a` does."""
-        first_two = su3.multiply(self.link(b), self.link(a, self.position + self.step(b)))
-        return first_two, su3.dagger(self.link(b, self.position + self.step(a)))
 
-    def staples(self, mu: Value, axes: Value | int = 0b1111) -> su3.Matrix:
-        """The sum of the staples of U_mu, along the other axes whose bit is set in `axes`."""
-        total = su3.MatrixCell()
-        for side in loop(8):
-            with when(((side & 3) != mu) & ((axes >> (side & 3)) & 1 == 1)):
-                total.add_product(*self.staple(mu, side))
-        return total.get()
+def link_at(links: Buffer, position: Value, mu: Value) -> Buffer:
+    return links.at(position * 36 + mu * 9)
+
+
+def link(links: Buffer, position: Value, mu: Value) -> su3.Matrix:
+    return su3.load(link_at(links, position, mu))
+
+
+def staple_above(links: Buffer, site: Site, ends: tuple[Value, Value], mu: Value, nu: Value) -> Factors:
+    """The path nu, mu, -nu between the two ends of a link U_mu that touches the site."""
+    first_two = su3.multiply(link(links, ends[0], nu), link(links, ends[0] + site.up(nu), mu))
+    return first_two, su3.dagger(link(links, ends[1], nu))
+
+
+def staple_below(links: Buffer, site: Site, ends: tuple[Value, Value], mu: Value, nu: Value) -> Factors:
+    """The path -nu, mu, nu."""
+    start, end = (position + site.down(nu) for position in ends)
+    return su3.multiply(su3.dagger(link(links, start, nu)), link(links, start, mu)), link(links, end, nu)
+
+
+def staples(links: Buffer, site: Site, mu: Value, axes: Value | int = 0b1111) -> su3.Matrix:
+    """The sum of the staples of a site's U_mu, along the other axes whose bit is set in `axes`."""
+    total, ends = su3.MatrixCell(), (site.position, site.position + site.up(mu))
+    for nu in loop(4):
+        with when((nu != mu) & ((axes >> nu) & 1 == 1)):
+            total.add_product(*staple_above(links, site, ends, mu, nu))
+            total.add_product(*staple_below(links, site, ends, mu, nu))
+    return total.get()
 
 
 def plane_axes(plane: Value) -> tuple[Value, Value]:
