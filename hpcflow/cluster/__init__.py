@@ -1,26 +1,7 @@
-"""Starting and reaching clusters."""
-
-from dataclasses import dataclass
+"""Starting and reaching clusters: local, CUDA, standing, by address, or from a batch queue."""
 
 from hpcflow.cluster.local import local_cluster
+from hpcflow.cluster.opening import open_cluster
+from hpcflow.cluster.scheduler import Description, describe
 
-
-def open_cluster(cluster=None, workers=None, threads=None, device="auto"):
-    return local_cluster(workers, threads, device)
-
-
-@dataclass(frozen=True)
-class Description:
-    device: str
-    workers: int
-    dashboard: str | None
-
-    def __str__(self):
-        return f"{self.workers} {self.device.upper()} workers"
-
-
-def describe(client):
-    return Description("cpu", len(client.nthreads()), None)
-
-
-__all__ = ["describe", "local_cluster", "open_cluster"]
+__all__ = ["Description", "describe", "local_cluster", "open_cluster"]

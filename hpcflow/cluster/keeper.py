@@ -18,12 +18,16 @@ import sys
 import threading
 import time
 import traceback
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from hpcflow.cluster.worker import Contact, Seat, die_with_parent, serve
+from hpcflow.cluster.seats import Seat
+from hpcflow.cluster.worker import Contact, die_with_parent, serve
 
-SHORTEST_LIFE = 0.5  # seconds between two starts of one worker
+POLL = 0.1  # seconds
+FAILED = 113  # the status of a worker that raised, as opposed to one that a task or a signal ended
+MOST_FAILURES = 3
 
 
 class Keeper:
@@ -35,13 +39,12 @@ class Keeper:
         if _can_fork():
             self.pid = _fork(lambda: self._become_keeper(reader, folder))
         else:
-            code = (
-                f"import sys; sys.path[:] = sys.argv[3:]; import {__name__} as m; m.keep(int(sys.argv[1]), sys.argv[2])"
-            )
-            command = [sys.executable, "-c", code, str(reader), folder, *sys.path]
+            code = f"import sys; _, fd, at, *sys.path[:] = sys.argv; import {__name__} as m; m.keep(int(fd), at)"
+            command = [sys.executable, "-c", code, str(reader), folder, *map(str, sys.path)]
             self._process = subprocess.Popen(command, pass_fds=[reader], start_new_session=True)
             self.pid = self._process.pid
         os.close(reader)
+        self._folder = folder
 
     def start(self, seats: Sequence[Seat], contact: Contact) -> None:
         with os.fdopen(self._writer, "wb", closefd=False) as pipe:
@@ -60,6 +63,7 @@ class Keeper:
             self._process.wait()
         else:
             os.waitpid(self.pid, 0)
+        shutil.rmtree(self._folder, ignore_errors=True)
 
     def _become_keeper(self, reader: int, folder: str) -> None:
         os.close(self._writer)
@@ -68,43 +72,59 @@ class Keeper:
 
 
 def keep(reader: int, folder: str) -> NoReturn:
-    """Keep the workers alive until the command closes the pipe, sends SIGTERM or dies."""
+    """Keep the workers until the command closes the pipe, sends SIGTERM or dies."""
     parent = os.getppid()
-    workers: dict[int, tuple[Seat, float]] = {}
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+
+    def wanted() -> bool:
+        return not select.select([reader], [], [], POLL)[0] and os.getppid() == parent
+
     try:
         with os.fdopen(reader, "rb", closefd=False) as pipe:
             seats, contact = pickle.load(pipe)
-        gc.freeze()  # the collector would otherwise touch, and so copy, every page that the workers share
-        vacant = [(seat, 0.0) for seat in seats]
-        while os.getppid() == parent:
-            for seat, started in [place for place in vacant if time.monotonic() - place[1] > SHORTEST_LIFE]:
-                vacant.remove((seat, started))
-                workers[_fork_worker(seat, contact)] = seat, time.monotonic()
-            if select.select([reader], [], [], 0.1)[0]:
-                break
-            for pid in list(workers):
-                ended, status = os.waitpid(pid, os.WNOHANG)
-                if ended:
-                    _kill_group(pid)
-                    place = workers.pop(pid)
-                    if status:  # one that was retired stays away
-                        vacant.append(place)
+        if supervise(seats, contact, wanted):
+            while wanted():
+                pass
     except (EOFError, SystemExit):
         pass
     except BaseException:
         traceback.print_exc()
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        shutil.rmtree(folder, ignore_errors=True)
+        os._exit(0)
+
+
+def supervise(seats: Sequence[Seat], contact: Contact, wanted: Callable[[], bool]) -> bool:
+    """Keep a worker in each seat until it retires, while `wanted`, which also paces the loop. False if they fail."""
+    gc.freeze()  # the collector would otherwise touch, and so copy, every page that the workers share
+    workers: dict[int, Seat] = {}
+    failures: Counter[Seat] = Counter()
+    try:
+        for seat in seats:
+            workers[_fork_worker(seat, contact)] = seat
+        while workers and wanted():
+            for pid in list(workers):
+                ended, status = os.waitpid(pid, os.WNOHANG)
+                if not ended:
+                    continue
+                _kill_group(pid)
+                seat = workers.pop(pid)
+                failures[seat] = failures[seat] + 1 if os.waitstatus_to_exitcode(status) == FAILED else 0
+                if status and failures[seat] < MOST_FAILURES and time.time() < (contact.retire_at or float("inf")):
+                    workers[_fork_worker(seat, contact)] = seat
+                elif failures[seat] and len(failures) == len(seats) and not workers:
+                    return False
+        return True
+    finally:
         for pid in workers:
             _kill_group(pid)
         for pid in workers:
-            os.waitpid(pid, 0)
-        shutil.rmtree(folder, ignore_errors=True)
-        os._exit(0)
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, 0)
 
 
 def _can_fork() -> bool:
@@ -117,7 +137,7 @@ def _fork(run: Callable[[], None]) -> int:
     sys.stderr.flush()
     if pid := os.fork():
         return pid
-    status = 1
+    status = FAILED
     try:
         run()
         status = 0
@@ -134,8 +154,8 @@ def _fork_worker(seat: Seat, contact: Contact) -> int:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         os.setpgid(0, 0)  # so that the programs that its steps start can be killed with it
         die_with_parent()
-        sys.stdout = open(1, "w", buffering=1, closefd=False)  # noqa: SIM115
-        sys.stderr = open(2, "w", buffering=1, closefd=False)  # noqa: SIM115
+        os.dup2(2, 1)  # the command's own output may be JSON
+        sys.stdout, sys.stderr = (os.fdopen(number, "w", buffering=1, closefd=False) for number in (1, 2))
         if os.getppid() == keeper:
             serve(seat, contact)
 

@@ -1,8 +1,15 @@
-"""How Dask is set up on the clusters that hpcflow starts."""
+"""How Dask is set up on the clusters that hpcflow starts, and where they keep their files."""
 
 from __future__ import annotations
 
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
+
+from platformdirs import user_state_path
 
 DASK_SETTINGS: dict[str, Any] = {
     # A paused worker would hang its gang. Plans budget memory instead, and results still spill by their own size.
@@ -12,8 +19,6 @@ DASK_SETTINGS: dict[str, Any] = {
     # Other users of the machine could read these.
     "distributed.worker.http.routes": [],
     "distributed.scheduler.http.routes": [],
-    # The contexts place every task.
-    "distributed.scheduler.work-stealing": False,
     # These wake up hundreds of times a second, on the cores that the kernels need.
     "distributed.worker.profile.enabled": False,
     "distributed.admin.tick.interval": "500ms",
@@ -21,7 +26,6 @@ DASK_SETTINGS: dict[str, Any] = {
     "distributed.admin.system-monitor.gil.enabled": False,
     # A step may hold the GIL for as long as it likes. A worker that dies closes its connection.
     "distributed.scheduler.worker-ttl": None,
-    "distributed.admin.large-graph-warning-threshold": "1GB",
 }
 
 BATCHING = 0.001  # seconds. Dask's 2 to 10 ms on each of four legs would be a tenth of a short program.
@@ -30,3 +34,23 @@ BATCHING = 0.001  # seconds. Dask's 2 to 10 ms on each of four legs would be a t
 def hasten(stream: Any) -> None:
     """Shorten the time for which one of Dask's batched streams collects messages."""
     stream.interval = BATCHING
+
+
+@contextmanager
+def quiet_dask() -> Iterator[None]:
+    """Failures reach the user through futures, so Dask's log would only repeat them. HPCFLOW_LOG=info brings it back."""
+    logger = logging.getLogger("distributed")
+    before = logger.level
+    logger.setLevel(logging.getLevelNamesMapping().get(os.environ.get("HPCFLOW_LOG", "").upper(), logging.CRITICAL))
+    try:
+        yield
+    finally:
+        logger.setLevel(before)
+
+
+def state_folder(section: str) -> Path:
+    """A folder that only this user can enter, under HPCFLOW_STATE or the user's state directory."""
+    folder = Path(os.environ.get("HPCFLOW_STATE") or user_state_path("dask-hpcflow")).absolute() / section
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    folder.chmod(0o700)
+    return folder

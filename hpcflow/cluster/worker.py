@@ -4,43 +4,33 @@ from __future__ import annotations
 
 import asyncio
 import ctypes
-import logging
 import os
 import signal
 import sys
+import time
 from dataclasses import dataclass
-from typing import Any
 
 import dask
-import threadpoolctl
 from distributed import Security, Worker
 
-from hpcflow.cluster.settings import DASK_SETTINGS, hasten
-from hpcflow.cluster.topology import domains
+from hpcflow.cluster.seats import Seat
+from hpcflow.cluster.settings import DASK_SETTINGS, hasten, quiet_dask
+from hpcflow.contexts.hardware import use_threads
 
 PR_SET_PDEATHSIG = 1
-THREAD_VARIABLES = ("HPCFLOW_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
-
-
-@dataclass(frozen=True)
-class Seat:
-    """What one worker is: a team of `threads` cores, or a `gpu` as CUDA_VISIBLE_DEVICES names it."""
-
-    name: str
-    memory: int
-    threads: int = 1
-    cores: tuple[int, ...] = ()
-    gpu: str | None = None
-    device_memory: int = 0
+CONNECT_SECONDS = 60
 
 
 @dataclass(frozen=True)
 class Contact:
-    """How workers reach their scheduler, and the private folder for their files."""
+    """How workers reach their scheduler, where they listen and spill, and by what `time.time` they must retire."""
 
     address: str
     security: Security
     folder: str
+    host: str | None = "127.0.0.1"
+    interface: str | None = None
+    retire_at: float | None = None
 
 
 def die_with_parent() -> None:
@@ -49,45 +39,45 @@ def die_with_parent() -> None:
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def use_threads(threads: int) -> None:
-    """Set the size of this worker's team, for the libraries that are loaded and for those that will be."""
-    os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(threads)))
-    threadpoolctl.threadpool_limits(threads)
-
-
 def serve(seat: Seat, contact: Contact) -> None:
     """Be a worker until the scheduler lets it go."""
     if seat.cores:
         os.sched_setaffinity(0, seat.cores)
-    if seat.gpu is not None:
-        os.environ["CUDA_VISIBLE_DEVICES"] = seat.gpu
+    if seat.cards:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(card.index for card in seat.cards)
     use_threads(seat.threads)
     if "numpy.random" in sys.modules:  # or every fork would draw the same numbers
         sys.modules["numpy.random"].seed()
-    dask.config.set(DASK_SETTINGS)
-    logging.getLogger("distributed").setLevel(logging.CRITICAL)
-    asyncio.run(_work(seat, contact))
+    with dask.config.set(DASK_SETTINGS), quiet_dask():
+        loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(loop)
+        loop.run_until_complete(_work(seat, contact))  # and then wait for no thread
+
+
+def dask_setup(worker: Worker) -> None:
+    """The preload of a worker that dask-cuda starts."""
+    die_with_parent()
+    os.dup2(2, 1)
+    use_threads(worker.startup_information["hpcflow"](worker)["threads"])
+    worker.http_server.stop()
 
 
 async def _work(seat: Seat, contact: Contact) -> None:
-    facts: dict[str, Any] = {
-        "threads": seat.threads,
-        "cores": seat.cores,
-        "domains": domains(seat.cores[0]) if seat.cores else (),
-        "device_memory": seat.device_memory,
-    }
     worker = await Worker(
         contact.address,
         name=f"{seat.name}-{os.getpid()}",
         nthreads=1,
         memory_limit=seat.memory,
-        resources={} if seat.gpu is None else {"GPU": 1},
+        resources={"GPU": 1} if seat.cards else {},
         security=contact.security,
-        host="127.0.0.1",
+        host=contact.host,
+        interface=contact.interface,
         protocol="tls",
         local_directory=contact.folder,
         dashboard_address="127.0.0.1:0",
-        startup_information={"hpcflow": lambda worker: facts},
+        death_timeout=CONNECT_SECONDS,
+        lifetime=contact.retire_at and max(contact.retire_at - time.time(), 0.1),
+        startup_information={"hpcflow": seat.facts},
     )
     worker.http_server.stop()
     hasten(worker.batched_stream)

@@ -74,9 +74,13 @@ class Bridge:
     def start(self, placements: Iterable[tuple[TaskState, str]]) -> None:
         workers = self.scheduler.workers
         self._chosen.update((ts, workers[address]) for ts, address in placements)
+        validate = self.scheduler.validate
         try:
+            # Dask's validation objects to an actor that had to wait, though nothing else does.
+            self.scheduler.validate = validate and not any(ts.actor for ts in self._chosen)
             self.scheduler.transitions({ts.key: "processing" for ts in reversed(self._chosen)}, STIMULUS)
         finally:
+            self.scheduler.validate = validate
             self._chosen.clear()
 
     def reschedule(self, tasks: Iterable[TaskState]) -> None:

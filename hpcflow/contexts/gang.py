@@ -60,10 +60,9 @@ def submit_members(
 
 def current_member() -> Member:
     """The member that this task is."""
-    try:
-        return _member.get()
-    except LookupError:
-        raise ContextError("current_member() was called outside a gang's member.") from None
+    if (member := _member.get(None)) is None:
+        raise ContextError("current_member() was called outside a gang's member.")
+    return member
 
 
 def _run_member(function: Callable[..., Any], epoch: str, rank: int, arguments: list[Any]) -> Any:

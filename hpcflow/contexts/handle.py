@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar
@@ -186,6 +187,8 @@ class Context:
             await request(self.client, "leave", ordered=True, name=self.name)
 
     def _enter(self) -> Self:
+        # Data frames warn that they drop annotations, but ours are read again at submission.
+        warnings.filterwarnings("ignore", r"Dask annotations \{('hpcflow_\w+': [^:]*?(, )?)+\} detected")
         scope = annotate(self.name)
         scope.__enter__()
         _entered.set((*_entered.get(), scope))

@@ -17,6 +17,7 @@ from hpcflow.contexts import protocol
 from hpcflow.contexts.errors import ContextError
 from hpcflow.contexts.plugin import ContextsPlugin
 from hpcflow.contexts.rules import checks, demand, lifecycle
+from hpcflow.contexts.rules.board import Board
 from hpcflow.contexts.rules.hypervisor import rebalance
 from hpcflow.contexts.rules.model import DEVICES, Context, WorkerInfo
 from hpcflow.contexts.status import Status, status_of, survey
@@ -44,7 +45,25 @@ async def install(dask_scheduler: Scheduler) -> None:
         service = Service(plugin)
         scheduler.handlers[protocol.REQUEST] = service.answer
         scheduler.stream_handlers[protocol.FLUSH] = service.note_flush
-        pkgutil.resolve_name(PAGE)(scheduler, plugin.board)
+        mount_page(scheduler)
+
+
+async def dask_setup(scheduler: Scheduler) -> None:
+    """What `dask scheduler --preload hpcflow.contexts` calls."""
+    await install(scheduler)
+
+
+def mount_page(scheduler: Scheduler) -> None:
+    """Add the Contexts page and the counters to the scheduler's dashboard, if it serves one yet."""
+    for rule in scheduler.http_application.wildcard_router.rules:
+        if (path := rule.matcher.regex.pattern).endswith("/health$"):
+            pkgutil.resolve_name(PAGE)(scheduler, path.removesuffix("health$"))
+            return
+
+
+def board_of(scheduler: Scheduler) -> Board | None:
+    plugin = scheduler.plugins.get(protocol.PLUGIN)
+    return plugin.board if isinstance(plugin, ContextsPlugin) else None
 
 
 class Service:
@@ -62,7 +81,7 @@ class Service:
         try:
             result = await getattr(self, verb)(client, **pickle.loads(arguments))
         except ContextError as error:
-            result = error
+            result = ContextError(str(error))  # without its causes, which may not pickle
         self.plugin.act()
         return bytes(cloudpickle.dumps(result))
 

@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import psutil
 from dask.typing import Key
+from distributed.core import Status
 from distributed.diagnostics.plugin import WorkerPlugin
 from distributed.worker import Worker
 from distributed.worker_state_machine import FreeKeysEvent
 
 from hpcflow.contexts import protocol
+from hpcflow.contexts.hardware import on_part_of_gpu
 
 logger = logging.getLogger(__name__)
+
+LONGEST_NOTICE = 600  # seconds before the end of its lifetime at which a worker starts to hand its work over
 
 
 @dataclass(eq=False)
@@ -54,6 +60,21 @@ class Member:
                 logger.exception("A gang member's release callback failed")
 
 
+@dataclass(frozen=True)
+class _OnPartOfGpu:
+    """Stands in for a task's `run_spec`, because the current stream must be set on the thread that runs the task."""
+
+    task: Any
+    part: tuple[int, int]
+
+    def __call__(self, inputs: Any) -> Any:
+        with on_part_of_gpu(*self.part):
+            return self.task(inputs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.task, name)
+
+
 class ContextsWorkerPlugin(WorkerPlugin):
     name = protocol.PLUGIN
 
@@ -62,6 +83,19 @@ class ContextsWorkerPlugin(WorkerPlugin):
         self.members: dict[tuple[str, int], Member] = {}
         worker.stream_handlers[protocol.MEMBER] = self._hear
         worker.stream_handlers[protocol.RECALL] = self._recall
+        if worker.lifetime:
+            notice = min(worker.lifetime / 4, LONGEST_NOTICE)
+            age = 0 if worker.status == Status.init else time.time() - psutil.Process().create_time()
+            worker.loop.call_later(max(worker.lifetime - age - notice, 0), self._give_notice)
+
+    def transition(self, key: Key, start: str, finish: str, **_: Any) -> None:
+        if finish == "executing":
+            ts: Any = self.worker.state.tasks[key]
+            if (part := ts.annotations.get(protocol.GPU_PART)) and not ts.run_spec.is_coro:
+                ts.run_spec = _OnPartOfGpu(ts.run_spec, part)
+
+    def _give_notice(self) -> None:
+        self.worker.batched_send({"op": protocol.LEAVING})
 
     def teardown(self, worker: Worker) -> None:
         for epoch, rank in list(self.members):

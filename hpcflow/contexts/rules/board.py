@@ -236,15 +236,15 @@ class Board:
         """Make these the context's workers. Its descendants lose what it loses."""
         if workers == context.workers:
             return
-        lost = context.workers - workers
-        self.resizes.append(Resize(self.now(), context.name, len(context.workers), len(workers), reason))
+        before, lost = len(context.workers), context.workers - workers
+        self.resizes.append(Resize(self.now(), context.name, before, len(workers), reason))
         context.workers = workers
         self.unbalanced = True
         for worker in lost:
             self.recall(
                 worker, (t for t in worker.sent if t.context is context and not admits(context, t.needs, worker))
             )
-        if context.policy.binding and context.queue.seconds:
+        if context.policy.binding and (context.queue.seconds or not before):
             self.requeue(context)
         else:
             for worker in lost:

@@ -44,6 +44,8 @@ class Locality(Policy):
 
 
 class Fifo(Policy):
+    binding = False
+
     def order(self, task: Task) -> Any:
         return task.number
 

@@ -38,10 +38,10 @@ def divide(capacity: float, claims: Sequence[Claim]) -> list[float]:
 def _level(claims: list[Claim], spare: float) -> float:
     """The total is piecewise linear in the level: walk its corners until `spare` is used."""
     starts = [(claim.low / claim.weight, claim.weight) for claim in claims]
-    stops = [(min(claim.high, claim.low + spare) / claim.weight, -claim.weight) for claim in claims]
+    stops = [(min(claim.high, claim.low + spare + 1) / claim.weight, -claim.weight) for claim in claims]
     level = slope = 0.0
     for corner, change in sorted(starts + stops, key=lambda pair: (pair[0], -pair[1])):
-        if slope * (corner - level) >= spare > 0:
+        if slope > 0 and slope * (corner - level) >= spare:
             return level + spare / slope
         spare -= slope * (corner - level)
         level, slope = corner, slope + change

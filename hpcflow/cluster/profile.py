@@ -1,0 +1,211 @@
+"""A profile: a YAML file, apart from any workflow, that says where workers come from."""
+
+from __future__ import annotations
+
+import re
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from dask.utils import parse_bytes, parse_timedelta
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import ValidationInfo as Info
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from hpcflow.contexts.rules.spec import suggestion
+from hpcflow.errors import InputError
+
+MAX_BYTES = 64 << 10
+MAX_BRACKETS = 200
+QUEUES = {"slurm": "SLURM", "pbs": "PBS", "lsf": "LSF", "sge": "SGE", "moab": "Moab", "oar": "OAR"}
+
+
+def _bytes(value: object) -> int:
+    with suppress(ValueError):
+        if isinstance(value, str) and re.fullmatch(r"[\d.]+ *[kmgt]i?b?", value.strip(), re.IGNORECASE):
+            return int(parse_bytes(value))
+    raise ValueError("expected a size with its unit, such as 240GB or 64GiB")
+
+
+def _seconds(value: object) -> float:
+    text = value.strip() if isinstance(value, str) else ""
+    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)", text):
+        return sum(int(part or 0) * unit for part, unit in zip(clock.groups(), (86400, 3600, 60, 1), strict=True))
+    with suppress(ValueError, KeyError):
+        if re.fullmatch(r"[\d.]+ *[a-zA-Z]+", text):
+            return float(parse_timedelta(re.sub(r"min$", "m", text.lower())))
+    raise ValueError("expected hours:minutes:seconds or a time with its unit, such as 02:00:00 or 90m")
+
+
+def _beside_profile(path: Path, info: Info) -> Path:
+    return Path(info.context or ".").absolute() / path.expanduser()
+
+
+def _exists(path: Path) -> Path:
+    if not path.is_file():
+        raise ValueError(f"there is no file {path}")
+    return path
+
+
+def _word(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _whole(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("expected a whole number")
+    return value
+
+
+Size = Annotated[int, BeforeValidator(_bytes), Field(gt=0)]
+Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
+Count = Annotated[int, BeforeValidator(_whole), Field(ge=0, le=100_000)]
+Positive = Annotated[Count, Field(ge=1)]
+Line = Annotated[str, Field(pattern=r"^[^\r\n]+$")]
+Place = Annotated[Path, AfterValidator(_beside_profile)]
+File = Annotated[Place, AfterValidator(_exists)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+
+class Local(_Section):
+    kind: Literal["local", "cuda"]
+    workers: Positive | None = None
+    threads: Positive | None = None
+    device: Annotated[Literal["auto", "cpu", "gpu"], BeforeValidator(_word)] = "auto"
+    cpu_workers: Count = 0
+    memory: Size | None = None
+    dashboard: bool = True
+
+
+class Tls(_Section):
+    ca_file: File
+    cert: File
+    key: File | None = None
+
+
+class Existing(_Section):
+    kind: Literal["scheduler"]
+    address: Line | None = None
+    file: File | None = None
+    tls: Tls | None = None
+    timeout: Seconds = 10
+
+    @model_validator(mode="after")
+    def _one_way(self) -> Self:
+        if (self.address is None) == (self.file is None):
+            raise ValueError("give the scheduler's address or its file, and not both")
+        return self
+
+
+class Jobs(_Section):
+    min: Count = 0
+    max: Positive
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if self.min > self.max:
+            raise ValueError(f"min is {self.min}, which is above max, {self.max}")
+        return self
+
+
+class Batch(_Section):
+    """`workers` and `memory` are those of one job."""
+
+    kind: str
+    walltime: Seconds
+    memory: Size
+    jobs: Jobs = Jobs(max=1)
+    workers: Positive = 1
+    threads: Positive = 1
+    device: Annotated[Literal["cpu", "gpu"], BeforeValidator(_word)] = "cpu"
+    queue: Line | None = None
+    account: Line | None = None
+    directives: list[Line] = []
+    setup: list[str] = []
+    python: Line = sys.executable
+    interface: Line | None = None
+    host: Line | None = None
+    folder: Place | None = None
+    lifetime: Seconds | None = None
+    idle: Seconds = 60
+    dashboard: bool = True
+
+    @model_validator(mode="after")
+    def _retires_in_time(self) -> Self:
+        if self.lifetime and self.lifetime >= self.walltime:
+            raise ValueError(f"lifetime is {self.lifetime:g} s; it must be below the walltime, {self.walltime:g} s")
+        return self
+
+
+Profile = Local | Existing | Batch
+P = TypeVar("P", bound=Profile | None)
+KINDS: dict[str, type[Profile]] = {"local": Local, "cuda": Local, "scheduler": Existing} | dict.fromkeys(QUEUES, Batch)
+
+
+def read_profile(path: str | Path) -> Profile:
+    """Every mistake is reported at once, with its line and column."""
+    data = _load(Path(path))
+    if not isinstance(data, dict) or not isinstance(kind := _word(data.get("kind")), str):
+        raise InputError(f"{path}: a profile starts with `kind:`, and one of {', '.join(KINDS)}")
+    if kind not in KINDS:
+        raise InputError(f"{path}{_position(data, ('kind',))}: there is no kind {kind!r}. {suggestion(kind, KINDS)}")
+    try:
+        return KINDS[kind].model_validate({**data, "kind": kind}, context=Path(path).parent)
+    except ValidationError as error:
+        lines = [f"{path}{_position(data, found['loc'])}: {_explain(KINDS[kind], found)}" for found in error.errors()]
+        raise InputError("\n".join(lines)) from None
+
+
+def resized(profile: P, **choices: object) -> P:
+    """The profile with what the command line says, where that is not None. Only a local one can be changed so."""
+    given = {name: value for name, value in choices.items() if value is not None}
+    if given and not isinstance(profile, Local):
+        raise InputError(f"This cluster has its own {' and '.join(given)}. Leave out --{' and --'.join(given)}.")
+    return profile and profile.model_copy(update=given)  # type: ignore[return-value]
+
+
+def _load(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise InputError(f"{path}: a profile has at most {MAX_BYTES >> 10} KiB")
+        if content.count(b"[") + content.count(b"{") > MAX_BRACKETS:  # deep nesting takes the parser seconds
+            raise InputError(f"{path}: a profile has at most {MAX_BRACKETS} brackets; put long setup in a script")
+        return YAML().load(content.decode("utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"{path}: cannot read the profile: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: the text is not UTF-8; save the file as UTF-8") from None
+    except MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        raise InputError(f"{path}:{mark.line + 1}:{mark.column + 1}: this is not YAML: {error.problem}") from None
+    except (YAMLError, RecursionError, ValueError, TypeError) as error:
+        raise InputError(f"{path}: this is not YAML: {str(error).splitlines()[0]}") from None
+
+
+def _position(data: Any, place: tuple[int | str, ...]) -> str:
+    position = ""
+    with suppress(LookupError, TypeError, AttributeError):
+        for word in place:
+            line, column = data.lc.data[word][:2]
+            data, position = data[word], f":{line + 1}:{column + 1}"
+    return position
+
+
+def _explain(model: type[Profile], found: Any) -> str:
+    place, name = found["loc"], ".".join(map(str, found["loc"]))
+    if found["type"] == "extra_forbidden":
+        section = {"tls": Tls, "jobs": Jobs}[place[0]] if len(place) > 1 else model
+        return f"there is no setting {name!r}. {suggestion(place[-1], section.model_fields)}"
+    if found["type"] == "missing":
+        return f"{name} is missing"
+    message = found["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
+    message = "expected a mapping, such as {min: 0, max: 4}" if found["type"] == "model_type" else message
+    shown = "" if isinstance(found["input"], dict | list) else f" is {found['input']!r:.60}"
+    return f"{name}{shown}: {message}" if name else message

@@ -1,0 +1,127 @@
+"""A scheduler in this process that only its owner can use, and clients of it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import dask
+from distributed import Client, Scheduler, SchedulerPlugin, Security
+from distributed.utils import LoopRunner, sync
+from tornado.ioloop import IOLoop
+
+from hpcflow.cluster.gate import Gate
+from hpcflow.cluster.settings import DASK_SETTINGS, hasten, quiet_dask
+from hpcflow.contexts import connect, contexts
+from hpcflow.contexts.service import board_of, install
+
+NO_DASHBOARD = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+
+
+class Hosting(SchedulerPlugin):
+    """What a cluster of ours can say about itself."""
+
+    name = "hpcflow-cluster"
+
+    def __init__(self, link: str | None, note: str) -> None:
+        self.link, self.note = link, note
+
+    def add_worker(self, scheduler: Scheduler, worker: str) -> None:
+        hasten(scheduler.stream_comms[worker])
+
+    def update_graph(self, scheduler: Scheduler, *, client: str, **_: Any) -> None:
+        if stream := scheduler.client_comms.get(client):  # which does not exist yet when a client is added
+            hasten(stream)
+
+
+class PrivateClient(Client):
+    """A client whose `dashboard_link` has the secret prefix."""
+
+    link: str | None = None
+
+    @property
+    def dashboard_link(self) -> str | None:
+        return self.link
+
+
+@dataclass(frozen=True)
+class Description:
+    """`device` is "gpu" if any worker is one."""
+
+    cpus: int
+    gpus: int
+    dashboard: str | None
+    note: str = ""
+
+    @property
+    def workers(self) -> int:
+        return self.cpus + self.gpus
+
+    @property
+    def device(self) -> str:
+        return "gpu" if self.gpus else "cpu"
+
+    def __str__(self) -> str:
+        counts = " and ".join(f"{count} {kind}" for count, kind in ((self.gpus, "GPU"), (self.cpus, "CPU")) if count)
+        return f"{counts or 'no'} worker{'s' * (self.workers != 1)}{f' ({self.note})' * bool(self.note)}"
+
+
+def describe(client: Client) -> Description:
+    """A cluster's workers by kind, and the address of its dashboard."""
+    devices = [worker.device for worker in contexts(client)[0].workers]
+    link, note = client.run_on_scheduler(_hosting) or (client.dashboard_link, "")
+    return Description(devices.count("cpu"), devices.count("gpu"), link, note)
+
+
+@contextmanager
+def event_loop() -> Iterator[IOLoop]:
+    runner = LoopRunner()
+    runner.start()
+    try:
+        with quiet_dask():
+            yield runner.loop
+    finally:
+        runner.stop()
+
+
+@contextmanager
+def private_scheduler(loop: IOLoop, security: Security, **where: str | None) -> Iterator[Scheduler]:
+    async def start() -> Scheduler:
+        return await Scheduler(protocol="tls", security=security, **where, **NO_DASHBOARD)  # type: ignore[arg-type,no-any-return]
+
+    with dask.config.set(DASK_SETTINGS):
+        scheduler = sync(loop, start)
+    try:
+        yield scheduler
+    finally:
+        sync(loop, scheduler.close)
+
+
+async def furnish(scheduler: Scheduler, dashboard: bool, note: str, ceiling: dict[str, float]) -> None:
+    """Give a new scheduler its contexts and its dashboard. `ceiling` is the most workers that it will have."""
+    if not dashboard:
+        scheduler.http_server.stop()
+    scheduler.add_plugin(Hosting(Gate(scheduler).link if dashboard else None, note))
+    await install(scheduler)
+    board = board_of(scheduler)
+    assert board is not None
+    board.ceiling = ceiling
+
+
+@contextmanager
+def private_client(address: str, security: Security, loop: IOLoop | None = None, **options: Any) -> Iterator[Client]:
+    with (
+        dask.config.set({"distributed.admin.large-graph-warning-threshold": "1GB"}),
+        PrivateClient(address, security=security, loop=loop, **options) as client,
+    ):
+        hasten(client.scheduler_comm)
+        client.sync(connect, client)
+        client.link = client.run_on_scheduler(_hosting)[0]
+        yield client
+
+
+def _hosting(dask_scheduler: Scheduler) -> tuple[str | None, str] | None:
+    hosting = dask_scheduler.plugins.get(Hosting.name)
+    return (hosting.link, hosting.note) if isinstance(hosting, Hosting) else None

@@ -1,0 +1,40 @@
+"""What the page shows, as JSON. Times are seconds before now."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from hpcflow.contexts.rules.board import Board
+from hpcflow.contexts.rules.model import Worker
+from hpcflow.contexts.status import survey
+
+MOST_WORKERS = 256  # rows in the timeline
+MOST_RESIZES = 100
+
+
+def snapshot(board: Board, seconds: float) -> dict[str, Any]:
+    now = board.now()
+    workers = sorted(board.workers.values(), key=lambda worker: worker.number)
+    return {
+        "contexts": [status.as_json() for status in survey(board)],
+        "worker_count": len(workers),
+        "workers": [
+            {
+                "address": worker.address,
+                "device": worker.info.device,
+                "status": worker.status,
+                "served": _served(worker, now, seconds),
+            }
+            for worker in workers[:MOST_WORKERS]
+        ],
+        "resizes": [{**vars(resize), "time": now - resize.time} for resize in list(board.resizes)[-MOST_RESIZES:]],
+    }
+
+
+def _served(worker: Worker, now: float, seconds: float) -> list[tuple[str, float, float]]:
+    ended = [(each.context, now - each.start, now - each.stop) for each in worker.served if now - each.stop < seconds]
+    running = worker.gang.members[0] if worker.gang else next(iter(worker.sent), None)
+    if running is None:
+        return ended
+    began = max(running.sent_at, worker.served[-1].stop) if worker.served else running.sent_at
+    return [*ended, (running.context.name, now - began, 0.0)]

@@ -1,0 +1,85 @@
+import shlex
+from pathlib import Path
+
+import pytest
+
+from hpcflow.cluster import describe, open_cluster
+from hpcflow.cluster.batch import make_job
+from hpcflow.cluster.profile import QUEUES, read_profile
+from hpcflow.errors import InputError
+
+SHIPPED = Path(__file__).parents[2] / "workflows/profiles"
+BATCH = "kind: slurm\nwalltime: 1h\nmemory: 4GB\n"
+
+
+@pytest.fixture
+def profile(tmp_path):
+    def write(text):
+        (tmp_path / "site.yaml").write_bytes(text.encode())
+        return tmp_path / "site.yaml"
+
+    return write
+
+
+@pytest.mark.parametrize("path", sorted(SHIPPED.glob("*.yaml")), ids=lambda path: path.name)
+def test_shipped_profiles_read_alike_as_windows_saves_them(path, profile):
+    assert read_profile(profile("\ufeff" + path.read_text().replace("\n", "\r\n"))) == read_profile(path)
+
+
+@pytest.mark.parametrize("spelling", ["01:30:00", '"1:30:00"', "0-01:30:00", "90m", "90 min", "1.5h", "1.5 Hours"])
+def test_spellings_of_a_time(spelling, profile):
+    assert read_profile(profile(BATCH.replace("1h", spelling).replace("slurm", "SLURM"))).walltime == 5400
+
+
+@pytest.mark.parametrize(
+    ("text", "messages"),
+    [
+        ("", ["starts with `kind:`"]),
+        ("kind: slrum", ["site.yaml:1:1", "Did you mean 'slurm'"]),
+        ("kind: local\nworker: 2\nthreads: 0", [":2:1", "Did you mean 'workers'", ":3:1: threads is 0"]),
+        ("kind: local\nworkers: 1\nworkers: 2", [":3:1", "duplicate key"]),
+        ("kind: local\nworkers: true", ["whole number"]),
+        ("kind: slurm\nwalltime: 30\nmemory: 64", ["hours:minutes:seconds", "240GB"]),
+        (BATCH.replace("1h", "1:30"), ["hours:minutes:seconds"]),
+        (BATCH + "jobs: {min: 3, max: 2}", ["min is 3, which is above max"]),
+        (BATCH + "jobs: {mx: 2}", [":4:8", "Did you mean 'max'"]),
+        (BATCH + "lifetime: 2h", ["below the walltime"]),
+        (BATCH + 'queue: "a\\nrm x"', ["queue is"]),
+        ("kind: scheduler", ["address or its file"]),
+        ("kind: scheduler\nfile: gone.json", ["there is no file"]),
+        ("kind: local\n" + "#" * 70_000, ["at most 64 KiB"]),
+        ("kind: local\nworkers: " + "[" * 5000, ["at most 200 brackets"]),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_mistakes_are_named_with_their_place(text, messages, profile):
+    with pytest.raises(InputError) as refusal:
+        read_profile(profile(text))
+    assert all(message in str(refusal.value) for message in messages), refusal.value
+
+
+def test_the_gpu_profile_asks_slurm_for_its_gpus(tmp_path):
+    script = make_job(read_profile(SHIPPED / "slurm_gpu.yaml"), "tls://head:1", "job1", tmp_path / "a b").job_script()
+    assert {"#SBATCH --gres=gpu:4", "#SBATCH -t 04:00:00", "#SBATCH --cpus-per-task=16"} <= set(script.splitlines())
+    assert str(tmp_path / "a b/orders") in shlex.split(script.splitlines()[-1])
+
+
+@pytest.mark.filterwarnings("ignore:OAR Job memory")
+@pytest.mark.parametrize("kind", QUEUES)
+def test_every_queue_gets_its_name_and_account(kind, profile, tmp_path):
+    text = BATCH.replace("slurm", kind) + "queue: long\naccount: 4711"
+    header = make_job(read_profile(profile(text)), "tls://head:1", "job1", tmp_path).job_header
+    assert "long" in header and "4711" in header and "01:00" in header
+
+
+def test_a_scheduler_by_address_and_tls_files(two_workers, profile, tmp_path):
+    tls = two_workers.security.get_tls_config_for_role("client")
+    (tmp_path / "cert.pem").write_text(tls["cert"])
+    (tmp_path / "key.pem").write_text(tls["key"])
+    text = f"kind: scheduler\naddress: {two_workers.scheduler.address}\n"
+    with open_cluster(profile(text + "tls: {ca_file: cert.pem, cert: cert.pem, key: key.pem}")) as client:
+        assert describe(client).workers == 2
+    with pytest.raises(InputError, match="Cannot reach the scheduler"), open_cluster(profile(text)):
+        pass
+    with pytest.raises(InputError, match="Leave out --workers"):
+        open_cluster(profile(text), workers=3)

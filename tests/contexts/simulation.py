@@ -1,0 +1,178 @@
+"""A stand-in for Dask that drives the rules: a clock, and workers that get their messages late and in order."""
+
+import heapq
+import itertools
+from collections import Counter, deque
+
+from hpcflow.contexts.rules import events, lifecycle
+from hpcflow.contexts.rules.board import Board
+from hpcflow.contexts.rules.model import Fail, Gang, Needs, Recall, Start, Task, Worker, WorkerInfo
+from hpcflow.contexts.rules.step import TICK, decide, tick
+
+LATENCY = 0.002
+
+
+class Simulation:
+    def __init__(self, workers=0):
+        self.time = 0.0
+        self.board = Board(lambda: self.time)
+        self.seconds, self.inputs, self.outcomes = {}, {}, {}  # by task
+        self.runs, self.lost_runs, self.ran = Counter(), Counter(), []
+        self.queues, self.running = {}, {}  # by worker
+        self.on_start = lambda task, worker: None
+        self._agenda, self._numbers, self._run_ids = [], itertools.count(), {}
+        for _ in range(workers):
+            self.add_worker()
+        self.later(TICK, self._tick)
+
+    def add_worker(self, device="cpu", slots=1, host="node", speed=1.0, places=(), resources=None):
+        info = WorkerInfo(f"w{next(self._numbers)}", host, device)
+        worker = Worker(info, slots, resources or {}, places=(host, *places))
+        worker.speed = speed
+        self.queues[worker], self.running[worker] = deque(), set()
+        events.worker_joined(self.board, worker)
+        self.act()
+        return worker
+
+    def kill(self, worker):
+        events.worker_changed(self.board, worker, "gone", "died")
+        self.lost_runs.update(task for task, _ in self.running[worker])
+        self.queues[worker].clear()
+        self.running[worker].clear()
+        for task in list(worker.sent):
+            events.task_stopped(self.board, task, "was released", again=True)
+            events.task_ready(self.board, task)
+        self.act()
+
+    def define(self, name, **settings):
+        lifecycle.define(self.board, {name: settings})
+        self.act()
+        return self.board.contexts[name]
+
+    def submit(self, name, count=1, seconds=0.1, after=(), gang=None, **details):
+        context = lifecycle.find(self.board, name, closed=True)
+        details.setdefault("kind", f"{name}{seconds}")
+        priority, tasks = details.pop("priority", 0), []
+        for _ in range(count):
+            number = next(self._numbers)
+            task = Task(number, context, priority=(-priority, number), gang=gang, **details)
+            self.seconds[task], self.inputs[task] = seconds, {other for other in after if other not in self.outcomes}
+            tasks.append(task)
+        if gang:
+            gang.members = tasks
+        for task in tasks:
+            events.task_waiting(self.board, task)
+        for task in tasks:
+            if not self.inputs[task]:
+                events.task_ready(self.board, task)
+        self.act()
+        return tasks
+
+    def gang(self, name, workers, seconds=0.5, after=(), **settings):
+        """On these workers, or on so many."""
+        addresses = () if isinstance(workers, int) else tuple(worker.address for worker in workers)
+        gang = Gang(str(next(self._numbers)), len(addresses) or workers, addresses, **settings)
+        needs = Needs(workers=frozenset(addresses)) if gang.solo else Needs()
+        return self.submit(name, gang.size, seconds, after, gang, needs=needs)
+
+    def cancel(self, task):
+        self._end(task, "cancelled")
+        self.act()
+
+    def advance(self, seconds):
+        end = self.time + seconds
+        while self._agenda[0][0] <= end:
+            self.time, _, action = heapq.heappop(self._agenda)
+            action()
+            self.act()
+        self.time = end
+
+    def finish(self, tasks=None, limit=600):
+        """Run until the tasks have ended, and give the time."""
+        deadline = self.time + limit
+        pending = list(tasks or self.seconds)
+        while pending := [task for task in pending if task not in self.outcomes]:
+            assert self.time < deadline, f"stuck: {[(task.state, task.context.name) for task in pending[:5]]}"
+            self.advance(0.05)
+        return self.time
+
+    def later(self, delay, action):
+        heapq.heappush(self._agenda, (self.time + delay, next(self._numbers), action))
+
+    def act(self):
+        board = self.board
+        while board.orders or decide(board) or board.orders:
+            orders, board.orders = board.orders, []
+            for order in orders:
+                if isinstance(order, Start):
+                    self.on_start(order.task, order.worker)
+                    run = self._run_ids[order.task] = order.task, next(self._numbers)
+                    self.later(LATENCY, lambda run=run, worker=order.worker: self._arrive(run, worker))
+                elif isinstance(order, Recall):
+                    runs = [self._run_ids[task] for task in order.tasks]
+                    self.later(LATENCY, lambda runs=runs, worker=order.worker: self._give_back(runs, worker))
+                elif isinstance(order, Fail):
+                    self._end(order.task, order.error)
+
+    def _tick(self):
+        tick(self.board)
+        self.later(TICK, self._tick)
+
+    def _current(self, run):
+        return self._run_ids[run[0]] == run and run[0].state == "sent"
+
+    def _arrive(self, run, worker):
+        if worker.status != "gone":
+            self.queues[worker].append(run)
+            self._work(worker)
+
+    def _work(self, worker):
+        while self.queues[worker] and len(self.running[worker]) < worker.slots:
+            run = task, _ = self.queues[worker].popleft()
+            if task not in self.outcomes:
+                self.running[worker].add(run)
+                self.runs[task] += 1
+                seconds = self.seconds[task] / worker.speed
+                self.ran.append((self.time, task, worker))
+                self.later(seconds, lambda run=run, seconds=seconds: self._ran(run, worker, seconds))
+
+    def _ran(self, run, worker, seconds):
+        if run in self.running[worker]:
+            self.running[worker].remove(run)
+            self._work(worker)
+            self.later(LATENCY, lambda: self._report(run, seconds))
+
+    def _report(self, run, seconds):
+        task = run[0]
+        if not self._current(run):
+            self.lost_runs[task] += 1
+            return
+        events.task_finished(self.board, task, seconds)
+        self.outcomes[task] = "done"
+        events.task_stopped(self.board, task, "was released")
+        self._free_dependents(task)
+
+    def _give_back(self, runs, worker):
+        back = [run for run in runs if run in self.queues[worker]]
+        for run in back:
+            self.queues[worker].remove(run)
+
+        def hear():
+            for run in filter(self._current, back):
+                events.task_recalled(self.board, run[0])
+                events.task_ready(self.board, run[0])
+
+        self.later(LATENCY, hear)
+
+    def _end(self, task, outcome):
+        if task not in self.outcomes:
+            self.outcomes[task] = outcome
+            events.task_stopped(self.board, task, "was released" if outcome == "cancelled" else "failed")
+            self._free_dependents(task)
+
+    def _free_dependents(self, ended):
+        for task, inputs in [(task, inputs) for task, inputs in self.inputs.items() if ended in inputs]:
+            inputs.remove(ended)
+            if not inputs and task not in self.outcomes:
+                events.task_ready(self.board, task)
+        del self.inputs[ended]
