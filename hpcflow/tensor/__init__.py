@@ -5,5 +5,6 @@ from hpcflow.tensor.levels import Level
 from hpcflow.tensor.machine import Machine, Rates, calibrate
 from hpcflow.tensor.plans import Plan
 from hpcflow.tensor.semiring import Semiring
+from hpcflow.tensor.solving import equations
 
-__all__ = ["Level", "Machine", "Plan", "Rates", "Semiring", "calibrate", "contract", "contraction", "plan"]
+__all__ = ["Level", "Machine", "Plan", "Rates", "Semiring", "calibrate", "contract", "contraction", "equations", "plan"]

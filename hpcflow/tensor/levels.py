@@ -27,6 +27,8 @@ _READ_SECONDS = 2e-3
 _CHUNKS_AT_ONCE = 10
 _FULL_DEPTH = 256
 _MOST_TRACKED = 256
+_PASSES = 10
+"""Over how many passes of a loop the cost of laying out a constant is spread."""
 
 
 def size_text(size: float) -> str:
@@ -98,9 +100,9 @@ class Model:
     """Prices the loops that a grid's cells might run. The last of `layouts` is the result's, or None if it is free."""
 
     def __init__(
-        self, product: Product, grid: Grid, layouts: Sequence[Layout | None], machine: Machine, free: frozenset[int]
+        self, product: Product, grid: Grid, layouts: Sequence[Layout | None], machine: Machine, constant: frozenset[int]
     ) -> None:
-        self.product, self.grid, self.layouts, self.machine, self.free = product, grid, layouts, machine, free
+        self.product, self.grid, self.layouts, self.machine, self.constant = product, grid, layouts, machine, constant
         self.terms = (*product.inputs, product.output)
         self.names = "ABC" if len(self.terms) == 3 else [*(f"A{k or ''}" for k in range(len(product.inputs))), "C"]
         cells, workers = len(grid.cut), machine.workers
@@ -110,7 +112,7 @@ class Model:
         held = {
             k: grid.held(self.terms[k], layout, workers)
             for k, layout in enumerate(layouts)
-            if layout and layout.kind == "spread" and 1 < workers <= _MOST_TRACKED and k not in free
+            if layout and layout.kind == "spread" and 1 < workers <= _MOST_TRACKED
         }
         if held:
             self.owners = assign(np.sum(list(held.values()), axis=0))
@@ -197,8 +199,6 @@ class Model:
         as_it_lies = not (layout and kind == "spread") or self._within_blocks(k, layout, widths)
         if not moved and as_it_lies and not (is_result and self.grid.sharing(term) > 1):
             return _Traffic(name, depth, 0, 0, 0)
-        if k in self.free and fetches == 1:
-            return _Traffic(name, depth, 0, 0, 3 * panel)
         # On one host a mailbox stays for each neighbour, and both ends map it.
         neighbours = self.machine.workers - 1 if self.machine.one_host else 2
         mailboxes = min(neighbours * panel, total * (1 + neighbours * (kind != "ideal"))) if moved else 0
@@ -206,7 +206,8 @@ class Model:
         blocks = layout.cut.chunks if layout else ()
         pieces = math.prod(-(-widths[index] // max(*lengths, 1)) for index, lengths in zip(term, blocks, strict=False))
         seconds = moved / rates.bandwidth + max(total - moved, 0) * (1 + is_result) / rates.copy
-        return _Traffic(name, depth, seconds + fetches * pieces * rates.latency + buffer / rates.fresh, moved, buffer)
+        seconds += fetches * pieces * rates.latency + buffer / rates.fresh
+        return _Traffic(name, depth, seconds / (_PASSES if k in self.constant and fetches == 1 else 1), moved, buffer)
 
     def _reading(self, term: Term, layout: Layout, widths: Sizes, fetches: int, panel: int) -> tuple[float, float, int]:
         """A file gives whole chunks, and decodes several at once."""

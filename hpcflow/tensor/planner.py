@@ -201,15 +201,15 @@ def choose(
     machine: Machine,
     reserved: int = 0,
     wishes: Wishes = Wishes(),  # noqa: B008
-    free: frozenset[int] = frozenset(),
+    constant: frozenset[int] = frozenset(),
 ) -> Strategy:
     """The fastest way that fits beside `reserved` bytes. The last layout is the result's, or None for any.
 
-    The operands in `free` can be laid out in advance, at no cost.
+    The operands in `constant` can be laid out once, for all the passes of a loop.
     """
     room = machine.memory - reserved
     grids = dict.fromkeys(_grids(whole, layouts, machine.workers, wishes))
-    models = [model for grid in grids if _allowed(model := Model(whole, grid, layouts, machine, free), wishes)]
+    models = [model for grid in grids if _allowed(model := Model(whole, grid, layouts, machine, constant), wishes)]
     if not models:
         raise InputError(f"no grid of {machine.workers} workers gives {whole} {wishes.layers} layers")
     models.sort(key=lambda model: _least_seconds(model.tree(()), machine))

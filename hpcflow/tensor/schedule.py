@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -60,11 +61,15 @@ class Placed:
 
 @dataclass(frozen=True)
 class Schedule:
-    """`layout` fetches the operands that were said to be constant. Each of `steps` ends with nothing travelling."""
+    """`layout` fetches the operands that were said to be constant. Each of `steps` ends with nothing travelling.
+
+    `buffers` may be freed afterwards. What `layout` fetched takes `lasting` bytes on a worker.
+    """
 
     layout: list[Phase]
     steps: list[list[Phase]]
     buffers: list[str]
+    lasting: int = 0
 
 
 def allocate(block: Block, shape: tuple[int, ...], dtype: np.dtype[Any], fill: Any = None) -> Array:
@@ -216,4 +221,6 @@ def schedule(
     first = [*([] if accumulate else writer.homes()), *writer.allocations(early=False), *writer.around(0, [])]
     steps = [writer.around(step + 1, writer.runs[step]) for step in range(len(writer.runs) + 1)]
     buffers = sorted({name for _, name in writer.buffers.keys() - writer.constant} - {n for _, n in writer.constant})
-    return Schedule([*writer.allocations(early=True), *writer.around(-1, [])], [first, *steps], buffers)
+    sizes = {key: math.prod(shape) * dtype.itemsize for key, (shape, dtype) in writer.buffers.items()}
+    lasting = max(sum(sizes[key] for key in writer.constant if key[0] == worker) for worker in range(workers))
+    return Schedule([*writer.allocations(early=True), *writer.around(-1, [])], [first, *steps], buffers, lasting)

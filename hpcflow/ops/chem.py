@@ -1,0 +1,92 @@
+"""Closed-shell quantum chemistry."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Annotated
+
+from hpcflow.chem import equations_of
+from hpcflow.chem.fcidump_file import read_header
+from hpcflow.chem.integrals import BLOCKS, check_choice, check_sites
+from hpcflow.ops.arguments import Count, InputPath, Natural, Positive, Real, Takes, Unkeyed
+from hpcflow.ops.declaration import Cost, Op
+from hpcflow.ops.sketch import Sketch
+from hpcflow.ops.tensor import cost_of, results_of
+from hpcflow.tensor.system import System
+
+_TEXT_BYTES_A_SECOND = 5e7
+
+
+def _integrals(occupied: int, frozen: int, virtual: int) -> Sketch:
+    lengths = {"o": occupied - frozen, "v": virtual}
+    spaces = {"eo": "o", "ev": "v", "fov": "ov"} | {name: name for name in BLOCKS}
+    arrays = {name: Sketch("array", tuple(lengths[each] for each in axes), "float64") for name, axes in spaces.items()}
+    return Sketch(
+        "integrals", parts={"hf": Sketch.number(), "occupied": Sketch("array", (occupied,), "int64"), **arrays}
+    )
+
+
+class Fcidump(Op, name="chem.fcidump", runs="hpcflow.chem:fcidump", gives="integrals", bulky=True):
+    """Read closed-shell integrals, find the Hartree-Fock reference, and make its orbitals canonical.
+
+    `.hf` is the reference's total energy. The other parts are the tensors `eo`, `ev`, `fov`, `oooo`, `ooov`, `oovv`,
+    `ovov`, `ovvv` and `vvvv`, in chemists' order, and the list `occupied`.
+    """
+
+    path: InputPath
+    """The FCIDUMP file."""
+    frozen: Natural = 0
+    """How many of the occupied orbitals of lowest energy stay uncorrelated. It leaves `.hf` as it is."""
+    occupied: list[Count] | None = None
+    """The reference's orbitals, counted from 1. By default, the filling of least energy."""
+
+    def sketch(self) -> Sketch:
+        header = read_header(self.path)
+        check_choice(header.orbitals, header.electrons, self.frozen, self.occupied)
+        return _integrals(header.electrons // 2, self.frozen, header.orbitals - header.electrons // 2)
+
+    def cost(self, workers: int) -> Cost:
+        return Cost(self.path.stat().st_size / _TEXT_BYTES_A_SECOND, read_header(self.path).peak_bytes)
+
+
+class Hubbard(Op, name="chem.hubbard", runs="hpcflow.chem:hubbard", gives="integrals", bulky=True):
+    """The integrals of a half-filled Hubbard chain with open ends, in the form that `chem.fcidump` gives."""
+
+    sites: Count
+    """An even number, which is also that of the electrons."""
+    u: Real
+    """The repulsion on a site."""
+    t: Positive = 1.0
+    """The hopping between neighbours."""
+
+    def sketch(self) -> Sketch:
+        check_sites(self.sites)
+        return _integrals(self.sites // 2, 0, self.sites // 2)
+
+
+class _Method(Op):
+    integrals: Annotated[Sketch, Takes("integrals")]
+    """From `chem.fcidump` or `chem.hubbard`."""
+
+    def _arguments(self) -> tuple[System, Sketch, dict[str, float]]:
+        system = System(**equations_of(self.declared.name.removeprefix("chem.")))
+        return system, replace(self.integrals, value=None), {"tolerance": 0.0}
+
+    def sketch(self) -> Sketch:
+        return results_of(*self._arguments())
+
+    def cost(self, workers: int) -> Cost:
+        return cost_of(*self._arguments(), workers)
+
+
+class Mp2(_Method, name="chem.mp2", runs="hpcflow.chem:mp2", gives="record"):
+    """Second-order perturbation theory: the correlation `.energy`, and its `.same_spin` and `.opposite_spin` parts."""
+
+
+class Ccsd(_Method, name="chem.ccsd", runs="hpcflow.chem:ccsd", gives="record", bulky=True):
+    """Coupled cluster with singles and doubles: the correlation `.energy`, `.t1`, `.t2` and `.iterations`."""
+
+    tolerance: Positive = 1e-8
+    """The loop ends when a pass changes the amplitudes by less than this, in the 2-norm."""
+    max_iterations: Unkeyed[Count] = 100
+    """The step fails if it has not converged by then."""

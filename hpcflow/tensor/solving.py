@@ -1,0 +1,159 @@
+"""Running a system of equations on the cluster."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from hpcflow.errors import ConvergenceError, DeviceError, InputError
+from hpcflow.program import Checkpoint, Job, Outcome, Program, Restore, Survey, job
+from hpcflow.tensor.layout import Layout
+from hpcflow.tensor.lowering import CONVERGED, NOT_A_NUMBER, PASSES, VERDICT, Lowering
+from hpcflow.tensor.machine import Machine, calibrate
+from hpcflow.tensor.network import Stage
+from hpcflow.tensor.operands import SMALL_BYTES, is_lazy, locate, operand_of
+from hpcflow.tensor.schedule import Placed
+from hpcflow.tensor.system import ITERATIONS, Compiled, Outline, System, real_type
+
+_WORTH_SHARING = 0.02
+"""The seconds of a pass, or of equations without a loop, from which more than one worker is considered."""
+_USUAL_PASSES = 15
+
+
+def parts_of(tensors: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The tensors of a mapping or a dataclass by name. Those of an inner one get dotted names."""
+    if not isinstance(tensors, Mapping):
+        tensors = {part.name: getattr(tensors, part.name) for part in dataclasses.fields(tensors)}
+    for name, value in tensors.items():
+        if isinstance(value, Mapping) or (dataclasses.is_dataclass(value) and not hasattr(value, "shape")):
+            yield from parts_of(value, f"{prefix}{name}.")
+        elif not (value is None or isinstance(value, str)):
+            yield prefix + name, value
+
+
+def outlines(tensors: Mapping[str, Outline]) -> dict[str, Outline]:
+    """A real number takes the tensors' precision."""
+    real = real_type(tensors)
+    return {
+        name: (shape, dtype if shape else np.result_type(real, 1j) if dtype.kind == "c" else real)
+        for name, (shape, dtype) in tensors.items()
+    }
+
+
+def estimate(system: System, compiled: Compiled, machine: Machine) -> Lowering:
+    """The lowering for tensors that are spread evenly, or all there if there is one worker."""
+    given = {}
+    for node in compiled.nodes:
+        if node.name and node.stage == Stage.BEFORE:
+            whole = Layout.whole("copied", node.shape, node.dtype)
+            is_whole = machine.workers == 1 or whole.nbytes <= SMALL_BYTES
+            given[node.name] = whole if is_whole else Layout.even(node.shape, node.dtype, machine.workers)
+    return Lowering(system, compiled, machine, given, {})
+
+
+def seconds_of(lowering: Lowering) -> float:
+    passes = lowering.system.times or _USUAL_PASSES
+    return sum(lowering.seconds(stage) * (passes if stage == Stage.LOOP else 1) for stage in Stage)
+
+
+def _machine(system: System, compiled: Compiled) -> Job[Machine]:
+    """All the workers, unless the equations are small enough that one is as fast."""
+    machine = Machine.of((yield Survey()))
+    if machine.workers > 1:
+        try:
+            alone = estimate(system, compiled, one := dataclasses.replace(machine, workers=1))
+            if max(map(alone.seconds, Stage)) < _WORTH_SHARING:
+                return one
+        except DeviceError:
+            pass
+        return (yield from calibrate.job())
+    return machine
+
+
+@job
+def equations(
+    tensors: Any, *, scope: Mapping[str, Any] | None = None, workers: int | None = None, **system: Any
+) -> Job[dict[str, Any]]:
+    """Run statements in index notation on named tensors. The other keywords are the fields of `System`.
+
+    `scope` names numbers, and `workers` overrides how many share the work. Each result is a number, a NumPy array or,
+    if large, a `Field`. A loop also gives `iterations`, and raises `ConvergenceError` if it reaches its bound.
+    """
+    solved, given = System(**system), {name: operand_of(value) for name, value in parts_of(tensors)}
+    if lazy := [name for name, value in given.items() if is_lazy(value)]:
+        raise InputError(
+            f"{lazy[0]} is a Dask array: pass Field.from_dask({lazy[0]}), which computes it on the workers"
+        )
+    for name, value in given.items():
+        if value.dtype.kind not in "biufc":
+            raise InputError(f"{name} holds {value.dtype}, and not numbers")
+    shapes = outlines({name: (value.shape, value.dtype) for name, value in given.items()})
+    given |= {
+        name: np.asarray(x, shapes[name][1]) for name, x in given.items() if isinstance(x, np.ndarray) and not x.shape
+    }
+    compiled = solved.compile(shapes, numbers_of(scope or {}))
+    state = dict((yield Restore()) or {})
+    while True:
+        machine = yield from _machine(solved, compiled)
+        machine = dataclasses.replace(machine, workers=workers or machine.workers)
+        passes = int(state.pop(ITERATIONS, 0))
+        lowering, outcome = yield from _run(solved, compiled, machine, given, state, passes)
+        passes = outcome.scalars[PASSES][0] if solved.repeat else 0
+        if not outcome.paused:
+            break
+        state = {name: placed.field(outcome.outputs) for name, placed in lowering.state.items()} | {ITERATIONS: passes}
+        del outcome
+        yield Checkpoint(dict(state))
+    if solved.repeat and (verdict := outcome.scalars[VERDICT][0].item()) != CONVERGED:
+        last = ", ".join(f"{name} is {outcome.scalars[name][0]:.6g}" for name in compiled.watched)
+        trouble = "met a NaN in pass" if verdict == NOT_A_NUMBER else "is still false after max_iterations ="
+        raise ConvergenceError(
+            f"the loop did not converge: '{solved.until}' {trouble} {passes}" + f"; {last}" * bool(last)
+        )
+    results = {name: _result(lowering.placed[value], outcome) for name, value in compiled.results.items()}
+    return results | {ITERATIONS: passes} if solved.repeat else results
+
+
+def numbers_of(scope: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in parts_of(scope) if isinstance(value, int | float | complex)}
+
+
+def _comes_back(placed: Placed) -> bool:
+    return placed.layout.kind == "copied" and placed.layout.nbytes <= SMALL_BYTES
+
+
+def _run(
+    system: System,
+    compiled: Compiled,
+    machine: Machine,
+    given: Mapping[str, Any],
+    state: Mapping[str, Any],
+    passes: int,
+) -> Job[tuple[Lowering, Outcome]]:
+    workers = machine.workers
+    located = yield from locate([*given.values(), *state.values()], workers)
+    tensors, restored = dict(zip(given, located, strict=False)), dict(zip(state, located[len(given) :], strict=True))
+    layouts = ({name: layout for name, (layout, _) in each.items()} for each in (tensors, restored))
+    lowering = Lowering(system, compiled, machine, *layouts, passes=passes)  # type: ignore[misc]
+    inputs: dict[str, Any] = {PASSES: [passes] * workers}
+    for value, name in lowering.inputs.items():
+        inputs |= lowering.placed[value].inputs(tensors[name][1], workers)
+    for name, placed in lowering.restored.items():
+        inputs |= placed.inputs(restored[name][1], workers)
+    results = [lowering.placed[value] for value in compiled.results.values()]
+    kept = [*lowering.state.values(), *(each for each in results if not _comes_back(each))]
+    scalars = [each.value() for each in results if _comes_back(each)]
+    scalars += [PASSES, VERDICT, *compiled.watched] if system.repeat else []
+    outputs = list(dict.fromkeys(name for each in kept for name in each.values))
+    program = Program("equations", workers, lowering.phases, inputs, outputs, scalars, watch=list(compiled.watched))
+    return lowering, (yield program)
+
+
+def _result(placed: Placed, outcome: Outcome) -> Any:
+    if not _comes_back(placed):
+        return placed.field(outcome.outputs)
+    array = outcome.scalars[placed.value()][0]
+    return array if array.shape else array.item()

@@ -1,0 +1,279 @@
+"""What a statement in index notation means.
+
+A sum of products follows Einstein: each product is summed over the indices that occur nowhere else. The arguments of
+functions, powers and divisions are element-wise. `sum`, `min` and `max` of one argument reduce it. Where a reader
+could take an index either way, the statement is refused.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+from hpcflow.formula import (
+    CONSTANTS,
+    Call,
+    Expression,
+    FormulaError,
+    Index,
+    Name,
+    Number,
+    Operation,
+    Statement,
+    suggest,
+    walk,
+)
+from hpcflow.tensor.network import Indexed, Network, Stage, indices_of
+from hpcflow.tensor.semiring import MAX_PLUS, MAX_TIMES, MIN_PLUS
+from hpcflow.tensor.views import Term
+
+_SEMIRINGS = {("min", "+"): MIN_PLUS, ("max", "+"): MAX_PLUS, ("max", "*"): MAX_TIMES}
+
+
+def _is_reduction(node: Expression) -> bool:
+    return isinstance(node, Call) and node.function in ("sum", "min", "max") and len(node.arguments) == 1
+
+
+def _children(node: Expression) -> tuple[Expression, ...]:
+    return node.operands if isinstance(node, Operation) else node.arguments if isinstance(node, Call) else ()
+
+
+def _term(node: Index) -> Term:
+    for index in node.indices:
+        if not isinstance(index, Name):
+            raise FormulaError(f"the indices of {node.name} must be names, such as i or a", index.offset)
+    return tuple(index.name for index in node.indices if isinstance(index, Name))
+
+
+def _visible(*nodes: Expression) -> Counter[str]:
+    """How often each index occurs outside reductions."""
+    counts: Counter[str] = Counter()
+    for node in nodes:
+        if not _is_reduction(node):
+            counts.update(_term(node) if isinstance(node, Index) else _visible(*_children(node)))
+    return counts
+
+
+def _addends(node: Expression, sign: int = 1) -> Iterator[tuple[int, Expression]]:
+    if isinstance(node, Operation) and node.operator in ("+", "-", "neg"):
+        *first, last = node.operands
+        yield from (addend for each in first for addend in _addends(each, sign))
+        yield from _addends(last, sign if node.operator == "+" else -sign)
+    else:
+        yield sign, node
+
+
+def _factors(node: Expression) -> Iterator[Expression]:
+    match node:
+        case Operation("*", operands):
+            yield from (factor for each in operands for factor in _factors(each))
+        case Operation("neg", (operand,)):
+            yield from (Number(-1), *_factors(operand))
+        case Operation("/", (above, below)):
+            yield from _factors(above)
+            is_number = isinstance(below, Number) and below.value
+            yield Number(1 / below.value) if is_number else replace(node, operands=(Number(1), below))  # type: ignore[union-attr]
+        case _:
+            yield node
+
+
+def _is_sum(node: Expression) -> bool:
+    return isinstance(node, Operation) and node.operator in ("+", "-")
+
+
+class Reader:
+    """Adds statements to a network. `values` has each tensor's present value, and `numbers` the named constants."""
+
+    def __init__(self, network: Network, values: dict[str, int], numbers: Mapping[str, Any]) -> None:
+        self.network, self.values, self.numbers = network, values, {**CONSTANTS, **numbers}
+        self.sizes: dict[str, int] = {}
+        self._lengths_seen: dict[str, set[int]] = {}
+
+    def assign(self, statement: Statement) -> None:
+        pairs = zip(statement.targets, statement.values, strict=True)
+        self.values.update([(target.name, self.value(target, value, statement.operator)) for target, value in pairs])
+
+    def value(self, target: Name | Index, expression: Expression, operator: str | None = None) -> int:
+        """What `target operator= expression` would give the target."""
+        plain = not any(isinstance(node, Index) for node in walk(target, expression))
+        expression = self._resolved(expression, plain)
+        old = self._resolved(target, plain) if operator else None
+        if isinstance(old, Number):
+            raise FormulaError(f"{target.name} is a constant: assign to another name", target.offset)
+        output = _term(target) if isinstance(target, Index) else tuple(_visible(old or expression)) if plain else ()
+        if len(set(output)) < len(output):
+            raise FormulaError(f"the target {target.name} has an index twice", target.offset)
+        self._measure([expression, *[old] * (old is not None)], output, target)  # type: ignore[list-item]
+        if old is None or operator in ("+", "-"):
+            signed = Operation("neg", (expression,)) if operator == "-" else expression
+            return self._sum(signed, output, self.values[target.name] if old else None)
+        operands = [Indexed(value, output) for value in (self.values[target.name], self._sum(expression, output))]
+        return self.network.formula(Operation(str(operator), (Name("x0"), Name("x1"))), operands, output, self.sizes)
+
+    def _resolved(self, node: Expression, plain: bool) -> Expression:
+        """With numbers for constants, and indices on every tensor. A `plain` statement has written none."""
+        match node:
+            case Name(name) | Index(name) if name in self.values:
+                rank = len(self.network.nodes[self.values[name]].shape)
+                implied = tuple(Name(f"{k + 1} of {rank}") for k in range(rank if plain else 0))
+                indices = node.indices if isinstance(node, Index) else implied
+                if len(indices) != rank:
+                    raise FormulaError(f"{name} has {rank} axes, but {len(indices)} indices here", node.offset)
+                return Index(name, indices, offset=node.offset)
+            case Name(name) if name in self.numbers:
+                return Number(self.numbers[name], offset=node.offset)
+            case Name(name) | Index(name):
+                raise FormulaError(f"'{name}' is read before it has a value{suggest(name, self.values)}", node.offset)
+            case Operation("list") | Call(keywords=[_, *_]):
+                raise FormulaError("lists and keywords cannot stand in a tensor statement", node.offset)
+            case Operation(_, operands):
+                return replace(node, operands=tuple(self._resolved(each, plain) for each in operands))
+            case Call(_, arguments):
+                return replace(node, arguments=tuple(self._resolved(each, plain) for each in arguments))
+        return node
+
+    def _measure(self, expressions: list[Expression], output: Term, target: Name | Index) -> None:
+        """Find each index's length. One that only the target has keeps the length that it always had."""
+        self.sizes, source = {}, dict[str, str]()
+        for node in (node for node in walk(*expressions) if isinstance(node, Index)):
+            for index, length in zip(_term(node), self.network.nodes[self.values[node.name]].shape, strict=True):
+                if self.sizes.setdefault(index, length) != length:
+                    found = f"{self.sizes[index]} in {source[index]}, but {length} in {node.name}"
+                    raise FormulaError(f"index {index} has length {found}", node.offset)
+                source.setdefault(index, node.name)
+                self._lengths_seen.setdefault(index, set()).add(length)
+        if len({index.partition(" ")[2] for index in self.sizes}) > 1:
+            raise FormulaError("these tensors differ in their number of axes: write their indices", target.offset)
+        had = self.network.nodes[self.values[target.name]].shape if target.name in self.values else ()
+        for axis, index in enumerate(output):
+            lengths = {had[axis]} if len(had) == len(output) else self._lengths_seen.get(index, set())
+            if index not in self.sizes and len(lengths) != 1:
+                raise FormulaError(f"the length of index {index} is unknown: use it on the right too", target.offset)
+            self.sizes.setdefault(index, min(lengths, default=0))
+
+    def _sum(self, node: Expression, output: Term, base: int | None = None, explicit: bool = False) -> int:
+        """`base` plus a sum of products. Those that sum over nothing are fused into one pass over the result."""
+        fused: list[Expression] = []
+        leaves: list[Indexed] = []
+        contractions = []
+        for sign, addend in _addends(node):
+            if set(_visible(addend)) <= set(output):
+                term = self._elementwise(addend, set(output), leaves)
+            elif set(output) <= set(indices_of((product := self._product(addend, output, explicit))[1])):
+                contractions.append((sign * product[0], product[1]))
+                continue
+            else:
+                kept = tuple(index for index in output if index in indices_of(product[1]))
+                made = self.network.contraction(product[1], kept, self.sizes, alpha=product[0])
+                term = _leaf(Indexed(made, kept), leaves)
+            fused.append(term if sign > 0 else Operation("neg", (term,)))
+        if fused:
+            base = self.network.formula(reduce(_plus, fused), leaves, output, self.sizes, base)
+        for alpha, factors in contractions:
+            base = self.network.contraction(factors, output, self.sizes, alpha=None if alpha == 1 else alpha, base=base)
+        assert base is not None
+        return base
+
+    def _product(self, node: Expression, output: Term, explicit: bool) -> tuple[Any, list[Indexed]]:
+        """A product's number and its tensors."""
+        factors, alpha, tensors = list(_factors(node)), 1, []
+        for index in _visible(node).keys() - set(output):
+            having = [f for f in factors if index in _visible(f)]
+            if len(having) > 1 and not any(all(index in _visible(a) for _, a in _addends(f)) for f in having):
+                raise _ambiguous(index, node)
+        for k, factor in enumerate(factors):
+            outside = {*output, *_visible(*factors[:k], *factors[k + 1 :])}
+            if isinstance(factor, Number):
+                alpha *= factor.value  # type: ignore[assignment]
+            elif _is_sum(factor):
+                kept = tuple(index for index in _all_indices(factor) if index in outside)
+                tensors.append(Indexed(self._sum(factor, kept, explicit=explicit), kept))
+            else:
+                self._refuse_ambiguity(factor, outside, explicit)
+                tensors.append(self._tensor(factor, outside))
+        return alpha, tensors
+
+    def _refuse_ambiguity(self, factor: Expression, outside: set[str], explicit: bool) -> None:
+        """An index that lives only under a function might be summed there or outside."""
+        counts = _visible(factor)
+        stack = [factor]
+        while stack:
+            if _is_reduction(node := stack.pop()):
+                continue
+            stack += _children(node)
+            for index in (i for i, count in _visible(node).items() if count == counts[i] and i not in outside):
+                sides = [index in _visible(child) for child in _children(node)]
+                in_one_addend = _is_sum(node) and not all(sides) and counts[index] > 1
+                bracketed = isinstance(node, Call) or (isinstance(node, Operation) and node.operator == "*")
+                below = isinstance(node, Operation) and node.operator == "/"
+                if in_one_addend or ((bracketed or below) and not explicit):
+                    raise _ambiguous(index, node)
+
+    def _tensor(self, node: Expression, outside: set[str]) -> Indexed:
+        """An expression as a value, with all its indices but those that reductions take."""
+        if isinstance(node, Index):
+            return Indexed(self.values[node.name], _term(node))
+        if isinstance(node, Call) and _is_reduction(node):
+            return self._reduction(node, outside)
+        leaves: list[Indexed] = []
+        formula = self._elementwise(node, {*outside, *_visible(node)}, leaves)
+        output = indices_of(sorted(leaves, key=lambda leaf: -len(leaf.term)))
+        return Indexed(self.network.formula(formula, leaves, output, self.sizes), output)
+
+    def _elementwise(
+        self, node: Expression, outside: set[str], leaves: list[Indexed], varies: bool = False
+    ) -> Expression:
+        """A formula of `leaves`. Inside one that `varies`, a constant part becomes a leaf, to be computed once."""
+        if isinstance(node, Number):
+            return node
+        stages = [self.network.nodes[self.values[each.name]].stage for each in walk(node) if isinstance(each, Index)]
+        is_work = len(stages) > isinstance(node, Operation)
+        if isinstance(node, Index) or _is_reduction(node) or (varies and is_work and Stage.LOOP not in stages):
+            return _leaf(self._tensor(node, outside), leaves)
+        children = tuple(self._elementwise(each, outside, leaves, Stage.LOOP in stages) for each in _children(node))
+        return replace(node, operands=children) if isinstance(node, Operation) else replace(node, arguments=children)  # type: ignore[call-arg]
+
+    def _reduction(self, node: Call, outside: set[str]) -> Indexed:
+        (argument,) = node.arguments
+        kept = tuple(index for index in _all_indices(argument) if index in outside)
+        if not _visible(argument).keys() - outside:
+            advice = "give what it reduces an index that occurs nowhere outside it"
+            raise FormulaError(f"{node.function}() has no index to reduce: {advice}", node.offset)
+        if node.function == "sum":
+            summed = _visible(argument).keys() - outside
+            if all(summed <= _visible(addend).keys() for _, addend in _addends(argument)):
+                return Indexed(self._sum(argument, kept, explicit=True), kept)
+            self._refuse_ambiguity(argument, outside, explicit=True)
+            return Indexed(self.network.contraction([self._tensor(argument, outside)], kept, self.sizes), kept)
+        ring, parts = MIN_PLUS if node.function == "min" else MAX_PLUS, (argument,)
+        if isinstance(argument, Operation) and (node.function, argument.operator) in _SEMIRINGS:
+            left, right = (_visible(side).keys() - outside for side in argument.operands)
+            if left == right:
+                ring, parts = _SEMIRINGS[node.function, argument.operator], argument.operands  # type: ignore[assignment]
+        factors = [self._tensor(part, {*outside, *_visible(argument)}) for part in parts]
+        return Indexed(self.network.contraction(factors, kept, self.sizes, ring), kept)
+
+
+def _all_indices(node: Expression) -> Term:
+    return tuple(dict.fromkeys(index for each in walk(node) if isinstance(each, Index) for index in _term(each)))
+
+
+def _leaf(tensor: Indexed, leaves: list[Indexed]) -> Name:
+    if tensor not in leaves:
+        leaves.append(tensor)
+    return Name(f"x{leaves.index(tensor)}")
+
+
+def _plus(x: Expression, y: Expression) -> Expression:
+    if isinstance(y, Operation) and y.operator == "neg":
+        return Operation("-", (x, *y.operands))
+    return Operation("+", (x, y))
+
+
+def _ambiguous(index: str, node: Expression) -> FormulaError:
+    return FormulaError(
+        f"index {index} could be summed inside this part or outside it: say where with sum()", node.offset
+    )
