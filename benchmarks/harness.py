@@ -48,9 +48,11 @@ def seconds(function: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def interleaved(measures: Mapping[str, Callable[[], float]], repeats: int = 5) -> dict[str, float]:
+def interleaved(
+    measures: Mapping[str, Callable[[], float]], repeats: int = 5, warm_up: bool = True
+) -> dict[str, float]:
     """The median of what each function returns, taking them in turn, after one round to warm up."""
-    rounds = [{name: measure() for name, measure in measures.items()} for _ in range(repeats + 1)][1:]
+    rounds = [{name: measure() for name, measure in measures.items()} for _ in range(repeats + warm_up)][warm_up:]
     return {name: statistics.median(each[name] for each in rounds) for name in measures}
 
 

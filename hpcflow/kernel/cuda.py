@@ -184,7 +184,7 @@ class _Writer:
                 return f"threadIdx.x / {lanes}"
             case "lane":
                 return f"threadIdx.x % {lanes}"
-            case "get" | "uniform":
+            case "get" | "uniform" | "opaque":
                 return args[0]
             case "item":
                 return f"{args[0]}.item[{op.attr}]"

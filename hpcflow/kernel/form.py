@@ -21,6 +21,7 @@ the lanes of a row are one vector, in lockstep.
     pick                            index, buffers           one of the buffers
     permute                         value, source lane
     uniform                         a value that all lanes share
+    opaque                          an index that all lanes share, hidden from a CPU's optimiser
     var, get, set                   initial; var; var, value
     if                              condition                with `body` and `other`
     for                             start, stop, step > 0    with `body`; the op is the counter

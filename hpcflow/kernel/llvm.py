@@ -33,7 +33,7 @@ def llvm_source(form: Form, triple: str, disjoint: bool = True) -> str:
         "  ret void",
         "}",
         *writer.declarations.values(),
-        'attributes #0 = { "prefer-vector-width"="512" "min-legal-vector-width"="512" "no-builtins" }',
+        'attributes #0 = { "stackrealign" "prefer-vector-width"="512" "min-legal-vector-width"="512" "no-builtins" }',
     ])  # fmt: skip
 
 

@@ -149,6 +149,8 @@ class ValueWriter:
                     wanted = self.emit(f"icmp eq i64 {self.name(args[0])}, {k}")
                     chosen = self.emit(f"select i1 {wanted}, ptr {self.name(buffer)}, ptr {chosen}")
                 return chosen
+            case "opaque":
+                return self.emit(f'call i64 asm sideeffect "", "=r,0"(i64 {self.name(args[0])})')
             case "uniform":
                 return self.in_lane(args[0], 0)
             case "permute":

@@ -38,6 +38,10 @@ class Buffer:
         """The view that starts at `index`."""
         return replace(self, base=self._position(index))
 
+    def afresh(self) -> Buffer:
+        """The same view, whose values a CPU loads again rather than keeping earlier loads in its few registers."""
+        return self.at(Value(emit("opaque", I64, constant(0, I64).op)))
+
     def __getitem__(self, index: Operand) -> Any:
         return Complex(*self.load(index, 2)) if self.is_complex else self.load(index, 1)[0]
 

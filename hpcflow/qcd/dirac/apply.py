@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hpcflow.errors import InputError
 from hpcflow.field import Field
 from hpcflow.kernel import to_host
 from hpcflow.program import Job, Phase, Program, Run, Survey, job, read, update
@@ -31,16 +30,10 @@ from hpcflow.qcd.dirac.plain import Cell
 from hpcflow.qcd.dirac.policy import check_policy, with_policy
 from hpcflow.qcd.dirac.slices import dense
 from hpcflow.qcd.fields import COMPLEX, QUARK_CELL, Gauge, Propagator, Source
+from hpcflow.qcd.rules import check_same_lattice
 
 if TYPE_CHECKING:
     from scipy.sparse.linalg import LinearOperator
-
-
-def check_same_lattice(gauge: Gauge, quark: Source | Propagator) -> None:
-    if gauge.dims != quark.dims:
-        raise InputError(
-            f"the gauge field's lattice is {list(gauge.dims)}, but the quark field's is {list(quark.dims)}"
-        )
 
 
 def _applying(operator: Operator, cell: Cell, dagger: bool) -> list[Phase]:
@@ -63,7 +56,7 @@ def dslash(
     policy: str = "auto",
 ) -> Job[Propagator]:
     """M times each of a quark field's twelve columns."""
-    check_same_lattice(gauge, quark)
+    check_same_lattice(gauge=gauge.dims, quark=quark.dims)
     check_policy(policy)
     resources = yield Survey()
     distribution = decompose(gauge.dims, blocks, resources, 12)

@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 
 import numpy as np
 
@@ -40,13 +41,15 @@ class Links:
     def span(self, leg: Leg) -> range:
         return range(leg.number * 3 * self.rows, (leg.number + 1) * 3 * self.rows)
 
-    def load(self, stored: Components, leg: Leg) -> su3.Matrix:
-        rows = [[stored[k] for k in self.span(leg)[3 * a : 3 * a + 3]] for a in range(self.rows)]
+    def stored_rows(self, stored: Components, leg: Leg) -> su3.Matrix:
+        return [[stored[k] for k in self.span(leg)[3 * a : 3 * a + 3]] for a in range(self.rows)]
+
+    def missing_rows(self, stored: Components, leg: Leg, rows: su3.Matrix) -> su3.Matrix:
         if self.rows == 3:
-            return rows
+            return []
         boundary = stored[self.components - 1] if leg.axis == 0 else None
         factor = 1 / self.spatial_hop if boundary is None else boundary.re if leg.step > 0 else boundary.im
-        return [*rows, [z * factor for z in su3.third_row(*rows)]]
+        return [[z * factor for z in su3.third_row(*rows)]]
 
 
 def _partner(leg: Leg, dagger: bool, spin: int) -> tuple[int, complex]:
@@ -56,10 +59,10 @@ def _partner(leg: Leg, dagger: bool, spin: int) -> tuple[int, complex]:
     return lower, complex(row[lower])
 
 
-def project(psi: Components, leg: Leg, dagger: bool) -> list[Complex]:
-    """The upper two spins of (1 -+ gamma) psi."""
-    partners = [_partner(leg, dagger, spin) for spin in range(2)]
-    return [psi[3 * s + c] + psi[3 * lower + c] * phase for s, (lower, phase) in enumerate(partners) for c in range(3)]
+def project(psi: Components, leg: Leg, dagger: bool, spins: Sequence[int] = (0, 1)) -> list[Complex]:
+    """Some of the upper two spins of (1 -+ gamma) psi."""
+    partners = {spin: _partner(leg, dagger, spin) for spin in spins}
+    return [psi[3 * s + c] + psi[3 * lower + c] * phase for s, (lower, phase) in partners.items() for c in range(3)]
 
 
 def pack(site: Site, faces: Buffer, psi: Buffer, first: Value, *, leg: Leg, dagger: bool) -> None:
@@ -73,15 +76,20 @@ def hop(site: Site, inputs: Sequence[Buffer], links: Links, dagger: bool) -> lis
     """D psi, from the links, psi on the other parity, and each split axis's ghosts."""
     stored, psi, *faces = inputs
     ghosts = dict(zip(site.layout.split_axes, faces, strict=True))
-    own_links = site.shared(stored, links.components)
+    passes = [(0, 1)] if site.layout.interleaved else [(0,), (1,)]  # One spin at a time fits a CPU's registers.
+    rebuilt: dict[Leg, su3.Matrix] = {}
     total: dict[int, Complex] = {}
-    for leg in LEGS:
-        half = _neighbour(site, leg, psi, ghosts.get(leg.axis), dagger)
-        _prefetch_links(site, stored, links, leg)
-        for colour, row in enumerate(links.load(own_links, leg)):
-            for spin in range(2):
+    for spins, leg in product(passes, LEGS):
+        half = _neighbour(site, leg, psi, ghosts.get(leg.axis), dagger, spins)
+        here = site.shared(stored.afresh(), links.components)
+        rows = links.stored_rows(here, leg)
+        if 0 in spins:
+            _prefetch_links(site, stored, links, leg)
+            rebuilt[leg] = links.missing_rows(here, leg, rows)
+        for colour, row in enumerate([*rows, *rebuilt[leg]]):
+            for n, spin in enumerate(spins):
                 lower, phase = _partner(leg, dagger, spin)
-                moved = su3.dot(row, half[3 * spin : 3 * spin + 3])
+                moved = su3.dot(row, half[3 * n : 3 * n + 3])
                 for k, term in ((3 * spin + colour, moved), (3 * lower + colour, moved * phase.conjugate())):
                     total[k] = total[k] + term if k in total else term
     return [total[k] for k in range(SPINOR)]
@@ -103,19 +111,23 @@ def _source_lane(layout: Layout, lane: Value, leg: Leg) -> tuple[Value, Value]:
     return lane + ((here + leg.step) % count - here) * stride, here == (count - 1 if leg.step > 0 else 0)
 
 
-def _neighbour(site: Site, leg: Leg, psi: Buffer, ghosts: Buffer | None, dagger: bool) -> list[Complex]:
+def _neighbour(
+    site: Site, leg: Leg, psi: Buffer, ghosts: Buffer | None, dagger: bool, spins: Sequence[int]
+) -> list[Complex]:
     """The projected spinor at the end of a leg."""
     layout, entry = site.layout, site.row[NEIGHBOUR + leg.number]
     wraps, has_lanes = (entry & 1) == 1, layout.lane_grid[leg.axis] > 1
     source, leaves = _source_lane(layout, site.lane, leg)
     # A GPU thread simply loads from the other lane. A CPU loads whole vectors, and permutes them.
     lane = select(wraps, source, site.lane) if has_lanes and layout.interleaved else site.lane
+    wanted = range(3 * spins[0], 3 * spins[-1] + 3)
     permutes = has_lanes and not layout.interleaved
 
     def local() -> list[Complex]:
         spinor = site.spinor(psi, SPINOR, entry >> 1, lane)
-        spinor.prefetch(range(SPINOR))
-        return project(spinor, leg, dagger)
+        if layout.columns > 1 and leg != Leg(3, -1):  # Elsewhere a recent site has brought the neighbour in.
+            spinor.prefetch(range(2 * wanted.start, 2 * wanted.stop))
+        return project(spinor, leg, dagger, spins)
 
     def moved(half: list[Complex]) -> list[Complex]:
         return [_each(lambda x: site.thread.permute(x, source), z) for z in half] if permutes else half
@@ -123,8 +135,8 @@ def _neighbour(site: Site, leg: Leg, psi: Buffer, ghosts: Buffer | None, dagger:
     def ghost() -> list[Complex]:
         assert ghosts is not None
         packed = site.spinor(ghosts, HALF_SPINOR, site.row[GHOST + leg.number], lane)
-        packed.prefetch(range(HALF_SPINOR))
-        return moved([packed[k] for k in range(HALF_SPINOR)])
+        packed.prefetch(wanted)
+        return moved([packed[k] for k in wanted])
 
     if ghosts is not None and not has_lanes:
         return choose(wraps, ghost, local)

@@ -64,7 +64,7 @@ class Layout:
         def cost(grid: tuple[int, ...]) -> tuple[float, ...]:
             shared = sum(n - 1 for n, leaves in zip(grid, split, strict=True) if leaves)
             wraps = sum(n / min(lengths) for n, lengths in zip(grid, distribution.chunks, strict=True) if n > 1)
-            return -math.prod(grid), shared, wraps
+            return -math.prod(grid), shared, max(grid), wraps
 
         grids = (grid for grid in product(*map(counts, distribution.chunks)) if math.prod(grid) <= widest)
         return cls(min(grids, key=cost), split, columns, on_gpu)

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Field
 from hpcflow.halo import Schedule, Shadow
 from hpcflow.kernel import Array
@@ -36,6 +35,7 @@ from hpcflow.qcd.dirac.schedules import tuned_sites
 from hpcflow.qcd.dirac.site import SiteFunction, sweep
 from hpcflow.qcd.field_strength import field_strength
 from hpcflow.qcd.fields import TIME_BOUNDARIES, Gauge
+from hpcflow.qcd.rules import check_blocks, check_even
 
 SINGLE, DOUBLE = "float32", "float64"
 SITES = read("sites")
@@ -45,15 +45,11 @@ _SMALLEST_SHARE = 8**4 * 6
 
 def decompose(dims: Sequence[int], blocks: Sequence[int] | None, resources: Resources, columns: int) -> Distribution:
     """The blocks that were asked for, as counts along x, y, z and t, or as many as are worth having."""
-    if any(length % 2 for length in dims):
-        raise InputError(f"the even-odd operator needs even extents, but the lattice is {list(dims)}")
+    check_even(dims, "the Dirac operator")
     if blocks is None:
         worthwhile = int(np.prod(dims)) * columns // (_SMALLEST_SHARE * (64 if resources.device == "gpu" else 1))
         return Distribution.balanced(dims[::-1], max(1, min(resources.workers, worthwhile)), unit=2)
-    if len(blocks) != 4 or any(not 1 <= count <= length for count, length in zip(blocks, dims, strict=True)):
-        raise InputError(
-            f"blocks needs a count for x, y, z and t, from 1 to the extent in {list(dims)}, not {list(blocks)}"
-        )
+    check_blocks(blocks, dims)
     return Distribution.even(dims[::-1], blocks[::-1], unit=2)
 
 
@@ -67,17 +63,20 @@ def gauge_inputs(gauge: Gauge, action: Action, distribution: Distribution) -> Jo
 
 @dataclass(frozen=True)
 class Operator:
-    """`overlap` is how a hop waits for its faces. `single_rows` is how many rows a single-precision link stores."""
+    """`overlap` is how a hop waits for its faces."""
 
     distribution: Distribution
     layout: Layout
     action: Action
     overlap: str = "fused"
-    single_rows: int = 3
 
     def links(self, precision: str) -> Links:
-        """Double precision keeps the third row, so that the true residual is that of the field as it was given."""
-        return Links(self.single_rows if precision == SINGLE else 3, self.action.spatial_hop)
+        """Rebuilding the third row pays where few columns share it.
+
+        Double precision keeps it, so that the true residual is that of the field as it was given.
+        """
+        rebuilds = precision == SINGLE and (self.layout.columns <= 2 or self.layout.interleaved)
+        return Links(2 if rebuilds else 3, self.action.spatial_hop)
 
     def find_sites(self) -> Phase:
         return Run(tuned_sites, self.distribution, self.layout, self.links(SINGLE), makes="sites", label="prepare")

@@ -28,7 +28,6 @@ from hpcflow.program import (
 )
 from hpcflow.qcd.dirac import reliable
 from hpcflow.qcd.dirac.action import BATCHES, SOLVERS, Action, solve_bytes
-from hpcflow.qcd.dirac.apply import check_same_lattice
 from hpcflow.qcd.dirac.bicgstab import BICGSTAB
 from hpcflow.qcd.dirac.cg import CG
 from hpcflow.qcd.dirac.layout import EVEN, ODD, Layout
@@ -47,6 +46,7 @@ from hpcflow.qcd.dirac.operator import (
 from hpcflow.qcd.dirac.policy import check_policy, with_policy
 from hpcflow.qcd.dirac.slices import source_inputs
 from hpcflow.qcd.fields import QUARK_CELL, Gauge, Propagator, Source
+from hpcflow.qcd.rules import check_same_lattice
 
 COLUMNS = 12
 _MEMORY_SHARE = 0.8
@@ -85,7 +85,7 @@ def propagator(
 
     "auto" takes BiCGStab and falls back on CG, or with a twisted mass takes CG at once.
     """
-    check_same_lattice(gauge, source)
+    check_same_lattice(gauge=gauge.dims, source=source.dims)
     check_policy(policy)
     if solver not in SOLVERS:
         raise InputError(f"a solver is one of {', '.join(SOLVERS)}, not {solver!r}")

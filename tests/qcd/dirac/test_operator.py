@@ -69,7 +69,7 @@ def test_linear_operator_is_g5_hermitian_and_has_its_adjoint():
     ("shape", "options", "message"),
     [
         ((3, 2, 2, 2), {}, "even extents"),
-        ((2, 2, 2, 2), {"blocks": (3, 1, 1, 1)}, "from 1 to the extent"),
+        ((2, 2, 2, 2), {"blocks": (3, 1, 1, 1)}, "from 1 to each"),
         ((2, 2, 2, 2), {"policy": "quick"}, "a policy is one of"),
     ],
 )
