@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from hpcflow.errors import InputError
 from hpcflow.field.distribution import Distribution
 from hpcflow.kernel.arrays import to_host
 
@@ -34,6 +36,32 @@ class Field:
         cut = distribution or Distribution.even(whole.shape)
         blocks = tuple(whole[(*cut.region(block), ...)] for block in range(len(cut)))
         return cls(cut, blocks, whole.dtype, whole.shape[len(cut.shape) :])
+
+    @classmethod
+    def from_dask(cls, array: Any) -> Field:
+        """A Dask array, cut as it is. With a client its blocks are computed on the workers, and stay there."""
+        from dask.core import flatten
+        from distributed import Client, futures_of
+
+        if any(math.isnan(length) for length in array.shape):
+            raise InputError("the sizes of the array's chunks are unknown: call compute_chunk_sizes() on it first")
+        try:
+            persisted = Client.current().persist(array)
+        except ValueError:
+            persisted = array.persist()
+        held = {future.key: future for future in futures_of(persisted)} or persisted.dask
+        return cls(
+            Distribution(array.chunks), tuple(held[key] for key in flatten(persisted.__dask_keys__())), array.dtype
+        )
+
+    def to_dask(self) -> Any:
+        """A Dask array over the same blocks, which stay where they are."""
+        import dask.array
+
+        name, distribution = f"field-{uuid.uuid4().hex}", self.distribution
+        graph = {(name, *distribution.position(k), *[0] * len(self.cell)): block for k, block in enumerate(self.blocks)}
+        chunks = (*distribution.chunks, *((length,) for length in self.cell))
+        return dask.array.Array(graph, name, chunks, meta=np.empty([0] * len(chunks), self.dtype))
 
     @property
     def shape(self) -> tuple[int, ...]:

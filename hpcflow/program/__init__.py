@@ -1,6 +1,6 @@
 """Distributed algorithms, written once as programs and lowered to task graphs or to gangs."""
 
-from hpcflow.program.fields import allocate, gather, redistribute
+from hpcflow.program.fields import allocate, as_field, gather, redistribute
 from hpcflow.program.jobs import Checkpoint, Fetch, Job, Locate, Resources, Restore, Survey, job, run
 from hpcflow.program.phases import (
     AllReduce,
@@ -42,6 +42,7 @@ __all__ = [
     "Start",
     "Survey",
     "allocate",
+    "as_field",
     "gather",
     "job",
     "read",

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Field
 from hpcflow.kernel.arrays import Array
-from hpcflow.program.jobs import Fetch, Job, job
+from hpcflow.program.jobs import Fetch, Job, Survey, job
 from hpcflow.program.phases import Block, Exchange, Message, Part, Program, Run
 
 
@@ -22,10 +22,11 @@ def gather(field: Field) -> Job[NDArray[Any]]:
 
 
 @job
-def redistribute(field: Field, distribution: Distribution) -> Job[Field]:
-    """The same field, cut another way."""
+def redistribute(field: Field, distribution: Distribution | None = None) -> Job[Field]:
+    """The same field, cut another way. By default it moves to the current context, with a block on each worker."""
     if distribution == field.distribution:
         return field
+    distribution = distribution or Distribution.balanced(field.distribution.shape, (yield Survey()).workers)
     if distribution.shape != field.distribution.shape:
         raise InputError(f"cannot cut a field of shape {field.distribution.shape} as one of {distribution.shape}")
     old, new = len(field.distribution), len(distribution)
@@ -42,6 +43,19 @@ def redistribute(field: Field, distribution: Distribution) -> Job[Field]:
     phases = [Run(allocate, distribution, field.dtype, field.cell, makes="new"), *Exchange(messages).phases]
     outcome = yield Program("redistribute", new, phases, inputs, outputs=["new"])
     return replace(field, distribution=distribution, blocks=outcome.outputs["new"])
+
+
+@job
+def as_field(array: Any, distribution: Distribution | None = None) -> Job[Field]:
+    """A field, a Dask array or whatever NumPy takes, as a field. By default it is cut as it was."""
+    if hasattr(array, "__dask_graph__"):
+        array = Field.from_dask(array)
+    if not isinstance(array, Field):
+        return Field.from_numpy(array, distribution)
+    if distribution and len(distribution.shape) == len(array.shape):
+        whole_cells = Distribution((*array.distribution.chunks, *((length,) for length in array.cell)))
+        array = Field(whole_cells, array.blocks, array.dtype)
+    return (yield from redistribute.job(array, distribution or array.distribution))
 
 
 def allocate(block: Block, distribution: Distribution, dtype: np.dtype[Any], cell: tuple[int, ...] = ()) -> Array:

@@ -1,0 +1,167 @@
+"""The job that evolves fields: it plans, runs, checkpoints, follows a resize and gathers the result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import update_wrapper
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcflow.errors import ConvergenceError, DeviceError, InputError
+from hpcflow.field import Distribution, Field
+from hpcflow.formula import Expression
+from hpcflow.program import Block, Checkpoint, Job, Program, Restore, Run, Survey, as_field, job, read, redistribute
+from hpcflow.stencil import looks, programs
+from hpcflow.stencil.probes import Points, Snapshot
+from hpcflow.stencil.problem import STEPS_TAKEN, Problem, Rules, describe
+from hpcflow.stencil.tuning import choose_blocks, choose_layout
+from hpcflow.stencil.work import Cells
+
+_TRACES = "recorded traces"
+
+
+@job
+def evolve(**arguments: Any) -> Job[dict[str, Any]]:
+    """Step fields through time. The keywords are those of the op `stencil.evolve`, and `params` for its formulas.
+
+    `update` may hold functions as well as statements. Gives each field, reduction, receiver and snapshot by name,
+    and the number of `steps` taken. Fields and snapshots are `Field`s, which `numpy.asarray` gathers.
+    """
+    problem = describe(**arguments)
+    rules = problem.rules
+    sources, signals = _merged_sources(problem)
+    receivers = _cells(list(rules.receivers.values()), len(rules.shape))
+    state: dict[str, Any] = {STEPS_TAKEN: 0, _TRACES: np.empty((0, len(receivers.fields)), rules.dtype)}
+    state |= dict(zip(rules.names, problem.inits, strict=True)) | dict((yield Restore()) or {})
+    while True:
+        verdict = yield from _advance(problem, state, sources, signals, receivers)
+        if verdict:
+            break
+        yield Checkpoint(state)
+    _check(rules, verdict)
+    result, column = {name: state[name] for name in rules.names} | verdict.reductions, 0
+    for name, points in rules.receivers.items():
+        result[name] = points.interpolate(state[_TRACES][:, column : (column := column + len(points.cells))])
+    for name, snapshot in rules.snapshots.items():
+        result[name] = (
+            state[name] if snapshot.every else (yield from _sliced(state[rules.names[snapshot.field]], snapshot))
+        )
+    return result | {STEPS_TAKEN: verdict.step}
+
+
+@dataclass
+class Stencil:
+    """A function of one cell. Calling it calls the function, so that one stencil can use another."""
+
+    function: Callable[..., Any]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    def evolve(self, **arguments: Any) -> dict[str, Any]:
+        """`evolve`, with this function as the update."""
+        return evolve(update=self.function, **arguments)
+
+
+def stencil(function: Callable[..., Any]) -> Stencil:
+    """Make a function an update. Its parameters name fields, params, indices or the step `n`.
+
+    It returns its first parameter's new value, or a dict of new values that are assigned together.
+    """
+    update_wrapper(decorated := Stencil(function), function)
+    return decorated
+
+
+def _advance(
+    problem: Problem, state: dict[str, Any], sources: Cells, signals: NDArray[Any], receivers: Cells
+) -> Job[looks.Verdict]:
+    """Bring the state forward on the workers that there are now."""
+    rules, resources, step = problem.rules, (yield Survey()), int(state[STEPS_TAKEN])
+    if rules.nbytes > resources.workers * resources.memory:
+        raise DeviceError(
+            f"the fields and snapshots need {rules.nbytes / 1e9:,.1f} GB, but the workers have "
+            f"{resources.workers * resources.memory / 1e9:,.1f} GB: use more workers, float32 or fewer snapshots"
+        )
+    distribution = problem.distribution or choose_blocks(rules, resources)
+    layout, inits = choose_layout(rules, distribution, resources), []
+    for name in rules.names:
+        inits.append((yield from _cut(state.pop(name), distribution)))
+    outcome = yield programs.build(layout, step, inits, sources, signals[step:], receivers)
+    verdict: looks.Verdict = outcome.scalars["verdict"][0]
+    state |= {name: Field(distribution, outcome.outputs[f"={name}"], rules.dtype) for name in rules.names}
+    traces = np.empty((verdict.step - step, len(receivers.fields)), rules.dtype)
+    for block, columns in enumerate(outcome.scalars["traces"]):
+        traces[:, programs.owned_by(layout, block, receivers)] = columns
+    state |= {STEPS_TAKEN: verdict.step, _TRACES: np.concatenate([state[_TRACES], traces])}
+    for name, snapshot in rules.snapshots.items():
+        if snapshot.every:
+            frames, across = verdict.step // snapshot.every - step // snapshot.every, _across(snapshot, distribution)
+            earlier, blocks = (), tuple(block for block in outcome.outputs[f"={name}"] if block is not None)
+            if name in state:
+                earlier = state[name].distribution.chunks[0]
+                blocks = (yield from redistribute.job(state[name], Distribution((earlier, *across)))).blocks + blocks
+            state[name] = Field(Distribution(((*earlier, frames), *across)), blocks, rules.dtype)
+    return verdict
+
+
+def _cut(init: Any, distribution: Distribution) -> Job[Any]:
+    if isinstance(init, Expression | float):
+        return init
+    if not getattr(init, "shape", True):
+        return float(np.asarray(init))
+    return (yield from as_field.job(init, distribution))
+
+
+def _across(snapshot: Snapshot, distribution: Distribution) -> list[tuple[int, ...]]:
+    return [chunks for chunks, index in zip(distribution.chunks, snapshot.at, strict=True) if index is None]
+
+
+def _sliced(field: Field, snapshot: Snapshot) -> Job[Field]:
+    distribution = field.distribution
+    only = [block for block in range(len(distribution)) if looks.slice_in(snapshot, distribution.region(block))]
+    phase = Run(_slice, distribution, snapshot, read("field"), makes="slice", only=only)
+    outcome = yield Program("slice", len(distribution), [phase], {"field": field.blocks}, ["slice"])
+    blocks = tuple(outcome.outputs["slice"][block] for block in only)
+    return Field(Distribution(tuple(_across(snapshot, distribution))), blocks, field.dtype)
+
+
+def _slice(block: Block, distribution: Distribution, snapshot: Snapshot, values: Any) -> Any:
+    return values[looks.slice_in(snapshot, distribution.region(block.index))].copy()
+
+
+def _cells(points: Sequence[Points], rank: int) -> Cells:
+    fields = np.repeat([each.field for each in points], [len(each.cells) for each in points]).astype(np.int64)
+    return Cells(fields, np.concatenate([np.empty((0, rank), np.int64), *(each.cells for each in points)]))
+
+
+def _merged_sources(problem: Problem) -> tuple[Cells, NDArray[Any]]:
+    """Each cell once, with all that it gains in each step."""
+    rules = problem.rules
+    cells = _cells([source.points for source in problem.sources], len(rules.shape))
+    if not problem.sources:
+        return cells, np.empty((0, 0), rules.dtype)
+    distinct, columns = np.unique(np.column_stack([cells.fields, cells.places]), axis=0, return_inverse=True)
+    amounts = np.hstack([source.amounts(rules.steps, rules.scope) for source in problem.sources])
+    if len(bad := np.flatnonzero(~np.isfinite(amounts).all(axis=1))):
+        raise InputError(f"a source's signal is not finite at n = {bad[0]}")
+    signals = np.zeros((rules.steps, len(distinct)))
+    np.add.at(signals.T, columns.reshape(-1), amounts.T)
+    return Cells(distinct[:, 0], distinct[:, 1:]), signals.astype(rules.dtype)
+
+
+def _check(rules: Rules, verdict: looks.Verdict) -> None:
+    if verdict.failure:
+        step, name = verdict.failure
+        raise ConvergenceError(
+            f"the field '{name}' turned NaN or infinite in time step {step + 1} (n = {step}): "
+            + ("look for a time step that is too long" if step else "look at its start, and for a division by zero")
+        )
+    if rules.until and not verdict.met:
+        reached = "".join(f", with {name} = {value:.6g}" for name, value in verdict.reductions.items())
+        raise ConvergenceError(
+            f"'until' did not hold after {verdict.step:,} steps{reached}: raise 'steps', "
+            f"or add 'or n >= {verdict.step}' to 'until' to take the fields as they are then"
+        )

@@ -1,0 +1,116 @@
+"""The graph of what a stencil computes in one cell, and its flat form.
+
+op                      attr
+number                  the number
+load                    (array, offset): a version of a field or, once those have buffers, a slot
+index                   (axis, offset)
+step
+widen, narrow           to float64, and to the fields' type
+an operator's symbol, a function's name, "if" or "fma"
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+from weakref import WeakValueDictionary
+
+from hpcflow.errors import InputError
+
+MAX_OPERATIONS = 10_000
+
+Offset: TypeAlias = tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """Made by `node`, so that equal formulas are one object and are computed once."""
+
+    op: str
+    args: tuple[Node, ...]
+    attr: Any
+
+
+_nodes: WeakValueDictionary[object, Node] = WeakValueDictionary()
+
+
+def node(op: str, *args: Node, attr: Any = None) -> Node:
+    key = op, tuple(map(id, args)), attr.hex() if op == "number" else attr
+    return _nodes.setdefault(key, Node(op, args, attr))
+
+
+def ordered(roots: Iterable[Node]) -> list[Node]:
+    """Each node once, after its arguments."""
+    done: dict[Node, None] = {}
+    stack = list(roots)[::-1]
+    while stack:
+        if waiting := [arg for arg in stack[-1].args if arg not in done]:
+            stack += reversed(waiting)
+        else:
+            done[stack.pop()] = None
+    if len(done) > MAX_OPERATIONS:
+        raise InputError(
+            f"a cell's update has over {MAX_OPERATIONS:,} operations: make fields of the temporaries that are read "
+            "at offsets"
+        )
+    return list(done)
+
+
+def rewrite(roots: Sequence[Node], leaf: Callable[[Node], Node]) -> list[Node]:
+    """The same formulas over other leaves."""
+    new: dict[Node, Node] = {}
+    for old in ordered(roots):
+        new[old] = node(old.op, *(new[arg] for arg in old.args)) if old.args else leaf(old)
+    return [new[root] for root in roots]
+
+
+def shifted(root: Node, by: Offset) -> Node:
+    """A formula as another cell computes it."""
+
+    def move(leaf: Node) -> Node:
+        if leaf.op == "load":
+            return node("load", attr=(leaf.attr[0], tuple(a + b for a, b in zip(leaf.attr[1], by, strict=True))))
+        return node("index", attr=(leaf.attr[0], leaf.attr[1] + by[leaf.attr[0]])) if leaf.op == "index" else leaf
+
+    return rewrite([root], move)[0]
+
+
+def loads(roots: Iterable[Node]) -> Iterator[tuple[Any, Offset]]:
+    return (each.attr for each in ordered(roots) if each.op == "load")
+
+
+def extent(offsets: Iterable[Offset], rank: int) -> tuple[tuple[int, int], ...]:
+    """How far some offsets go, below and above on each axis."""
+    return tuple((-min(along), max(along)) for along in zip((0,) * rank, *offsets, strict=True))
+
+
+def reach(roots: Iterable[Node], rank: int) -> tuple[tuple[int, int], ...]:
+    return extent((offset for root in roots for _, offset in loads([root])), rank)
+
+
+class Instruction(NamedTuple):
+    op: str
+    args: tuple[int, ...]
+    attr: Any
+
+
+class Tape(NamedTuple):
+    """Formulas as a list whose arguments are places in it. Unlike a graph, it hashes and pickles without recursion."""
+
+    instructions: tuple[Instruction, ...]
+    results: tuple[int, ...]
+
+    @classmethod
+    def of(cls, roots: Sequence[Node]) -> Tape:
+        places = {each: place for place, each in enumerate(ordered(roots))}
+        # As text, 0.0 and -0.0 differ.
+        instructions = (
+            Instruction(n.op, tuple(places[arg] for arg in n.args), repr(n.attr) if n.op == "number" else n.attr)
+            for n in places
+        )
+        return cls(tuple(instructions), tuple(places[root] for root in roots))
+
+    @property
+    def loads(self) -> list[tuple[int, Offset]]:
+        return [each.attr for each in self.instructions if each.op == "load"]
