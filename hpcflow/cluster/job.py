@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import argparse
 import pickle
-import signal
 import sys
 import tempfile
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hpcflow.cluster.keeper import POLL, supervise
+from hpcflow.cluster.keeper import POLL, on_sigterm, supervise
 from hpcflow.cluster.seats import choose_cards, divide_machine
 from hpcflow.cluster.worker import Contact
 from hpcflow.errors import HpcflowError
@@ -42,11 +41,11 @@ def main() -> None:
         seats = divide_machine(choose_cards(orders.device)[0], orders.workers, orders.threads, memory=orders.memory)
     except HpcflowError as error:
         sys.exit(str(error))
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    terminated = on_sigterm()
 
     def wanted() -> bool:
         time.sleep(POLL)
-        return True
+        return not terminated.is_set()
 
     with tempfile.TemporaryDirectory(prefix="hpcflow-") as folder:
         contact = replace(orders.contact, folder=folder, retire_at=options.started + orders.lifetime)

@@ -9,8 +9,6 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
-import pickle
-import select
 import shutil
 import signal
 import subprocess
@@ -20,6 +18,7 @@ import time
 import traceback
 from collections import Counter
 from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection, Pipe
 from typing import NoReturn
 
 from hpcflow.cluster.seats import Seat
@@ -34,21 +33,20 @@ class Keeper:
     """The command's end of the keeper. Make it before starting threads, so that it can be a fork of this process."""
 
     def __init__(self, folder: str) -> None:
-        reader, self._writer = os.pipe()
+        reader, self._writer = Pipe(duplex=False)
         self._process: subprocess.Popen[bytes] | None = None
         if _can_fork():
             self.pid = _fork(lambda: self._become_keeper(reader, folder))
         else:
-            code = f"import sys; _, fd, at, *sys.path[:] = sys.argv; import {__name__} as m; m.keep(int(fd), at)"
-            command = [sys.executable, "-c", code, str(reader), folder, *map(str, sys.path)]
-            self._process = subprocess.Popen(command, pass_fds=[reader], start_new_session=True)
+            code = f"import sys; _, fd, at, *sys.path[:] = sys.argv; import {__name__} as m; m.keep(m.Connection(int(fd)), at)"
+            command = [sys.executable, "-c", code, str(reader.fileno()), folder, *map(str, sys.path)]
+            self._process = subprocess.Popen(command, pass_fds=[reader.fileno()], start_new_session=True)
             self.pid = self._process.pid
-        os.close(reader)
+        reader.close()
         self._folder = folder
 
     def start(self, seats: Sequence[Seat], contact: Contact) -> None:
-        with os.fdopen(self._writer, "wb", closefd=False) as pipe:
-            pickle.dump((seats, contact), pipe)
+        self._send((seats, contact))
 
     def alive(self) -> bool:
         if self._process:
@@ -56,46 +54,53 @@ class Keeper:
         return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
 
     def stop(self) -> None:
-        if self.alive():
-            os.kill(self.pid, signal.SIGTERM)
-        os.close(self._writer)
+        self._send(None)  # other forks of this process may hold the pipe open, so closing it would not do
+        self._writer.close()
         if self._process:
             self._process.wait()
         else:
             os.waitpid(self.pid, 0)
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _become_keeper(self, reader: int, folder: str) -> None:
-        os.close(self._writer)
+    def _send(self, message: object) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            self._writer.send(message)
+
+    def _become_keeper(self, reader: Connection, folder: str) -> None:
+        self._writer.close()
         os.setsid()  # Ctrl-C is for the command, which then stops the workers in order
         keep(reader, folder)
 
 
-def keep(reader: int, folder: str) -> NoReturn:
-    """Keep the workers until the command closes the pipe, sends SIGTERM or dies."""
+def keep(reader: Connection, folder: str) -> NoReturn:
+    """Keep the workers until the command says stop or dies."""
     parent = os.getppid()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    terminated = on_sigterm()
 
     def wanted() -> bool:
-        return not select.select([reader], [], [], POLL)[0] and os.getppid() == parent
+        return not reader.poll(POLL) and os.getppid() == parent and not terminated.is_set()
 
     try:
-        with os.fdopen(reader, "rb", closefd=False) as pipe:
-            seats, contact = pickle.load(pipe)
-        if supervise(seats, contact, wanted):
+        if (orders := reader.recv()) and supervise(orders[0], orders[1], wanted):
             while wanted():
                 pass
-    except (EOFError, SystemExit):
+    except EOFError:
         pass
     except BaseException:
         traceback.print_exc()
     finally:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         shutil.rmtree(folder, ignore_errors=True)
         os._exit(0)
+
+
+def on_sigterm() -> threading.Event:
+    """An event that SIGTERM sets from now on, so that the signal cannot cut a clean-up short."""
+    terminated = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: terminated.set())
+    return terminated
 
 
 def supervise(seats: Sequence[Seat], contact: Contact, wanted: Callable[[], bool]) -> bool:

@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING
 from distributed import Client, Security
 from filelock import FileLock, Timeout
 
+from hpcflow.cluster.keeper import on_sigterm
 from hpcflow.cluster.scheduler import describe, private_client
 from hpcflow.cluster.settings import quiet_dask, state_folder
 from hpcflow.contexts.rules.spec import suggestion
@@ -77,7 +78,7 @@ def serve() -> None:
     from hpcflow.cluster.opening import from_profile
 
     name, profile = sys.argv[1], pickle.load(sys.stdin.buffer)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    terminated = on_sigterm()
     try:
         with FileLock(_path(name, "lock"), timeout=2), from_profile(profile, wait=False) as client:
             tls = client.security.get_tls_config_for_role("client")
@@ -87,8 +88,8 @@ def serve() -> None:
             )
             _path(name, "new").replace(_path(name, "json"))
             try:
-                while client.status == "running":
-                    time.sleep(0.2)
+                while client.status == "running" and not terminated.is_set():
+                    time.sleep(0.1)
             finally:
                 _path(name, "json").unlink(missing_ok=True)
     except (HpcflowError, Timeout) as error:

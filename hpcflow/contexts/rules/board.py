@@ -61,6 +61,8 @@ class Board:
         self.gangs: dict[Gang, None] = {}  # with a member that is pending or holds a result
         self.ready_gangs: dict[Gang, None] = {}
         self.queued: dict[Context, None] = {}  # contexts with a task in their queue
+        self.guests: set[Context] = set()  # those of them with a task that might run outside
+        self.stirred: set[Worker] = set()  # workers for which something has changed since the last dispatch
         self.measures: dict[str, Measure] = {}
         self.orders: list[Order] = []
         self.resizes: deque[Resize] = deque(maxlen=500)
@@ -118,6 +120,11 @@ class Board:
             self.orders.append(Fail(task, self.condemn(context, error)))
         else:
             self.queued[context] = None
+            if task.lane and task.lane.size == 1:  # every worker has already been offered the older lanes
+                self.stirred |= context.workers
+                if task.needs is not ANYWHERE:
+                    self.guests.add(context)
+                    self.stirred.update(w for w in self.workers.values() if task.needs.met_by(w))
 
     def requeue(self, context: Context) -> None:
         """Order and place the context's ready tasks afresh."""
@@ -153,7 +160,9 @@ class Board:
         self.withdraw(task)
         task.state, task.worker, task.estimate = "sent", worker, self.estimate(task, worker)
         task.sent_at = self.now()
-        task.due = task.sent_at + 2 * worker.backlog / worker.slots + 0.1
+        if not worker.sent:
+            worker.progress_at = task.sent_at
+        task.context.advance += task.estimate
         task.context.counters.running_tasks += 1
         task.context.running_on[worker.info.device] += 1
         worker.sent[task] = None
@@ -174,6 +183,7 @@ class Board:
             self.vacate(task)
             self._charge(task, seconds - task.estimate)
             counters.running_tasks -= 1
+            task.context.advance = task.context.advance - task.estimate if counters.running_tasks else 0.0
             counters.busy_seconds += seconds
             task.context.active_at = self.now()
             task.worker, task.recalling = None, False
@@ -183,6 +193,7 @@ class Board:
         """The task no longer takes a slot: it has ended, or has seceded from its worker's threads."""
         if (worker := task.worker) and task in worker.sent:
             del worker.sent[task]
+            self.stirred.add(worker)
             worker.backlog = worker.backlog - task.estimate if worker.sent else 0.0
             if not task.recalling or not worker.sent:
                 worker.stalled = False
@@ -193,7 +204,7 @@ class Board:
             measure.seconds += (seconds - measure.seconds) / 2
             measure.nbytes = max(nbytes, measure.nbytes / 2)
             worker.seconds[task.kind] = (worker.seconds.get(task.kind, seconds) + seconds) / 2
-            worker.stalled = False
+            worker.stalled, worker.progress_at = False, self.now()
             for served in task.gang.workers if task.gang and task.gang.parallel else (worker,):
                 self._record(served, task.context.name, seconds)
         task.context.counters.finished_tasks += 1
@@ -238,6 +249,9 @@ class Board:
             return
         before, lost = len(context.workers), context.workers - workers
         self.resizes.append(Resize(self.now(), context.name, before, len(workers), reason))
+        for worker in workers ^ context.workers:
+            worker.contexts ^= {context}
+        self.stirred |= workers
         context.workers = workers
         self.unbalanced = True
         for worker in lost:
@@ -263,17 +277,22 @@ class Board:
         counters = context.counters
         return bool(counters.ready_tasks or counters.running_tasks) or self.now() - context.active_at < LINGER
 
+    def clock_at(self, rank: tuple[float, ...]) -> float:
+        """Where a newcomer to this rank starts: level with whoever is furthest behind."""
+        peers = (context for context in self.contexts.values() if context.rank == rank and self.busy(context))
+        return min((peer.clock - peer.advance / peer.weight for peer in peers), default=0.0)
+
     def _dequeue(self, task: Task) -> None:
         queue = task.context.queue
         queue.remove(task)
         if not queue.lanes:
             self.queued.pop(task.context, None)
+            self.guests.discard(task.context)
 
     def _wake(self, context: Context) -> None:
         """A context earns no credit while it has nothing to run."""
         if not self.busy(context):
-            peers = [c.clock for c in self.contexts.values() if c.rank == context.rank and self.busy(c)]
-            context.clock = min(peers, default=0.0)
+            context.clock = self.clock_at(context.rank)
             self.unbalanced = True
 
     def _join(self, context: Context, client: str) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 
 from hpcflow.contexts.rules import events, gangs
@@ -14,16 +13,16 @@ from hpcflow.contexts.rules.model import Gang, Standing, Task, Worker
 SATURATION = 1.1
 WIDE_SECONDS = 0.05
 SMALL_BYTES = 1 << 16
+STALL = 0.15  # seconds by which a guess may be wrong before the tasks behind it are recalled
 PAUSE_LIMIT = 10.0  # seconds that a gang waits for a paused worker
 
 
 def dispatch(board: Board) -> None:
     claimed = _dispatch_gangs(board) if board.ready_gangs else set()
+    stirred, board.stirred = board.stirred - claimed, claimed  # those are looked at again when their gang is gone
     if not board.queued:
         return
-    workers = sorted(
-        (w for w in board.workers.values() if w.available and w not in claimed), key=lambda w: (len(w.sent), w.number)
-    )
+    workers = sorted((w for w in stirred if w.available), key=lambda w: (len(w.sent), w.number))
     # Every free slot is filled before any task is sent ahead, and a round at a time, so that few tasks spread out.
     for ahead, spare in ((False, False), (False, True), (True, False)):
         hopeful = workers
@@ -31,18 +30,17 @@ def dispatch(board: Board) -> None:
             hopeful = [worker for worker in hopeful if board.queued and _feed(board, worker, ahead, spare)]
 
 
-def watch(board: Board) -> None:
-    """Undo what time has shown to be wrong. Call it several times a second."""
+def watch(board: Board, punctual: bool) -> None:
+    """Undo what time has shown to be wrong. If the call is not `punctual`, workers' news may be late too."""
     now = board.now()
+    board.stirred.update(board.workers.values())
     gangs.enforce_deadlines(board)
     for worker in board.workers.values():
         if worker.status == "paused" and now - worker.status_since > PAUSE_LIMIT:
             gangs.lose(board, worker, f"has been paused for {PAUSE_LIMIT:g} s, probably short of memory")
-        elif len(worker.sent) > worker.slots and not worker.stalled:
-            first_ahead = next(itertools.islice(worker.sent, worker.slots, None))
-            if now > first_ahead.due:
-                worker.stalled = True
-                board.recall(worker, worker.sent)
+        elif punctual and len(worker.sent) > worker.slots and not worker.stalled and _overfilled(board, worker):
+            worker.stalled = True
+            board.recall(worker, worker.sent)
     expiring = [worker for worker in board.default.workers if worker.expiring]
     if len(expiring) < len(board.default.workers):
         for worker in expiring:
@@ -50,6 +48,15 @@ def watch(board: Board) -> None:
     for context in list(board.queued):
         if context.policy.binding and context.queue.seconds and any(not w.sent for w in context.workers):
             board.requeue(context)
+
+
+def _overfilled(board: Board, worker: Worker) -> bool:
+    """Whether tasks were sent ahead on a guess that has proved far too short."""
+    first, last = next(iter(worker.sent)), next(reversed(worker.sent))
+    if board.now() - worker.progress_at > 2 * first.estimate + STALL:
+        return True
+    wide = len(worker.sent) - math.ceil(SATURATION * worker.slots)
+    return wide * board.estimate(last, worker) / worker.slots > 2 * WIDE_SECONDS + STALL
 
 
 def _dispatch_gangs(board: Board) -> set[Worker]:
@@ -125,9 +132,9 @@ def _fits_ahead(board: Board, worker: Worker, task: Task) -> bool:
 
 def _next_task(board: Board, worker: Worker, spare: bool) -> Task | None:
     """The next task of the context whose turn it is: the highest priority, then the least time for its weight."""
-    contexts = [context for context in board.queued if not context.paused and context.queue.concerns(context, worker)]
+    contexts = [context for context in worker.contexts | board.guests if context.queue.lanes and not context.paused]
     if len(contexts) > 1:
-        contexts.sort(key=lambda c: c.standing if worker in c.workers else c.standing_as_guest(board.now()))
+        contexts.sort(key=lambda c: (c.standing if worker in c.workers else c.standing_as_guest(board.now()), c.id))
     for context in contexts:
         try:
             task = context.queue.next_for(context, worker)

@@ -124,6 +124,7 @@ def _free(board: Board, task: Task, gang: Gang) -> None:
     for worker in gang.workers if gang.parallel else gang.workers[rank : rank + 1]:
         if worker.gang is gang:
             worker.gang = None
+            board.stirred.add(worker)
 
 
 def _release(board: Board, task: Task, gang: Gang) -> None:

@@ -151,8 +151,7 @@ def _relate(board: Board) -> None:
     def settle(context: Context, path: tuple[float, ...], weight: float, paused: bool) -> None:
         rank = (*path, -context.spec.priority, *(0,) * DEPTH)[:DEPTH]
         if rank != context.rank:
-            peers = [other.clock for other in board.contexts.values() if other.rank == rank and board.busy(other)]
-            context.rank, context.clock = rank, min(peers, default=0.0)
+            context.rank, context.clock = rank, board.clock_at(rank) + context.advance / weight
         context.weight, was_paused, context.paused = weight, context.paused, paused or context.spec.paused
         if context.paused and not was_paused:
             for worker in board.workers.values():
@@ -169,6 +168,7 @@ def _relate(board: Board) -> None:
                 settle(child, (*path, -context.spec.priority), weight * child.spec.weight / total, context.paused)
 
     settle(board.default, (), board.default.spec.weight, False)
+    board.stirred.update(board.workers.values())
 
 
 def _refuse_default(context: Context, verb: str) -> None:

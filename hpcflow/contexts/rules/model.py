@@ -47,6 +47,8 @@ class Worker:
     expiring: bool = False  # near its wall time: it leaves as soon as another worker can take over
     sent: dict[Task, None] = field(default_factory=dict)
     backlog: float = 0.0  # seconds expected of `sent`
+    contexts: set[Context] = field(default_factory=set)  # that hold it
+    progress_at: float = 0.0  # when it last ended a task, or stopped being idle
     stalled: bool = False  # what it runs is slower than expected, so nothing is sent ahead
     gang: Gang | None = None
     kept: tuple[tuple[float, ...], float] = ((), NEVER)  # for work of this rank or better, until this time
@@ -118,7 +120,6 @@ class Task:
     worker: Worker | None = None
     estimate: float = 0.0
     sent_at: float = 0.0
-    due: float = 0.0  # when it should have started
     recalling: bool = False
     spent: bool = False  # a gang's member that has had its one start
 
@@ -192,6 +193,7 @@ class Context:
     rank: tuple[float, ...] = ()  # the lowest goes first
     weight: float = 1.0
     clock: float = 0.0  # worker time over weight: among equals, the one behind goes next
+    advance: float = 0.0  # the part of the clock that is a guess, for tasks that have not ended
     client_clocks: dict[str, float] = field(default_factory=dict)
     active_at: float = NEVER
     appetite: Appetite = field(default_factory=lambda: Appetite())

@@ -64,7 +64,6 @@ class Queue:
         self.lanes: dict[tuple[str, Needs, Worker | None], Lane] = {}
         self.seconds: defaultdict[Worker, float] = defaultdict(float)  # expected of the tasks placed on each worker
         self.clients: Counter[str] = Counter()  # how many lanes each has
-        self._choosy = 0  # lanes whose tasks might run outside the context
         self._filed: dict[str | None, dict[Lane, None]] = {}
 
     def __iter__(self) -> Iterator[Task]:
@@ -76,7 +75,6 @@ class Queue:
         if (lane := self.lanes.get(key)) is None:
             lane = self.lanes[key] = Lane(*key)
             self.clients[client] += 1
-            self._choosy += lane.needs is not ANYWHERE
             for address in lane.addresses:
                 self._filed.setdefault(address, {})[lane] = None
         task.lane, task.ticket = lane, next(_TICKETS)
@@ -95,17 +93,12 @@ class Queue:
         if not lane.size:
             del self.lanes[lane.client, lane.needs, lane.home]
             self.clients -= Counter([lane.client])
-            self._choosy -= lane.needs is not ANYWHERE
             for address in lane.addresses:
                 del self._filed[address][lane]
                 if not self._filed[address]:
                     del self._filed[address]
             if lane.home and lane.home.address not in self._filed:
                 del self.seconds[lane.home]
-
-    def concerns(self, context: Context, worker: Worker) -> bool:
-        """A quick test that passes whenever the worker may run one of the tasks."""
-        return self._choosy > 0 or worker in context.workers
 
     def next_for(self, context: Context, worker: Worker) -> Task | None:
         """The first of the tasks that are meant for this worker or for any."""

@@ -28,8 +28,8 @@ def tick(board: Board) -> None:
         if now - then >= RATE_WINDOW and (counters.finished_flops > flops or not counters.running_tasks):
             counters.flop_rate = (counters.finished_flops - flops) / (now - then)
             context.appetite.sample = now, counters.finished_flops
+    watch(board, punctual=now - board.ticked_at < 1.5 * TICK)
     board.ticked_at, board.unbalanced = now, True
-    watch(board)
     _forgive(board)
 
 

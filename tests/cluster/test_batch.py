@@ -1,0 +1,111 @@
+"""Batch clusters, through a real SLURM."""
+
+import json
+import os
+import subprocess
+import time
+
+import numpy as np
+import pytest
+
+import hpcflow
+from hpcflow.cluster import open_cluster
+from hpcflow.errors import HpcflowError
+from hpcflow.program import Program, Repeat, Run, Survey, run, update
+from tests.cluster import slurm
+
+pytestmark = pytest.mark.skipif(bool(slurm.obstacle()), reason=slurm.obstacle())
+
+PROFILE = "kind: slurm\nhost: 127.0.0.1\nwalltime: 5m\nmemory: 4GB\ndashboard: false\n"
+
+WORKFLOW = """
+hpcflow: 1
+steps:
+  gauge: {op: qcd.generate, dims: [4, 4, 4, 8], seed: 1, start: weak}
+  source: {op: qcd.source, gauge: $gauge, at: [0, 0, 0, 0]}
+  quark: {op: qcd.propagator, gauge: $gauge, source: $source, kappa: 0.1, blocks: [1, 1, 1, 2], policy: fused/connections}
+  pion: {op: qcd.meson, quark: $quark, gamma: g5}
+  job: {op: shell, run: [printenv, SLURM_JOB_ID]}
+outputs: {pion.npy: $pion, job.json: $job.stdout}
+"""
+
+
+@pytest.fixture(scope="module")
+def node():
+    with slurm.single_node() as configuration:
+        yield configuration
+
+
+@pytest.fixture
+def profile(node, state, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_CONF", str(node))
+
+    def write(more):
+        (tmp_path / "slurm.yaml").write_text(PROFILE + more)
+        return tmp_path / "slurm.yaml"
+
+    return write
+
+
+def queue():
+    return subprocess.run(["squeue", "--noheader", "--format=%i"], capture_output=True, text=True).stdout.split()
+
+
+def job_id(*_):
+    return os.environ["SLURM_JOB_ID"]
+
+
+def test_a_workflow_runs_a_gang_over_dasks_connections(profile, hpcflow_command, tmp_path, state, eventually):
+    (flow := tmp_path / "flow.yaml").write_text(WORKFLOW)
+    hpcflow_command("run", flow, "--cluster", profile("workers: 2"), "--lowering", "gang", "--out", tmp_path / "out")
+    assert int(json.loads((tmp_path / "out/job.json").read_text())) > 0
+    hpcflow_command("run", flow, "--workers", "1", "--device", "cpu", "--out", tmp_path / "here")
+    np.testing.assert_allclose(np.load(tmp_path / "out/pion.npy"), np.load(tmp_path / "here/pion.npy"), rtol=1e-7)
+    eventually(lambda: not queue())
+    assert not list(state.rglob("orders")), "the key is gone"
+
+
+def test_jobs_come_and_go_with_demand(profile, eventually):
+    with open_cluster(profile("jobs: {max: 2}\nidle: 0.5s")) as client:
+        with hpcflow.context("pair") as context:
+            assert len(set(client.gather(context.gang(job_id, size=2)))) == 2
+        eventually(lambda: not client.nthreads() and not queue())
+
+
+def start_count(block, value):
+    return np.array([value], float)
+
+
+def count_slowly(block, count):
+    time.sleep(0.02)
+    count += 1
+
+
+def test_a_step_hands_over_before_its_job_ends(profile):
+    """The step runs in bursts for longer than a worker lives, and is never restarted."""
+    starts, jobs = [], []
+
+    def counting():
+        starts.append(None)
+        count = 0.0
+        while len(set(jobs)) < 2:
+            yield Survey()
+            phases = [Run(start_count, count, makes="n"), Repeat([Run(count_slowly, update("n"))], limit=30)]
+            outcome = yield Program("count", 1, [*phases, Run(job_id, makes="job")], scalars=["n", "job"])
+            count = outcome.scalars["n"][0].item()
+            jobs.append(outcome.scalars["job"][0])
+        return count
+
+    with open_cluster(profile("jobs: {max: 2}\nlifetime: 8s")) as client, client.as_current():
+        assert run(counting) == 30 * len(jobs)
+    assert len(starts) == 1
+
+
+def test_a_job_that_cannot_start_is_reported_with_its_log(profile):
+    with pytest.raises(HpcflowError, match=r"(?s)ended before any worker joined.*no such module"):
+        open_cluster(profile("setup: ['echo no such module', 'exit 1']")).__enter__()
+
+
+def test_a_queue_that_refuses_is_reported(profile):
+    with pytest.raises(HpcflowError, match="nvalid partition"):
+        open_cluster(profile("queue: nowhere")).__enter__()
