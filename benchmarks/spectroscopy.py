@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from time import perf_counter
 
 import numpy as np
 
@@ -82,17 +83,21 @@ def analysis(device: str) -> Iterator[Row]:
             yield Row(f"stats.{name}, {samples} correlators", 1e3 * time, "ms")
 
 
-def command(file: Path, out: Path, device: str) -> float:
-    arguments = [sys.executable, "-m", "hpcflow_cli", "run", file, "--out", out, "--device", device]
-    return seconds(lambda: subprocess.run(arguments, check=True, capture_output=True))
+def command(file: Path, out: Path, device: str, *options: str) -> float:
+    arguments = [sys.executable, "-m", "hpcflow_cli", "run", file, "--out", out, "--device", device, *options]
+    start, done = perf_counter(), subprocess.run(arguments, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise RuntimeError(done.stdout + done.stderr)
+    return perf_counter() - start
 
 
 def share(device: str) -> Iterator[Row]:
-    """Clover quarks at beta 6.0 with the non-perturbative csw, where kappa 0.1342 gives a pion near 600 MeV."""
+    """Clover quarks at beta 6.0 with the non-perturbative csw, somewhat heavier than the strange quark."""
+    solve = {"kappa": 0.1333, "csw": 1.769, "tolerance": "$tolerance"}
     steps = {
         "gauge": {"op": "qcd.load", "path": "cfg"},
         "source": {"op": "qcd.source", "gauge": "$gauge", "smear": {"width": 4.0, "steps": 40}},
-        "quark": {"op": "qcd.propagator", "gauge": "$gauge", "source": "$source", "kappa": 0.1342, "csw": 1.769},
+        "quark": {"op": "qcd.propagator", "gauge": "$gauge", "source": "$source", **solve},
         "mesons": {"op": "qcd.meson", "quark": "$quark", "gamma": "all", "momentum": MOMENTA},
         "nucleon": {"op": "qcd.nucleon", "quark": "$quark", "momentum": MOMENTA},
     }
@@ -103,8 +108,9 @@ def share(device: str) -> Iterator[Row]:
             # A thermalised field of half the extents, repeated, needs only a few sweeps to lose its symmetry.
             half = np.asarray(qcd.generate((8, 8, 8, 16), 1, "weak", 6.0, 60))
             qcd.save(qcd.generate(None, 1, qcd.Gauge(np.tile(half, (2, 2, 2, 2, 1, 1, 1))), 6.0, 6), folder / "cfg")
-        (file := folder / "hadrons.yaml").write_text(json.dumps({"hpcflow": 1, "steps": steps, "outputs": outputs}))
-        command(file, folder / "compiling", device)
+        file = folder / "hadrons.yaml"
+        file.write_text(json.dumps({"hpcflow": 1, "params": {"tolerance": 1e-10}, "steps": steps, "outputs": outputs}))
+        command(file, folder / "compiling", device, "--set", "tolerance=0.1")
         whole, plan = command(file, folder / "out", device), plan_workflow(file, out=folder / "out")
         records = {node.step.name: plan.agenda.find(node).entry.provenance for node in plan.graph}
         spent = {step: record["stop"] - record["start"] for step, record in records.items()}

@@ -118,11 +118,12 @@ def _update(
 def _sweep(links: Field, beta: float, reflections: int, key: int, done: int, sweeps: int) -> Job[tuple[Field, int]]:
     """Go on until `sweeps` are done or the driver asks for a pause."""
     lattice = Lattice(links.distribution)
-    reflect = lattice.reflect("padded")
+    reflect, along = lattice.reflect("padded"), [lattice.reflect("padded", mu) for mu in range(4)]
     turns = [(k == 0, mu, parity) for k in range(1 + reflections) for mu in range(4) for parity in range(2)]
     body: list[Phase] = []
     for together in [[turn] for turn in turns] if reflect else [turns]:
-        body += [Run(_update, update("padded"), (read("even"), read("odd")), read("clock"), beta, together), *reflect]
+        body.append(Run(_update, update("padded"), (read("even"), read("odd")), read("clock"), beta, together))
+        body += along[together[0][1]]
     phases = [
         Run(lattice.checkerboard, makes=("even", "odd")),
         Run(lattice.shadow.pad, read("links"), makes="padded"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -14,7 +14,7 @@ from hpcflow.field import Distribution
 from hpcflow.halo import Schedule, Shadow
 from hpcflow.kernel import Array, Buffer, Device, Thread, Value, con, loop, par, select, when
 from hpcflow.kernel.tracer import Kernel
-from hpcflow.program import Block, Job, Phase, Run, Survey, read
+from hpcflow.program import Block, Exchange, Job, Message, Part, Phase, Run, Survey, read
 from hpcflow.qcd import su3
 from hpcflow.qcd.rules import check_blocks
 
@@ -63,8 +63,14 @@ class Lattice:
     def shadow(self) -> Shadow:
         return Shadow(self.distribution, [int(count > 1) for count in self.distribution.grid])
 
-    def reflect(self, name: str) -> list[Phase]:
-        return Schedule(self.shadow, boundary="periodic").phases(name)
+    def reflect(self, name: str, mu: int | None = None) -> tuple[Phase, ...]:
+        """Phases that bring a shadow up to date: of all the links, or of those along `mu`."""
+
+        def narrowed(part: Part) -> Part:
+            return part if mu is None else replace(part, region=(*part.region, slice(mu, mu + 1)))
+
+        whole = Schedule(self.shadow, boundary="periodic").exchange(name).messages
+        return Exchange(tuple(Message(narrowed(m.source), narrowed(m.target)) for m in whole)).phases if whole else ()
 
     def prepare(self, plain: str) -> list[Phase]:
         """Phases that make the values "sites" and "padded", which is `plain` with its shadow filled."""
@@ -87,9 +93,8 @@ class Lattice:
 
     def checkerboard(self, block: Block) -> tuple[Array, Array]:
         """A phase that makes the rows of the even sites, and those of the odd ones."""
-        xp, table = block.device.xp, self.sites(block)
-        axes = xp.indices(self.distribution.block_shape(block.index), sparse=True)
-        odd = xp.ravel(sum(axes, sum(self.origin(block))) % 2 == 1)
+        table, axes = self.sites(block), np.indices(self.distribution.block_shape(block.index), sparse=True)
+        odd = block.device.asarray(np.ravel(sum(axes, sum(self.origin(block))) % 2 == 1))
         return table[~odd], table[odd]
 
     def origin(self, block: Block) -> tuple[int, ...]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hpcflow.stats.resampling import Estimate, Numbers, as_samples, jackknife
+from hpcflow.errors import InputError
+from hpcflow.stats.resampling import Estimate, Numbers, as_samples, jackknife, mean
 from hpcflow.stats.rules import count_times
 
 
@@ -13,8 +14,22 @@ def prepared(correlator: ArrayLike, form: str) -> Numbers:
     """The real part. For a cosh, C(t) and C(T - t) are averaged, and t runs to T/2."""
     samples = as_samples(correlator).real
     times = count_times(samples.shape, form)
+    if form == "exp":
+        return samples
     half = np.arange(times // 2 + 1)
-    return (samples[..., half] + samples[..., -half]) / 2 if form == "cosh" else samples
+    forward, backward = samples[..., half], samples[..., -half]
+    _require_symmetry(forward[..., :4], backward[..., :4])
+    return (forward + backward) / 2  # type: ignore[no-any-return]
+
+
+def _require_symmetry(forward: Numbers, backward: Numbers) -> None:
+    """Refuse halves that differ in sign or threefold, beyond doubt. Folding a baryon would give a wrong mass."""
+    from scipy.special import stdtrit
+
+    difference = mean(forward - backward)
+    noise = stdtrit(len(forward) - 1, 1 - 1e-5) * difference.error
+    if (abs(difference.value) > np.maximum(noise, abs((forward + backward).mean(axis=0)) / 2)).any():
+        raise InputError("C(t) and C(T - t) differ, so this is no cosh: baryons and open boundaries need `form: exp`")
 
 
 def local_masses(means: Numbers, times: int, form: str) -> Numbers:

@@ -13,8 +13,9 @@ def count_bins(shape: Sequence[int], bin: int) -> int:
     if not shape:
         raise InputError("expected samples along a first axis, but found one number: gather them with `over`")
     if bin < 1 or shape[0] // bin < 2:
+        found = "is 1 sample" if shape[0] == 1 else f"are {shape[0]} samples"
         raise InputError(
-            f"an error needs two or more bins, but there {'is 1 sample' if shape[0] == 1 else f'are {shape[0]} samples'} "
+            f"an error needs two or more bins, but there {found} "
             f"in bins of {bin}: take more samples{' or a smaller bin' * (bin > 1)}"
         )
     return shape[0] // bin

@@ -119,6 +119,7 @@ def test_errors_print_in_the_last_digits(value, error, text):
         (lambda: stats.mean([1.0, 2, 3], 2), "smaller bin"),
         (lambda: stats.mean([1.0, np.nan]), r"NaN or an infinity at \[1\]"),
         (lambda: stats.effective_mass(ensemble(1)[0]), "gather them"),
+        (lambda: stats.fit(ensemble(9, curve=np.exp(-T) - np.exp(1.3 * (T - 16)))), "form: exp"),
         (lambda: stats.fit(ensemble(9), (4, 12)), "folded"),
         (lambda: stats.fit(ensemble(6), correlated=True), "at least 7 bins"),
         (lambda: stats.fit(np.repeat(ensemble(1), 20, 0)), "own seed"),
