@@ -3,6 +3,9 @@
 import argparse
 import json
 import statistics
+import subprocess
+import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -140,19 +143,28 @@ def show(rows: Iterable[Row]) -> None:
 Section = Callable[[str], Iterable[Row]]
 
 
+def run_each(modules: Iterable[str], *arguments: str) -> tuple[list[Row], list[str]]:
+    """Run benchmarks in processes of their own. Gives their rows, and the names of those that broke."""
+    with tempfile.NamedTemporaryFile("r") as file:
+        command = ["--json", file.name, *arguments]
+        broken = [m for m in modules if subprocess.run([sys.executable, "-m", f"benchmarks.{m}", *command]).returncode]
+        return [Row(**json.loads(line)) for line in file], broken
+
+
 def main(sections: Mapping[str, Section], on_gpu: Mapping[str, Section] | None = None) -> None:
     """Run the sections that the command line names, or all of them. Each is called with the device's kind."""
     parser = argparse.ArgumentParser()
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}")
     parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
-    parser.add_argument("--json", type=Path, help="append each row to this file, as a line")
+    parser.add_argument("--json", type=Path, help="append each row to this file as a line, instead of printing a table")
     options = parser.parse_args()
     offered, rows = sections if options.device == "cpu" else on_gpu or {}, []
     try:
         for name in options.sections or offered:
             rows.extend(offered[name](options.device))
     finally:
-        show(rows)
-        if options.json:
+        if not options.json:
+            show(rows)
+        else:
             with options.json.open("a") as file:
-                file.writelines(json.dumps(asdict(row)) + "\n" for row in rows)
+                file.writelines(json.dumps(asdict(row), default=float) + "\n" for row in rows)

@@ -77,7 +77,7 @@ def _problem(dims):
 
 
 def solve_rate(gauge, source) -> float:
-    """GFlop/s of the iterations' hops, over the time of the whole call: layouts and true residuals count as time only."""
+    """GFlop/s of the iterations' hops, over the time of the whole call, layouts and true residuals included."""
     found = []
     taken = seconds(lambda: found.append(qcd.propagator(gauge, source, WILSON, solver="cg").iterations))
     return 1e-9 * HOP_FLOPS * math.prod(gauge.dims) * 12 * 2 * found[0] / taken

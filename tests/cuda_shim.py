@@ -87,7 +87,10 @@ static void run_blocks(unsigned first, unsigned count) {
   for (bool busy = true; busy;) {
     busy = false;
     for (self = fibers; self < fibers + total; self++)
-      if (!self->done) { busy = true, threadIdx.x = self->x, blockIdx.x = self->block; swapcontext(&scheduler, &self->context); }
+      if (!self->done) {
+        busy = true, threadIdx.x = self->x, blockIdx.x = self->block;
+        swapcontext(&scheduler, &self->context);
+      }
   }
   self = 0;
   free(fibers), free(groups);

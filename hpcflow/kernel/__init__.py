@@ -2,8 +2,9 @@
 
 from hpcflow.kernel import functions
 from hpcflow.kernel.arrays import Array, to_host
+from hpcflow.kernel.checked import OutOfBounds, launch
 from hpcflow.kernel.complex import Complex
-from hpcflow.kernel.device import Device, get_device, launch
+from hpcflow.kernel.device import Device, get_device
 from hpcflow.kernel.hierarchy import Spec, con, hw_scope, mem, par
 from hpcflow.kernel.memory import Buffer, pick
 from hpcflow.kernel.recorder import TraceError
@@ -17,6 +18,7 @@ __all__ = [
     "Buffer",
     "Complex",
     "Device",
+    "OutOfBounds",
     "Spec",
     "Thread",
     "TraceError",

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from hpcflow.errors import InputError
-from hpcflow.kernel.arrays import Array, is_array
+from hpcflow.kernel.arrays import Array
 from hpcflow.kernel.form import Form
 from hpcflow.kernel.hierarchy import Spec
 from hpcflow.kernel.mapping import Mapping, map_levels
@@ -99,7 +99,7 @@ class Device(ABC):
         """Run `kernel(thread, *args, **static)` in every thread of a hierarchy.
 
         Positional arguments are arrays, numbers, None and tuples of them. Keywords are fixed while tracing.
-        The kernel is compiled once for each set of types, keywords and inner widths.
+        The kernel is compiled once for each set of types, keywords and inner widths. No index is checked.
         """
         run = self.bind(kernel, spec, *args, **static)
         if self._recording is not None:
@@ -180,11 +180,3 @@ def get_device(kind: str = "cpu", threads: int | None = None) -> Device:
     from hpcflow.kernel.cpu import Cpu
 
     return Cpu(threads or int(os.environ.get("HPCFLOW_THREADS", "1")))
-
-
-def launch(kernel: Kernel, spec: Spec, /, *args: Any, **static: Hashable) -> None:
-    """`Device.launch`, on the GPU if the arrays are CuPy's and else on the CPU."""
-    leaves: list[Any] = []
-    flatten(args, leaves)
-    on_host = all(isinstance(leaf, np.ndarray) for leaf in leaves if is_array(leaf))
-    get_device("cpu" if on_host else "gpu").launch(kernel, spec, *args, **static)

@@ -54,7 +54,7 @@ class _Function:
 
     @property
     def resident_groups(self) -> int:
-        return self._per_multiprocessor * self._gpu.multiprocessors
+        return self._per_multiprocessor * self._gpu.multiprocessors()
 
     def __call__(self, groups: int, arguments: Sequence[Any]) -> None:
         stream = cupy.cuda.get_current_stream().ptr
@@ -82,8 +82,16 @@ class Gpu(Device):
         except cupy.cuda.runtime.CUDARuntimeError as error:
             raise DeviceError(f"no GPU can be used ({error}): run with --device cpu") from None
         self.name, self.architecture = card["name"].decode(), f"sm_{card['major']}{card['minor']}"
-        self.multiprocessors, self.shared_limit = int(card["multiProcessorCount"]), int(card["sharedMemPerBlockOptin"])
+        self._multiprocessors, self.shared_limit = int(card["multiProcessorCount"]), int(card["sharedMemPerBlockOptin"])
         self._memory = int(card["totalGlobalMem"])
+
+    def multiprocessors(self) -> int:
+        """How many the current stream may use, which in a green context is only a part of the card."""
+        stream = cupy.cuda.get_current_stream().ptr
+        if not stream or not int(green := checked(driver.cuStreamGetGreenCtx(stream))):
+            return self._multiprocessors
+        kind = driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
+        return int(checked(driver.cuGreenCtxGetDevResource(green, kind)).sm.smCount)
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike) -> Array:
         return cupy.empty(shape, dtype)
@@ -99,7 +107,9 @@ class Gpu(Device):
 
     def replayer(self, launches: Sequence[Callable[[], None]]) -> Callable[[], None]:
         """A CUDA graph, which costs one launch."""
-        with cupy.cuda.Stream(non_blocking=True) as stream:
+        # A graph runs in the context of the stream that captured it. The default streams, 0 to 2, cannot capture.
+        current = cupy.cuda.get_current_stream()
+        with current if current.ptr > 2 else cupy.cuda.Stream(non_blocking=True) as stream:
             stream.begin_capture(cupy.cuda.runtime.streamCaptureModeThreadLocal)
             super().replayer(launches)()
             graph = stream.end_capture()

@@ -14,7 +14,7 @@ _X86_FLUSH, _ARM_FLUSH = 0x8040, 1 << 24
 
 
 def llvm_source(form: Form, triple: str, disjoint: bool = True) -> str:
-    """`void kernel(parameters..., first group, last group)`. `disjoint` says that no written buffer overlaps another."""
+    """`void kernel(parameters..., first group, last group)`. `disjoint` means no written buffer has an alias."""
     writer = _Writer(form)
     with writer.flushing(triple if form.flush_denormals else ""):
         writer.count("%group", "%first", "%last", lambda: writer.count("%slot", "0", str(form.slots), writer.whole))

@@ -14,7 +14,7 @@ from hpcflow.kernel.values import Operand, Value, as_index, as_value, constant
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """A flat view of a C-contiguous array. As in C, indices are not checked and none is negative.
+    """A flat view of a C-contiguous array. No index is negative.
 
     A complex array gives and takes `Complex` values. On a CPU an access is one vector instruction when
     consecutive lanes touch consecutive reals, so build such an index from ranks with +, - and constant factors.
@@ -72,6 +72,9 @@ class Buffer:
         self._mark_written(False)
         return Value(emit("atomic", self.dtype, self.op, self._position(index).op, as_value(value, self.dtype).op))
 
+    def _among(self, buffers: Sequence[Buffer], index: Value) -> Buffer:
+        return replace(self, op=emit("pick", self.dtype, index.op, *(buffer.op for buffer in buffers)))
+
     def _mark_written(self, stream: bool) -> None:
         for op in self.op.args[1:] if self.op.name == "pick" else [self.op]:
             if op.name == "param":
@@ -101,4 +104,4 @@ def pick(buffers: Sequence[Buffer], index: Operand) -> Buffer:
     if any(b.op.name != "param" or b.base is not None or b.dtype != first.dtype for b in buffers):
         raise TraceError("pick chooses among a kernel's own array arguments, which must be of one type")
     shared = emit("uniform", I64, as_index(index).op)
-    return replace(first, op=emit("pick", first.dtype, shared, *(buffer.op for buffer in buffers)))
+    return first._among(buffers, Value(shared))

@@ -43,19 +43,19 @@ class Var(Value):
         emit("set", self.dtype, self._op, as_value(value, self.dtype).op)
         return self
 
-    def __iadd__(self, other: Operand) -> Var:  # type: ignore[misc]
+    def __iadd__(self, other: Operand) -> Var:
         return self.set(self + other)
 
-    def __isub__(self, other: Operand) -> Var:  # type: ignore[misc]
+    def __isub__(self, other: Operand) -> Var:
         return self.set(self - other)
 
-    def __imul__(self, other: Operand) -> Var:  # type: ignore[misc]
+    def __imul__(self, other: Operand) -> Var:
         return self.set(self * other)
 
-    def __itruediv__(self, other: Operand) -> Var:  # type: ignore[misc]
+    def __itruediv__(self, other: Operand) -> Var:
         return self.set(self / other)
 
-    def __ifloordiv__(self, other: Operand) -> Var:  # type: ignore[misc]
+    def __ifloordiv__(self, other: Operand) -> Var:
         return self.set(self // other)
 
 
@@ -85,21 +85,24 @@ def choose(condition: Operand, if_true: Callable[[], Sequence[N]], if_false: Cal
     def reals(numbers: Sequence[N]) -> list[Value]:
         return [x for z in numbers for x in ((z.re, z.im) if isinstance(z, Complex) else (z,))]
 
-    holds = as_value(condition, BOOL).op
-    sides = []
-    for side in (if_true, if_false):
+    def record(side: Callable[[], Sequence[N]]) -> tuple[list[Op], Sequence[N], list[Op]]:
         region = begin()
-        numbers = side()
-        sides.append((region, [x.op for x in reals(numbers)]))
+        ops = [x.op for x in reals(numbers := side())]
         end(region)
-    results = [Var(0, op.type) for op in sides[0][1]]
+        return region, numbers, ops
+
+    holds = as_value(condition, BOOL).op
+    (body, numbers, first), (other, _, second) = record(if_true), record(if_false)
+    results = [Var(0, op.type) for op in first]
+    for var, a, b in zip(results, first, second, strict=True):
+        if a.type != b.type:
+            raise TraceError(f"both sides of a choice must give one type, but they give {a.type} and {b.type}")
+        body.append(Op("set", a.type, (var._op, a)))
+        other.append(Op("set", b.type, (var._op, b)))
     branch = emit("if", BOOL, holds)
-    branch.body, branch.other = (
-        [*region, *(Op("set", op.type, (var._op, op)) for var, op in zip(results, ops, strict=True))]
-        for region, ops in sides
-    )
+    branch.body, branch.other = body, other
     values = (var.get() for var in results)
-    return [Complex(next(values), next(values)) if isinstance(z, Complex) else next(values) for z in numbers]  # type: ignore[misc]
+    return [Complex(next(values), next(values)) if isinstance(z, Complex) else next(values) for z in numbers]
 
 
 def loop(start: Operand, stop: Operand | None = None, step: Operand = 1) -> Iterator[Value]:

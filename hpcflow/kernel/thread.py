@@ -153,7 +153,7 @@ class Thread:
         return self._mapping.levels[self._first + level]
 
     def _size(self, levels: int) -> Value | int:
-        return reduce(operator.mul, self._widths[self._first : self._first + levels], 1)  # type: ignore[no-any-return]
+        return reduce(operator.mul, self._widths[self._first : self._first + levels], 1)
 
     def _rank(self, levels: int) -> Value:
         rank = constant(0, I64)

@@ -17,7 +17,7 @@ Operand: TypeAlias = "Value | float | np.number[Any] | np.bool_"
 def _operator(function: Callable[[Value, Value], Value], reflected: bool = False) -> Callable[[Value, Operand], Value]:
     def method(self: Value, other: Operand) -> Value:
         if not isinstance(other, Value | int | float | np.number | np.bool_):
-            return NotImplemented  # type: ignore[no-any-return]
+            return NotImplemented
         return function(*(unify(other, self) if reflected else unify(self, other)))
 
     return method
@@ -47,7 +47,7 @@ def _floor_divide(a: Value, b: Value) -> Value:
         return Value(emit("floor", a.dtype, (a / b).op))
     if b.op.name == "const" and b.op.attr > 0:
         if b.op.attr.bit_count() == 1:
-            return a >> (b.op.attr.bit_length() - 1)
+            return a >> (int(b.op.attr).bit_length() - 1)
         return _quotient(a, b) - (_rem(a, b) < 0)
     # The processor traps on a zero divisor even in an idle lane; NumPy's answer is 0.
     safe = select(b == 0, 1, b)

@@ -74,7 +74,7 @@ class Driver:
 def current_client() -> Client | None:
     """None also inside a task, which must not wait for other tasks."""
     try:
-        return None if this_worker() else Client.current()  # type: ignore[no-any-return]
+        return None if this_worker() else Client.current()
     except ValueError:
         return None
 

@@ -60,6 +60,7 @@ class Executor:
         for event in self.walk:
             match event:
                 case Test(name):
+                    self._timed("wait", self.device.synchronize)
                     event.answer = bool(self.values[self.router.mine[0]][name])
                 case Replay(loop):
                     self._replay(loop)

@@ -162,7 +162,7 @@ class GraphBuilder:
 
 
 def lazy_graph(program: Program, token: str, device: str = "cpu") -> tuple[dict[Hashable, Any], dict[str, list[Any]]]:
-    """A whole program as tasks for any Dask scheduler, and the keys of its outputs by block. No loop may have `until`."""
+    """A whole program as tasks for any Dask scheduler, and the keys of its outputs. No loop may have `until`."""
     builder = GraphBuilder(program, program.name, token, device)
     for event in Walk(program):
         if isinstance(event, Test):

@@ -33,14 +33,14 @@ class Setting:
     should_pause: Callable[[], Awaitable[bool]]
 
 
-async def finished(futures: Iterable[Future]) -> None:
+async def finished(futures: Iterable[Future[Any]]) -> None:
     """Wait for all of them, and raise the failure that caused the others."""
     errors = [error for future in futures if (error := await future.exception())]
     if errors:
         raise min(errors, key=lambda error: isinstance(error, GangAborted))
 
 
-async def results(client: Client, futures: Sequence[Future]) -> list[Any]:
+async def results(client: Client, futures: Sequence[Future[Any]]) -> list[Any]:
     await finished(futures)
     return list(await client.gather(futures, asynchronous=True, direct=False))
 
@@ -49,7 +49,9 @@ async def run_as_graph(program: Program, setting: Setting) -> Outcome:
     """Submit the tasks in stretches, each ending where a loop's test is needed or enough have gathered."""
     client, walk = setting.client, Walk(program)
     builder = GraphBuilder(program, setting.name, uuid.uuid4().hex, setting.device)
-    held = {block.key: block for blocks in program.inputs.values() for block in blocks if isinstance(block, Future)}
+    held: dict[Hashable, Future[Any]] = {
+        block.key: block for blocks in program.inputs.values() for block in blocks if isinstance(block, Future)
+    }
 
     async def compute(keep: set[Hashable], wanted: Sequence[tuple[str, int]]) -> dict[tuple[str, int], Any]:
         nonlocal held
@@ -98,7 +100,9 @@ async def run_as_gang(program: Program, setting: Setting, team: Mapping[str, Tra
     neighbourhoods = tuple(traits.neighbourhood for traits in team.values())
     assignment = member.Assignment(replace(program, inputs={}), owners, setting.device, transport, neighbourhoods)
 
-    def submit(function: Any, arguments: Sequence[tuple[Any, ...]], on: Sequence[str], **more: Any) -> list[Future]:
+    def submit(
+        function: Any, arguments: Sequence[tuple[Any, ...]], on: Sequence[str], **more: Any
+    ) -> list[Future[Any]]:
         name = f"{setting.name}.{program.name}"
         return submit_gang(setting.client, function, arguments, on, name=name, context=setting.context, **more)
 

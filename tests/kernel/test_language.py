@@ -59,7 +59,7 @@ def test_arithmetic_is_numpys(device, dtype):
 def test_functions_are_numpys(device, dtype):
     names = ["sqrt", "floor", "ceil", "rint", "exp", "log", "sin", "tanh", "arccos", "isnan", "isfinite"]
     pairs = ["minimum", "maximum", "arctan2"]
-    formulas = [lambda a, b, f=getattr(functions, name): f(a) for name in names]
+    formulas = [lambda a, b, name=name: getattr(functions, name)(a) for name in names]
     formulas += [getattr(functions, name) for name in pairs] + [lambda a, b: a**b, lambda a, b: a**5]
     x, y = RNG.random((2, 19)).astype(dtype)
     x[3] = y[5] = np.nan

@@ -41,6 +41,7 @@ def listen(worker: Worker) -> None:
 class Connections:
     def __init__(self, worker: Worker, gang: str, device: Device) -> None:
         self.device, self._worker, self._gang = device, worker, gang
+        self._loop: asyncio.AbstractEventLoop = worker.loop.asyncio_loop  # type: ignore[attr-defined]
         self._office: _PostOffice = worker.extensions["hpcflow-post"]
         self._rank, self._addresses = current_member().rank, current_member().workers
         self._serial: Counter[tuple[int, int, object]] = Counter()
@@ -57,7 +58,7 @@ class Connections:
             except OSError as error:
                 raise WorkerLost(f"worker {address} cannot be reached: {error}") from None
 
-        self._sending.append(asyncio.run_coroutine_threadsafe(deliver(), self._worker.loop.asyncio_loop))
+        self._sending.append(asyncio.run_coroutine_threadsafe(deliver(), self._loop))
 
     def collect(self, peer: int, topic: object) -> Any:
         key = self._key(peer, self._rank, topic)

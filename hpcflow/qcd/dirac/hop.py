@@ -15,7 +15,7 @@ from itertools import product
 
 import numpy as np
 
-from hpcflow.kernel import Buffer, Complex, Value, choose, select
+from hpcflow.kernel import Buffer, Complex, Value, choose, limit_registers, select
 from hpcflow.qcd import su3
 from hpcflow.qcd.dirac.geometry import GHOST, NEIGHBOUR, NEXT
 from hpcflow.qcd.dirac.layout import HALF_SPINOR, LEGS, SPINOR, Layout, Leg
@@ -75,6 +75,7 @@ def pack(site: Site, faces: Buffer, psi: Buffer, first: Value, *, leg: Leg, dagg
 def hop(site: Site, inputs: Sequence[Buffer], links: Links, dagger: bool) -> list[Complex]:
     """D psi, from the links, psi on the other parity, and each split axis's ghosts."""
     stored, psi, *faces = inputs
+    limit_registers(site.schedule.registers * psi.dtype.itemsize // 4)
     ghosts = dict(zip(site.layout.split_axes, faces, strict=True))
     passes = [(0, 1)] if site.layout.interleaved else [(0,), (1,)]  # One spin at a time fits a CPU's registers.
     rebuilt: dict[Leg, su3.Matrix] = {}

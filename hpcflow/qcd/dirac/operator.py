@@ -166,13 +166,9 @@ class Operator:
     def _mass(self) -> complex:
         return complex(self.action.diagonal, self.action.twisted_mass)
 
-    def _number(self, precision: str, factor: float, power: int) -> np.number[Any]:
-        number = factor * self._mass**power
-        return (
-            np.result_type(precision, np.complex64).type(number)
-            if number.imag
-            else np.dtype(precision).type(number.real)
-        )  # type: ignore[no-any-return]
+    def _number(self, precision: str, factor: float, power: int) -> Any:
+        number, dtype = factor * self._mass**power, np.dtype(precision)
+        return np.result_type(dtype, 1j).type(number) if number.imag else dtype.type(number.real)
 
     def _links(self, block: Block, sites: Sites, padded: Array, precision: str, parity: int) -> Array:
         links, first = self.links(precision), sites.origin[0]

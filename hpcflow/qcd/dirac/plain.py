@@ -66,7 +66,7 @@ def read_links(
     *,
     links: Links,
 ) -> None:
-    """From a gauge field with a lower shadow of one. `ends` are the block's times of the lattice's last and first slice."""
+    """From a gauge field with a lower shadow of one. `ends` are the lattice's last and first time, in the block's."""
     rest, index = site.plain_index(), constant(0, np.int64)
     strides, stride = {}, constant(1, np.int64)
     for axis in reversed(range(4)):

@@ -47,7 +47,7 @@ def _fastest(operator: Operator, resources: Resources) -> Job[str]:
     key = ("policy", platform.node(), replace(resources, memory=0), distribution, layout)
     candidates = [overlap + transport for transport in transports for overlap in overlaps]
     if (best := remembered(key, candidates)) is None:
-        seconds = {}
+        seconds: dict[str, float] = {}
         for transport in transports:
             phases = list(_trials(operator, overlaps))
             outcome = yield Program(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -21,21 +22,31 @@ _IN_CACHE = 4 * 2**20
 
 
 def candidates(kind: str, layout: Layout, shape: tuple[int, ...]) -> list[Schedule]:
-    small = math.prod(shape) // 2 * layout.columns * 96 < _IN_CACHE
+    """The likeliest first."""
+    small = math.prod(shape) // 2 * layout.columns * 96 < _IN_CACHE * (8 if kind == "gpu" else 1)
     if kind == "gpu":
-        slots = 128 // layout.lanes
-        tiles = [((0, 4, 4, 0), (2, 2, 2, 2)), ((0, 8, 8, 8), (2, 2, 2, 2))]
-        return [Schedule(tile, 8, slots, 128) for tile in tiles][: 1 if small else None]
+        orders = [((0, 4, 4, 0), (1, 2, 2, 4)), ((0, 3, 6, 0), (1, 3, 2, 2)), ()]
+        shapes = [(2, 128, 128), (2, 128, 168), (4, 64, 144)]
+        found = [
+            Schedule(tiles, n, threads // layout.lanes, registers)
+            for tiles in orders
+            for n, threads, registers in shapes
+        ]
+        return found[: 1 if small else None]
     if small:
         return [Schedule()]
-    tiles = [((0, 4, 0, 0),), ((0, 4, 4, 0),), ((0, 4, 0, 0), (2, 2, 2, 0)), ((0, 6, 6, 0), (2, 2, 2, 0))]
-    return [Schedule(tile, prefetch=True, stream=True) for tile in tiles]
+    orders = [((0, 4, 4, 0),), ((0, 6, 0, 0),), ((0, 3, 3, 0),), ((0, 6, 6, 0), (2, 2, 2, 0))]
+    return [Schedule(tiles, prefetch=True, stream=True) for tiles in orders]
 
 
+@lru_cache(4)
 def tuned_sites(block: Block, distribution: Distribution, layout: Layout, links: Links) -> Sites:
-    """A phase that makes a block's sites, in the order that is fastest here."""
+    """A phase that makes a block's sites, in the order that is fastest here. An ensemble's solves all share them."""
     device, shape = block.device, distribution.block_shape(block.index)
-    sites_for = lru_cache(lambda schedule: sites_of(device, distribution, block.index, layout, schedule))
+    ordered = lru_cache(lambda tiles: sites_of(device, distribution, block.index, layout, Schedule(tiles)))
+
+    def sites_for(schedule: Schedule) -> Sites:
+        return replace(ordered(schedule.tiles), schedule=schedule)
 
     @lru_cache
     def scratch(count: int, faces: tuple[int, ...]) -> tuple[object, ...]:

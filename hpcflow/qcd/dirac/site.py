@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hpcflow.kernel import Array, Buffer, Complex, Thread, Value, con, flush_denormals, fma, limit_registers, par, when
+from hpcflow.kernel import Array, Buffer, Complex, Thread, Value, con, flush_denormals, fma, par, when
 from hpcflow.program import Block
 from hpcflow.qcd.dirac.geometry import PLAIN, ROW, SITE, TIME, Part, Schedule, Sites
 from hpcflow.qcd.dirac.layout import SPINOR, Layout
@@ -173,7 +173,6 @@ def _kernel_of(at_site: SiteFunction) -> Callable[..., None]:
         **static: Hashable,
     ) -> None:
         flush_denormals()
-        limit_registers(schedule.registers)
         for tile in thread.tiles(items):
             item, together = tile.astype(np.uint32), schedule.together
             number = (item // (together * columns) * together + item % together).astype(np.int64)

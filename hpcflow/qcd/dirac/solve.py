@@ -181,7 +181,7 @@ def _collect(program: Program, operator: Operator, progress: _Progress) -> Job[_
     if paused:
         phases.append(Run(to_plain, SITES, (read("p"),), progress.first, QUARK_CELL, makes="direction"))
     plain = yield Program("layout", program.blocks, phases, inputs, [phase.makes[0] for phase in phases])
-    dtypes = {"solution": np.dtype(np.complex128), "direction": np.dtype(np.complex64)}
+    dtypes: dict[str, np.dtype[Any]] = {"solution": np.dtype(np.complex128), "direction": np.dtype(np.complex64)}
     fields = {
         name: Field(operator.distribution, blocks, dtypes[name], QUARK_CELL) for name, blocks in plain.outputs.items()
     }

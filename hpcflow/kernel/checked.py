@@ -1,0 +1,144 @@
+"""Launching a user's kernel: on the device that its arrays are on, with every index checked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import lru_cache, wraps
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from hpcflow.errors import HpcflowError
+from hpcflow.kernel.arrays import is_array, on_gpu, to_host
+from hpcflow.kernel.device import Device, get_device
+from hpcflow.kernel.hierarchy import Spec
+from hpcflow.kernel.memory import Buffer
+from hpcflow.kernel.statements import choose
+from hpcflow.kernel.thread import Thread
+from hpcflow.kernel.tracer import Kernel
+from hpcflow.kernel.tuner import tune
+from hpcflow.kernel.values import Operand, Value, constant, select
+
+_WIDTHS = (256, 128, 512)
+_TUNED_BYTES = 2**28
+"""Tuning runs on copies of the arrays, so beyond this size the first width is taken."""
+
+
+class OutOfBounds(HpcflowError, IndexError):
+    """A kernel reached outside an array. The access was not made."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Guarded(Buffer):
+    """Touches only positions from `start` to `stop`. Otherwise it notes the index in its own word of `faults`."""
+
+    start: Value | int
+    stop: Value | int
+    faults: Buffer
+
+    def load(self, index: Operand, length: int) -> list[Value]:
+        return self._guard(index, length, lambda: Buffer.load(self, index, length))
+
+    def store(self, index: Operand, values: Sequence[Operand], stream: bool = False) -> None:
+        def access() -> list[Value]:
+            Buffer.store(self, index, values, stream)
+            return []
+
+        self._guard(index, len(values), access, gives=0)
+
+    def atomic_add(self, index: Operand, value: Operand) -> Value:
+        return self._guard(index, 1, lambda: [Buffer.atomic_add(self, index, value)])[0]
+
+    def _among(self, buffers: Sequence[Any], index: Value) -> Buffer:
+        stop = sum(select(index == k, buffer.stop, 0) for k, buffer in enumerate(buffers))
+        return replace(self, op=Buffer._among(self, buffers, index).op, stop=stop)
+
+    def _guard(
+        self, index: Operand, length: int, access: Callable[[], list[Value]], gives: int | None = None
+    ) -> list[Value]:
+        position = self._position(index)
+
+        def refuse() -> list[Value]:
+            self.faults[0], self.faults[1] = 1, (position - self.start) // (1 + self.is_complex)
+            return [constant(0, self.dtype)] * (length if gives is None else gives)
+
+        return choose((position >= self.start) & (position + length <= self.stop), access, refuse)
+
+
+def _guarded(buffer: Buffer, reals: Value | int, faults: Buffer) -> Buffer:
+    start = 0 if buffer.base is None else buffer.base
+    return _Guarded(**vars(buffer), start=start, stop=start + reals, faults=faults)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _GuardedThread(Thread):
+    faults: Buffer
+
+    def storage(self, level: int = 0, dtype: DTypeLike = np.float64) -> Buffer:
+        buffer = Thread.storage(self, level, dtype)
+        return _guarded(buffer, self._level(level).memory // buffer.dtype.itemsize, self.faults)
+
+
+def _each_array(args: Sequence[Any], change: Callable[[Any], Any]) -> tuple[Any, ...]:
+    """The arguments, with a function applied to each array or buffer."""
+    return tuple(
+        _each_array(arg, change)
+        if isinstance(arg, tuple | list)
+        else change(arg)
+        if is_array(arg) or isinstance(arg, Buffer)
+        else arg
+        for arg in args
+    )
+
+
+@lru_cache(256)
+def _checking(kernel: Kernel) -> Kernel:
+    @wraps(kernel)
+    def checked(thread: Thread, faults: Buffer, sizes: Sequence[Value], /, *args: Any, **static: Hashable) -> None:
+        arrays: Iterator[tuple[int, Value]] = enumerate(sizes, 1)
+
+        def guard(buffer: Buffer) -> Buffer:
+            number, size = next(arrays)
+            return _guarded(buffer, size * (1 + buffer.is_complex), faults.at(2 * number))
+
+        guarded = _GuardedThread(*(getattr(thread, field.name) for field in fields(thread)), faults=faults)
+        kernel(guarded, *_each_array(args, guard), **static)
+
+    return checked
+
+
+def launch(kernel: Kernel, spec: Spec, /, *args: Any, **static: Hashable) -> None:
+    """Run `kernel(thread, *args, **static)` on the GPU if the arrays are CuPy's, and else on the CPU."""
+    arrays: list[Any] = []
+    _each_array(args, arrays.append)
+    launch_on(get_device("gpu" if any(map(on_gpu, arrays)) else "cpu"), kernel, spec, *args, **static)
+
+
+def launch_on(device: Device, kernel: Kernel, spec: Spec, /, *args: Any, **static: Hashable) -> None:
+    """As `Device.launch`, but raises `OutOfBounds`, and on a GPU tunes an innermost width of 0."""
+    arrays: list[Any] = []
+    _each_array(args, arrays.append)
+    faults, sizes = device.zeros((1 + len(arrays), 2), np.int64), [array.size for array in arrays]
+
+    def run(shaped: Spec, given: Sequence[Any]) -> None:
+        device.launch(_checking(kernel), shaped, faults, sizes, *given, **static)
+
+    # With no memory to size and no way to synchronise, a kernel cannot depend on its width.
+    free = spec.depth == 2 and not any(level.memory or level.synchronizable for level in spec.levels)
+    if device.kind == "gpu" and free and not spec.static_width(1) and sum(a.nbytes for a in arrays) <= _TUNED_BYTES:
+        key = getattr(kernel, "__qualname__", ""), [size.bit_length() for size in sizes]
+        spec = tune(
+            device, key, [spec.with_width(1, w) for w in _WIDTHS], lambda s: run(s, _each_array(args, device.copy))
+        )
+        faults.fill(0)
+    run(spec, args)
+    for number, (reached, index) in enumerate(to_host(faults)):
+        if reached:
+            where = (
+                f"its array {number} of {len(arrays)}, which has {sizes[number - 1]} elements"
+                if number
+                else "its scratch memory"
+            )
+            raise OutOfBounds(f"{getattr(kernel, '__name__', 'the kernel')} used index {index} of {where}")
