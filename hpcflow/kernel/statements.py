@@ -87,7 +87,8 @@ def choose(condition: Operand, if_true: Callable[[], Sequence[N]], if_false: Cal
 
     def record(side: Callable[[], Sequence[N]]) -> tuple[list[Op], Sequence[N], list[Op]]:
         region = begin()
-        ops = [x.op for x in reals(numbers := side())]
+        numbers = side()
+        ops = [x.op for x in reals(numbers)]
         end(region)
         return region, numbers, ops
 
