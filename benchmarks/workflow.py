@@ -14,6 +14,8 @@ from pathlib import Path
 from benchmarks.harness import Row, interleaved, main
 
 STEPS = 500
+# Both programs start from cached bytecode, as they do once installed.
+ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
 
 FILES = {
     "shell.yaml": f"""
@@ -80,7 +82,7 @@ def command(folder: Path, program: str, *arguments: str, fresh: bool = False) ->
     line = [Path(sys.executable).with_name(program), *arguments]
     with tempfile.TemporaryFile() as log:
         start = time.perf_counter()
-        process = subprocess.Popen(line, cwd=folder, stdout=log, stderr=log)
+        process = subprocess.Popen(line, cwd=folder, env=ENVIRONMENT, stdout=log, stderr=log)
         _, status, usage = os.wait4(process.pid, 0)
         elapsed, process.returncode = time.perf_counter() - start, status
         if status:

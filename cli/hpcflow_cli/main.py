@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import os
 import signal
 import sys
-from importlib.util import find_spec
 from typing import Annotated, NoReturn
 
 import typer
 
 from hpcflow.errors import HpcflowError, InputError
-from hpcflow_cli import doctor, reference, results, workflows
+from hpcflow_cli import cluster, ctx, doctor, reference, results, workflows
 
 app = typer.Typer(
     help="Run lattice QCD, stencil and tensor campaigns from a YAML file. Start with: hpcflow new pion",
@@ -26,9 +27,8 @@ for command in (
     *(reference.ops, reference.schema, reference.new, doctor.doctor),
 ):
     app.command()(command)
-for group in ("cluster", "ctx"):
-    if find_spec(f"hpcflow_cli.{group}"):
-        app.add_typer(__import__(f"hpcflow_cli.{group}", fromlist=["app"]).app, name=group)
+app.add_typer(cluster.app, name="cluster")
+app.add_typer(ctx.app, name="ctx")
 
 
 def _show_version(asked: bool) -> None:
@@ -46,9 +46,16 @@ def _options(
     pass
 
 
+def _prepare_process() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Starting up makes many objects and no garbage, and leaving need not visit them again.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
+
+
 def main() -> NoReturn:
     """Exit codes: 0 done, 1 something failed, 2 refused before anything ran, 130 interrupted."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    _prepare_process()
     try:
         app(prog_name="hpcflow")
     except KeyboardInterrupt:

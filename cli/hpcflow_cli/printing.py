@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 import sys
 import textwrap
@@ -27,7 +26,9 @@ def say(text: str = "", err: bool = False, **style: Any) -> None:
 
 
 def show_json(content: Any) -> None:
-    print(json.dumps(content, indent=1, default=str))
+    from hpcflow.workflow.summary import strict_json
+
+    print(strict_json(content, indent=1, default=str))
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
@@ -80,7 +81,7 @@ def show_summary(summary: Summary, brief: bool = False) -> None:
 
     states = [
         s
-        for s in ("ran", "reused", "waiting", "failed", "blocked")
+        for s in ("ran", "reused", "spared", "waiting", "failed", "blocked")
         if any(getattr(step, s) for step in summary.steps.values())
     ]
     rows = [

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -17,22 +16,18 @@ if TYPE_CHECKING:
 
 _FIRST_LINE_SECONDS, _LINE_SECONDS = 2, 60
 _ROWS = 16
-
-
-class _Warnings(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        say(f"warning: {record.getMessage()}", err=True, fg="yellow")
+_WARNINGS = 20
 
 
 @contextmanager
 def showing_progress() -> Iterator[Callable[[Summary], None]]:
     """Nothing starts before the first call: a cluster forks its workers only while no other thread runs."""
     live: Any = None
-    next_line = None
+    next_line, warned = None, 0
 
     def show(summary: Summary) -> None:
-        nonlocal live, next_line
-        if next_line is None:
+        nonlocal live, next_line, warned
+        if next_line is None and summary.state == "running":
             next_line = time.monotonic() + _FIRST_LINE_SECONDS
             say(
                 f"running on {summary.cluster}"
@@ -46,16 +41,16 @@ def showing_progress() -> Iterator[Callable[[Summary], None]]:
                 live = stack.enter_context(
                     Live(console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False)
                 )
+        for warning in summary.warnings[warned:_WARNINGS]:
+            say(f"warning: {warning}", err=True, fg="yellow")
+            warned += 1
         if live:
             live.update(_bars(summary), refresh=True)
-        elif time.monotonic() > next_line:
+        elif next_line and summary.state == "running" and time.monotonic() > next_line:
             next_line = time.monotonic() + min(summary.seconds, _LINE_SECONDS)
             say(_line(summary), err=True)
 
-    log = logging.getLogger("hpcflow")
     with ExitStack() as stack:
-        log.addHandler(handler := _Warnings(logging.WARNING))
-        stack.callback(log.removeHandler, handler)
         yield show
 
 

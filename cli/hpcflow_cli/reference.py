@@ -57,7 +57,8 @@ def schema(as_json: AsJson = True) -> None:
 def _examples() -> dict[str, Path]:
     from importlib.resources import files
 
-    return {path.stem: path for path in sorted(Path(str(files("hpcflow_workflows"))).glob("*.yaml"))}
+    folder = Path(str(files("hpcflow_workflows")))
+    return {path.stem: path for pattern in ("*.yaml", "profiles/*.yaml") for path in sorted(folder.glob(pattern))}
 
 
 def _example_names(incomplete: str) -> list[str]:
@@ -69,7 +70,7 @@ def new(
         str | None, typer.Argument(metavar="[EXAMPLE]", help="Leave it out for a list.", autocompletion=_example_names)
     ] = None,
 ) -> None:
-    """Write an example workflow here, with the files that it needs."""
+    """Write an example workflow or cluster profile here, with the files that it needs."""
     import re
 
     from hpcflow.formula import suggest
@@ -92,4 +93,5 @@ def new(
     for path, content in contents.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
-    say(f"wrote {', '.join(map(str, contents))}; next: hpcflow run {source.name}")
+    use = f"FILE --cluster {source.name}" if source.parent.name == "profiles" else source.name
+    say(f"wrote {', '.join(map(str, contents))}; next: hpcflow run {use}")

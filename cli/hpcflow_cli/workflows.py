@@ -54,6 +54,7 @@ def run(
             run.summary.state = "interrupted"
         except DeviceError as error:
             raise InputError(str(error)) from None
+        watch(run.summary)
     show_json(asdict(run.summary)) if as_json else show_summary(run.summary, brief=True)
     raise typer.Exit({"done": 0, "interrupted": 130}.get(run.summary.state, 1))
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeAlias
 
 from pydantic import AfterValidator, Field, PlainValidator, ValidationInfo, WithJsonSchema
 
@@ -33,6 +33,22 @@ def _code(call: Any, info: ValidationInfo) -> Code:
     return code
 
 
+UserCode: TypeAlias = Annotated[
+    Code, PlainValidator(_code), WithJsonSchema({"type": "string", "pattern": r"\.py:\w+$"})
+]
+"""`file.py:function`, as an argument."""
+
+
+def signature_mistakes(code: Code, names: Mapping[str, str]) -> Iterator[Mistake]:
+    """`names` has each keyword that the function would get, with the argument that gives it."""
+    needed, accepted = code.signature
+    unknown = [name for name in names if accepted is not None and name not in accepted]
+    for name in unknown:
+        yield Mistake(f"{code.function}() takes no '{name}'{suggest(name, accepted or ())}", (names[name], name))
+    if not unknown and (missing := [name for name in needed if name not in names]):
+        yield Mistake(f"{code.function}() also needs {', '.join(missing)}, under `with`", ("with",))
+
+
 class Python(Op, name="python", runs="hpcflow.ops.running.functions:call_function"):
     """Call your own function, as one task.
 
@@ -40,7 +56,7 @@ class Python(Op, name="python", runs="hpcflow.ops.running.functions:call_functio
     text, arrays, lists and dicts of them, or a field such as `hpcflow.qcd.Gauge(array)`.
     """
 
-    call: Annotated[Code, PlainValidator(_code), WithJsonSchema({"type": "string", "pattern": r"\.py:\w+$"})]
+    call: UserCode
     """`file.py:function`. The function counts in the key, with what it uses of its file and the modules beside it."""
     given: Annotated[dict[str, UserValue], AfterValidator(lambda named: dict(sorted(named.items())))] = Field(
         default_factory=dict, alias="with"
@@ -48,12 +64,7 @@ class Python(Op, name="python", runs="hpcflow.ops.running.functions:call_functio
     """Its keyword arguments. `{file: path}` and a glob's file arrive as a `Path` whose contents count in the key."""
 
     def mistakes(self) -> Iterator[Mistake]:
-        needed, accepted = self.call.signature
-        unknown = [name for name in self.given if accepted is not None and name not in accepted]
-        for name in unknown:
-            yield Mistake(f"{self.call.function}() takes no '{name}'{suggest(name, accepted or ())}", ("with", name))
-        if not unknown and (missing := [name for name in needed if name not in self.given]):
-            yield Mistake(f"{self.call.function}() also needs {', '.join(missing)}, under `with`", ("with",))
+        return signature_mistakes(self.call, dict.fromkeys(self.given, "with"))
 
     def arguments(self) -> dict[str, Any]:
         return {"code": self.call, "given": with_paths(self.given)}

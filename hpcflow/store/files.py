@@ -41,7 +41,7 @@ def replacing(path: Path) -> Iterator[Path]:
     partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
     try:
         yield partial
-        partial.replace(path)
+        os.replace(partial, path)  # noqa: PTH105 - Path.replace parses its target anew
     except BaseException:
         shutil.rmtree(partial) if partial.is_dir() else partial.unlink(missing_ok=True)
         raise

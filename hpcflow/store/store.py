@@ -45,10 +45,10 @@ class Store:
         self.base = self.root / f"format-{FORMAT}"
 
     def path(self, key: str, section: Section = "results") -> Path:
-        return Path(f"{self.base}/{section}/{key[:2]}/{key}.json")
+        return self.base / f"{section}/{key[:2]}/{key}.json"
 
     def data(self, folder: str) -> Path:
-        return Path(f"{self.base}/data/{folder[:2]}/{folder}")
+        return self.base / f"data/{folder[:2]}/{folder}"
 
     @staticmethod
     def new_folder(key: str) -> str:

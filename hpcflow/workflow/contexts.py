@@ -21,8 +21,9 @@ def check_contexts(workflow: Workflow) -> None:
     try:
         check(board, {board.default.name: board.default.spec, **specs}, specs)
     except ContextError as error:
-        culprit = min(specs, key=lambda name: (str(error) + repr(name)).index(repr(name)))
-        source.complain(("contexts", culprit), str(error), at_key=True)
+        message = str(error)
+        first_named = min(specs, key=lambda name: (message + repr(name)).index(repr(name)))
+        source.complain(("contexts", first_named), message, at_key=True)
 
 
 def _spec(workflow: Workflow, name: str, given: Any) -> Spec:

@@ -46,7 +46,9 @@ class Porter:
         step = self.node.step
         return await self.driver.run(start, name=step.name, context=step.settings.context, **options)
 
-    async def load(self, result: Result, tree: Any, local: bool = False) -> Any:
+    async def load(
+        self, result: Result, tree: Any, local: bool = False, labelled: Callable[[Any, Any], None] | None = None
+    ) -> Any:
         """A part of a result. Unless it is wanted `local`, the fields that this reads stay held for others."""
         folder, files, values = self.store.data(result.entry.folder), result.entry.files, {}
         for facts in leaves_of(tree):
@@ -61,7 +63,7 @@ class Porter:
             elif local and is_remote(value):
                 value = type(value).from_numpy(await self.drive(partial(gather.job, value)), value.distribution)
             values[number] = value
-        return decode(tree, lambda facts: values[facts["leaf"]])
+        return decode(tree, lambda facts: values[facts["leaf"]], labelled)
 
     async def save(self, value: Any, sketch: Sketch, keeping: Keeping, name: str) -> Done:
         """Write a value's leaves to the data folder `name`. Its fields are also returned as held."""
@@ -93,7 +95,7 @@ class Follower(Observer):
     resumed: bool = False
     _due: float = 0.0
 
-    async def run(self, start: Callable[[], Job[T]], share: int) -> T:
+    async def run(self, start: Callable[[], Job[T]], share: Callable[[], int]) -> T:
         self._due = time.monotonic() + self.interval
         seconds = self.porter.node.step.settings.timeout
         try:

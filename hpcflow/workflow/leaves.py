@@ -39,7 +39,7 @@ def is_remote(leaf: Any) -> bool:
 def write_leaf(folder: Path, number: int, leaf: Any, scratch: Path | None = None) -> tuple[Check, ...]:
     """Write a leaf that is in this process. A file under `scratch` is moved, and any other is copied."""
     if isinstance(leaf, Path):
-        ours = scratch is not None and leaf.resolve().is_relative_to(scratch.resolve())
+        ours = scratch is not None and (leaf.parent == scratch or leaf.resolve().is_relative_to(scratch.resolve()))
         return (adopt_file(folder, f"{number}/{leaf.name}", leaf, move=ours),)
     if hasattr(leaf, "blocks"):
         return tuple(_write_block(index, block, folder, number) for index, block in enumerate(leaf.blocks))

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import inspect
+import logging
 import platform
 import socket
+import sys
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -23,11 +25,13 @@ from hpcflow.program import Job
 from hpcflow.program.driver import Driver
 from hpcflow.store import CorruptError, Entry, Locks
 from hpcflow.workflow.agenda import Agenda, Result, Unavailable
-from hpcflow.workflow.codec import subtree
+from hpcflow.workflow.codec import decode, subtree
 from hpcflow.workflow.graph import Instance, Node, Recipe, Use
 from hpcflow.workflow.jobs import Follower, Porter
 from hpcflow.workflow.tasks import Tasks
 from hpcflow.workflow.work import Done, Work
+
+log = logging.getLogger("hpcflow")
 
 
 class Claimed(Exception):
@@ -59,6 +63,11 @@ class Memory:
     each: int = 0
     _taken: int = 0
     _freed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def resize(self, workers: list[int]) -> None:
+        """A worker with no limit has 0."""
+        self.total, self.each = sum(workers) if all(workers) else sys.maxsize, min(workers, default=0)
+        self._freed.set()
 
     @asynccontextmanager
     async def reserve(self, size: int) -> AsyncIterator[None]:
@@ -105,7 +114,13 @@ class Performer:
             raise Unavailable(self._suspects(recipe.uses), str(error)) from None
 
     async def _arrive(self, node: Node, recipe: Recipe, kept: list[tuple[int, ...]] | None) -> Instance:
-        porter, values = Porter(self.driver, self.store, node), {}
+        porter, values = Porter(self.driver, self.store, node), dict[Any, Any]()
+        resolver = self.graph.resolver(lambda use: values[use[:3]], self.graph.gathered(node, kept))
+
+        def labelled(value: Any, facts: Any) -> None:
+            labels = {name: decode(along, str) for name, along in facts["labels"].items()}
+            resolver.outlines[id(value)] = Sketch(axes=tuple(facts["axes"]), labels=labels, value=value)
+
         for use in recipe.uses:
             if use[:3] in values:
                 continue
@@ -114,13 +129,11 @@ class Performer:
                 raise Unavailable([], f"the result of {use.node} was lost")
             try:
                 tree = subtree(result.entry.tree, use.parts, str(use.node))
-                values[use[:3]] = await porter.load(result, tree, use.local)
+                values[use[:3]] = await porter.load(result, tree, use.local, labelled)
             except CorruptError as error:
                 stale = self.agenda.results.get(use.node) is not result
                 raise Unavailable([] if stale else [use.node], str(error), corrupt=True) from None
-        return self.graph.instantiate(
-            node, self.graph.resolver(lambda use: values[use[:3]], self.graph.gathered(node, kept))
-        )
+        return self.graph.instantiate(node, resolver)
 
     def _suspects(self, uses: list[Use]) -> list[Node]:
         """The nodes whose fields went with a worker, or all that hold any if none is known to have."""
@@ -189,19 +202,25 @@ class Performer:
         # The store has the rest, and a hundred thousand copies of it would fill the memory.
         return Result(replace(entry, provenance={"missing": provenance["missing"]}), done.held)
 
+    def _share(self, node: Node, memory: int) -> int:
+        """How many of a step's points divide the workers: all of them, if each then has memory enough."""
+        needed = max(1, -(-memory // self.memory.each)) if self.memory.each else 1
+        return max(1, min(self._points[node.step.name], self.workers // needed))
+
     async def _attempt(self, node: Node, op: Op, folder: str, follower: Follower, memory: int) -> Done:
         arguments, keeping, timeout = op.arguments(), self.agenda.keeping(node), node.step.settings.timeout
         if job := job_of(type(op)):
             self.watched[node], start = follower.values, time.time()
-            needed = -(-memory // self.memory.each) if self.memory.each else 1
-            share = max(1, min(self._points[node.step.name], self.workers // max(needed, 1)))
-            value = await follower.run(lambda: job(**arguments), share)
+            value = await follower.run(lambda: job(**arguments), lambda: self._share(node, memory))
             done = await follower.porter.save(value, op.sketch(), keeping, folder)
             return replace(done, start=start, hosts=follower.hosts)
-        task = Task(self.run, self.store.data(self.store.new_folder(node.key)), timeout)
+        data = self.store.data(folder)
+        task = Task(self.run, data.with_name(self.store.new_folder(node.key)), timeout)
         apart = timeout is not None and not op.declared.stops_itself
-        work = Work(op.declared.runs, arguments, _bare(op.sketch()), keeping, self.store.data(folder), task, apart)
+        work = Work(op.declared.runs, arguments, _bare(op.sketch()), keeping, data, task, apart)
         done = await self.tasks.perform(node, work)
+        for warning in done.warnings:
+            log.warning("%s: %s", node, warning)
         if done.failure is not None:
             raise StepError(done.failure)
         return done

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections import Counter
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -48,7 +49,7 @@ class Plan:
     """A checked workflow, set against a store. It raises `WorkflowError` with every mistake at once."""
 
     def __init__(self, workflow: Workflow, out: PathLike | None = None, store: PathLike | None = None) -> None:
-        self.workflow = workflow
+        self.workflow, self.started = workflow, time.time()
         self.out = Path(out) if out is not None else Path("results", workflow.name)
         self.store = Store(store if store is not None else self.out / ".store")
         self._hashes = Hashes(self.store)

@@ -108,7 +108,7 @@ def _show(section: _Section, store: Store, entries: list[Entry | None], axes: li
         table = Table(section.name, axes, values, reader.facts, list(reader.missing))
         sizes = [(column.array.size, column.array.ndim) for value in values for column in table.columns(value).values()]
         if not axes:
-            section.words = brief(values[0])[:600]
+            section.words = words if len(words := brief(values[0])) < 300 else ""
         if any(ndim > 3 for _, ndim in sizes) or not sizes:
             return
         if (axes or any(ndim for _, ndim in sizes)) and all(size <= 4 * MAX_ROWS for size, _ in sizes):
@@ -123,8 +123,18 @@ def _show(section: _Section, store: Store, entries: list[Entry | None], axes: li
 
 
 def _small_parts(reader: Reader, entry: Entry) -> dict[str, Any]:
+    """The numbers and arrays beside a freed field. Its texts and tuples only describe it."""
     parts = entry.tree.get("parts", {}) if isinstance(entry.tree, dict) else {}
-    kept = (name for name, tree in parts.items() if all(leaf["leaf"] in entry.files for leaf in leaves_of(tree)))
+    kept = (
+        name
+        for name, tree in parts.items()
+        if isinstance(tree, int | float)
+        or (
+            isinstance(tree, dict)
+            and tree["is"] != "tuple"
+            and all(leaf["leaf"] in entry.files for leaf in leaves_of(tree))
+        )
+    )
     return {name: reader.read(entry, (name,)) for name in kept}
 
 

@@ -37,7 +37,7 @@ class Resolver:
     """`fetch` gives a step's result. While it does, `local` says whether the value is computed with here, so that its
     fields must be gathered, and `spot` is the point of the `over` axes that wants it.
 
-    `kept` lists the points that a step with `allow_missing` gathers. `outlines` collects the sketch of each stack.
+    `kept` lists the points that a step with `allow_missing` gathers. `outlines` has the axes of values, by `id`.
     """
 
     params: Mapping[str, Any]
@@ -139,7 +139,10 @@ class Resolver:
         outline = Sketch(axes=names, labels=labels, gathered=len(lengths))
         if is_pending(values[0]):
             return _stacked_sketch(values, lengths, replace(outline, origin=self.canon([lengths, values])))
-        self.outlines[id(stacked := stack(values, lengths))] = outline
+        stacked, inner = stack(values, lengths), self.outlines.get(id(values[0]), Sketch())
+        self.outlines[id(stacked)] = replace(
+            outline, axes=names + inner.axes, labels={**labels, **inner.labels}, value=stacked
+        )
         return stacked
 
 

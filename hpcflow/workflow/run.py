@@ -5,8 +5,9 @@ from __future__ import annotations
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
 from hpcflow.errors import HpcflowError, InputError
@@ -19,7 +20,7 @@ from hpcflow.workflow.resolving import nest
 from hpcflow.workflow.source import Source
 from hpcflow.workflow.summary import RECORD, OutputState, StepState, Summary, locked, name_of, write_record
 from hpcflow.workflow.templates import compile_value
-from hpcflow.workflow.work import explain
+from hpcflow.workflow.work import collecting_warnings, explain
 from hpcflow.workflow.workflow import Description
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ class Run:
         inside = store.is_relative_to(plan.out.absolute())
         name = str(plan.workflow.path or plan.workflow.name)
         self.summary = Summary(name, str(plan.out), os.path.relpath(store, plan.out) if inside else str(store))
+        self.summary.started = plan.started
         self._troubles: list[dict[str, str]] = []
         self._saved = 0.0
 
@@ -72,7 +74,7 @@ class Run:
             stack.enter_context(locked(plan.out / RECORD / "lock", busy))
             busy = f"the store '{plan.store.root}' is being cleaned; run again in a moment"
             self._locks = stack.enter_context(locked(plan.store.base / "lock", busy, shared=True))
-            stack.enter_context(_collecting(summary.warnings))
+            stack.enter_context(collecting_warnings(summary.warnings))
             self._count()
             summary.outputs = retire_outputs(plan)
             keys = self._remember(None)
@@ -162,22 +164,6 @@ class Run:
         return keys
 
 
-@contextmanager
-def _collecting(messages: list[str]) -> Iterator[None]:
-    class Collector(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            if len(messages) < _KEPT_MESSAGES and record.getMessage() not in messages:
-                messages.append(record.getMessage())
-                if not logging.getLogger().handlers and len(log.handlers) == 1 and logging.lastResort:
-                    logging.lastResort.handle(record)
-
-    log.addHandler(collector := Collector(logging.WARNING))
-    try:
-        yield
-    finally:
-        log.removeHandler(collector)
-
-
 def run_workflow(
     description: Description,
     values: Mapping[str, Any] | None = None,
@@ -194,6 +180,8 @@ def run_workflow(
     """
     run = Run(plan_workflow(description, values, out=out, store=store), Options(**options), watch)
     run.execute()
+    for warning in run.summary.warnings:
+        warnings.warn(warning, stacklevel=2)
     if run.summary.state != "done":
         error = RunFailed(
             "\n".join(f"{name_of(failure)}: {failure['message']}" for failure in run.summary.failures[:10])

@@ -8,7 +8,8 @@ import logging
 from collections import Counter
 from contextlib import suppress
 
-from hpcflow.contexts import connect
+from hpcflow.contexts import connect, define, workers_of
+from hpcflow.contexts.remote import ceiling, request
 from hpcflow.ops.running.task import stop_commands
 from hpcflow.workflow.agenda import Agenda, Unavailable
 from hpcflow.workflow.graph import Node
@@ -21,6 +22,9 @@ log = logging.getLogger("hpcflow")
 MAX_LOSSES = 5
 _POLL_SECONDS = 0.25
 _MEMORY_SHARE = 0.8
+_MOST_COMING = 256
+_WHOLE = 1 << 10
+"""The weight of one task or job in a window. A step in a batch weighs its share of that."""
 
 
 class Runner:
@@ -31,17 +35,24 @@ class Runner:
         self.running: dict[Node, asyncio.Task[None]] = {}
         self._load: Counter[tuple[str | None, bool]] = Counter()
         self._losses: Counter[Node] = Counter()
-        self._slots = 1
+        self._open: dict[str, list[str]] = {}
         self._wake = asyncio.Event()
 
     async def run(self) -> None:
+        workflow = self.agenda.graph.workflow
         await connect(self.client)
+        if workflow.contexts:
+            await define(self.client, {name: given or {} for name, given in workflow.contexts.items()})
+        self._open = {name: [] for name in workflow.contexts}
+        for step in workflow.steps.values():
+            self._open.get(step.settings.context or "", []).append(step.name)
         await self._survey()
         surveys = asyncio.create_task(self._keep_surveying())
         try:
             while self.agenda.todo:
                 self._wake.clear()
                 self._launch()
+                await self._leave_contexts()
                 await self._wake.wait()
                 if surveys.done():
                     surveys.result()
@@ -54,13 +65,22 @@ class Runner:
                 stopping = asyncio.ensure_future(self.client.run(stop_commands, self.performer.run, on_error="ignore"))
                 await asyncio.wait([*tasks, stopping], timeout=0.5)
                 stopping.cancel()
+            with suppress(OSError):
+                await asyncio.wait_for(self._leave_contexts(every=True), 0.2 if tasks else 5)
+
+    async def _leave_contexts(self, every: bool = False) -> None:
+        """A context with no step left closes, unless another run holds it, and its workers go to its inheritor."""
+        for name, steps in list(self._open.items()):
+            if every or not any(self.agenda.counts[step]["waiting"] for step in steps):
+                del self._open[name]
+                await request(self.client, "leave", ordered=True, name=name)
 
     async def _survey(self) -> None:
-        workers = (await self.client.scheduler.identity(n_workers=-1))["workers"].values()  # type: ignore[union-attr]
-        memory = [int((worker["memory_limit"] or 0) * _MEMORY_SHARE) for worker in workers]
-        self._slots = max(1, sum(worker["nthreads"] for worker in workers))
-        self.performer.workers = max(1, len(workers))
-        self.performer.memory.total, self.performer.memory.each = sum(memory) or 1 << 62, min(memory, default=0)
+        threads = await self.client.nthreads()
+        self.performer.workers, self.performer.tasks.slots = max(1, len(threads)), max(1, sum(threads.values()))
+        with suppress(TimeoutError):  # The last worker has just gone.
+            workers = await asyncio.wait_for(workers_of(self.client, None), 1) if threads else []
+            self.performer.memory.resize([int(worker.memory * _MEMORY_SHARE) for worker in workers])
 
     async def _keep_surveying(self) -> None:
         try:
@@ -97,8 +117,10 @@ class Runner:
         return _WHOLE // self.performer.tasks.batch_size(step)
 
     def _window(self, step: Step) -> int:
-        """One job more than there are workers hides the client's delays, and shows an elastic cluster the demand."""
-        return _WHOLE * (self.performer.workers + 1 if is_job(step) else 3 * self._slots)
+        """A little more than the workers can run hides the client's delays. One that can grow is shown the demand."""
+        workers = self.performer.workers
+        coming = int(min(max(ceiling(self.client) - workers, 0), _MOST_COMING))
+        return _WHOLE * (coming + (workers + 1 if is_job(step) else 4 * self.performer.tasks.slots))
 
     async def _see_to(self, node: Node, lane: tuple[str | None, bool], weight: int) -> None:
         try:
@@ -131,9 +153,6 @@ class Runner:
             self.agenda.fail(node, f"gave up after {self._losses[node]} losses, the last because {loss}")
         else:
             self.agenda.again(node)
-
-
-_WHOLE = 1 << 10
 
 
 def is_job(step: Step) -> bool:

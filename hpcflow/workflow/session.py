@@ -14,7 +14,7 @@ from distributed import Client
 
 from hpcflow import contexts
 from hpcflow.cluster import describe, open_cluster
-from hpcflow.errors import HpcflowError
+from hpcflow.errors import HpcflowError, InputError
 from hpcflow.program.driver import Driver
 from hpcflow.store import Locks
 from hpcflow.workflow.options import Options
@@ -66,6 +66,8 @@ class Session:
 
 @contextmanager
 def open_session(plan: Plan, locks: Locks, options: Options, summary: Summary) -> Iterator[Session]:
+    if options.client and options.client.asynchronous:
+        raise InputError("a workflow runs on a blocking Client, and this one was made with asynchronous=True")
     # Local workers are forks of this process, and inherit what it has imported.
     for step in {node.step for node in plan.agenda.todo}:
         is_job(step)
@@ -76,8 +78,6 @@ def open_session(plan: Plan, locks: Locks, options: Options, summary: Summary) -
         if options.client is None and options.cluster is None:
             workers = client.sync(contexts.workers_of, client, None)
             plan.require_memory(sum(worker.memory for worker in workers), len(workers))
-        if plan.workflow.contexts:
-            client.sync(contexts.define, client, {name: given or {} for name, given in plan.workflow.contexts.items()})
         description = describe(client)
         summary.cluster, summary.dashboard = str(description), description.dashboard
         yield Session(plan, client, locks, options, summary, uuid.uuid4().hex[:12])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -20,7 +21,7 @@ RECORD = ".hpcflow"
 
 @dataclass
 class StepState:
-    """How many of a step's points `ran`, were `reused` from the store, and so on. The rest were not needed."""
+    """How many of a step's points `ran`, were `reused` from the store, and so on. The rest were `spared`."""
 
     op: str
     points: int
@@ -29,6 +30,10 @@ class StepState:
     waiting: int = 0
     failed: int = 0
     blocked: int = 0
+
+    @property
+    def spared(self) -> int:
+        return self.points - self.ran - self.reused - self.waiting - self.failed - self.blocked
 
 
 @dataclass
@@ -76,6 +81,15 @@ class Summary:
 def name_of(item: Mapping[str, Any]) -> str:
     """The step and the point of a failure, or of a job under way."""
     return f"{item['step']}[{item['point']}]" if item["point"] else str(item["step"])
+
+
+def strict_json(content: Any, **options: Any) -> str:
+    """JSON that any parser reads: NaN is null, and infinity is 1e999, which reads back as infinity."""
+    text = json.dumps(content, **options)
+    if "NaN" not in text and "Infinity" not in text:
+        return text
+    words = {"NaN": "null", "Infinity": "1e999"}
+    return re.sub(r'"(?:[^"\\]++|\\.)*+"|NaN|Infinity', lambda found: words.get(found[0], found[0]), text)
 
 
 def write_record(out: Path, name: str, content: Any) -> None:

@@ -22,6 +22,7 @@ from hpcflow.workflow.validation import shown
 
 MAX_STEPS = 1_000_000
 
+_WORDS = ("true", "false", "null", "NaN", "Infinity")
 _CAPTURE = re.compile(r"\{(\w*)\}")
 
 
@@ -35,7 +36,9 @@ class Axis:
 
     def label(self, index: int) -> str:
         value = self.values[index]
-        plain = isinstance(value, Found) or (isinstance(value, str) and value[:1].isalpha() and value != "true")
+        if type(value) is int:
+            return f"{self.name}={value}"
+        plain = isinstance(value, Found) or (isinstance(value, str) and value[:1].isalpha() and value not in _WORDS)
         return f"{self.name}={value if plain else json.dumps(value, ensure_ascii=False, default=str)}"
 
     def columns(self) -> dict[str, list[Any]]:

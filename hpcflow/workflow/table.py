@@ -140,4 +140,6 @@ def brief(value: Any) -> str:
         return f"[{', '.join(map(brief, value))}]" if len(value) <= _BRIEF else f"a list of {len(value)}"
     if isinstance(value, Path):
         return f"the file {value.name}"
-    return json.dumps(value[:200] if isinstance(value, str) else value, ensure_ascii=False, default=str)
+    if isinstance(value, str) and len(value) > 100:
+        return f"text of {len(value):,} characters"
+    return json.dumps(value, ensure_ascii=False, default=str)

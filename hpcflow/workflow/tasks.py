@@ -16,10 +16,10 @@ from distributed import Client, Future, KilledWorker
 from hpcflow.contexts import WorkerLost, annotate
 from hpcflow.ops.running.task import StepError
 from hpcflow.workflow.graph import Node
-from hpcflow.workflow.work import BATCH_SECONDS, Done, Work, perform_all
+from hpcflow.workflow.work import BATCH_SECONDS, Done, Work, block_number, perform_all
 from hpcflow.workflow.workflow import Step
 
-MAX_BATCH = 32
+MAX_BATCH = 64
 _SMALL_PARCEL = 1 << 20
 
 
@@ -30,13 +30,10 @@ class _Packer(pickle.Pickler):
         super().__init__(file, protocol=5)
         self.blocks: list[Future[Any]] = []
 
-    def persistent_id(self, thing: Any) -> int | None:
-        if not isinstance(thing, Future):
-            return None
-        self.blocks.append(thing)
-        return len(self.blocks) - 1
-
     def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, Future):
+            self.blocks.append(thing)
+            return block_number, (len(self.blocks) - 1,)
         if type(thing) is np.ndarray and isinstance(whole := thing.base, np.memmap):
             stored = not whole.flags.writeable and f"{whole.filename}".endswith(".npy")
             if stored and thing.__array_interface__ == whole.__array_interface__:
@@ -53,11 +50,13 @@ class _Item:
 
 
 class Tasks:
+    """`slots` is how many tasks the cluster runs at once."""
+
     def __init__(self, client: Client) -> None:
-        self.client = client
+        self.client, self.slots = client, 1
         self._seconds: dict[Step, float] = {}
         self._queues: dict[Step, list[_Item]] = defaultdict(list)
-        self._sending: set[asyncio.Task[None]] = set()
+        self._sending: dict[Step, set[asyncio.Task[None]]] = defaultdict(set)
 
     def batch_size(self, step: Step) -> int:
         """How many of a step's points to put in a task: half of what should fit, going by the last ones."""
@@ -75,22 +74,25 @@ class Tasks:
         return await item.answer
 
     def cancel(self) -> None:
-        for sending in self._sending:
+        self._queues.clear()
+        for sending in set[asyncio.Task[None]]().union(*self._sending.values()):
             sending.cancel()
 
     def _enqueue(self, step: Step, items: list[_Item]) -> None:
-        if items and not self._queues[step]:
-            asyncio.get_running_loop().call_soon(self._flush, step)
         self._queues[step] += items
+        asyncio.get_running_loop().call_soon(self._flush, step)
 
     def _flush(self, step: Step) -> None:
-        items, size = [item for item in self._queues.pop(step) if not item.answer.done()], self.batch_size(step)
-        for start in range(0, len(items), size):
-            self._send(step, items[start : start + size])
+        """A batch that is not full waits for more, as long as every worker has one."""
+        queue, size = self._queues[step], self.batch_size(step)
+        while len(queue) >= size or (queue and len(self._sending[step]) <= self.slots):
+            self._send(step, queue[:size])
+            del queue[:size]
 
     def _send(self, step: Step, items: list[_Item]) -> None:
-        self._sending.add(sending := asyncio.create_task(self._deliver(step, items)))
-        sending.add_done_callback(self._sending.discard)
+        self._sending[step].add(sending := asyncio.create_task(self._deliver(step, items)))
+        sending.add_done_callback(self._sending[step].discard)
+        sending.add_done_callback(lambda _: self._flush(step))
 
     async def _deliver(self, step: Step, items: list[_Item]) -> None:
         try:

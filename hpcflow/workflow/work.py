@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import errno
 import io
+import logging
 import pickle
 import shutil
 import socket
 import sys
 import tempfile
+import threading
 import time
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from pkgutil import resolve_name
@@ -24,7 +27,8 @@ from hpcflow.store import Check
 from hpcflow.workflow.codec import encode
 from hpcflow.workflow.leaves import Keeping, write_leaf
 
-BATCH_SECONDS = 0.05
+MAX_WARNINGS = 1000
+BATCH_SECONDS = 0.1
 """A task that holds several steps starts no more of them after this long."""
 
 
@@ -52,6 +56,7 @@ class Done:
     held: dict[int, Any] = field(default_factory=dict)
     failure: str | None = None
     hosts: tuple[str, ...] = ()
+    warnings: Sequence[str] = ()
 
 
 def explain(error: BaseException) -> str:
@@ -65,13 +70,47 @@ def explain(error: BaseException) -> str:
     return str(error) if isinstance(error, HpcflowError) else "".join(traceback.format_exception(error)).rstrip()
 
 
+class _Collector(logging.Handler):
+    def __init__(self, messages: list[str], thread: int | None) -> None:
+        super().__init__(logging.WARNING)
+        self.messages, self.thread = messages, thread
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (
+            self.thread in (None, record.thread)
+            and len(self.messages) < MAX_WARNINGS
+            and (message := record.getMessage()) not in self.messages
+        ):
+            self.messages.append(message)
+
+
+@contextmanager
+def collecting_warnings(messages: list[str], thread: int | None = None) -> Iterator[None]:
+    """Gather what the library warns of, in one thread or in all."""
+    log = logging.getLogger("hpcflow")
+    log.addHandler(collector := _Collector(messages, thread))
+    try:
+        yield
+    finally:
+        log.removeHandler(collector)
+
+
+def block_number(number: int) -> int:
+    """Stands in a parcel for one of its task's blocks."""
+    return number
+
+
 def perform_all(parcels: Sequence[bytes], *blocks: Any) -> list[Done]:
     """The Dask task. Each parcel is a pickled `Work` that refers to `blocks` by number."""
+
+    class Unpacker(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            found = super().find_class(module, name)
+            return (lambda number: _on_host(blocks[number])) if found is block_number else found
+
     start, done = time.monotonic(), []
     for parcel in parcels:
-        reader = pickle.Unpickler(io.BytesIO(parcel))
-        reader.persistent_load = lambda number: _on_host(blocks[number])  # type: ignore[method-assign]
-        done.append(perform(reader.load()))
+        done.append(perform(Unpacker(io.BytesIO(parcel)).load()))
         if time.monotonic() - start > BATCH_SECONDS:
             break
     return done
@@ -82,11 +121,12 @@ def perform(work: Work) -> Done:
     try:
         if work.apart:
             return _perform_apart(work)
-        tree, leaves = encode(resolve_name(work.runs)(**work.arguments), work.sketch)
+        with collecting_warnings(warnings := list[str](), threading.get_ident()):
+            tree, leaves = encode(resolve_name(work.runs)(**work.arguments), work.sketch)
         chosen = work.keeping.choose(tree)
         files = {number: write_leaf(work.folder, number, leaves[number], work.task.scratch) for number in chosen}
         held = {number: leaf for number, leaf in enumerate(leaves) if number not in chosen}
-        return Done(start, time.time(), tree, files, held, hosts=(socket.gethostname(),))
+        return Done(start, time.time(), tree, files, held, hosts=(socket.gethostname(),), warnings=warnings)
     except Exception as error:
         shutil.rmtree(work.folder, ignore_errors=True)
         return Done(start, time.time(), failure=explain(error))

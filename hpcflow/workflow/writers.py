@@ -15,6 +15,7 @@ import numpy as np
 
 from hpcflow.errors import InputError
 from hpcflow.workflow.resolving import nest, spots
+from hpcflow.workflow.summary import strict_json
 from hpcflow.workflow.sweeps import Axis
 from hpcflow.workflow.table import Column, Table, plain
 
@@ -30,7 +31,7 @@ def _json(table: Table, path: Path, suffix: str) -> None:
     value = nest([plain(value) for value in table.values], table.lengths)
     if table.missing and isinstance(value, dict):
         value.setdefault("missing", list(table.missing))
-    path.write_text(json.dumps(value, ensure_ascii=False, default=plain) + "\n", encoding="utf-8")
+    path.write_text(strict_json(value, ensure_ascii=False, default=plain) + "\n", encoding="utf-8")
 
 
 def _text(table: Table, path: Path, suffix: str) -> None:

@@ -36,7 +36,7 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
     with pytest.raises(KeyboardInterrupt), replacing(path) as partial:
         partial.write_text("half")
         raise KeyboardInterrupt
-    assert os.listdir(tmp_path) == ["x"] and path.read_text() == "old"
+    assert list(tmp_path.iterdir()) == [path] and path.read_text() == "old"
 
 
 def test_cleaning_spares_every_runs_results_and_foreign_files(tmp_path):

@@ -3,6 +3,7 @@ import json
 
 import h5py
 import numpy as np
+import pytest
 import zarr
 from matplotlib.image import imread
 
@@ -79,3 +80,16 @@ def test_a_swept_number_plots_against_its_axis():
     assert plot.x_label == "geometry.r" and [series.label for series in plot.series] == ["beta=5.7", "beta=6.0"]
     assert (list(plot.series[1].x), list(plot.series[1].y)) == ([0.9, 1.1, 1.3], [3, 4, 5])
     assert list(plot.series[1].error) == [0.5] * 3
+
+
+def test_json_outputs_are_json(project):
+    project.run("""
+        steps: {a: {op: python, call: f.py:same, with: {x: [.nan, .inf, -.inf, 'say "NaN"']}}}
+        outputs: {a.json: $a}
+        """)
+    assert json.loads((project.out / "a.json").read_text(), parse_constant=pytest.fail) == [
+        None,
+        np.inf,
+        -np.inf,
+        'say "NaN"',
+    ]

@@ -106,6 +106,7 @@ def damage(path, how):
         path.write_bytes(content if how == "flipped" else content[: len(content) // 2])
 
 
+@pytest.mark.filterwarnings("ignore:ramp will be computed again")
 @pytest.mark.parametrize("how", ["flipped", "cut", "gone"])
 @pytest.mark.parametrize("what", ["*.npy", "*.json"])
 def test_a_corrupt_entry_is_made_again_and_nothing_else_is(project, what, how):
@@ -127,8 +128,9 @@ def test_corruption_is_found_by_a_worker_and_by_an_output(project):
     mean = project.run(text).value("mean")
     for values in ({"plus": 1}, {"plus": 1, "name": "b"}):
         damage(next((project.out / ".store").rglob("0.1.npy")), "flipped")
-        run = project.run(values=values)
-        assert run.summary.steps["x"].ran == 1 and "checksum" in run.summary.warnings[0]
+        with pytest.warns(UserWarning, match="x will be computed again.*checksum"):
+            run = project.run(values=values)
+        assert run.summary.steps["x"].ran == 1
         assert run.value("mean") == mean + 1
     assert np.array_equal(np.load(project.out / "a.npy"), np.load(project.out / "b.npy"))
 

@@ -1,5 +1,3 @@
-import os
-
 import numpy as np
 import psutil
 import pytest
@@ -32,7 +30,7 @@ def test_a_failure_stops_only_what_depends_on_it(project):
 def test_retries(project):
     (folder := project.folder / "tries").mkdir()
     text = f"steps: {{a: {{op: python, call: f.py:third_time, with: {{folder: {folder}}}, retries: 1}}}}"
-    assert "not yet" in messages(project.fail(text))["a"] and len(os.listdir(folder)) == 2
+    assert "not yet" in messages(project.fail(text))["a"] and len(list(folder.iterdir())) == 2
     (folder / "try1").unlink()
     assert project.run().value("a") == 3
 

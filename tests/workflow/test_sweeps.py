@@ -1,7 +1,9 @@
 import json
 
 import pytest
+from distributed import Client
 
+from hpcflow.contexts import contexts
 from hpcflow.workflow import run_workflow
 from tests.workflow import toy
 
@@ -108,3 +110,22 @@ def test_a_workflow_built_in_python(project, two_workers):
 
 def shout(word):
     return word.upper()
+
+
+def test_on_a_plain_dask_client_of_threads(project):
+    with Client(
+        processes=False, n_workers=2, threads_per_worker=2, dashboard_address=None, set_as_default=False
+    ) as own:
+        text = """
+            sweep: {k: {range: [0, 6]}}
+            contexts: {first: {inheritor: second, workers: {min: 1}}, second: {}}
+            steps:
+              fill: {op: toy.fill, value: $k, context: first}
+              add: {op: toy.add, array: $fill.field, steps: 2, context: second}
+              total: {op: python, call: f.py:total, with: {values: $add.field}}
+              echo: {op: shell, run: [echo, $total], over: k}
+            """
+        run = project.run(text, client=own)
+        assert run.value("echo.stdout").split() == [str(20000.0 * (k + 2)) for k in range(6)]
+        with own.as_current():
+            assert not {"first", "second"} & {context.name for context in contexts()}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 from hpcflow.formula import suggest
@@ -17,8 +18,8 @@ SHOWN_BYTES = 2000
 def run_command(run: Sequence[str], files: Mapping[str, str], folder: Path) -> dict[str, Any]:
     """Run a program in an empty folder. `folder` is the workflow's, and only serves a message."""
     task = current_task()
-    (work := task.scratch / "work").mkdir(parents=True)
-    with (task.scratch / "stdout").open("w+b") as stdout, (task.scratch / "stderr").open("w+b") as stderr:
+    (work := task.scratch).mkdir(parents=True)
+    with TemporaryFile(dir=work) as stdout, TemporaryFile(dir=work) as stderr:
         try:
             code = supervise(run, task, cwd=work, stdout=stdout, stderr=stderr)
         except (FileNotFoundError, PermissionError) as error:

@@ -8,7 +8,8 @@ import hashlib
 import linecache
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
@@ -18,19 +19,29 @@ from typing import Any
 
 import numpy as np
 
+from hpcflow.errors import HpcflowError
 from hpcflow.ops.code import Code
 from hpcflow.ops.running.task import StepError
 
 
 def call_function(code: Code, given: Mapping[str, Any]) -> Any:
     arguments = as_plain(given)
+    with users_function(code) as function:
+        return function(**arguments)
+
+
+@contextmanager
+def users_function(code: Code) -> Iterator[Callable[..., Any]]:
+    """The function. A failure inside comes out with its traceback from the user's first frame on."""
     try:
-        return getattr(_Package.load(code), code.function)(**arguments)
+        yield getattr(_Package.load(code), code.function)
     except (Exception, SystemExit) as error:
         files = {str(path) for path, _ in code.sources.values()}
         frames = error.__traceback__
         while frames and frames.tb_frame.f_code.co_filename not in files:
             frames = frames.tb_next
+        if not frames and isinstance(error, HpcflowError):
+            raise
         raise StepError("".join(traceback.format_exception(type(error), error, frames)).rstrip()) from None
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import signal
 import subprocess
@@ -73,6 +74,15 @@ def stop_commands(run: str) -> None:
     for thread, owner in list(_busy.items()):
         if owner == run:
             _kill(thread)
+
+
+@atexit.register
+def _dismiss_guards() -> None:
+    for thread in list(_guards):
+        _kill(thread)
+
+
+os.register_at_fork(after_in_child=_guards.clear)
 
 
 def _kill(thread: int) -> None:
