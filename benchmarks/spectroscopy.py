@@ -112,7 +112,7 @@ def share(device: str) -> Iterator[Row]:
         file.write_text(json.dumps({"hpcflow": 1, "params": {"tolerance": 1e-10}, "steps": steps, "outputs": outputs}))
         command(file, folder / "compiling", device, "--set", "tolerance=0.1")
         whole, plan = command(file, folder / "out", device), plan_workflow(file, out=folder / "out")
-        records = {node.step.name: plan.agenda.find(node).entry.provenance for node in plan.graph}
+        records = {node.step.name: plan.store.read(node.key).provenance for node in plan.graph}
         spent = {step: record["stop"] - record["start"] for step, record in records.items()}
         iterations = json.loads((folder / "out/iterations.json").read_text())
     note = f"{iterations} iterations; of {whole:.1f} s, " + ", ".join(f"{step} {s:.2f}" for step, s in spent.items())

@@ -14,6 +14,10 @@ from hpcflow.stats.masses import effective_mass, prepared
 from hpcflow.stats.resampling import Numbers, binned, leave_one_out, spread, with_errors
 from hpcflow.stats.rules import fit_window, is_correlated
 
+_log = logging.getLogger("hpcflow.stats")
+_MASSES = (1e-4, 10.0)
+"""Data that do not decay, or that change sign, drive a fit to zero or to infinity, with a small error."""
+
 
 @dataclass(frozen=True, eq=False)
 class Fit:
@@ -71,16 +75,11 @@ class _Model:
             found = least_squares(lambda x: best(x[0])[1], [guess], method="lm", xtol=1e-13, ftol=1e-13, gtol=1e-13)
             mass = float(found.x[0] if self.period is None else abs(found.x[0]))
             result = mass, best(mass)[0] * np.exp(mass * self.times[0]), 2 * found.cost
-        if not (found.success and np.isfinite(result).all()):
-            raise ConvergenceError(
-                f"no mass fits the times {self.times[0]} to {self.times[-1]}: "
-                "look at the effective mass, and choose a window where there is a signal"
-            )
-        return result
+        return result if found.success else (np.nan, np.nan, np.nan)
 
 
 def _fit_one(model: _Model, samples: Numbers, bin: int, correlated: bool) -> Numbers:
-    """Rows of mass, amplitude and chi-squared: from all the samples, and then with each bin left out.
+    """Rows of mass, amplitude and chi-squared: from all the samples, and then with each bin left out; or NaN.
 
     Each resample has its own covariance, so that the error includes the noise of the weights.
     """
@@ -91,6 +90,8 @@ def _fit_one(model: _Model, samples: Numbers, bin: int, correlated: bool) -> Num
     ratio = abs(centre[0] / centre[1]) if centre[:2].all() else 1
     try:
         rows = [model.solve(centre, kept * scatter / (count * (count - 1)), max(np.log(ratio), 0.05))]
+        if not _MASSES[0] < rows[0][0] < _MASSES[1]:
+            return np.full((count + 1, 3), np.nan)
         for data, own in zip(leave_one_out(bins), deviations, strict=True):
             others = scatter - np.outer(own, own) * count / (count - 1) if count > 2 else scatter
             rows.append(model.solve(data, kept * others, max(rows[0][0], 0.01)))
@@ -98,7 +99,7 @@ def _fit_one(model: _Model, samples: Numbers, bin: int, correlated: bool) -> Num
         raise InputError(
             "the samples' covariance is singular, as it is when configurations repeat: give each its own seed or file"
         ) from None
-    return np.array(rows)
+    return np.where(np.isfinite(rows).all(), rows, np.nan)
 
 
 def fit(
@@ -119,12 +120,16 @@ def fit(
     times, bins = fit_window(period, form, window), len(binned(samples, bin))
     full = is_correlated(correlated, bins, len(times))
     if correlated is None and not full:
-        message = "%d bins are too few for the covariance of %d times, so the fit is uncorrelated"
-        logging.getLogger("hpcflow.stats").warning(message, bins, len(times))
+        _log.warning("%d bins are too few for the covariance of %d times, so the fit is uncorrelated", bins, len(times))
     model, batch = _Model(np.array(times), period if form == "cosh" else None), samples.shape[1:-1]
     each = samples[..., times].reshape(len(samples), -1, len(times)).swapaxes(0, 1)
     rows = np.stack([_fit_one(model, one, bin, full) for one in each], axis=-1).reshape(bins + 1, 3, *batch)
     (mass, amplitude, chi2), (error, amplitude_error), dof = rows[0], spread(rows[1:, :2]), len(times) - 2
+    advice = f"from t = {times[0]} to {times[-1]}: choose a window where the effective mass shows a signal"
+    if np.isnan(mass).all():
+        raise ConvergenceError(f"no mass fits {advice}")
+    if np.isnan(mass).any():
+        _log.warning("no mass fits the correlators %s %s", np.argwhere(np.isnan(mass)).tolist(), advice)
     p_value = fdtrc(dof, bins - dof, chi2 * (bins - dof) / (dof * (bins - 1))) if full and dof else chi2 * np.nan
     local = effective_mass(whole, bin, form)
     quality = chi2, dof, p_value, full, times[0], times[-1], len(samples)

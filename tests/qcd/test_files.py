@@ -181,3 +181,14 @@ def test_a_mangled_file_is_refused_or_gives_the_same_links(folder, format, data)
         assert "changed" in str(error)
     else:
         assert_array_equal(found, qcd.load(folder / format))
+
+
+def test_an_ildg_file_of_two_rows_loads(tmp_path):
+    def record(name, data):
+        return struct.pack(">IHHQ128s", 0x456789AB, 1, 0, len(data), name) + data + bytes(-len(data) % 8)
+
+    xml = b"<field> su3gauge </field><rows>2</rows><precision>64</precision><lx>2</lx><ly>3</ly><lz>2</lz><lt>4</lt>\0"
+    data = record(b"ildg-format", xml) + record(b"ildg-binary-data", LINKS[..., :2, :].astype(">c16").tobytes())
+    assert_allclose(load_bytes(tmp_path, data), LINKS, atol=1e-14)
+    with pytest.raises(InputError, match="expected an SU"):
+        load_bytes(tmp_path, data.replace(b"su3gauge", b"su2gauge"))

@@ -59,13 +59,14 @@ def test_overrelaxation_matches_its_twin_and_keeps_the_action(device):
 
 @pytest.mark.parametrize("beta", [0.5, 5.7])
 def test_the_field_is_the_same_for_any_blocks_and_close_on_any_device(device, beta):
-    def field(blocks, device):
-        return np.asarray(run_inline(qcd.generate.job(DIMS, 3, "hot", beta, 2, 1, blocks), device))
+    def field(device, sweeps, reflections, blocks=None):
+        return np.asarray(run_inline(qcd.generate.job(DIMS, 3, "hot", beta, sweeps, reflections, blocks), device))
 
-    whole = field(None, device)
+    whole = field(device, 2, 1)
     for blocks in [(1, 1, 1, 2), (2, 3, 1, 1), (1, 1, 2, 4)]:
-        assert_array_equal(field(blocks, device), whole)
-    assert_allclose(whole, field(None, get_device("cpu")), atol=1e-7)
+        assert_array_equal(field(device, 2, 1, blocks), whole)
+    # On a rough field each pass of overrelaxation magnifies a last bit of the maths library a thousandfold.
+    assert_allclose(field(device, 1, 0), field(get_device("cpu"), 1, 0), atol=1e-11, rtol=0)
     assert_allclose(whole @ twins.dagger(whole), np.broadcast_to(np.eye(3), whole.shape), atol=1e-14)
 
 

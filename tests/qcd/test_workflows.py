@@ -102,7 +102,8 @@ def test_a_truncated_file_fails_its_step_with_one_message(shared, tmp_path):
 
 def test_the_main_job_gives_what_the_library_does(client, tmp_path):
     small = {"dims": [4, 4, 4, 8], "thermalisation": 5, "separation": 2, "seed": [1, 2, 3], "window": [2, 4]}
-    run_workflow(WORKFLOWS / "pion.yaml", small | {"kappa": 0.14}, out=tmp_path, client=client)
+    with pytest.warns(match="uncorrelated"):
+        run_workflow(WORKFLOWS / "pion.yaml", small | {"kappa": 0.14}, out=tmp_path, client=client)
     start, pions = qcd.generate((4, 4, 4, 8), 0, "weak", 5.7, 5), []
     for seed in small["seed"]:
         gauge = qcd.generate(None, seed, start, 5.7, 2)
@@ -128,7 +129,7 @@ def test_the_campaign_goes_on_without_a_corrupt_file(client, tmp_path):
         "meson_window": [2, 4],
         "nucleon_window": [1, 3],
     }
-    with pytest.raises(RunFailed, match=r"cfg\.2\.lime.*checksum"):
+    with pytest.warns(match="uncorrelated"), pytest.raises(RunFailed, match=r"cfg\.2\.lime.*checksum"):
         run_workflow(WORKFLOWS / "spectrum.yaml", values, out=tmp_path / "out", client=client)
     fits = {
         name: json.loads((tmp_path / f"out/{name}.json").read_text()) for name in ("pion", "kaon", "rho", "nucleon")
@@ -204,3 +205,18 @@ def test_mistakes_are_all_found_before_anything_runs():
     with pytest.raises(WorkflowError) as refused:
         check_workflow({"hpcflow": 1, "steps": steps, "outputs": {"r.json": "$quark.residual"}})
     assert [message for message in wrong if message not in str(refused.value)] == []
+
+
+def test_a_python_step_changes_a_field_and_a_chain_survives_its_checkpoints(client, tmp_path):
+    (tmp_path / "steps.py").write_text(
+        "from hpcflow.qcd import Gauge\n\ndef conjugate(links):\n    return Gauge(links.conj())\n"
+    )
+    steps = {
+        "start": {"op": "qcd.generate", "dims": [2, 2, 2, 4], "seed": 1, "start": "hot"},
+        "turned": {"op": "python", "call": f"{tmp_path}/steps.py:conjugate", "with": {"links": "$start"}},
+        "gauge": {"op": "qcd.generate", "start": "$turned", "seed": 2, "beta": 5.7, "sweeps": 600},
+    }
+    workflow = {"hpcflow": 1, "steps": steps, "outputs": {"gauge.npy": "$gauge"}}
+    run_workflow(workflow, out=tmp_path / "out", client=client, checkpoint=0.01)
+    start = qcd.Gauge(np.conj(qcd.generate((2, 2, 2, 4), 1, "hot")))
+    assert_array_equal(np.load(tmp_path / "out/gauge.npy"), qcd.generate(None, 2, start, 5.7, 600))

@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose
 from scipy.optimize import curve_fit
 
 from hpcflow import stats
-from hpcflow.errors import InputError
+from hpcflow.errors import ConvergenceError, InputError
 from hpcflow.stats.resampling import with_errors
 from hpcflow.workflow import WorkflowError, check_workflow, run_workflow
 
@@ -86,6 +86,15 @@ def test_an_exponential_of_any_size_and_sign_fits(scale):
     found = stats.fit(ensemble(30, curve=scale * np.exp(-1.1 * T)), (4, 12), form="exp")
     assert abs(found.mass - 1.1) < 3 * found.error < 0.02
     assert found.amplitude == pytest.approx(scale, rel=0.1)
+
+
+@pytest.mark.parametrize("curve", [1 / cosh(T, 3, 0.6), (-1.0) ** T * cosh(T, 3, 0.6)])
+def test_data_that_are_no_decay_give_no_mass(curve, caplog):
+    with pytest.raises(ConvergenceError, match="no mass fits"):
+        stats.fit(ensemble(20, curve=curve), correlated=False)
+    found = stats.fit(np.stack([ensemble(20), ensemble(20, curve=curve)], 1), correlated=False)
+    assert_allclose(found.mass, [0.6, np.nan], 0.02)
+    assert "correlators [[1]]" in caplog.text
 
 
 def test_too_few_bins_for_a_covariance_give_an_uncorrelated_fit_that_says_so(caplog):

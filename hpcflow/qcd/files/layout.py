@@ -70,7 +70,7 @@ class Layout:
             return (int(words.sum(dtype=np.uint32)),)
         if self.format == "MILC":
             return _rotated(words, first * self.site_bytes // 4)
-        return _rotated(np.fromiter(map(zlib.crc32, words.reshape(len(stored), -1)), np.uint32, len(stored)), first)
+        return _rotated(np.array([zlib.crc32(site) for site in stored], np.uint32), first)
 
     def combine(self, shares: Iterable[Checksum]) -> Checksum:
         if self.format == "NERSC":
