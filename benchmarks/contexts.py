@@ -189,7 +189,7 @@ def weights(device: str) -> Iterator[Row]:
 
 
 def hypervisor(device: str) -> Iterator[Row]:
-    length, sizes = 0.05, {"big": 70, "small": 10}
+    length, sizes = 0.2, {"big": 28, "small": 4}
 
     def makespan(workers: int | None, strategy: str = "idle") -> float:
         hpcflow.contexts.Context("default").set(hypervisor=strategy)
@@ -202,11 +202,10 @@ def hypervisor(device: str) -> Iterator[Row]:
 
     with cluster(device) as client:
         client.run(spin, length)
-        measures = {"even": partial(makespan, 1), "idle": partial(makespan, None)}
-        times = interleaved(measures | {"finish": partial(makespan, None, "finish")}, 1)
+        times = {"even": makespan(1), "idle": makespan(None), "finish": makespan(None, "finish")}
     ideal = length * sum(sizes.values()) / 2
     for strategy in ("idle", "finish"):
-        note = f"{times[strategy]:.2f} s; even split {times['even']:.2f} s, ideal {ideal:.2f} s"
+        note = f"{times[strategy]:.2f} s; even split {times['even']:.2f} s, ideal {ideal:.2f} s; tasks of {length} s"
         yield Row(f"jobs of 7 to 1, hypervisor {strategy}", times["even"] / times[strategy], "x sooner", 1.5, note=note)
         yield Row("  over the ideal", 100 * (times[strategy] / ideal - 1), "%", 10, True)
 

@@ -23,7 +23,7 @@ class Gate(routing.Router):
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
         self.prefix = f"/{secrets.token_hex(16)}/"
-        self.link = f"http://127.0.0.1:{scheduler.http_server.port}{self.prefix}status"
+        self.link = f"http://127.0.0.1:{scheduler.service_ports['dashboard']}{self.prefix}status"
         self._nothing = web.Application(log_function=lambda handler: None)
         self._loaded = False
         scheduler.http_server.request_callback = self

@@ -38,7 +38,8 @@ class Keeper:
         if _can_fork():
             self.pid = _fork(lambda: self._become_keeper(reader, folder))
         else:
-            code = f"import sys; _, fd, at, *sys.path[:] = sys.argv; import {__name__} as m; m.keep(m.Connection(int(fd)), at)"
+            code = "import sys; _, pipe, folder, *sys.path[:] = sys.argv\n"
+            code += f"import {__name__} as keeper; keeper.keep(keeper.Connection(int(pipe)), folder)"
             command = [sys.executable, "-c", code, str(reader.fileno()), folder, *map(str, sys.path)]
             self._process = subprocess.Popen(command, pass_fds=[reader.fileno()], start_new_session=True)
             self.pid = self._process.pid

@@ -144,7 +144,8 @@ class Batch(_Section):
 
 Profile = Local | Existing | Batch
 P = TypeVar("P", bound=Profile | None)
-KINDS: dict[str, type[Profile]] = {"local": Local, "cuda": Local, "scheduler": Existing} | dict.fromkeys(QUEUES, Batch)
+KINDS: dict[str, type[Profile]] = {"local": Local, "cuda": Local, "scheduler": Existing}
+KINDS.update((queue, Batch) for queue in QUEUES)
 
 
 def read_profile(path: str | Path) -> Profile:
@@ -164,9 +165,11 @@ def read_profile(path: str | Path) -> Profile:
 def resized(profile: P, **choices: object) -> P:
     """The profile with what the command line says, where that is not None. Only a local one can be changed so."""
     given = {name: value for name, value in choices.items() if value is not None}
-    if given and not isinstance(profile, Local):
+    if isinstance(profile, Local):
+        return profile.model_copy(update=given)
+    if given:
         raise InputError(f"This cluster has its own {' and '.join(given)}. Leave out --{' and --'.join(given)}.")
-    return profile and profile.model_copy(update=given)  # type: ignore[return-value]
+    return profile
 
 
 def _load(path: Path) -> Any:
@@ -201,7 +204,7 @@ def _position(data: Any, place: tuple[int | str, ...]) -> str:
 def _explain(model: type[Profile], found: Any) -> str:
     place, name = found["loc"], ".".join(map(str, found["loc"]))
     if found["type"] == "extra_forbidden":
-        section = {"tls": Tls, "jobs": Jobs}[place[0]] if len(place) > 1 else model
+        section: type[_Section] = model if len(place) == 1 else Tls if place[0] == "tls" else Jobs
         return f"there is no setting {name!r}. {suggestion(place[-1], section.model_fields)}"
     if found["type"] == "missing":
         return f"{name} is missing"

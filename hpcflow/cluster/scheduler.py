@@ -114,7 +114,7 @@ async def furnish(scheduler: Scheduler, dashboard: bool, note: str, ceiling: dic
 def private_client(address: str, security: Security, loop: IOLoop | None = None, **options: Any) -> Iterator[Client]:
     with (
         dask.config.set({"distributed.admin.large-graph-warning-threshold": "1GB"}),
-        PrivateClient(address, security=security, loop=loop, **options) as client,
+        PrivateClient(address, security=security, loop=loop, **options) as client,  # type: ignore[no-untyped-call]
     ):
         hasten(client.scheduler_comm)
         client.sync(connect, client)

@@ -38,7 +38,7 @@ def hasten(stream: Any) -> None:
 
 @contextmanager
 def quiet_dask() -> Iterator[None]:
-    """Failures reach the user through futures, so Dask's log would only repeat them. HPCFLOW_LOG=info brings it back."""
+    """Failures reach the user through futures, and Dask's log would repeat them. HPCFLOW_LOG=info brings it back."""
     logger = logging.getLogger("distributed")
     before = logger.level
     logger.setLevel(logging.getLevelNamesMapping().get(os.environ.get("HPCFLOW_LOG", "").upper(), logging.CRITICAL))

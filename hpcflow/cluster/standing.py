@@ -81,11 +81,11 @@ def serve() -> None:
     terminated = on_sigterm()
     try:
         with FileLock(_path(name, "lock"), timeout=2), from_profile(profile, wait=False) as client:
+            assert client.scheduler is not None
             tls = client.security.get_tls_config_for_role("client")
-            where = client.scheduler.address, describe(client).dashboard, socket.gethostname(), os.getpid()  # type: ignore[union-attr]
-            _path(name, "new").write_text(
-                json.dumps(asdict(Record(name, *where, time.time(), tls["cert"], tls["key"])))
-            )
+            where = str(client.scheduler.address), describe(client).dashboard, socket.gethostname(), os.getpid()
+            record = Record(name, *where, time.time(), tls["cert"], tls["key"])
+            _path(name, "new").write_text(json.dumps(asdict(record)))
             _path(name, "new").replace(_path(name, "json"))
             try:
                 while client.status == "running" and not terminated.is_set():

@@ -22,7 +22,8 @@ from distributed.scheduler import Scheduler, TaskState, WorkerState
 from distributed.shuffle._core import barrier_key
 from distributed.system import MEMORY_LIMIT
 
-from hpcflow.contexts.rules.model import ANYWHERE, Needs, Worker, WorkerInfo
+from hpcflow.contexts.protocol import CONTEXT
+from hpcflow.contexts.rules.model import ANYWHERE, Context, Needs, Worker, WorkerInfo
 
 STIMULUS = "hpcflow"
 WIDELY_SHARED = 4  # an input with this many dependents a worker will be copied everywhere, so it attracts no task
@@ -42,7 +43,7 @@ class Bridge:
         stranded: Callable[[TaskState], bool],
         dormant: Callable[[], bool],
         seceded: Callable[[TaskState], None],
-        workers_for: Callable[[TaskState], set[str]],
+        context_of: Callable[[TaskState], Context],
     ) -> None:
         """From now on no task starts unless `start` says so.
 
@@ -59,8 +60,8 @@ class Bridge:
                 stealing.remove_key_from_stealable(ts)
         self._answer_adaptive_target(target)
         self._correct_timeouts(stranded, dormant)
-        self._confine_shuffles(workers_for)
-        self._follow_graphs()
+        self._confine_shuffles(context_of)
+        self._follow_graphs(context_of)
         long_running = scheduler.stream_handlers["long-running"]
 
         def secede(key: Any, **message: Any) -> None:
@@ -88,7 +89,7 @@ class Bridge:
 
     def fail(self, ts: TaskState, error: Exception) -> None:
         message = error_message(error)
-        details: dict[str, Any] = {part: message[part] for part in ("exception", "traceback")}  # type: ignore[literal-required]
+        details: dict[str, Any] = {"exception": message["exception"], "traceback": message["traceback"]}
         if ts.state == "waiting":  # Dask has no transition from here that takes an error
             ts.exception, ts.traceback, ts.exception_blame = details["exception"], details["traceback"], ts
             self.scheduler.transitions({ts.key: "erred"}, STIMULUS)
@@ -182,7 +183,7 @@ class Bridge:
         scheduler.check_idle = scheduler.periodic_callbacks["idle-timeout"].callback = check_idle
         scheduler.handlers["check_idle"] = check_idle
 
-    def _confine_shuffles(self, workers_for: Callable[[TaskState], set[str]]) -> None:
+    def _confine_shuffles(self, context_of: Callable[[TaskState], Context]) -> None:
         """A P2P shuffle pins its outputs to the workers that its barrier may use, or else to the whole cluster."""
         shuffles: Any = self.scheduler.plugins.get("shuffle")
         if shuffles is None:
@@ -192,7 +193,7 @@ class Bridge:
         def spread_in_context(spec: Any) -> Any:
             barrier = self.scheduler.tasks[barrier_key(spec.id)]
             own = barrier.worker_restrictions
-            barrier.worker_restrictions = own or workers_for(barrier)
+            barrier.worker_restrictions = own or {worker.address for worker in context_of(barrier).workers}
             try:
                 return spread(spec)
             finally:
@@ -200,10 +201,13 @@ class Bridge:
 
         shuffles._calculate_worker_for = spread_in_context
 
-    def _follow_graphs(self) -> None:
+    def _follow_graphs(self, context_of: Callable[[TaskState], Context]) -> None:
+        """Know which graphs are being taken in, and keep what a task submits in that task's context."""
         update_graph = self.scheduler.stream_handlers["update-graph"]
 
         async def followed(**message: Any) -> None:
+            if submitter := self.scheduler.tasks.get(message["submitting_task"]):
+                message["annotations"] = {CONTEXT: context_of(submitter).name} | (message.get("annotations") or {})
             taken = asyncio.get_running_loop().create_future()
             self._graphs.add(taken)
             try:

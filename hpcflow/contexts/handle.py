@@ -130,6 +130,7 @@ class Context:
                 await request(self.client, "wait", name=self.name, until="closed")
                 await asyncio.to_thread(callback, await request(self.client, "status", name=self.name))
 
+        assert self.client.loop is not None
         self.client.loop.add_callback(watch)
 
     def advertise(self, iteration: int, inner: int = 0) -> Any:

@@ -52,7 +52,7 @@ class ContextsPlugin(SchedulerPlugin):
             stranded=lambda ts: demand.stranded(board, self.tasks[ts.key]),
             dormant=lambda: all(c.paused or not c.counters.ready_tasks for c in board.contexts.values()),
             seceded=self._seceded,
-            workers_for=lambda ts: {worker.address for worker in self.tasks[ts.key].context.workers},
+            context_of=lambda ts: self.tasks[ts.key].context,
         )
         scheduler.stream_handlers[protocol.RECALLED] = self._recalled
         scheduler.stream_handlers[protocol.LEAVING] = self._leaving
@@ -144,7 +144,7 @@ class ContextsPlugin(SchedulerPlugin):
             if task.gang and task.gang.solo:
                 task.needs = Needs(workers=frozenset(task.gang.addresses))
             else:
-                task.needs = self.bridge.needs(ts, ts.annotations and ts.annotations.get(protocol.DEVICE) or None)
+                task.needs = self.bridge.needs(ts, (ts.annotations and ts.annotations.get(protocol.DEVICE)) or None)
             events.task_ready(board, task)
         elif state == "memory":
             spans = details.get("startstops", ())

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import pickle
 import uuid
 from collections.abc import Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import cloudpickle
 from distributed import Client
+from distributed.protocol import pickle
 
 from hpcflow.contexts import protocol
 from hpcflow.contexts.errors import ContextError
@@ -33,7 +32,7 @@ async def request(client: Client, verb: str, *, ordered: bool = False, **argumen
     if flush:
         client._send_to_scheduler({"op": protocol.FLUSH, "token": flush})
     ask = getattr(client.scheduler, protocol.REQUEST)
-    answer = pickle.loads(await ask(verb=verb, arguments=cloudpickle.dumps(arguments), client=client.id, flush=flush))
+    answer = pickle.loads(await ask(verb=verb, arguments=pickle.dumps(arguments), client=client.id, flush=flush))
     if isinstance(answer, ContextError):
         raise answer
     return answer

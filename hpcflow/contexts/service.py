@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import math
-import pickle
 import pkgutil
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-import cloudpickle
+from distributed.protocol import pickle
 from distributed.scheduler import Scheduler
+from tornado.routing import PathMatches
 
 from hpcflow.contexts import protocol
 from hpcflow.contexts.errors import ContextError
@@ -56,7 +57,7 @@ async def dask_setup(scheduler: Scheduler) -> None:
 def mount_page(scheduler: Scheduler) -> None:
     """Add the Contexts page and the counters to the scheduler's dashboard, if it serves one yet."""
     for rule in scheduler.http_application.wildcard_router.rules:
-        if (path := rule.matcher.regex.pattern).endswith("/health$"):
+        if isinstance(rule.matcher, PathMatches) and (path := rule.matcher.regex.pattern).endswith("/health$"):
             pkgutil.resolve_name(PAGE)(scheduler, path.removesuffix("health$"))
             return
 
@@ -83,7 +84,7 @@ class Service:
         except ContextError as error:
             result = ContextError(str(error))  # without its causes, which may not pickle
         self.plugin.act()
-        return bytes(cloudpickle.dumps(result))
+        return bytes(pickle.dumps(result))
 
     async def note_flush(self, token: str, client: str) -> None:
         await self.plugin.bridge.graphs_taken()
@@ -148,10 +149,8 @@ class Service:
             counters = [member.counters for member in self._family(context)]
             return not any(c.pending_tasks if until == "all" else c.ready_tasks + c.running_tasks for c in counters)
 
-        try:
+        with suppress(TimeoutError):
             await asyncio.wait_for(self._until(client, reached), timeout)
-        except TimeoutError:
-            pass
         return reached()
 
     async def workers(self, client: str, name: str | None) -> list[WorkerInfo]:
@@ -166,7 +165,7 @@ class Service:
         if not context.workers:
             context.appetite.waiters += 1
             try:
-                self.plugin.board.unbalanced = True
+                board.unbalanced = True
                 self.plugin.wake()
                 await self._until(client, lambda: bool(context.workers or context.successor))
             finally:
@@ -184,10 +183,10 @@ class Service:
         return [context, *(member for child in self.board.children(context) for member in self._family(child))]
 
     def _note_ceiling(self, ceiling: float) -> None:
-        """Take the client's word for how far its cluster object can scale. Whoever else scales it has no known limit."""
+        """Take the client's word for how far its cluster object can scale. Another scaler has no known limit."""
         board = self.board
         if not ceiling and self.plugin.bridge.adaptive and not board.ceiling:
             ceiling = math.inf
         if ceiling:
             kinds = [device for device in DEVICES if board.present[device]] or DEVICES
-            board.ceiling = {device: ceiling for device in kinds}
+            board.ceiling = dict.fromkeys(kinds, ceiling)

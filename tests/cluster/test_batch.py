@@ -3,13 +3,14 @@
 import json
 import os
 import subprocess
+import threading
 import time
 
 import numpy as np
 import pytest
 
 import hpcflow
-from hpcflow.cluster import open_cluster
+from hpcflow.cluster import open_cluster, scaler
 from hpcflow.errors import HpcflowError
 from hpcflow.program import Program, Repeat, Run, Survey, run, update
 from tests.cluster import slurm
@@ -23,7 +24,8 @@ hpcflow: 1
 steps:
   gauge: {op: qcd.generate, dims: [4, 4, 4, 8], seed: 1, start: weak}
   source: {op: qcd.source, gauge: $gauge, at: [0, 0, 0, 0]}
-  quark: {op: qcd.propagator, gauge: $gauge, source: $source, kappa: 0.1, blocks: [1, 1, 1, 2], policy: fused/connections}
+  quark: {op: qcd.propagator, gauge: $gauge, source: $source, kappa: 0.1, blocks: [1, 1, 1, 2],
+          policy: fused/connections}
   pion: {op: qcd.meson, quark: $quark, gamma: g5}
   job: {op: shell, run: [printenv, SLURM_JOB_ID]}
 outputs: {pion.npy: $pion, job.json: $job.stdout}
@@ -104,6 +106,22 @@ def test_a_step_hands_over_before_its_job_ends(profile):
 def test_a_job_that_cannot_start_is_reported_with_its_log(profile):
     with pytest.raises(HpcflowError, match=r"(?s)ended before any worker joined.*no such module"):
         open_cluster(profile("setup: ['echo no such module', 'exit 1']")).__enter__()
+
+
+def test_a_job_cancelled_in_the_queue_is_noticed(profile, monkeypatch):
+    monkeypatch.setattr(scaler, "QUEUE_INTERVAL", 0.2)
+    done = threading.Event()
+
+    def cancel():
+        while not done.wait(0.1):
+            subprocess.run(["scancel", "--partition=main"])
+
+    threading.Thread(target=cancel).start()
+    try:
+        with pytest.raises(HpcflowError, match="ended before any worker joined"):
+            open_cluster(profile("directives: [--hold]")).__enter__()
+    finally:
+        done.set()
 
 
 def test_a_queue_that_refuses_is_reported(profile):

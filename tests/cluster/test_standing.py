@@ -7,12 +7,12 @@ import stat
 from contextlib import suppress
 
 import pytest
+from hpcflow_cli.main import app
 from typer.testing import CliRunner
 
 from hpcflow.cluster import open_cluster, standing
 from hpcflow.contexts import annotate
 from hpcflow.errors import HpcflowError, InputError
-from hpcflow_cli.main import app
 
 
 def command(text):

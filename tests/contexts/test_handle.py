@@ -148,11 +148,12 @@ def test_threads_actors_retries_and_tasks_that_submit_tasks_still_work():
         with distributed.worker_client() as inner:
             return sum(inner.gather(inner.map(fibonacci, [n - 1, n - 2])))
 
-    with plain_cluster(1, threads_per_worker=2) as client, hpcflow.context("a"):
+    with plain_cluster(1, threads_per_worker=2) as client, hpcflow.context("a") as context:
         MEETING.reset()
         assert sorted(client.gather(client.map(meet, range(2)))) == [0, 1]
         assert client.submit(Counter, actor=True).result().twice(4).result() == 8
         assert client.submit(fibonacci, 5).result() == 5
+        assert context.status().counters.finished_tasks >= 3 + 6, "tasks' own tasks stay in the context"
         ATTEMPTS.clear()
         assert client.submit(third_time_lucky, retries=2).result() == 3
 

@@ -59,7 +59,9 @@ def test_the_page_is_in_the_menu_and_follows_the_contexts(served, page):
     expect(child.nth(8)).to_have_text("5")
     expect(page.locator("#resizes")).to_contain_text("its minimum is 2")
     for address in served.nthreads():
-        expect(page.locator("#timeline .served title", has_text=f"bulk on {address.split('//')[1]}").first).to_be_attached()
+        expect(
+            page.locator("#timeline .served title", has_text=f"bulk on {address.split('//')[1]}").first
+        ).to_be_attached()
 
     hpcflow.contexts.Context(MARKUP, served).resume()
     expect(child.nth(10)).to_have_text("5")
@@ -75,11 +77,14 @@ def test_the_page_is_in_the_menu_and_follows_the_contexts(served, page):
 
 def test_any_clusters_dashboard_gains_the_page(page):
     options = {"dashboard_address": "127.0.0.1:0", "host": "127.0.0.1", "scheduler_kwargs": {"http_prefix": "/team"}}
-    with distributed.LocalCluster(1, processes=False, protocol="tcp", **options) as cluster:
-        with distributed.Client(cluster, set_as_default=False) as client, hpcflow.context("mine", client=client):
-            page.goto(f"http://127.0.0.1:{cluster.scheduler.http_server.port}/team/workers")
-            page.get_by_role("link", name="Contexts").click()
-            expect(page.locator("#contexts")).to_contain_text("mine")
+    with (
+        distributed.LocalCluster(1, processes=False, protocol="tcp", **options) as cluster,
+        distributed.Client(cluster, set_as_default=False) as client,
+        hpcflow.context("mine", client=client),
+    ):
+        page.goto(f"http://127.0.0.1:{cluster.scheduler.http_server.port}/team/workers")
+        page.get_by_role("link", name="Contexts").click()
+        expect(page.locator("#contexts")).to_contain_text("mine")
     expect(page.locator("#offline")).to_be_visible()
 
 

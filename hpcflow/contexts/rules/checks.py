@@ -25,7 +25,7 @@ def check(board: Board, specs: Mapping[str, Spec], changed: Mapping[str, Spec]) 
         _chain(specs, spec, "inheritor")
         _chain(specs, spec, "parent")
         old = board.contexts.get(spec.name)
-        for address in set(spec.addresses or ()).difference(old and old.spec.addresses or ()):
+        for address in set(spec.addresses or ()).difference((old and old.spec.addresses) or ()):
             if address not in board.workers:
                 raise ContextError(f"The cluster has no worker {address!r}. {suggestion(address, board.workers)}")
     for spec in specs.values():

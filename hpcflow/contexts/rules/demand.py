@@ -14,7 +14,8 @@ BURST_MEMORY = 1.5  # the same for a step that runs in bursts, which may stop to
 
 def limits(board: Board, spec: Spec, device: str) -> Limits:
     """On a cluster of GPUs alone, `workers` counts them unless `gpus` is given, so that settings carry over."""
-    if spec.gpus == Limits() and board.present["gpu"] and not board.present["cpu"]:
+    kinds = board.ceiling or board.present
+    if kinds.get("gpu") and not (kinds.get("cpu") or board.present["cpu"]) and spec.gpus == Limits():
         return spec.workers if device == "gpu" else Limits()
     return spec.gpus if device == "gpu" else spec.workers
 

@@ -22,7 +22,7 @@ def dispatch(board: Board) -> None:
     stirred, board.stirred = board.stirred - claimed, claimed  # those are looked at again when their gang is gone
     if not board.queued:
         return
-    workers = sorted((w for w in stirred if w.available), key=lambda w: (len(w.sent), w.number))
+    workers = sorted((w for w in stirred if w.available and not _stocked(w)), key=lambda w: (len(w.sent), w.number))
     # Every free slot is filled before any task is sent ahead, and a round at a time, so that few tasks spread out.
     for ahead, spare in ((False, False), (False, True), (True, False)):
         hopeful = workers
@@ -48,6 +48,14 @@ def watch(board: Board, punctual: bool) -> None:
     for context in list(board.queued):
         if context.policy.binding and context.queue.seconds and any(not w.sent for w in context.workers):
             board.requeue(context)
+
+
+def _stocked(worker: Worker) -> bool:
+    """A wide window is refilled only once half is gone, because each batch of messages has its price."""
+    if len(worker.sent) < 16 * worker.slots or worker.backlog / worker.slots < WIDE_SECONDS / 2:
+        return False
+    rank = next(reversed(worker.sent)).context.rank
+    return not any(context.rank < rank and context.queue.lanes for context in worker.contexts)
 
 
 def _overfilled(board: Board, worker: Worker) -> bool:

@@ -1,7 +1,7 @@
 """Who gets which workers.
 
-A context that needs workers gets them at once, shared if need be: the dispatcher already keeps priorities and weights on
-a shared worker. The one that has too many gives up only those that another wants, and only after a while.
+A context that needs workers gets them at once, shared if need be: the dispatcher keeps priorities and weights on a
+shared worker. The one that has too many gives up only those that another wants, and only after a while.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """From shares to particular workers, moving as few as possible.
 
-The whole part of a share is workers of the context's own. The fractions are laid end to end over as many workers as they
-add up to, and the contexts that meet on a worker share it.
+The whole part of a share is workers of the context's own. The fractions are laid end to end over as many workers as
+they add up to, and the contexts that meet on a worker share it.
 """
 
 from __future__ import annotations
@@ -86,7 +86,7 @@ def _groups(tenants: list[Tenant], own: dict[Tenant, int]) -> list[list[Tenant]]
 
 
 def _nearest(team: set[Worker], costs: dict[Worker, int], count: int) -> list[Worker]:
-    """The `count` cheapest workers. Among equals, those that share most with the team: its host, NUMA node or caches."""
+    """The `count` cheapest workers. Among equals, those nearest the team, by host, NUMA node and caches."""
     chosen: list[Worker] = []
     places = {place for worker in team for place in worker.places}
     ranked = sorted(costs, key=lambda worker: (costs[worker], bool(worker.sent), worker.places, worker.number))
