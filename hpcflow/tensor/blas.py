@@ -12,7 +12,7 @@ import numpy as np
 
 from hpcflow.kernel import Array, Device
 from hpcflow.kernel.arrays import on_gpu
-from hpcflow.tensor.views import Groups, Sizes, Term, View, tiles, volume, widths_within
+from hpcflow.tensor.views import Groups, Sizes, Term, View, restrided, tiles, volume, widths_within
 
 TILE_ELEMENTS = {"cpu": 2**19, "gpu": 2**24}
 _PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
@@ -27,6 +27,11 @@ class Matrix(NamedTuple):
     columns: int
     transposed: bool
     leading: int
+
+    @property
+    def view(self) -> Array:
+        strides = self.array.itemsize, self.leading * self.array.itemsize
+        return restrided(self.array, (self.rows, self.columns), strides[::-1] if self.transposed else strides)
 
     @property
     def T(self) -> Matrix:
@@ -59,6 +64,9 @@ def _host_gemm(prefix: str) -> Callable[..., None]:
 
 def gemm(c: Matrix, a: Matrix, b: Matrix, alpha: complex, beta: float) -> None:
     """C = alpha A B + beta C, in place."""
+    if alpha == 1 and beta == 0 and not on_gpu(c.array):
+        np.matmul(a.view, b.view, out=c.view)  # Spares loading SciPy's BLAS beside NumPy's.
+        return
     if c.transposed:
         c, a, b = c.T, b.T, a.T
     m, n, k = c.rows, c.columns, a.columns

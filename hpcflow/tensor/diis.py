@@ -64,4 +64,4 @@ def extrapolate(
         for history, values in zip(histories, new, strict=True):
             if values.size:
                 mix = block.device.asarray(found.astype(values.dtype))
-                block.device.xp.matmul(mix, history[0, :filled].reshape(filled, -1), out=values.reshape(-1))
+                values[...] = (mix @ history[0, :filled].reshape(filled, -1)).reshape(values.shape)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import product
 from typing import Any, Literal
 
@@ -95,17 +95,26 @@ class Grid:
 
     def held(self, term: Term, layout: Layout, workers: int) -> NDArray[np.float64]:
         """For each cell and worker, the bytes that the cell needs of a spread operand and the worker holds."""
-        held = (np.eye(workers) * layout.dtype.itemsize)[list(layout.holders)].reshape(*layout.cut.grid, workers)
-        for axis, (index, edges) in enumerate(zip(term, layout.cut.edges, strict=True)):
-            cells, blocks = np.array(self.edges(index))[:, None], np.array(edges)
-            common = np.minimum(cells[1:], blocks[1:]) - np.maximum(cells[:-1], blocks[:-1])
-            held = np.moveaxis(np.tensordot(common.clip(0), held, (1, axis)), 0, axis)
-        positions = np.indices(self.cut.grid).reshape(len(self.indices), len(self.cut))
-        chosen = held[tuple(positions[self.indices.index(index)] for index in term)]
-        return np.broadcast_to(chosen, (len(self.cut), workers))
+        held, positions = np.eye(workers)[list(layout.holders)] * layout.dtype.itemsize, 0
+        for index, edges in zip(term, layout.cut.edges, strict=True):
+            # Each round turns the first axis, of blocks, into a last one, of cells.
+            held = held.reshape(len(edges) - 1, -1).T @ _common(edges, self.edges(index))
+            positions = positions * self.counts[index] + self._positions[self.indices.index(index)]
+        return np.broadcast_to(held.reshape(workers, -1).T[positions], (len(self.cut), workers))
+
+    @cached_property
+    def _positions(self) -> NDArray[np.intp]:
+        return np.indices(self.cut.grid).reshape(len(self.indices), len(self.cut))
 
     def __str__(self) -> str:
         return " x ".join(f"{index}:{count}" for index, count in self.counts.items() if count > 1) or "1"
+
+
+@lru_cache(256)
+def _common(first: tuple[int, ...], second: tuple[int, ...]) -> NDArray[np.float64]:
+    """How much each span between the first edges overlaps each between the second."""
+    rows, columns = np.array(first, float)[:, None], np.array(second, float)
+    return (np.minimum(rows[1:], columns[1:]) - np.maximum(rows[:-1], columns[:-1])).clip(0)
 
 
 def assign(held: NDArray[np.float64]) -> tuple[int, ...]:

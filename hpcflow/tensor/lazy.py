@@ -15,7 +15,7 @@ import dask.array as da
 import numpy as np
 from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
-from dask.task_spec import Alias, TaskRef
+from dask.task_spec import TaskRef
 
 from hpcflow.field import Distribution, Region
 from hpcflow.kernel import Array, Device
@@ -173,7 +173,8 @@ def _array(work: _Work, operands: Sequence[da.Array]) -> da.Array:
     for cell, key in enumerate(keys["out"]):
         position = dict(zip(grid.indices, grid.cut.position(cell), strict=True))
         layer = [layers.block_at([position[index] for index in whole.summed])] * layered
-        tasks[alias] = Alias(alias := (name, *layer, *(position[index] for index in whole.output)), key)
+        chunk = (name, *layer, *(position[index] for index in whole.output))
+        tasks[chunk] = tasks.pop(key).substitute({}, key=chunk)
     chunks = (*[(1,) * len(layers)] * layered, *(_lengths(grid.edges(index)) for index in whole.output))
     graph = HighLevelGraph.from_collections(name, tasks, dependencies=operands)
     return da.Array(graph, name, chunks, meta=np.empty_like(meta, whole.dtype, shape=(0,) * len(chunks)))

@@ -12,8 +12,8 @@ import numpy as np
 from hpcflow.errors import InputError
 from hpcflow.kernel import Array, Device
 from hpcflow.tensor import blas
-from hpcflow.tensor.kernel import by_kernel, workspace
 from hpcflow.tensor.semiring import MAX_TIMES, OR_AND, PLUS_TIMES, Semiring
+from hpcflow.tensor.tiling import by_kernel, workspace
 from hpcflow.tensor.views import Box, Groups, Sizes, Term, View, tiles, volume, widths_within
 
 _STREAM_ELEMENTS = {"cpu": 2**17, "gpu": 2**24}
@@ -92,14 +92,13 @@ class Product:
         groups, alpha = Groups.of(c, a, b), 1 if self.alpha is None else self.alpha
         for_blas = self.semiring == PLUS_TIMES and self.dtype.kind in "fc"
         matrices = for_blas and blas.as_matrices(c, a, b, groups, sizes)
-        interleaved = any(list(view.strides)[-1] in groups.batch for view in (c, a, b) if view.term)
         if not (groups.m and groups.n):
             if not matrices:
                 return False
             blas.by_tiles(device, c, a, b, groups, sizes, alpha, overwrite)
         elif matrices:
             blas.gemm(*matrices, alpha, beta=not overwrite)
-        elif for_blas and (device.kind == "gpu" or self.dtype.kind == "c" or interleaved):
+        elif for_blas and (device.kind == "gpu" or self.dtype.kind == "c"):
             blas.by_tiles(device, c, a, b, groups, sizes, alpha, overwrite)
         else:
             by_kernel(device, c, a, b, groups, sizes, self.semiring, self.alpha, overwrite)

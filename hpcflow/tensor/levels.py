@@ -206,7 +206,7 @@ class Model:
         blocks = layout.cut.chunks if layout else ()
         pieces = math.prod(-(-widths[index] // max(*lengths, 1)) for index, lengths in zip(term, blocks, strict=False))
         seconds = moved / rates.bandwidth + max(total - moved, 0) * (1 + is_result) / rates.copy
-        seconds += fetches * pieces * rates.latency + buffer / rates.fresh
+        seconds += fetches * pieces * rates.latency + buffer / rates.buffer
         return _Traffic(name, depth, seconds / (_PASSES if k in self.constant and fetches == 1 else 1), moved, buffer)
 
     def _reading(self, term: Term, layout: Layout, widths: Sizes, fetches: int, panel: int) -> tuple[float, float, int]:

@@ -28,7 +28,6 @@ from hpcflow.program import (
     read,
 )
 
-
 _PROCESS_BYTES = 224 * 2**20
 """What a worker holds before it has any data: Python, Dask, BLAS and LLVM."""
 _USABLE = 0.8
@@ -43,8 +42,10 @@ class Rates:
     """Of a matrix product in fp64, a second."""
     copy: float = 8e9
     """Bytes a second copied within the worker."""
-    fresh: float = 3e9
-    """Bytes a second of new memory, which the system must map and clear."""
+    fresh: float = 6e9
+    """Bytes a second of a large new array, which the system must clear."""
+    buffer: float = 1.5e9
+    """The same for buffers, which come in small pages."""
     bandwidth: float = 3e9
     """Bytes a second received, while as many are sent."""
     latency: float = 5e-5
@@ -53,7 +54,7 @@ class Rates:
     """Bytes a second from Zarr or HDF5. It depends on the file, so it is not measured."""
 
 
-_GPU_RATES = Rates(flops=3e13, copy=1e12, fresh=1e12, bandwidth=2e10)
+_GPU_RATES = Rates(flops=3e13, copy=1e12, fresh=1e12, buffer=1e11, bandwidth=2e10)
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Machine:
 
     workers: int = 1
     memory: int = 2**62
-    rates: Rates = Rates()  # noqa: RUF009
+    rates: Rates = Rates()
     device: str = "cpu"
     threads: int = 1
     vector_bytes: int = 32
@@ -79,7 +80,7 @@ class Machine:
 
 
 def _key(resources: Resources) -> str:
-    return repr((platform.node(), replace(resources, workers=min(resources.workers, 2))))
+    return repr((platform.node(), *asdict(Rates()), replace(resources, workers=min(resources.workers, 2))))
 
 
 def _fastest(block: Block, action: Callable[[], object]) -> float:
@@ -96,7 +97,7 @@ def _clock(block: Block) -> float:
     return time.perf_counter()
 
 
-def _alone(block: Block, side: int, size: int) -> tuple[float, float, float]:
+def _alone(block: Block, side: int, size: int) -> tuple[float, ...]:
     device = block.device
     a, c = (device.xp.ones((side, side)) for _ in range(2))
     source, target = (device.zeros(size, np.uint8) for _ in range(2))
@@ -104,7 +105,8 @@ def _alone(block: Block, side: int, size: int) -> tuple[float, float, float]:
     return (
         2 * side**3 / _fastest(block, lambda: device.xp.matmul(a, b, out=c)),
         size / _fastest(block, lambda: device.xp.copyto(target, source)),
-        size / 4 / _fastest(block, lambda: kept.append(device.zeros(size // 4, np.uint8))),
+        2 * size / _fastest(block, lambda: device.zeros(2 * size, np.uint8)),
+        size / 8 / _fastest(block, lambda: kept.append(device.zeros(size // 8, np.uint8))),
     )
 
 
@@ -135,8 +137,8 @@ def calibrate(again: bool = False) -> Job[Machine]:
         phases = [*phases, Run(_alone, side, size, makes="alone")]
         timings = [*_timed_exchanges("large", workers, size // 2), *_timed_exchanges("small", workers, 8)]
         outcome = yield Program("calibrate", workers, [*phases, *timings], scalars=["alone", "large", "small"])
-        (flops, copy, fresh), large, small = (np.median(values, axis=0) for values in outcome.scalars.values())
-        rates = Rates(flops, copy, fresh, size / 2 / large, small)
+        alone, large, small = (np.median(values, axis=0) for values in outcome.scalars.values())
+        rates = Rates(*map(float, (*alone, size / 2 / large, small)))
         keep("rates", _key(resources), json.dumps(asdict(rates)).encode())
         return replace(Machine.of(resources), rates=rates)
     return Machine.of(resources)

@@ -22,7 +22,10 @@ _PLAIN = "sqrt exp log log2 log10 abs sign real imag conj sin cos tan sinh cosh 
 _FUNCTIONS = {
     **{name: (name, 1) for name in _PLAIN},
     **{f"a{name}": (f"arc{name}", 1) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
-    **{"atan2": ("arctan2", 2), "min": ("minimum", 2), "max": ("maximum", 2), "where": ("where", 3)},
+    "atan2": ("arctan2", 2),
+    "min": ("minimum", 2),
+    "max": ("maximum", 2),
+    "where": ("where", 3),
 }
 _OPERATORS = {"and": ("logical_and", 2), "or": ("logical_or", 2), "not": ("logical_not", 1), "if": ("where", 3)}
 

@@ -17,10 +17,11 @@ from hpcflow.tensor.machine import Machine
 from hpcflow.tensor.views import Box, spans, volume
 
 _BEAM = 96
-_REFINED = 4
+_REFINED = 3
 _MOST_CELLS = 1024
 _MOST_STEPS = 2**16
-_WORTH_A_SEARCH = 2e-3
+_WORTH_A_SEARCH = 0.04
+"""A search for nested panels takes about a quarter of these seconds."""
 
 
 @dataclass(frozen=True)
@@ -155,11 +156,22 @@ def _options(model: Model, room: int, wishes: Wishes) -> Iterator[tuple[Loops, L
         for stays in _allowed(model, wishes):
             yield _descend(model, stays, room, only_others=True)
     else:
-        yield (), (plain := model.tree(()))
-        overhead = sum(level.seconds for level in plain if level.moving)
-        if plain.total_memory > room or overhead > max(_WORTH_A_SEARCH, 0.005 * plain.total_seconds):
+        simple = [(loops, model.tree(loops)) for loops in _single_loops(model)]
+        yield from simple
+        best = min(simple, key=lambda each: (each[1].total_memory > room, each[1].total_seconds))[1]
+        overhead = sum(level.seconds for level in best if level.moving)
+        if best.total_memory > room or overhead > max(_WORTH_A_SEARCH, 0.02 * best.total_seconds):
             for stays in {frozenset(term): k for k, term in enumerate(model.terms)}.values():
                 yield _descend(model, stays, room, only_others=False)
+
+
+def _single_loops(model: Model) -> Iterator[Loops]:
+    """No loop, and then one over the slowest index that each operand lacks."""
+    yield ()
+    extents = model.grid.extents
+    for term in model.terms:
+        for index in [index for index, extent in extents.items() if index not in term and extent > 1][:1]:
+            yield from {((index, -(-extents[index] // count)),) for count in (2, 4, 8, 16)}
 
 
 def _allowed(model: Model, wishes: Wishes) -> list[int]:
@@ -200,7 +212,7 @@ def choose(
     layouts: tuple[Layout | None, ...],
     machine: Machine,
     reserved: int = 0,
-    wishes: Wishes = Wishes(),  # noqa: B008
+    wishes: Wishes = Wishes(),
     constant: frozenset[int] = frozenset(),
 ) -> Strategy:
     """The fastest way that fits beside `reserved` bytes. The last layout is the result's, or None for any.
@@ -212,10 +224,12 @@ def choose(
     models = [model for grid in grids if _allowed(model := Model(whole, grid, layouts, machine, constant), wishes)]
     if not models:
         raise InputError(f"no grid of {machine.workers} workers gives {whole} {wishes.layers} layers")
-    models.sort(key=lambda model: _least_seconds(model.tree(()), machine))
+    bounds = {model: _least_seconds(model) for model in models}
     found: list[tuple[Model, Loops, Level]] = []
     least, refined = math.inf, 0
-    for model in models:
+    for model in sorted(models, key=bounds.__getitem__):
+        if any(tree.total_seconds < bounds[model] + _WORTH_A_SEARCH / 4 for _, _, tree in found):
+            break
         if model.result + model.scratch > room:
             least = min(least, model.result + model.scratch)
             continue
@@ -234,9 +248,10 @@ def choose(
     return Strategy(whole, model.grid, model.owners, loops, layouts[-1] or _home(model), tree)
 
 
-def _least_seconds(tree: Level, machine: Machine) -> float:
-    """What no choice of panels can save: all but the cost of fresh buffers."""
-    return tree.total_seconds - sum(level.memory for level in tree if level.moving) / machine.rates.fresh
+def _least_seconds(model: Model) -> float:
+    """What no choice of panels can save: all but the cost of new buffers."""
+    tree = model.tree(())
+    return tree.total_seconds - (tree.total_memory - model.result - model.scratch) / model.machine.rates.buffer
 
 
 def everywhere(whole: Product, layouts: tuple[Layout, ...], machine: Machine) -> Strategy:

@@ -127,7 +127,10 @@ _QUICK = {
 
 _FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     **{name: getattr(functions, name) for name in ("sqrt", "exp", "expm1", "log", "log1p", "hypot", "floor", "ceil")},
-    **{"min": functions.minimum, "max": functions.maximum, "abs": abs, "where": select},
+    "min": functions.minimum,
+    "max": functions.maximum,
+    "abs": abs,
+    "where": select,
 }
 _OPERATORS: Mapping[str, Callable[..., Any]] = {
     "and": lambda x, y: (x != 0) & (y != 0),

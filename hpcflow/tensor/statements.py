@@ -96,6 +96,12 @@ class Reader:
         pairs = zip(statement.targets, statement.values, strict=True)
         self.values.update([(target.name, self.value(target, value, statement.operator)) for target, value in pairs])
 
+    def condition(self, expression: Expression) -> int:
+        plain = not any(isinstance(node, Index) for node in walk(expression))
+        if _visible(self._resolved(expression, plain)):
+            raise FormulaError("the condition must be one number: reduce its tensors with sum(), min() or max()")
+        return self.value(Name("until"), expression)
+
     def value(self, target: Name | Index, expression: Expression, operator: str | None = None) -> int:
         """What `target operator= expression` would give the target."""
         plain = not any(isinstance(node, Index) for node in walk(target, expression))

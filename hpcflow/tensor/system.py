@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from hpcflow.errors import InputError
-from hpcflow.formula import Name, Statement, names_in, parse, parse_statement, suggest
+from hpcflow.formula import Statement, names_in, parse, parse_statement, suggest
 from hpcflow.tensor.network import Network, Node, Stage
 from hpcflow.tensor.spec import Shape
 from hpcflow.tensor.statements import Reader
@@ -156,9 +156,7 @@ class System:
         starts = dict(values)
         read("repeat")
         with _at("until"):
-            test = None if self.until is None else reader.value(Name("until"), condition := parse(self.until))
-            if test is not None and nodes[test].shape:
-                raise InputError("the condition must be one number: reduce its tensors with sum(), min() or max()")
+            test = None if self.until is None else reader.condition(condition := parse(self.until))
         read_by_test = () if test is None else names_in(condition)
         watched = {name: values[name] for name in read_by_test if name in values and not nodes[values[name]].shape}
         variables: dict[str, Variable] = {}

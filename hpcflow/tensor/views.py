@@ -53,6 +53,8 @@ def tiles(sizes: Sizes, widths: Sizes) -> Iterator[Box]:
 def restrided(array: Array, shape: Sequence[int], strides: Sequence[int]) -> Array:
     if on_gpu(array):
         return type(array)(tuple(shape), array.dtype, array.data, tuple(strides))
+    if array.flags.c_contiguous:
+        return np.ndarray(shape, array.dtype, array, 0, strides)
     return np.lib.stride_tricks.as_strided(array, shape, strides)
 
 

@@ -38,7 +38,7 @@ def test_dask_arrays(case):
 def random_plan(case, fields, **options):
     rng, indices = case.rng, case.indices
     if rng.random() < 0.75:
-        options["grid"] = {index: 2 for index in rng.permutation(indices)[: rng.integers(4)]}
+        options["grid"] = dict.fromkeys(rng.permutation(indices)[: rng.integers(4)], 2)
         options["panels"] = {index: int(rng.integers(1, 4)) for index in rng.permutation(indices)[: rng.integers(4)]}
     elif rng.random() < 0.5:
         options["stationary"] = rng.choice(list("ABC"))
