@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -35,7 +36,8 @@ rule one:
     output: "made/{{k}}.txt"
     shell: "echo {{wildcards.k}} > {{output}}"
 """,
-    "steps.py": "def square(x): return x * x\ndef total(values): return int(sum(values))\n",
+    "steps.py": "def square(x): return x * x\ndef total(values): return int(sum(values))\n"
+    "def stubborn():\n    open('began', 'w').close()\n    return sum(range(10**12))\n",
     "many.yaml": """
 hpcflow: 1
 params: {n: 10}
@@ -53,6 +55,12 @@ steps:
   gauge: {op: qcd.generate, dims: [8, 8, 8, 8], seed: $seed, start: weak, keep: false}
   plaquette: {op: qcd.plaquette, gauge: $gauge}
 outputs: {plaquette.csv: $plaquette.mean}
+""",
+    "long.yaml": """
+hpcflow: 1
+steps:
+  gauge: {op: qcd.generate, dims: [8, 8, 8, 8], seed: 1, start: hot, beta: 6, sweeps: 1000000}
+  stubborn: {op: python, call: steps.py:stubborn}
 """,
     "pion.yaml": """
 hpcflow: 1
@@ -123,6 +131,26 @@ def shell(device: str) -> Iterator[Row]:
         yield compared(folder, "check, against a dry run", ["check", "shell.yaml"], [*theirs, "--dry-run"], 2)
 
 
+def interrupt(device: str) -> Iterator[Row]:
+    """One worker is inside a call that holds the GIL."""
+
+    def stop() -> float:
+        with project() as folder:
+            line = [Path(sys.executable).with_name("hpcflow"), "run", "long.yaml"]
+            listening = partial(signal.signal, signal.SIGINT, signal.default_int_handler)
+            quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+            with subprocess.Popen(line, cwd=folder, env=ENVIRONMENT, preexec_fn=listening, **quiet) as process:
+                while process.poll() is None and not (folder / "began").exists():
+                    time.sleep(0.05)
+                time.sleep(1)
+                start = time.perf_counter()
+                process.send_signal(signal.SIGINT)
+                assert process.wait() == 130
+                return time.perf_counter() - start
+
+    yield Row("from Ctrl-C to the exit, the worst of 3", max(stop() for _ in range(3)), "s", 2, at_most=True)
+
+
 def growth(device: str) -> Iterator[Row]:
     measured = {}
     for count in (10_000, 100_000):
@@ -147,4 +175,4 @@ def ensemble(device: str) -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    main({"start": start, "shell": shell, "growth": growth, "ensemble": ensemble})
+    main({"start": start, "shell": shell, "interrupt": interrupt, "growth": growth, "ensemble": ensemble})

@@ -5,8 +5,10 @@ from __future__ import annotations
 import atexit
 import gc
 import os
+import resource
 import signal
 import sys
+from contextlib import suppress
 from typing import Annotated, NoReturn
 
 import typer
@@ -48,6 +50,11 @@ def _options(
 
 def _prepare_process() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    # Each large array that is read from the store keeps a file open.
+    with suppress(ValueError):
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     # Starting up makes many objects and no garbage, and leaving need not visit them again.
     gc.set_threshold(20_000)
     atexit.register(gc.freeze)

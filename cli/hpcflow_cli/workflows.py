@@ -46,6 +46,8 @@ def run(
 
     with _mistakes_as_json(as_json):
         plan = plan_workflow(file, _values(values), out=out, store=store)
+    if plan.unread_bytes > 2e9:
+        say(f"hashing {size(plan.unread_bytes)} of input files, once", err=True)
     with showing_progress() as watch:
         run = Run(plan, Options(None, cluster, workers, threads, device, lowering, checkpoint), watch)
         try:

@@ -49,14 +49,16 @@ class Found(str):
 class Surroundings:
     """The context of validation.
 
-    Relative paths start at `folder`, and `files` collects those that were named. `memo` lasts as long as the
-    workflow. `outlines` has the planned sketches of values that have arrived, by their `id`.
+    Relative paths start at `folder`, and `files` collects those that were named, as `code` does the digests of
+    users' functions. `memo` lasts as long as the workflow. `outlines` has the axes of values that have
+    arrived, by their `id`.
     """
 
     folder: Path
     memo: dict[Any, Any] = field(default_factory=dict)
     outlines: Mapping[int, Sketch] = field(default_factory=dict)
     files: list[Path] = field(default_factory=list)
+    code: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, info: ValidationInfo) -> Surroundings:

@@ -30,6 +30,7 @@ def _code(call: Any, info: ValidationInfo) -> Code:
         path = surroundings.existing(Typed(name) if isinstance(call, Typed) else name)
         surroundings.memo[memo] = read_code(path, function)
     code: Code = surroundings.memo[memo]
+    surroundings.code.append(code.__key__())
     return code
 
 

@@ -15,7 +15,9 @@ from hpcflow.ops.files import UserValue, with_paths
 from hpcflow.ops.sketch import Sketch, sketch_of
 
 
-class Shell(Op, name="shell", runs="hpcflow.ops.running.commands:run_command", gives="record", stops_itself=True):
+class Shell(
+    Op, name="shell", runs="hpcflow.ops.running.commands:run_command", gives="record", words=("run",), stops_itself=True
+):
     """Run a program in an empty folder, as one task. The result is `.stdout` and the files that it wrote.
 
     No shell reads the values, so they need no quoting. For a pipeline, write the script yourself and pass the
@@ -23,8 +25,8 @@ class Shell(Op, name="shell", runs="hpcflow.ops.running.commands:run_command", g
     """
 
     run: list[UserValue] = Field(min_length=1)
-    """The program and its arguments. A list gives one argument for each item. `{file: path}`, a glob's file and a
-    program written with a `/` are paths whose contents count in the key."""
+    """The program and its arguments, as typed. A list gives one argument for each item. `{file: path}`, a glob's
+    file and a program written with a `/` are paths whose contents count in the key."""
     files: list[str] | dict[str, str] = Field(default_factory=list)
     """The files to keep: `[out.txt]` gives `$step.out.txt`, and `{table: out.txt}` gives `$step.table`."""
 

@@ -10,11 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hpcflow.store.files import StoreError
-from hpcflow.store.store import Section, Store
+from hpcflow.store.store import FOLDER, Section, Store
 
 _ENTRY = re.compile(r"([0-9a-f]{40})\.json")
 _PARTIAL = re.compile(r"\.[0-9a-f]{32,40}\.json\.[0-9a-f]{8}\.partial")
-_FOLDER = re.compile(r"[0-9a-f]{40}-[0-9a-f]{8}")
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ def collect(store: Store, out: Path, everything: bool = False) -> Iterator[Garba
                     data = store.data(entry.folder)
                     yield Garbage(f"{section} of {entry.provenance.get('step')}", (path, *[data] * data.is_dir()))
     for path in _listed(store, "data"):
-        if _FOLDER.fullmatch(path.name) and path.name not in owned:
+        if FOLDER.fullmatch(path.name) and path.name not in owned:
             yield Garbage("interrupted writes", (path,))
 
 

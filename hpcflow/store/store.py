@@ -12,6 +12,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import re
 import shutil
 import zlib
 from collections.abc import Mapping
@@ -22,6 +23,7 @@ from typing import Any, Literal, TypeAlias
 from hpcflow.store.files import Check, replacing
 
 FORMAT = 1
+FOLDER = re.compile(r"[0-9a-f]{40}-[0-9a-f]{8}")
 
 Section: TypeAlias = Literal["results", "checkpoints"]
 Keys: TypeAlias = dict[str, dict[str, str]]
@@ -69,9 +71,9 @@ class Store:
                 path = self.data(entry.folder) / check.name
                 if ".." in path.relative_to(self.base).parts or path.stat().st_size != check.size:
                     return None
-        except (OSError, ValueError):
+        except (OSError, ValueError, KeyError, TypeError):
             return None
-        return entry if entry.key == key and entry.folder.startswith(key) else None
+        return entry if entry.key == key and FOLDER.fullmatch(entry.folder) else None
 
     def write(self, entry: Entry, section: Section = "results") -> None:
         content = {"key": entry.key, "value": entry.tree, "folder": entry.folder, "files": entry.files}

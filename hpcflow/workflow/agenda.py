@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from hpcflow.store import Entry, Store
 from hpcflow.workflow.codec import leaves_of
@@ -14,6 +13,9 @@ from hpcflow.workflow.graph import Graph, Node, Use, label_at
 from hpcflow.workflow.leaves import Keeping
 from hpcflow.workflow.resolving import spots
 from hpcflow.workflow.workflow import Step
+
+Turn: TypeAlias = tuple[tuple[int, ...], Node]
+"""A ready node, after its place in the order."""
 
 
 @dataclass(slots=True, eq=False)
@@ -48,7 +50,7 @@ class Agenda:
         self.graph, self.store = graph, store
         self.results: dict[Node, Result] = {}
         self.todo: dict[Node, int] = {}
-        self.ready: dict[Step, list[tuple[tuple[int, ...], Node]]] = defaultdict(list)
+        self.ready: list[Turn] = []
         self.failed: dict[Node, str] = {}
         self.blocked: set[Node] = set()
         self.holding: dict[Step, set[Node]] = defaultdict(set)
@@ -134,7 +136,7 @@ class Agenda:
     def push(self, node: Node) -> None:
         point = node.point
         order = (*(point.get(axis, -1) for axis in self._axes), self._rank[node.step])
-        heapq.heappush(self.ready[node.step], (order, node))
+        self.ready.append((order, node))
 
     def find(self, node: Node) -> Result | None:
         if node not in self._states and node not in self.todo and (entry := self.store.read(node.key)):

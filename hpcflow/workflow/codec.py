@@ -7,7 +7,6 @@ what: a complex, tuple, dict, record (a dataclass), small array, or a leaf: an n
 from __future__ import annotations
 
 import dataclasses
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module
 from pathlib import Path
@@ -27,6 +26,10 @@ _PLAIN = (type(None), bool, int, float, str)
 
 def encode(value: Any, sketch: Sketch) -> tuple[Any, list[Any]]:
     """The tree and its leaves. The sketch gives the names of axes, and the properties that count as parts."""
+    import numpy as np
+
+    from hpcflow.field import Field
+
     leaves: list[Any] = []
     numbers: dict[int, int] = {}
 
@@ -45,14 +48,13 @@ def encode(value: Any, sketch: Sketch) -> tuple[Any, list[Any]]:
         def parts(named: Mapping[str, Any]) -> dict[str, Any]:
             return {name: tree(item, known.get(name), (*path, name)) for name, item in named.items()}
 
-        np, fields = sys.modules.get("numpy"), sys.modules.get("hpcflow.field")
         axes = {}
         if sketch and sketch.axes:
             labels = {name: [tree(label, None, ()) for label in values] for name, values in sketch.labels.items()}
             axes = {"axes": sketch.axes, "labels": labels}
-        if np and isinstance(value, np.generic) and value.dtype.kind in "biufcU" and value.dtype.char not in "gG":
+        if isinstance(value, np.generic) and value.dtype.kind in "biufcU" and value.dtype.char not in "gG":
             return tree(value.item(), None, path)
-        if np and isinstance(value, np.ndarray) and type(value).__name__ != "MaskedArray":
+        if isinstance(value, np.ndarray) and type(value).__name__ != "MaskedArray":
             if value.dtype == object or (value.ndim == 0 and value.dtype.char not in "gG"):
                 return tree(value.tolist(), None, (*path, "[]"))
             facts = {"dtype": value.dtype.str, "shape": value.shape, **axes}
@@ -61,7 +63,7 @@ def encode(value: Any, sketch: Sketch) -> tuple[Any, list[Any]]:
                     return leaf("npy", value, **facts)
             else:
                 return {"is": "array", **facts, "values": np.ravel(value).view(value.real.dtype).tolist()}
-        if fields and isinstance(value, fields.Field):
+        if isinstance(value, Field):
             chunks = [list(map(int, lengths)) for lengths in value.distribution.chunks]
             return leaf(
                 "field",

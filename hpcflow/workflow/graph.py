@@ -69,6 +69,7 @@ class Instance:
     given: dict[str, Any]
     scope: dict[str, Any]
     files: list[Path]
+    code: list[str]
     mistakes: list[Finding]
     sketch: Sketch
 
@@ -144,6 +145,7 @@ class Graph:
             "arguments": {name: value for name, value in arguments.items() if name not in self._unkeyed[step.op]},
             "scope": instance.scope,
             "files": instance.files,
+            "code": instance.code,
         }
         text = "" if instance.mistakes else self.canon.text(content)
         return Recipe(digest(text), text, instance, uses)
@@ -179,7 +181,7 @@ class Graph:
         except (InputError, OSError) as error:
             mistakes.append(Finding((), str(error)))
         sketch = sketch or Sketch(step.op.declared.gives)
-        return Instance(None if mistakes else op, given, scope, surroundings.files, mistakes, sketch)
+        return Instance(None if mistakes else op, given, scope, surroundings.files, surroundings.code, mistakes, sketch)
 
     def _expand(self, step: Step) -> None:
         nodes = self.nodes[step.name] = [Node(step, index) for index in spots(step.axes)]

@@ -101,10 +101,10 @@ class Performer:
             instance = await self._arrive(node, recipe, kept) if recipe.uses and recipe.text else recipe.instance
             if not instance.op:
                 raise StepError("\n".join(mistake.message for mistake in instance.mistakes))
-            # A path that another step computed is known only now.
+            # A file or a function whose name another step computed is known only now.
             planned = set(recipe.instance.files)
             files = [path for path in instance.files if not path.is_relative_to(self.store.root)]
-            late = [path for path in files if path not in planned]
+            late = [path for path in files if path not in planned] + instance.code[len(recipe.instance.code) :]
             node.key = self.graph.canon([recipe.key, late, dropped]) if late or dropped else recipe.key
             with self._claim(node.key):
                 if (entry := self.store.read(node.key)) and self.agenda.is_enough(node, Result(entry)):

@@ -6,7 +6,6 @@ import os
 import time
 from collections import Counter
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -65,12 +64,19 @@ class Plan:
         self.outputs = expand_outputs(self.graph, self.out, self.store)
         self.workflow.source.check()
 
+    @property
+    def unread_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self._hashes.put_off or ())
+
     def hash_inputs(self) -> None:
         """Read the input files that are new or changed, which checking alone does not, and make the keys final."""
         unread, self._hashes.put_off = self._hashes.put_off, None
         if unread:
-            with ThreadPoolExecutor(min(8, usable_cores())) as pool:
-                list(pool.map(self._hashes, unread))
+            from multiprocessing.pool import ThreadPool  # Unlike an executor's, its threads do not delay Ctrl-C.
+
+            with ThreadPool(min(8, usable_cores())) as pool:
+                pool.map(self._hashes, unread, chunksize=1)
+            pool.join()
             self._expand()
 
     @cached_property
@@ -149,6 +155,8 @@ class Plan:
         if (old["op"], old["version"]) != (new["op"], new["version"]):
             return "its op changed" if old["op"] != new["op"] else f"{new['op']} has a new version"
         changes = [*_changes(old["arguments"], new["arguments"]), *_changes(old["scope"], new["scope"])]
+        if not changes and old.get("code") != new["code"]:
+            return "its code changed"
         if entry.provenance["missing"]:
             return "points were missing last time"
         return ", ".join(changes[:3]) or "an input file changed, or its path comes from a step"

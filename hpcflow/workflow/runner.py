@@ -5,19 +5,23 @@ from __future__ import annotations
 import asyncio
 import heapq
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import suppress
+from typing import TypeAlias
 
 from hpcflow.contexts import connect, define, workers_of
 from hpcflow.contexts.remote import ceiling, request
 from hpcflow.ops.running.task import stop_commands
-from hpcflow.workflow.agenda import Agenda, Unavailable
+from hpcflow.workflow.agenda import Agenda, Turn, Unavailable
 from hpcflow.workflow.graph import Node
 from hpcflow.workflow.performing import Claimed, Performer, job_of
 from hpcflow.workflow.work import explain
 from hpcflow.workflow.workflow import Step
 
 log = logging.getLogger("hpcflow")
+
+Lane: TypeAlias = tuple[str | None, bool]
+"""A context, and whether the nodes are jobs."""
 
 MAX_LOSSES = 5
 _POLL_SECONDS = 0.25
@@ -33,7 +37,9 @@ class Runner:
     def __init__(self, agenda: Agenda, performer: Performer) -> None:
         self.agenda, self.performer, self.client = agenda, performer, performer.driver.client
         self.running: dict[Node, asyncio.Task[None]] = {}
-        self._load: Counter[tuple[str | None, bool]] = Counter()
+        self._load: Counter[Lane] = Counter()
+        self._lanes: dict[Lane, list[Turn]] = defaultdict(list)
+        self._parked: dict[Step, list[Turn]] = defaultdict(list)
         self._losses: Counter[Node] = Counter()
         self._open: dict[str, list[str]] = {}
         self._wake = asyncio.Event()
@@ -92,37 +98,45 @@ class Runner:
             self._wake.set()
 
     def _launch(self) -> None:
-        """Start the earliest ready nodes that fit. A step whose fields are piling up waits for their users."""
-        ready = self.agenda.ready
-        heads = [(queue[0][0], id(step), step) for step, queue in ready.items()]
-        heapq.heapify(heads)
-        idle = not self.running and all(map(self._piles_up, ready))
-        while heads:
-            step = heapq.heappop(heads)[2]
-            lane, weight = (step.settings.context, is_job(step)), self._weight(step)
-            if self._load[lane] + weight > self._window(step) or (self._piles_up(step) and not idle):
-                continue
-            node = heapq.heappop(ready[step])[1]
-            self._load[lane] += weight
-            self.running[node] = asyncio.create_task(self._see_to(node, lane, weight))
-            if ready[step]:
-                heapq.heappush(heads, (ready[step][0][0], id(step), step))
-            else:
-                del ready[step]
+        """Start the earliest ready nodes that fit. A step whose fields pile up waits, unless nothing else can run."""
+        for step, parked in self._parked.items():
+            self._unpark(parked, self._room(step))
+        self._fill(throttled=True)
+        if not self.running and (waiting := [parked for parked in self._parked.values() if parked]):
+            self._unpark(min(waiting), self.performer.workers)
+            self._fill(throttled=False)
 
-    def _piles_up(self, step: Step) -> bool:
-        return len(self.agenda.holding[step]) > self.performer.workers
+    def _unpark(self, parked: list[Turn], count: int) -> None:
+        self.agenda.ready += [heapq.heappop(parked) for _ in range(min(count, len(parked)))]
+
+    def _fill(self, throttled: bool) -> None:
+        while self.agenda.ready:
+            step = (turn := self.agenda.ready.pop())[1].step
+            heapq.heappush(self._lanes[step.settings.context, is_job(step)], turn)
+        for lane, queue in self._lanes.items():
+            window = self._window(jobs=lane[1])
+            while queue and self._load[lane] + (weight := self._weight(queue[0][1].step)) <= window:
+                node = (turn := heapq.heappop(queue))[1]
+                if throttled and self._room(node.step) <= 0:
+                    heapq.heappush(self._parked[node.step], turn)
+                else:
+                    self._load[lane] += weight
+                    self.running[node] = asyncio.create_task(self._see_to(node, lane, weight))
+
+    def _room(self, step: Step) -> int:
+        """How many more of a step's results may wait in memory for their users."""
+        return self.performer.workers + 1 - len(self.agenda.holding[step])
 
     def _weight(self, step: Step) -> int:
         return _WHOLE // self.performer.tasks.batch_size(step)
 
-    def _window(self, step: Step) -> int:
+    def _window(self, jobs: bool) -> int:
         """A little more than the workers can run hides the client's delays. One that can grow is shown the demand."""
         workers = self.performer.workers
         coming = int(min(max(ceiling(self.client) - workers, 0), _MOST_COMING))
-        return _WHOLE * (coming + (workers + 1 if is_job(step) else 4 * self.performer.tasks.slots))
+        return _WHOLE * (coming + (workers + 1 if jobs else 4 * self.performer.tasks.slots))
 
-    async def _see_to(self, node: Node, lane: tuple[str | None, bool], weight: int) -> None:
+    async def _see_to(self, node: Node, lane: Lane, weight: int) -> None:
         try:
             if (gaps := self.agenda.gaps(node)) is None:
                 self.agenda.fail(node, None)

@@ -23,6 +23,13 @@ Place: TypeAlias = tuple[str | int, ...]
 """The way to a value, such as ("steps", "quark", "kappa")."""
 
 _QUOTE = "inside {...} or [...], put quotes around text that holds a comma, a bracket or a brace"
+_LOOKALIKES = {
+    "\N{NO-BREAK SPACE}": "a no-break space; type a plain one",
+    "\N{LEFT DOUBLE QUOTATION MARK}": "curly quotes; type plain ones",
+    "\N{LEFT SINGLE QUOTATION MARK}": "curly quotes; type plain ones",
+    "\N{MINUS SIGN}": "a typeset minus sign; type '-'",
+    "```": "a Markdown fence; remove it",
+}
 _TAG = "tag:yaml.org,2002:"
 
 
@@ -115,26 +122,41 @@ class Source:
         if self.root is None:
             self.note(f"{'.'.join(map(str, place))}: {message}" if place else message)
             return
-        key, node = None, self.root
-        for word in place:
-            if isinstance(node, MappingNode) and word in (pairs := self._pairs.get(id(node), {})):
-                key, node = pairs[str(word)]
-            elif isinstance(node, SequenceNode) and isinstance(word, int) and word < len(node.value):
-                key, node = None, node.value[word]
-            else:
-                at_key, offset = isinstance(node, MappingNode), 0
-                break
+        key, node, found = self._find(self.root, place)
+        if not found:
+            at_key, offset = isinstance(node, MappingNode), 0
         if key is not None and (at_key or isinstance(node, MappingNode) or node.value == ""):
             self.complain_at(key, message)
         else:
             exact = offset and isinstance(node, ScalarNode) and node.start_mark.line == node.end_mark.line
             self.complain_at(node, message, offset + bool(node.style) if exact else 0)  # type: ignore[attr-defined]
 
+    def _find(self, node: Node, place: Place) -> tuple[Node | None, Node, bool]:
+        """The key and the value at a place or nearest to it, and which of the two."""
+        key = None
+        for word in place:
+            if isinstance(node, MappingNode) and word in (pairs := self._pairs.get(id(node), {})):
+                key, node = pairs[str(word)]
+            elif isinstance(node, SequenceNode) and isinstance(word, int) and word < len(node.value):
+                key, node = None, node.value[word]
+            else:
+                return key, node, False
+        return key, node, True
+
+    def as_typed(self, place: Place, value: Any) -> Any:
+        """A value with its text in place of each number, boolean and null, in lists too."""
+        if isinstance(value, list):
+            return [self.as_typed((*place, index), item) for index, item in enumerate(value)]
+        if self.root is None or not isinstance(value, int | float | None):
+            return value
+        return self._find(self.root, place)[1].value or value
+
     def complain_at(self, node: Node, message: str, offset: int = 0) -> None:
         self.note(message, node.start_mark.line + 1, node.start_mark.column + 1 + offset)
 
     def note(self, message: str, line: int = 0, column: int = 0) -> None:
         text = self.lines[line - 1] if 0 < line <= len(self.lines) else ""
+        message += next((f". The line has {what}" for sign, what in _LOOKALIKES.items() if sign in text), "")
         self.problems.append(Problem(self.name, line, column, message, text))
 
 

@@ -14,9 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcflow.errors import InputError
+from hpcflow.field import Field
 from hpcflow.workflow.codec import decode
 from hpcflow.workflow.sweeps import Axis
 
+PIECE_BYTES = 64 << 20
 _BRIEF = 16
 
 
@@ -26,6 +28,37 @@ class Column:
 
     array: NDArray[Any]
     dimensions: tuple[tuple[str, Sequence[Any] | None], ...]
+
+
+@dataclass(frozen=True)
+class Stack:
+    """An array or a field for each point of a grid of these `lengths`, as one array that is never built whole."""
+
+    lengths: tuple[int, ...]
+    arrays: Sequence[Any]
+    dtype: np.dtype[Any]
+    dimensions: tuple[tuple[str, Sequence[Any] | None], ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.lengths, *self.arrays[0].shape)
+
+    def pieces(self) -> Iterator[tuple[tuple[Any, ...], NDArray[Any]]]:
+        """Consecutive stretches in row-major order, each with its index."""
+        if math.prod(self.shape) * self.dtype.itemsize <= PIECE_BYTES or not self.arrays[0].shape:
+            yield (...,), np.array([np.asarray(array) for array in self.arrays], self.dtype).reshape(self.shape)
+            return
+        length, *rest = self.arrays[0].shape
+        step = max(1, PIECE_BYTES // (math.prod(rest) * self.dtype.itemsize))
+        for point, array in zip(np.ndindex(self.lengths), self.arrays, strict=True):
+            field = array if isinstance(array, Field) and array.distribution.shape else Field.from_numpy(array)
+            for start in range(0, length, step):
+                rows = slice(start, min(start + step, length))
+                piece = np.empty((rows.stop - start, *rest), self.dtype)
+                region = (rows, *(slice(0, extent) for extent in field.distribution.shape[1:]))
+                for block, there, here in field.distribution.overlaps(region):
+                    piece[here] = field.blocks[block][there]
+                yield (*point, rows), piece
 
 
 @dataclass(frozen=True)
@@ -49,13 +82,13 @@ class Table:
         """The parts of one point's value, by dotted name. Parts that hold nothing are left out."""
         return dict(self._columns(value, ()))
 
-    def _columns(self, value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Column]]:
+    def _columns(self, value: Any, path: tuple[str, ...], gathered: bool = True) -> Iterator[tuple[str, Column]]:
         if value is None and path:
             return
-        if (parts := parts_of(value)) is None and (array := _as_array(value)) is not None:
+        if (parts := parts_of(value)) is None and (array := _as_array(value, gathered)) is not None:
             names, labels = self.fact(value, "axes") or (), self.fact(value, "labels") or {}
-            if len(names) != array.ndim:
-                names = ["ijkl"[k] if array.ndim <= 4 else f"i{k}" for k in range(array.ndim)]
+            if len(names) != len(array.shape):
+                names = ["ijkl"[k] if len(array.shape) <= 4 else f"i{k}" for k in range(len(array.shape))]
             dimensions = tuple(
                 (name, decode(labels[name], str) if len(labels.get(name, ())) == length > 0 else None)
                 for name, length in zip(names, array.shape, strict=True)
@@ -69,26 +102,25 @@ class Table:
             else:
                 parts = {str(index): item for index, item in enumerate(value)}
         for name, part in parts.items():
-            yield from self._columns(part, (*path, name))
+            yield from self._columns(part, (*path, name), gathered)
 
-    def stacked(self) -> dict[str, Column]:
+    def stacked(self) -> dict[str, Stack]:
         """Each part over all points, with the sweep's axes first."""
-        points = [self.columns(value) for value in self.values]
-        stacked = {}
-        for name, first in points[0].items():
-            shapes = {point[name].array.shape if name in point else None for point in points}
-            if len(shapes) > 1:
-                raise InputError(f"the shape or the parts of '{name}' differ between points; use .json or .csv")
-            arrays = [point[name].array for point in points]
-            if len({array.dtype.kind in "US" for array in arrays}) > 1:
-                raise InputError(f"'{name}' is text at some points and a number at others; use .json or .csv")
-            whole = arrays[0] if len(arrays) == 1 else np.stack(arrays)
-            if whole.dtype.hasobject:
-                raise InputError(f"'{name}' holds nothing, or integers beyond 64 bits; use .json or .csv")
-            stacked[name] = Column(whole.reshape(self.lengths + first.array.shape), first.dimensions)
-        if any(len(point) != len(stacked) for point in points):
+        points = [dict(self._columns(value, (), gathered=False)) for value in self.values]
+        if any(point.keys() != points[0].keys() for point in points):
             raise InputError(f"the parts of '{self.title}' differ between points; use .json or .csv")
-        return stacked
+        stacks = {}
+        for name, first in points[0].items():
+            arrays = [point[name].array for point in points]
+            dtypes = {array.dtype for array in arrays}
+            if len({array.shape for array in arrays}) > 1:
+                raise InputError(f"the shapes of '{name}' differ between points; use .json or .csv")
+            if len({dtype.kind in "US" for dtype in dtypes}) > 1:
+                raise InputError(f"'{name}' is text at some points and a number at others; use .json or .csv")
+            if any(dtype.hasobject for dtype in dtypes):
+                raise InputError(f"'{name}' holds nothing, or integers beyond 64 bits; use .json or .csv")
+            stacks[name] = Stack(self.lengths, arrays, np.result_type(*dtypes), first.dimensions)
+        return stacks
 
 
 def parts_of(value: Any) -> Mapping[str, Any] | None:
@@ -98,8 +130,10 @@ def parts_of(value: Any) -> Mapping[str, Any] | None:
     return value if isinstance(value, Mapping) else None
 
 
-def _as_array(value: Any) -> NDArray[Any] | None:
+def _as_array(value: Any, gathered: bool = True) -> Any:
     """None for a list that is ragged, or that mixes kinds of things."""
+    if isinstance(value, Field) and not gathered:
+        return value
     if not isinstance(value, list | tuple):
         return np.asarray(str(value) if isinstance(value, Path) else value)
     items = [None if parts_of(item) is not None else _as_array(item) for item in value]

@@ -7,7 +7,8 @@ import io
 import pickle
 import uuid
 from collections import defaultdict
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,7 @@ class Tasks:
     def __init__(self, client: Client) -> None:
         self.client, self.slots = client, 1
         self._seconds: dict[Step, float] = {}
+        self._crashing: set[Step] = set()
         self._queues: dict[Step, list[_Item]] = defaultdict(list)
         self._sending: dict[Step, set[asyncio.Task[None]]] = defaultdict(set)
 
@@ -64,6 +66,20 @@ class Tasks:
         return max(1, min(MAX_BATCH, int(BATCH_SECONDS / 2 / max(seconds, 1e-6))))
 
     async def perform(self, node: Node, work: Work) -> Done:
+        """Dask cannot tell which task killed a worker. So a suspect runs again in a process of its own, and if it
+        is guilty, so do the other points of its step."""
+        if not work.apart and node.step not in self._crashing:
+            with suppress(KilledWorker):
+                return await self._perform(node, work)
+        try:
+            done = await self._perform(node, replace(work, apart=True))
+        except KilledWorker:
+            raise StepError("its worker died on every try, most likely for lack of memory") from None
+        if done.crashed:
+            self._crashing.add(node.step)
+        return done
+
+    async def _perform(self, node: Node, work: Work) -> Done:
         packer = _Packer(file := io.BytesIO())
         packer.dump(work)
         item = _Item(node.label, file.getvalue(), packer.blocks, asyncio.get_running_loop().create_future())
@@ -132,8 +148,6 @@ class Tasks:
 
 
 def _translated(error: Exception, item: _Item) -> Exception:
-    if isinstance(error, KilledWorker):
-        return StepError("its worker died on every try: the step crashed, or ran out of memory")
     if any(block.status != "finished" for block in item.blocks) or type(error).__name__ == "FutureCancelledError":
         return WorkerLost(str(error))
     return error

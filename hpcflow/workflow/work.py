@@ -55,8 +55,13 @@ class Done:
     files: Mapping[int, tuple[Check, ...]] = field(default_factory=dict)
     held: dict[int, Any] = field(default_factory=dict)
     failure: str | None = None
+    crashed: bool = False
     hosts: tuple[str, ...] = ()
     warnings: Sequence[str] = ()
+
+
+class _Crash(StepError):
+    pass
 
 
 def explain(error: BaseException) -> str:
@@ -129,7 +134,7 @@ def perform(work: Work) -> Done:
         return Done(start, time.time(), tree, files, held, hosts=(socket.gethostname(),), warnings=warnings)
     except Exception as error:
         shutil.rmtree(work.folder, ignore_errors=True)
-        return Done(start, time.time(), failure=explain(error))
+        return Done(start, time.time(), failure=explain(error), crashed=isinstance(error, _Crash))
     finally:
         TASK.reset(token)
         shutil.rmtree(work.task.scratch, ignore_errors=True)
@@ -141,11 +146,11 @@ def _perform_apart(work: Work) -> Done:
         pickle.dump(replace(work, apart=False), file, protocol=5)
         file.seek(0)
         if code := supervise([sys.executable, "-Pc", _CHILD, str(file.fileno())], work.task, pass_fds=[file.fileno()]):
-            raise StepError(f"its process {ending(code)}")
+            raise _Crash(f"its process {ending(code)}")
         file.seek(0)
         done = pickle.load(file)
     if not isinstance(done, Done):
-        raise StepError("its process exited before the function returned")
+        raise _Crash("its process exited before the function returned")
     return done
 
 

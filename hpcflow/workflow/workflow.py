@@ -201,18 +201,21 @@ class Workflow:
             return unknown
         own = {key: self.constant(value, (*place, key)) for key, value in given.items() if key in Settings.model_fields}
         settings = self.validate(Settings, {k: v for k, v in own.items() if not isinstance(v, Broken)}, place)
-        arguments = {key: self.compile(value, (*place, key)) for key, value in given.items() if key not in own}
-        step = replace(unknown, settings=settings or unknown.settings, arguments=arguments)
-        if step.settings.context not in (None, "default", *self.contexts):
-            context = step.settings.context
-            self.source.complain(
-                (*place, "context"), f"'{context}' is not under contexts{suggest(context, self.contexts)}"
-            )
+        op = None
         try:
             op = find_op(own["op"]) if isinstance(own.get("op"), str) else None
         except InputError as error:
             self.source.complain((*place, "op"), str(error))
-            return step
+        typed = {
+            key: self.source.as_typed((*place, key), given[key]) for key in given if op and key in op.declared.words
+        }
+        arguments = {
+            key: self.compile(value, (*place, key)) for key, value in (given | typed).items() if key not in own
+        }
+        step = replace(unknown, settings=settings or unknown.settings, arguments=arguments)
+        if (context := step.settings.context) not in (None, "default", *self.contexts):
+            message = f"'{context}' is not under contexts{suggest(context, self.contexts)}"
+            self.source.complain((*place, "context"), message)
         formulas = [arguments.get(key) for key in (op.declared.formulas if op else ())]
         words = {word for text in self._texts(formulas) for word in re.findall(r"(?<![\w.])[^\W\d]\w*", text)}
         named = sorted(word for word in words if word in self.params or word in self.axes)

@@ -8,7 +8,6 @@ import shutil
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from hpcflow.errors import InputError
 from hpcflow.workflow.resolving import nest, spots
 from hpcflow.workflow.summary import strict_json
 from hpcflow.workflow.sweeps import Axis
-from hpcflow.workflow.table import Column, Table, plain
+from hpcflow.workflow.table import Column, Stack, Table, plain
 
 
 def write(table: Table, path: Path, suffix: str) -> None:
@@ -42,11 +41,12 @@ def _text(table: Table, path: Path, suffix: str) -> None:
 def _npy(table: Table, path: Path, suffix: str) -> None:
     if len(parts := table.stacked()) != 1:
         raise InputError(f"a .npy file holds one array, so name one of the parts: {', '.join(parts)}")
+    [stack] = parts.values()
     with path.open("wb") as file:
-        # Given a real file, NumPy writes past Python and loses the cause of a failure.
-        np.lib.format.write_array(
-            SimpleNamespace(write=file.write), next(iter(parts.values())).array, allow_pickle=False
-        )
+        header = {"descr": np.lib.format.dtype_to_descr(stack.dtype), "fortran_order": False, "shape": stack.shape}
+        np.lib.format.write_array_header_1_0(file, header)
+        for _, piece in stack.pieces():
+            file.write(piece.reshape(-1).view(np.uint8).data)
 
 
 def rows_of(table: Table) -> Iterator[list[Any]]:
@@ -121,11 +121,11 @@ def _cell(value: Any) -> Any:
     return json.dumps(plain(value), ensure_ascii=False) if isinstance(value, list | tuple | dict | bool) else value
 
 
-def _labelled(table: Table) -> tuple[dict[str, tuple[Any, list[str]]], dict[str, dict[str, Any]]]:
+def _labelled(table: Table) -> tuple[dict[str, tuple[Stack, list[str]]], dict[str, dict[str, Any]]]:
     """Each part with the names of its dimensions, and the arrays that label each dimension."""
     parts, labels = {}, {axis.name: axis.columns() for axis in table.axes}
     for name, column in table.stacked().items():
-        parts[name] = (column.array, [*(axis.name for axis in table.axes), *(name for name, _ in column.dimensions)])
+        parts[name] = (column, [*(axis.name for axis in table.axes), *(name for name, _ in column.dimensions)])
         labels |= {name: Axis(name, values).columns() for name, values in column.dimensions if values is not None}
     return parts, {name: {key: _labels(cells) for key, cells in columns.items()} for name, columns in labels.items()}
 
@@ -142,17 +142,26 @@ def _free(name: str, taken: Any) -> str:
     return _free(name + "_", taken) if name in taken else name
 
 
+def _filled(target: Any, stack: Stack) -> Any:
+    for index, piece in stack.pieces():
+        target[index] = piece.astype(target.dtype, copy=False)
+    return target
+
+
 def _h5(table: Table, path: Path, suffix: str) -> None:
     import h5py
 
-    def add(name: str, array: Any) -> Any:
-        text = array.dtype.kind == "U"
-        return file.create_dataset(_free(name, file), data=array.astype(h5py.string_dtype()) if text else array)
+    def add(name: str, stack: Stack) -> Any:
+        dtype = h5py.string_dtype() if stack.dtype.kind == "U" else stack.dtype
+        return _filled(file.create_dataset(_free(name, file), stack.shape, dtype), stack)
 
     parts, labels = _labelled(table)
     with path.open("w+b") as raw, h5py.File(raw, "w", track_order=True) as file:
-        datasets = [(add(name, array), dimensions) for name, (array, dimensions) in parts.items()]
-        scales = {name: {key: add(key, cells) for key, cells in columns.items()} for name, columns in labels.items()}
+        datasets = [(add(name, stack), dimensions) for name, (stack, dimensions) in parts.items()]
+        scales = {
+            name: {key: add(key, Stack((), [cells], cells.dtype, ())) for key, cells in columns.items()}
+            for name, columns in labels.items()
+        }
         for key, scale in (pair for columns in scales.values() for pair in columns.items()):
             scale.make_scale(key)
         for dataset, dimensions in datasets:
@@ -174,15 +183,17 @@ def _zarr(table: Table, path: Path, suffix: str) -> None:
     if not whole:
         zarr.create_group(path, attributes=missing)
     written: list[str] = []
-    for name, (array, dimensions) in parts.items():
+    for name, (stack, dimensions) in parts.items():
         along = {key: cells.tolist() for dimension in dimensions for key, cells in labels.get(dimension, {}).items()}
         written.append(_free(name, [*written, "zarr.json"]))
-        zarr.create_array(
+        target = zarr.create_array(
             path if whole else path / written[-1],
-            data=array.astype(np.dtypes.StringDType()) if array.dtype.kind == "U" else array,
+            shape=stack.shape,
+            dtype=str if stack.dtype.kind == "U" else stack.dtype,
             dimension_names=dimensions,
             attributes={"labels": along, **missing},
         )
+        _filled(target, stack)
 
 
 def _figure(table: Table, path: Path, suffix: str) -> None:

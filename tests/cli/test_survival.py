@@ -128,7 +128,7 @@ def test_a_lost_worker_costs_only_the_work_since_the_checkpoint(tmp_path, start)
         outputs: {{field.npy: $add.field, after.json: $after}}
         """)
     [failure] = finish(start("--out=out", "--checkpoint=0"), 1)["failures"]
-    assert failure["step"] == "crash" and "its worker died" in failure["message"]
+    assert failure["step"] == "crash" and "exited with code 1" in failure["message"]
     assert (tmp_path / "killed").exists() and np.all(np.load(tmp_path / "out/field.npy") == 21)
     assert 1 + 10 <= json.loads((tmp_path / "out/after.json").read_text()) <= 1 + 12
 

@@ -81,6 +81,7 @@ def test_every_mistake_is_reported_at_once_where_it_stands(project):
         ("{op: shell, run: echo hello}", "expected a list"),
         ("{op: shell, run: [echo, {a: 1}]}", "found a record"),
         ("{op: shell, run: [echo], files: [../x]}", "leaves the step's folder"),
+        ("{op: toy.fill, value: \N{MINUS SIGN}1}", "a typeset minus sign"),
         ("toy.fill", "a step is a mapping"),
     ],
 )

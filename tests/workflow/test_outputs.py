@@ -93,3 +93,15 @@ def test_json_outputs_are_json(project):
         -np.inf,
         'say "NaN"',
     ]
+
+
+def test_large_fields_are_written_in_pieces(project, monkeypatch):
+    monkeypatch.setattr("hpcflow.workflow.table.PIECE_BYTES", 500)
+    run = project.run("""
+        sweep: {seed: [1, 2]}
+        steps: {x: {op: array.random, shape: [7, 5, 4], seed: $seed, blocks: [2, 2, 1]}}
+        outputs: {x.npy: $x, x.h5: $x, x.zarr: $x}
+        """)
+    with h5py.File(project.out / "x.h5") as file:
+        for written in (np.load(project.out / "x.npy"), file["x"], zarr.open(project.out / "x.zarr")):
+            assert np.array_equal(written[...], run.value("x"))

@@ -145,3 +145,11 @@ def test_an_edited_or_deleted_output_is_written_again(project):
 def test_equal_steps_are_computed_once(project):
     step = "{op: python, call: f.py:nap, with: {seconds: 0.05}}"
     assert sum(project.ran(f"steps: {{a: {step}, b: {step}}}").values()) == 1
+
+
+def test_code_counts_even_where_a_step_names_the_function(project):
+    project.write("g.py", "def f(): return 1")
+    text = "steps: {name: {op: python, call: f.py:same, with: {x: g.py:f}}, late: {op: python, call: $name}}"
+    assert project.run(text).value("late") == 1 and project.ran() == {}
+    project.write("g.py", "def f(): return 2")
+    assert project.run().value("late") == 2

@@ -57,15 +57,15 @@ def test_a_shell_step_takes_values_and_gives_files(project):
     run = project.run("""
         sweep: {word: ["a b; touch $$HOME/x", "`id` *"]}
         steps:
-          tool: {op: shell, run: [./tool.sh, $word, 1.5, true], files: [out.txt]}
+          tool: {op: shell, run: [./tool.sh, $word, 1.50, 007], files: [out.txt]}
           joined: {op: shell, run: [cat, $tool.out.txt], over: word}
           text: {op: python, call: f.py:text_of, with: {path: {from: $tool.out.txt, at: {word: "`id` *"}}}}
           twice: {op: python, call: f.py:same, with: {x: $(2 * float(tool.stdout))}}
         outputs:
           copy.dat: {from: $tool.out.txt, at: {word: "`id` *"}}
         """)
-    assert run.value("joined.stdout") == "a b; touch $HOME/x|1.5|true|`id` *|1.5|true|"
-    assert run.value("text") == (project.out / "copy.dat").read_text() == "`id` *|1.5|true|"
+    assert run.value("joined.stdout") == "a b; touch $HOME/x|1.50|007|`id` *|1.50|007|"
+    assert run.value("text") == (project.out / "copy.dat").read_text() == "`id` *|1.50|007|"
     assert run.value("twice") == [5, 5]
     project.write("tool.sh", "#!/bin/sh\necho oh no >&2; exit 4")
     assert "exited with code 4\noh no" in messages(project.fail())["tool"]

@@ -129,3 +129,14 @@ def test_on_a_plain_dask_client_of_threads(project):
         assert run.value("echo.stdout").split() == [str(20000.0 * (k + 2)) for k in range(6)]
         with own.as_current():
             assert not {"first", "second"} & {context.name for context in contexts()}
+
+
+def test_fields_that_must_all_wait_do_not_stall_the_run(project):
+    run = project.run("""
+        sweep: {k: {range: [0, 8]}}
+        steps:
+          fill: {op: toy.fill, value: $k}
+          mean: {op: toy.mean, array: $fill.value, over: k}
+          centred: {op: toy.mean, array: $fill.field, plus: $(-mean)}
+        """)
+    assert run.value("centred") == [k - 3.5 for k in range(8)]
