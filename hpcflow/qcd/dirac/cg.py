@@ -32,8 +32,7 @@ def _cg_direction(
     site: Site, inputs: Inputs, diagonal: Diagonal, ledger: Buffer, p: Buffer, r: Buffer, *, links: Links, dagger: bool
 ) -> list[Sum]:
     direction, norm, beta = site.spinor(p), Sum(), Column(ledger, site.column)["beta"].astype(p.dtype)
-    direction.prefetch(range(SPINOR))
-    for k, z in enumerate(applied(site, inputs, r, diagonal, links, dagger)):
+    for k, z in enumerate(applied(site, inputs, r, diagonal, links, dagger, direction)):
         direction[k] = new = z.plus(beta, direction[k])
         norm.add_real_part(new, new)
     return [norm]
@@ -53,9 +52,7 @@ def _cg_step(
 ) -> list[Sum]:
     solution, residual, direction = site.spinor(e), site.spinor(r), site.spinor(p)
     norm, alpha = Sum(), Column(ledger, site.column)["alpha"].astype(p.dtype)
-    solution.prefetch(range(SPINOR))
-    residual.prefetch(range(SPINOR))
-    for k, z in enumerate(applied(site, inputs, p, diagonal, links, dagger)):
+    for k, z in enumerate(applied(site, inputs, p, diagonal, links, dagger, solution, residual)):
         solution[k] = solution[k].plus(alpha, direction[k])
         residual[k] = new = residual[k].plus(-alpha, z)
         norm.add_real_part(new, new)

@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 from hpcflow.kernel import Buffer, Complex, Value, loop
 from hpcflow.qcd import su3
-from hpcflow.qcd.dirac.site import Components, Site
+from hpcflow.qcd.dirac.site import Components, Lines, Site
 from hpcflow.qcd.gamma import GAMMA
 
 Diagonal: TypeAlias = Value | Complex | Buffer
@@ -21,6 +21,10 @@ Diagonal: TypeAlias = Value | Complex | Buffer
 CHIRAL = 6
 MATRICES = 2 * CHIRAL * CHIRAL
 PLANES = tuple(combinations(range(4), 2))
+
+
+def next_lines(site: Site, diagonal: Diagonal) -> Lines:
+    return site.next_lines(diagonal, MATRICES) if isinstance(diagonal, Buffer) else []
 
 
 def multiply(site: Site, diagonal: Diagonal, psi: Sequence[Complex] | Components, dagger: bool) -> Iterator[Complex]:

@@ -65,6 +65,8 @@ def sites_of(device: Device, distribution: Distribution, block: int, layout: Lay
     for leg in sorted(LEGS):
         wraps[leg] = points[leg.axis] == (outer[leg.axis] - 1 if leg.step > 0 else 0)
         neighbours = np.roll(stored.reshape(outer), -leg.step, leg.axis).ravel()
+        if layout.split[leg.axis] and layout.lane_grid[leg.axis] == 1:
+            neighbours[wraps[leg]] = 0  # Only ghosts are read there, so a prefetch should fetch nothing new.
         table[:, NEIGHBOUR + leg.number] = 2 * neighbours + wraps[leg]
         if layout.split[leg.axis]:
             table[wraps[leg], GHOST + leg.number] = _ranks(parities[wraps[leg]]) + (leg.step < 0) * face_sites[leg.axis]

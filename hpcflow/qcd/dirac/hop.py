@@ -8,7 +8,7 @@ Its adjoint swaps the two signs. Each projector has rank 2, so only two spins ar
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -17,9 +17,9 @@ import numpy as np
 
 from hpcflow.kernel import Buffer, Complex, Value, choose, limit_registers, select
 from hpcflow.qcd import su3
-from hpcflow.qcd.dirac.geometry import GHOST, NEIGHBOUR, NEXT
+from hpcflow.qcd.dirac.geometry import GHOST, NEIGHBOUR
 from hpcflow.qcd.dirac.layout import HALF_SPINOR, LEGS, SPINOR, Layout, Leg
-from hpcflow.qcd.dirac.site import Components, Site
+from hpcflow.qcd.dirac.site import Components, Lines, Site
 from hpcflow.qcd.gamma import GAMMA
 
 
@@ -72,20 +72,26 @@ def pack(site: Site, faces: Buffer, psi: Buffer, first: Value, *, leg: Leg, dagg
         packed[k] = value
 
 
-def hop(site: Site, inputs: Sequence[Buffer], links: Links, dagger: bool) -> list[Complex]:
-    """D psi, from the links, psi on the other parity, and each split axis's ghosts."""
+def hop(site: Site, inputs: Sequence[Buffer], links: Links, dagger: bool, soon: Sequence[Lines] = ()) -> list[Complex]:
+    """D psi, from the links, psi on the other parity, and each split axis's ghosts. `soon` is read afterwards."""
     stored, psi, *faces = inputs
     limit_registers(site.schedule.registers * psi.dtype.itemsize // 4)
     ghosts = dict(zip(site.layout.split_axes, faces, strict=True))
     passes = [(0, 1)] if site.layout.interleaved else [(0,), (1,)]  # One spin at a time fits a CPU's registers.
     rebuilt: dict[Leg, su3.Matrix] = {}
     total: dict[int, Complex] = {}
-    for spins, leg in product(passes, LEGS):
+    wanted = [*soon, site.next_lines(stored, links.components), *_upcoming(site, psi, ghosts)]
+    turns = len(passes) * len(LEGS)
+    for turn, (spins, leg) in enumerate(product(passes, LEGS)):
+        # A core has few slots for cache misses, so a little of each stream is asked for at every turn.
+        for k, lines in enumerate(wanted):
+            share = (turn + k) % turns
+            for line in lines[share * len(lines) // turns : (share + 1) * len(lines) // turns]:
+                line.prefetch(0)
         half = _neighbour(site, leg, psi, ghosts.get(leg.axis), dagger, spins)
         here = site.shared(stored.afresh(), links.components)
         rows = links.stored_rows(here, leg)
         if 0 in spins:
-            _prefetch_links(site, stored, links, leg)
             rebuilt[leg] = links.missing_rows(here, leg, rows)
         for colour, row in enumerate([*rows, *rebuilt[leg]]):
             for n, spin in enumerate(spins):
@@ -96,13 +102,13 @@ def hop(site: Site, inputs: Sequence[Buffer], links: Links, dagger: bool) -> lis
     return [total[k] for k in range(SPINOR)]
 
 
-def _prefetch_links(site: Site, stored: Buffer, links: Links, leg: Leg) -> None:
-    """While the columns of a site go by, each asks for its share of the next site's links."""
-    if not site.schedule.prefetch:
-        return
-    share = -(-links.components // (len(LEGS) * site.layout.columns))
-    following = stored.at((site.column * len(LEGS) + leg.number) * site.layout.reals(share))
-    site.shared(following, links.components, site.row[NEXT]).prefetch(range(share), ahead=0)
+def _upcoming(site: Site, psi: Buffer, ghosts: dict[int, Buffer]) -> Iterator[Lines]:
+    """The neighbours of the next column, or of the next site along x. A recent site brought in the one behind."""
+    for leg in LEGS:
+        if leg != Leg(3, -1):
+            yield site.spinor(psi, SPINOR, site.row[NEIGHBOUR + leg.number] >> 1).lines(ahead=1)
+        if leg.axis in ghosts:
+            yield site.spinor(ghosts[leg.axis], HALF_SPINOR, site.row[GHOST + leg.number]).lines(ahead=1)
 
 
 def _source_lane(layout: Layout, lane: Value, leg: Leg) -> tuple[Value, Value]:
@@ -126,8 +132,6 @@ def _neighbour(
 
     def local() -> list[Complex]:
         spinor = site.spinor(psi, SPINOR, entry >> 1, lane)
-        if layout.columns > 1 and leg != Leg(3, -1):  # Elsewhere a recent site has brought the neighbour in.
-            spinor.prefetch(range(2 * wanted.start, 2 * wanted.stop))
         return project(spinor, leg, dagger, spins)
 
     def moved(half: list[Complex]) -> list[Complex]:
@@ -136,7 +140,6 @@ def _neighbour(
     def ghost() -> list[Complex]:
         assert ghosts is not None
         packed = site.spinor(ghosts, HALF_SPINOR, site.row[GHOST + leg.number], lane)
-        packed.prefetch(wanted)
         return moved([packed[k] for k in wanted])
 
     if ghosts is not None and not has_lanes:

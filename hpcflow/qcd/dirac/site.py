@@ -11,10 +11,13 @@ import numpy as np
 
 from hpcflow.kernel import Array, Buffer, Complex, Thread, Value, con, flush_denormals, fma, par, when
 from hpcflow.program import Block
-from hpcflow.qcd.dirac.geometry import PLAIN, ROW, SITE, TIME, Part, Schedule, Sites
+from hpcflow.qcd.dirac.geometry import NEXT, PLAIN, ROW, SITE, TIME, Part, Schedule, Sites
 from hpcflow.qcd.dirac.layout import SPINOR, Layout
 
 _CACHE_LINE = 64
+
+Lines = Sequence[Buffer]
+"""Cache lines to prefetch."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,14 +50,13 @@ class Components:
         for k, value in enumerate(values):
             self.store(k, value, self.site.schedule.stream)
 
-    def prefetch(self, components: range, ahead: int = 1) -> None:
-        """Ask for these components of what follows in memory."""
-        if self.site.schedule.prefetch:
-            reals, first = self.site.layout.reals, components.start + ahead * self.count
-            for offset in range(
-                reals(first), reals(first + len(components)), _CACHE_LINE // self.buffer.dtype.itemsize
-            ):
-                self.buffer.prefetch(offset)
+    def lines(self, count: int | None = None, ahead: int = 0) -> Lines:
+        """The cache lines of the first components, or of those that follow in memory `ahead` times."""
+        if not self.site.schedule.prefetch:
+            return []
+        reals = self.site.layout.reals
+        offsets = range(0, reals(self.count if count is None else count), _CACHE_LINE // self.buffer.dtype.itemsize)
+        return [self.buffer.at(reals(ahead * self.count) + offset) for offset in offsets]
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +88,11 @@ class Site:
         index, lane = self.row[SITE] if index is None else index, self.lane if lane is None else lane
         start = index.astype(np.int64) * self.layout.reals(count) + lane * (1 + self.layout.interleaved)
         return Components(self, field.at(start), count)
+
+    def next_lines(self, field: Buffer, count: int) -> Lines:
+        """This column's share of what the next site has of a field that all columns share."""
+        share = -(-count // self.layout.columns)
+        return self.shared(field.at(self.column * self.layout.reals(share)), count, self.row[NEXT]).lines(share)
 
     def spinor(
         self, field: Buffer, count: int = SPINOR, index: Value | None = None, lane: Value | None = None

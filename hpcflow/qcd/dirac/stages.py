@@ -10,11 +10,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from hpcflow.kernel import Buffer, Complex
-from hpcflow.qcd.dirac.diagonal import Diagonal, multiply
+from hpcflow.qcd.dirac.diagonal import Diagonal, multiply, next_lines
 from hpcflow.qcd.dirac.hop import Links, hop
-from hpcflow.qcd.dirac.layout import SPINOR
 from hpcflow.qcd.dirac.plain import Cell, read_source
-from hpcflow.qcd.dirac.site import Site
+from hpcflow.qcd.dirac.site import Components, Site
 
 Inputs = Sequence[Buffer]
 
@@ -31,17 +30,18 @@ def eliminate(
     cell: Cell = (),
 ) -> None:
     """t = (A^-1 / 2) (D x + 2 b)."""
-    total = hop(site, inputs, links, dagger)
+    total = hop(site, inputs, links, dagger, [next_lines(site, half_inverse)])
     if source is not None:
         total = [z.plus(2, b) for z, b in zip(total, read_source(site, source, cell), strict=True)]
     site.spinor(t).overwrite(multiply(site, half_inverse, total, dagger))
 
 
-def applied(site: Site, inputs: Inputs, x: Buffer, diagonal: Diagonal, links: Links, dagger: bool) -> Iterator[Complex]:
-    """The components of A x - D t / 2, one by one, for a caller that uses each as it comes."""
+def applied(
+    site: Site, inputs: Inputs, x: Buffer, diagonal: Diagonal, links: Links, dagger: bool, *soon: Components
+) -> Iterator[Complex]:
+    """The components of A x - D t / 2, one by one, for a caller that uses each as it comes, with those of `soon`."""
     here = site.spinor(x)
-    here.prefetch(range(SPINOR))
-    total = hop(site, inputs, links, dagger)
+    total = hop(site, inputs, links, dagger, [next_lines(site, diagonal), *(field.lines() for field in (here, *soon))])
     return (own.plus(-0.5, z) for own, z in zip(multiply(site, diagonal, here, dagger), total, strict=True))
 
 
