@@ -131,10 +131,8 @@ def _members(name: object) -> tuple[int, ...]:
 def momenta(momentum: ArrayLike) -> NDArray[np.int64]:
     """One momentum or a list of them, as integers."""
     given = np.array(momentum, dtype=object)
-    whole = all(
-        type(n) is not bool and isinstance(n, Real) and n % 1 == 0 and n < 2**31 and not n < -(2**31)
-        for n in given.flat
-    )
+    numbers = all(isinstance(n, Real) and not isinstance(n, bool) for n in given.flat)
+    whole = numbers and all(abs(n) < 2**31 and n % 1 == 0 for n in given.flat)
     if given.shape[-1:] != (3,) or given.ndim > 2 or not given.size or not whole:
         raise InputError(f"a momentum is three integers, or a list of such, but got {momentum!r}")
     return given.astype(np.int64)

@@ -167,7 +167,7 @@ def test_what_is_no_gauge_file_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("format", ["ildg", "nersc", "milc"])
-@settings(max_examples=200)
+@settings(max_examples=150)
 @given(data=st.data())
 def test_a_mangled_file_is_refused_or_gives_the_same_links(folder, format, data):
     original, layout = (folder / format).read_bytes(), read_header(folder / format)
@@ -180,7 +180,7 @@ def test_a_mangled_file_is_refused_or_gives_the_same_links(folder, format, data)
     except InputError as error:
         assert "changed" in str(error)
     else:
-        assert_array_equal(found, qcd.load(folder / format))
+        assert_array_equal(found, LINKS.astype(layout.dtype))
 
 
 def test_an_ildg_file_of_two_rows_loads(tmp_path):

@@ -76,6 +76,7 @@ def test_the_pion_does_not_depend_on_the_axis_that_is_split(shared, client, tmp_
     assert_is_chromas(action, tmp_path)
 
 
+@pytest.mark.filterwarnings("ignore:.*has no checksum")
 def test_a_workflow_loads_every_gauge_file(shared, client, tmp_path):
     files = sorted((shared / "data/gauge").iterdir())
     dims = [[4, 4, 4, 4] if file.name.startswith("wilson") else None for file in files]
