@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
 
 import matplotlib
 import numpy as np
@@ -57,30 +57,32 @@ def _plots_of_value(table: Table, value: Any) -> dict[str, Plot]:
     if (op := table.fact(value, "op")) and (own := find_op(op).plot(value)):
         return {"": own}
     columns = {name: column for name, column in table.columns(value).items() if column.array.dtype.kind in "biufc"}
-    error = columns.pop("error").array if columns.keys() >= {"value", "error"} else None
-    return {
-        name: _default(name, column, error if name == "value" else None)
-        for name, column in columns.items()
-        if column.array.size
-    }
+    error = None
+    if columns.keys() >= {"value", "error"} and columns["value"].array.shape == columns["error"].array.shape:
+        error, columns = columns["error"].array, {"value": columns["value"]}
+    return {name: _default(name, column, error) for name, column in columns.items() if column.array.size}
 
 
 def _default(name: str, column: Column, error: Any) -> Plot:
     array, dimensions, title = column.array, list(column.dimensions), ""
     while array.ndim > 2:
         middle, (along, _) = len(array) // 2, dimensions.pop(0)
+        error = None if error is None else error[middle]
         array, title = array[middle], f"{title}, {along} = {middle}"
     if array.ndim == 0:
         return Plot([Series(array, error=error)], y_label=name)
-    if array.ndim == 2 and not (len(array) <= _PICTURE_ROWS and (dimensions[0][1] or len(array) * 4 < array.shape[1])):
+    curves = len(array) <= _PICTURE_ROWS and (dimensions[0][1] or len(array) * 4 < array.shape[-1])
+    if array.ndim == 2 and error is None and not curves:
         return Plot(picture=array, x_label=dimensions[1][0], y_label=dimensions[0][0], title=name + title)
     along, labels = dimensions[-1]
     x = None if labels is None else _positions(Axis(along, labels))[1]
+    style: Literal["points", "line"] = "points" if array.shape[-1] <= _MARKED else "line"
     if array.ndim == 1:
-        series = [Series(array, x, error, style="points" if len(array) <= _MARKED else "line")]
+        series = [Series(array, x, error, style=style)]
     else:
         rows = Axis(dimensions[0][0], dimensions[0][1] or range(len(array)))
-        series = [Series(row, x, label=rows.label(k), style="line") for k, row in enumerate(array)]
+        bars = [None] * len(array) if error is None else error
+        series = [Series(row, x, bars[k], rows.label(k), style) for k, row in enumerate(array)]
     real = array.real.astype(float)
     return Plot(
         series,

@@ -80,7 +80,7 @@ class Porter:
             self.store.discard(name)
             raise
         held = {number: leaf for number, leaf in enumerate(leaves) if hasattr(leaf, "blocks")}
-        return Done(start, time.time(), tree, files, held)
+        return Done(start, time.time(), tree, files, held, name)
 
 
 @dataclass

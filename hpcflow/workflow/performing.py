@@ -161,9 +161,9 @@ class Performer:
         memory, porter = op.cost(self.workers).memory, Porter(self.driver, self.store, node)
         async with self.memory.reserve(memory):
             for retries_left in range(node.step.settings.retries, -1, -1):
-                folder, follower = self.store.new_folder(node.key), Follower(porter, self.checkpoint, {})
+                follower = Follower(porter, self.checkpoint, {})
                 try:
-                    done = await self._attempt(node, op, folder, follower, memory)
+                    done = await self._attempt(node, op, follower, memory)
                     break
                 except Exception as error:
                     if not retries_left or isinstance(error, WorkerLost):
@@ -187,7 +187,7 @@ class Performer:
             "phases": follower.phases,
             "resumed": follower.resumed,
         }
-        entry = Entry(node.key, done.tree, folder, done.files, provenance)
+        entry = Entry(node.key, done.tree, done.folder, done.files, provenance)
         try:
             for path, before in zip(files, hashes, strict=True):
                 if self.graph.canon.hash_file(path) != before:
@@ -195,7 +195,7 @@ class Performer:
                     raise StepError(f"'{path}' changed while the step was reading it; run again")
             self.store.write(entry)
         except BaseException:
-            self.store.discard(folder)
+            self.store.discard(done.folder)
             raise
         if job_of(type(op)):
             follower.forget()
@@ -207,17 +207,19 @@ class Performer:
         needed = max(1, -(-memory // self.memory.each)) if self.memory.each else 1
         return max(1, min(self._points[node.step.name], self.workers // needed))
 
-    async def _attempt(self, node: Node, op: Op, folder: str, follower: Follower, memory: int) -> Done:
+    async def _attempt(self, node: Node, op: Op, follower: Follower, memory: int) -> Done:
         arguments, keeping, timeout = op.arguments(), self.agenda.keeping(node), node.step.settings.timeout
+        folder = self.store.new_folder(node.key)
         if job := job_of(type(op)):
             self.watched[node], start = follower.values, time.time()
             value = await follower.run(lambda: job(**arguments), lambda: self._share(node, memory))
             done = await follower.porter.save(value, op.sketch(), keeping, folder)
             return replace(done, start=start, hosts=follower.hosts)
         data = self.store.data(folder)
-        task = Task(self.run, data.with_name(self.store.new_folder(node.key)), timeout)
         apart = timeout is not None and not op.declared.stops_itself
-        work = Work(op.declared.runs, arguments, _bare(op.sketch()), keeping, data, task, apart)
+        work = Work(
+            op.declared.runs, arguments, _bare(op.sketch()), keeping, data, Task(self.run, data, timeout), apart
+        )
         done = await self.tasks.perform(node, work)
         for warning in done.warnings:
             log.warning("%s: %s", node, warning)

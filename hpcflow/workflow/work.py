@@ -23,7 +23,7 @@ from typing import Any
 from hpcflow.errors import HpcflowError
 from hpcflow.ops import Sketch
 from hpcflow.ops.running.task import TASK, StepError, Task, ending, supervise
-from hpcflow.store import Check
+from hpcflow.store import Check, Store
 from hpcflow.workflow.codec import encode
 from hpcflow.workflow.leaves import Keeping, write_leaf
 
@@ -47,13 +47,14 @@ class Work:
 
 @dataclass(frozen=True)
 class Done:
-    """A result's tree, the leaves that were written and those that were not; or else the `failure`."""
+    """A result's tree, the leaves that were written to `folder` and those that were not; or else the `failure`."""
 
     start: float
     stop: float
     tree: Any = None
     files: Mapping[int, tuple[Check, ...]] = field(default_factory=dict)
     held: dict[int, Any] = field(default_factory=dict)
+    folder: str = ""
     failure: str | None = None
     crashed: bool = False
     hosts: tuple[str, ...] = ()
@@ -115,10 +116,16 @@ def perform_all(parcels: Sequence[bytes], *blocks: Any) -> list[Done]:
 
     start, done = time.monotonic(), []
     for parcel in parcels:
-        done.append(perform(Unpacker(io.BytesIO(parcel)).load()))
+        done.append(perform(_afresh(Unpacker(io.BytesIO(parcel)).load())))
         if time.monotonic() - start > BATCH_SECONDS:
             break
     return done
+
+
+def _afresh(work: Work) -> Work:
+    """Dask runs a task again when its worker is lost, and the first try's folders may be half full, or still in use."""
+    folder, scratch = (work.folder.with_name(Store.new_folder(work.folder.name.partition("-")[0])) for _ in range(2))
+    return replace(work, folder=folder, task=replace(work.task, scratch=scratch))
 
 
 def perform(work: Work) -> Done:
@@ -131,7 +138,9 @@ def perform(work: Work) -> Done:
         chosen = work.keeping.choose(tree)
         files = {number: write_leaf(work.folder, number, leaves[number], work.task.scratch) for number in chosen}
         held = {number: leaf for number, leaf in enumerate(leaves) if number not in chosen}
-        return Done(start, time.time(), tree, files, held, hosts=(socket.gethostname(),), warnings=warnings)
+        return Done(
+            start, time.time(), tree, files, held, work.folder.name, hosts=(socket.gethostname(),), warnings=warnings
+        )
     except Exception as error:
         shutil.rmtree(work.folder, ignore_errors=True)
         return Done(start, time.time(), failure=explain(error), crashed=isinstance(error, _Crash))

@@ -117,6 +117,7 @@ def test_stopping_keeps_what_is_finished_and_leaves_no_process(tmp_path, start, 
 
 
 def test_a_lost_worker_costs_only_the_work_since_the_checkpoint(tmp_path, start):
+    (tmp_path / "once.sh").write_text(f"echo x >> out; mkdir {tmp_path}/once && kill -9 $PPID || true")
     (tmp_path / "crash.py").write_text("import os\ndef f(after): os._exit(1)")
     (tmp_path / "flow.yaml").write_text(f"""
         hpcflow: 1
@@ -124,12 +125,14 @@ def test_a_lost_worker_costs_only_the_work_since_the_checkpoint(tmp_path, start)
           fill: {{op: toy.fill, value: 1}}
           add: {{op: toy.add, array: $fill.field, steps: 20, kill_at: 12, marker: {tmp_path}/killed}}
           after: {{op: toy.mean, array: $fill.field, plus: $add.first}}
-          crash: {{op: python, call: crash.py:f, with: {{after: $after}}}}
-        outputs: {{field.npy: $add.field, after.json: $after}}
+          again: {{op: shell, run: [sh, {{file: once.sh}}, $after], files: [out]}}
+          crash: {{op: python, call: crash.py:f, with: {{after: $again.stdout}}}}
+        outputs: {{field.npy: $add.field, after.json: $after, again.txt: $again.out}}
         """)
     [failure] = finish(start("--out=out", "--checkpoint=0"), 1)["failures"]
     assert failure["step"] == "crash" and "exited with code 1" in failure["message"]
     assert (tmp_path / "killed").exists() and np.all(np.load(tmp_path / "out/field.npy") == 21)
+    assert (tmp_path / "out/again.txt").read_text() == "x\n"
     assert 1 + 10 <= json.loads((tmp_path / "out/after.json").read_text()) <= 1 + 12
 
 

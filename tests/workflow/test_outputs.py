@@ -105,3 +105,10 @@ def test_large_fields_are_written_in_pieces(project, monkeypatch):
     with h5py.File(project.out / "x.h5") as file:
         for written in (np.load(project.out / "x.npy"), file["x"], zarr.open(project.out / "x.zarr")):
             assert np.array_equal(written[...], run.value("x"))
+
+
+def test_each_row_of_a_mean_keeps_its_error_bars():
+    [plot] = plots_of(
+        Table("mean", [], [{"value": np.ones((2, 3)), "error": np.arange(6).reshape(2, 3), "samples": 9}])
+    )
+    assert [list(series.error) for series in plot.series] == [[0, 1, 2], [3, 4, 5]]
