@@ -100,6 +100,7 @@ class Cpu(Device):
         self.vector_bytes = 64 if "+avx512f" in features else 32 if "+avx" in features else 16
         self.default_lanes = self.lanes(np.float32)
         self.pool = ThreadPoolExecutor(max(threads - 1, 1), "hpcflow-team")
+        self._aside = ThreadPoolExecutor(1, "hpcflow-aside")
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike) -> Array:
         size = math.prod(np.atleast_1d(shape).astype(int).tolist()) * np.dtype(dtype).itemsize
@@ -111,6 +112,9 @@ class Cpu(Device):
 
     def synchronize(self) -> None:
         """A launch on a CPU has finished when it returns."""
+
+    def aside(self, launches: Callable[[], None]) -> Callable[[], object]:
+        return self._aside.submit(launches).result
 
     def memory(self) -> int:
         return int(psutil.virtual_memory().total)

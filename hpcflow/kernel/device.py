@@ -6,6 +6,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from types import ModuleType
@@ -22,6 +23,8 @@ from hpcflow.kernel.mapping import Mapping, map_levels
 from hpcflow.kernel.recorder import TraceError
 from hpcflow.kernel.thread import BARRIER_BYTES
 from hpcflow.kernel.tracer import Kernel, Signature, flatten, trace
+
+_recording: ContextVar[list[Callable[[], None]] | None] = ContextVar("recording", default=None)
 
 
 class Compiled(Protocol):
@@ -57,7 +60,6 @@ class Device(ABC):
     def __init__(self) -> None:
         self._map = lru_cache(4096)(lambda spec: map_levels(spec, self.default_lanes, self.kind == "cpu"))
         self._trace = lru_cache(1024)(self._trace_anew)
-        self._recording: list[Callable[[], None]] | None = None
 
     def lanes(self, dtype: DTypeLike) -> int:
         """How many of a type fill a vector register, or a warp."""
@@ -86,6 +88,10 @@ class Device(ABC):
         """Wait for the kernels that were launched."""
 
     @abstractmethod
+    def aside(self, launches: Callable[[], None]) -> Callable[[], object]:
+        """Start launches on another thread or stream. Those made after calling the result come after them."""
+
+    @abstractmethod
     def memory(self) -> int:
         """The device's memory in bytes."""
 
@@ -102,8 +108,8 @@ class Device(ABC):
         The kernel is compiled once for each set of types, keywords and inner widths. No index is checked.
         """
         run = self.bind(kernel, spec, *args, **static)
-        if self._recording is not None:
-            self._recording.append(run)
+        if (recording := _recording.get()) is not None:
+            recording.append(run)
         run()
 
     def bind(self, kernel: Kernel, spec: Spec, /, *args: Any, **static: Hashable) -> Callable[[], None]:
@@ -128,12 +134,12 @@ class Device(ABC):
 
     @contextmanager
     def recording(self) -> Iterator[list[Callable[[], None]]]:
-        """Collect the launches that are made meanwhile, for `replayer`."""
-        self._recording = launches = []  # type: ignore[var-annotated]
+        """Collect the launches that this thread makes meanwhile, for `replayer`."""
+        token = _recording.set(launches := list[Callable[[], None]]())
         try:
             yield launches
         finally:
-            self._recording = None
+            _recording.reset(token)
 
     def replayer(self, launches: Sequence[Callable[[], None]]) -> Callable[[], None]:
         """The cheapest way to make the same launches again."""

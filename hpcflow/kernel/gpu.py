@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -83,7 +84,7 @@ class Gpu(Device):
             raise DeviceError(f"no GPU can be used ({error}): run with --device cpu") from None
         self.name, self.architecture = card["name"].decode(), f"sm_{card['major']}{card['minor']}"
         self._multiprocessors, self.shared_limit = int(card["multiProcessorCount"]), int(card["sharedMemPerBlockOptin"])
-        self._memory = int(card["totalGlobalMem"])
+        self._memory, self._aside = int(card["totalGlobalMem"]), cupy.cuda.Stream(non_blocking=True)
 
     def multiprocessors(self) -> int:
         """How many the current stream may use, which in a green context is only a part of the card."""
@@ -101,6 +102,14 @@ class Gpu(Device):
 
     def synchronize(self) -> None:
         cupy.cuda.get_current_stream().synchronize()
+
+    def aside(self, launches: Callable[[], None]) -> Callable[[], object]:
+        main = cupy.cuda.get_current_stream()
+        # Another stream would reach beyond a green context's part of the card.
+        with self._aside if self.multiprocessors() == self._multiprocessors else main as stream:
+            stream.wait_event(main.record())
+            launches()
+            return partial(main.wait_event, stream.record())
 
     def memory(self) -> int:
         return self._memory

@@ -18,6 +18,7 @@ from hpcflow.program.control import Free, Lap, Replay, Test, Walk
 from hpcflow.program.phases import (
     AllReduce,
     Block,
+    Exchange,
     Finish,
     Program,
     Rename,
@@ -49,6 +50,7 @@ class Executor:
         self.seconds: dict[str, float] = defaultdict(float)
         self.walk = Walk(program)
         self._recordings: dict[Repeat, tuple[list[str], _Recording]] = {}
+        self._aside: list[Callable[[], object]] = []
         written = written_in_place(program.phases)
         for name, by_block in inputs.items():
             for index, value in by_block.items():
@@ -104,7 +106,7 @@ class Executor:
             case Start(exchange):
                 return "send", partial(self.router.start, exchange, self.values)
             case Finish(exchange):
-                return "wait", partial(self.router.finish, exchange, self.values)
+                return "wait", partial(self._finish, exchange)
             case AllReduce():
                 return "reduce", partial(self._reduce, step)
             case Rename():
@@ -144,12 +146,28 @@ class Executor:
                 return bool(step.exchange.messages)
             return self.program.blocks > 1 or not isinstance(step, AllReduce)
 
-        def stretch(step: object) -> object:
-            return isinstance(step, Run) and (step.label if self.device.kind == "cpu" else "gpu")
+        def stretch(step: object) -> tuple[str, bool] | None:
+            if not isinstance(step, Run):
+                return None
+            return step.label if self.device.kind == "cpu" else "gpu", step.aside
 
-        for label, steps in groupby(filter(matters, loop.body), stretch):
-            actions = [self._step(step) for step in steps]
+        for kernels, group in groupby(filter(matters, loop.body), stretch):
+            actions = [self._step(step) for step in group]
             with self.device.recording() as launches:
                 for action in actions:
                     self._timed(*action)
-            yield from [(str(label), self.device.replayer(launches))] if label else actions
+            if kernels is None:
+                yield from actions
+            else:
+                (label, aside), replay = kernels, self.device.replayer(launches)
+                yield label, partial(self._set_aside, replay) if aside else replay
+
+    def _set_aside(self, launches: Callable[[], None]) -> None:
+        self._aside.append(self.device.aside(launches))
+
+    def _finish(self, exchange: Exchange) -> None:
+        try:
+            self.router.finish(exchange, self.values)
+        finally:
+            while self._aside:
+                self._aside.pop()()

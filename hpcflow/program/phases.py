@@ -46,6 +46,7 @@ class Run:
     An argument from `read` or `update`, alone or in a plain tuple, becomes the block's value. The function
     returns the new value that `makes` names, or a tuple of them if `makes` is a tuple. What it returns must
     share no memory with an argument if either is updated later. Time is counted under `label`.
+    With `aside`, a replayed loop runs the phase on its own thread or stream until the end of the next `Finish`.
     """
 
     def __init__(
@@ -56,9 +57,10 @@ class Run:
         makes: str | tuple[str, ...] = (),
         label: str | None = None,
         only: Iterable[int] | None = None,
+        aside: bool = False,
         **kwargs: Any,
     ) -> None:
-        self.function, self.args, self.kwargs = function, args, kwargs
+        self.function, self.args, self.kwargs, self.aside = function, args, kwargs, aside
         self.makes_one = isinstance(makes, str)
         self.makes = (makes,) if isinstance(makes, str) else makes
         self.label = label or str(getattr(function, "__name__", "run")).lstrip("_")

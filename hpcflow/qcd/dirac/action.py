@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from hpcflow.errors import InputError
 from hpcflow.qcd.fields import TIME_BOUNDARIES
 
-OVERLAPS = ("fused", "by-dimension", "blocking")
+OVERLAPS = ("fused", "threaded", "by-dimension", "blocking")
 TRANSPORTS = ("shared-memory", "cuda-ipc", "connections")
 POLICIES = ("auto", *OVERLAPS, *(f"{overlap}/{transport}" for overlap in OVERLAPS for transport in TRANSPORTS))
 SOLVERS = ("auto", "cg", "bicgstab")

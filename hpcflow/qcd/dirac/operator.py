@@ -125,8 +125,8 @@ class Operator:
         inputs = (read(f"links {precision} {parity}"), read(psi), *(read(f"ghosts {precision} {a}") for a in axes))
         common = {"at_site": at_site, "parity": parity, "links": self.links(precision), "dagger": dagger, **more}
 
-        def on(part: Hashable, label: str) -> Run:
-            return Run(sweep, SITES, inputs, *args, part=part, label=label, **common)
+        def on(part: Hashable, label: str, aside: bool = False) -> Run:
+            return Run(sweep, SITES, inputs, *args, part=part, label=label, aside=aside, **common)
 
         def packing(axis: int) -> Run:
             return Run(_pack, SITES, update(f"faces {precision} {axis}"), read(psi), axis, 1 - parity, dagger)
@@ -141,13 +141,12 @@ class Operator:
         exchange = self._exchange(precision, axes)
         if self.overlap == "blocking":
             return [*map(packing, axes), *exchange.phases, on("all", "interior")]
-        return [
-            *map(packing, axes),
-            Start(exchange),
-            on("interior", "interior"),
-            Finish(exchange),
-            on("exterior", "exterior"),
-        ]
+        interior, sending = (
+            on("interior", "interior", aside=self.overlap == "threaded"),
+            [*map(packing, axes), Start(exchange)],
+        )
+        overlapped: list[Any] = [interior, *sending] if interior.aside else [*sending, interior]
+        return [*overlapped, Finish(exchange), on("exterior", "exterior")]
 
     def _exchange(self, precision: str, axes: Sequence[int]) -> Exchange:
         return Exchange(

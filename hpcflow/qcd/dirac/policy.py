@@ -21,7 +21,7 @@ from hpcflow.qcd.dirac.stages import eliminate
 
 _WORTH_TUNING = 16**4 * 6
 """Sites times columns of a block."""
-_HOPS = 3
+_HOPS = 2
 
 
 def check_policy(policy: str) -> None:
@@ -64,12 +64,8 @@ def _trials(operator: Operator, overlaps: list[str]) -> Iterator[Phase]:
     yield from (*operator.make_faces(SINGLE), make_spinor("x", SINGLE, EVEN), make_spinor("t", SINGLE, ODD))
     for overlap in overlaps:
         hop = replace(operator, overlap=overlap).hop(eliminate, ODD, "x", SINGLE, update("t"), np.float32(1), None)
-        yield from (
-            *hop,
-            Run(_clock, makes="start"),
-            Repeat(hop, limit=_HOPS),
-            Run(_clock, read("start"), makes=overlap),
-        )
+        loop = Repeat(hop, limit=_HOPS, replayable=True)  # Its first run records it.
+        yield from (loop, Run(_clock, makes="start"), loop, Run(_clock, read("start"), makes=overlap))
 
 
 def _no_links(block: Block, sites: Sites, components: int) -> Array:

@@ -1,3 +1,4 @@
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
@@ -11,8 +12,9 @@ from hpcflow.program import Survey, member, run
 from hpcflow.program.driver import Driver
 from hpcflow.program.inline import run_inline
 from hpcflow.program.observer import Observer
-from hpcflow.qcd.dirac import Action, propagator
+from hpcflow.qcd.dirac import POLICIES, Action, propagator, schedules
 from hpcflow.qcd.dirac.action import solve_bytes
+from hpcflow.qcd.dirac.layout import Layout
 from hpcflow.qcd.fields import Gauge, Propagator, Source
 from hpcflow.qcd.gamma import GAMMA
 from tests.qcd.dirac import twin
@@ -105,6 +107,34 @@ def test_lowerings_give_the_same_bits(client):
     check(expected, point(SHAPE), tolerance=1e-5)
     for lowering in ("graph", "gang"):
         np.testing.assert_array_equal(np.asarray(run(start, lowering)), np.asarray(expected))
+
+
+@pytest.mark.parametrize("workers", ["two_workers", pytest.param("two_gpu_workers", marks=pytest.mark.gpu)])
+def test_policies_give_the_same_bits(request, workers):
+    driver, start = Driver(request.getfixturevalue(workers)), partial(solving, blocks=(2, 1, 1, 2))
+    policies = [policy for policy in POLICIES if "/" in policy and ("cuda" not in policy or "gpu" in workers)]
+    first, *others = (driver.run_blocking(partial(start, policy=policy, tolerance=1e-4)) for policy in policies)
+    check(first, point(SHAPE), tolerance=1e-4)
+    for other in others:
+        np.testing.assert_array_equal(np.asarray(other), np.asarray(first))
+
+
+def test_solves_on_two_threads_do_not_mix():
+    expected = np.asarray(run_inline(solving()))
+    with ThreadPoolExecutor(2) as pool:
+        for found in pool.map(lambda _: run_inline(solving()), range(6)):
+            np.testing.assert_array_equal(np.asarray(found), expected)
+
+
+def test_bits_do_not_depend_on_the_schedule(device, monkeypatch):
+    def solved(schedule):
+        monkeypatch.setattr(schedules, "candidates", lambda *_: [schedule])
+        schedules.tuned_sites.cache_clear()
+        return np.asarray(run_inline(solving(tolerance=1e-4), device))
+
+    usual = schedules.candidates(device.kind, Layout((2, 1, 1, 2), (False,) * 4, 12, False), SHAPE)[0]
+    tuned = replace(usual, tiles=((1, 0, 1, 0),), prefetch=device.kind == "cpu", stream=device.kind == "cpu")
+    np.testing.assert_array_equal(solved(tuned), solved(usual))
 
 
 class Pauser(Observer):
