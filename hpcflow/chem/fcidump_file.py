@@ -142,9 +142,9 @@ def _batch(lines: list[str], first: int, orbitals: int) -> NDArray[np.float64]:
     return np.concatenate([_batch(lines[:half], first, orbitals), _batch(lines[half:], first + half, orbitals)])
 
 
-def _symmetric(size: int, rows: Any, columns: Any, values: Any, indices: Any) -> NDArray[np.float64]:
+def _symmetric(size: int, places: Any, values: Any, indices: Any) -> NDArray[np.float64]:
     """A file may list an integral in several of its equal orders, and must then agree with itself."""
-    matrix, high, low = np.zeros((size, size)), np.maximum(rows, columns), np.minimum(rows, columns)
+    matrix, high, low = np.zeros((size, size)), np.maximum(*places), np.minimum(*places)
     matrix[high, low] = values
     matrix[low, high] = kept = matrix[high, low]
     if (conflicts := np.flatnonzero(abs(kept - values) > _AGREEMENT * (1 + abs(values)))).size:
@@ -177,7 +177,7 @@ def read_hamiltonian(path: Path) -> Hamiltonian:
         p, q, r, s = indices[two].T - 1
         return Hamiltonian(
             header.electrons,
-            _symmetric(1, *indices[core].T[:2], value[core], indices[core]).item(),
-            _symmetric(size, *indices[one].T[:2] - 1, value[one], indices[one]),
-            _symmetric(size * (size + 1) // 2, pair(p, q), pair(r, s), value[two], indices[two]),
+            _symmetric(1, indices[core].T[:2], value[core], indices[core]).item(),
+            _symmetric(size, indices[one].T[:2] - 1, value[one], indices[one]),
+            _symmetric(size * (size + 1) // 2, (pair(p, q), pair(r, s)), value[two], indices[two]),
         )

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -97,8 +96,8 @@ def _integrals(system: Hamiltonian, frozen: int, occupied: Sequence[int] | None)
     between = fock[np.ix_(*spaces.values())]
     if occupied is None and (largest := abs(between).max(initial=0)) > _BRILLOUIN:
         raise InputError(
-            f"these are not closed-shell Hartree-Fock orbitals, or integrals are missing: the filling of least energy, "
-            f"{(full + 1).tolist()}, leaves {largest:.2g} between an occupied and a virtual orbital in the Fock matrix. "
+            "these are not closed-shell Hartree-Fock orbitals, or integrals are missing: the filling of least energy, "
+            f"{(full + 1).tolist()}, leaves {largest:.2g} in the occupied-virtual block of the Fock matrix. "
             "To correlate a determinant all the same, list its orbitals in `occupied`"
         )
     energies, rotations, is_canonical = {}, {}, True
@@ -133,7 +132,14 @@ def fcidump(path: str | Path, frozen: int = 0, occupied: Sequence[int] | None = 
     return _integrals(read_hamiltonian(Path(path)), frozen, occupied)
 
 
-def molecular_orbitals(one: ArrayLike, two: ArrayLike, electrons: int, core: float = 0.0, **choice: Any) -> Integrals:
+def molecular_orbitals(
+    one: ArrayLike,
+    two: ArrayLike,
+    electrons: int,
+    core: float = 0.0,
+    frozen: int = 0,
+    occupied: Sequence[int] | None = None,
+) -> Integrals:
     """As `fcidump`, from h[p,q] and (pq|rs) in real orthonormal orbitals."""
     one, two = np.asarray(one), np.asarray(two)
     if one.ndim != 2 or one.shape + two.shape != one.shape[:1] * 6 or "c" in (one.dtype.kind, two.dtype.kind):
@@ -148,9 +154,7 @@ def molecular_orbitals(one: ArrayLike, two: ArrayLike, electrons: int, core: flo
         np.allclose(x, y) for x, y in ((one, one.T), (packed, packed.T), (packed, two[q[:, None], p[:, None], p, q]))
     ):
         raise InputError("expected symmetric h[p,q], and (pq|rs) in chemists' order with its eightfold symmetry")
-    return _integrals(
-        Hamiltonian(electrons, core, one.astype(float), packed), **{"frozen": 0, "occupied": None} | choice
-    )
+    return _integrals(Hamiltonian(electrons, core, one.astype(float), packed), frozen, occupied)
 
 
 def check_sites(sites: int) -> None:
@@ -159,7 +163,7 @@ def check_sites(sites: int) -> None:
 
 
 def hubbard(sites: int, u: float, t: float = 1.0) -> Integrals:
-    """The half-filled Hubbard chain with open ends. Its density is uniform, so its hopping's orbitals are Hartree-Fock."""
+    """The half-filled Hubbard chain with open ends. Its hopping's orbitals are Hartree-Fock orbitals."""
     check_sites(sites)
     energies, orbitals = np.linalg.eigh(-t * (np.eye(sites, k=1) + np.eye(sites, k=-1)))
     p, q = np.tril_indices(sites)

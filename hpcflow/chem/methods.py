@@ -46,5 +46,8 @@ def ccsd(integrals: Integrals, tolerance: float = 1e-8, max_iterations: int = 10
 
     The loop ends when a pass changes the amplitudes by less than `tolerance`, in the 2-norm.
     """
-    system = equations_of("ccsd") | {"max_iterations": max_iterations, "scope": {"tolerance": tolerance}}
+    system: dict[str, Any] = equations_of("ccsd") | {
+        "max_iterations": max_iterations,
+        "scope": {"tolerance": tolerance},
+    }
     return (yield from equations.job(integrals, **system))

@@ -63,7 +63,7 @@ SemiringName = Literal["plus-times", "min-plus", "max-plus", "max-times", "or-an
 
 
 class Contract(Op, name="tensor.contract", runs="hpcflow.tensor:contraction", gives="array", bulky=True):
-    """`alpha * einsum(spec, *operands) + beta * into`, in a semiring. `hpcflow plan` shows how it will be distributed."""
+    """`alpha * einsum(spec, *operands) + beta * into`, in a semiring. `hpcflow plan` shows its plan."""
 
     spec: str
     """As for `numpy.einsum`, such as `"ik,kj->ij"`."""

@@ -74,8 +74,7 @@ def gemm(c: Matrix, a: Matrix, b: Matrix, alpha: complex, beta: float) -> None:
     first, prefix = factors.ctypes.data, _PREFIXES[factors.dtype.char]
     second = first + factors.itemsize
     if on_gpu(c.array):
-        from cupy.cuda import device
-        from cupy_backends.cuda.libs import cublas
+        from cupy.cuda import cublas, device
 
         handle = device.get_cublas_handle()
         cublas.setPointerMode(handle, cublas.CUBLAS_POINTER_MODE_HOST)

@@ -160,7 +160,7 @@ def product(
     flip: bool,
     logical: bool,
 ) -> None:
-    """Each group takes shares of C in turn. `quick` does the inner loop, and `flip` says that A and B changed places."""
+    """Each group takes shares of C in turn. `quick` does the inner loop. `flip` says that A and B changed places."""
     (c, a, b, space), (count, m, n, k), (m_share, n_share, k_share, space_each) = arrays, lengths, shares
     c_batch, a_batch, b_batch, c_row, a_row, c_column, b_column, a_depth, b_depth, c_in_line = tables
     overwrite, c_by_rows = flags[:2]

@@ -114,7 +114,8 @@ class Grid:
 def _common(first: tuple[int, ...], second: tuple[int, ...]) -> NDArray[np.float64]:
     """How much each span between the first edges overlaps each between the second."""
     rows, columns = np.array(first, float)[:, None], np.array(second, float)
-    return (np.minimum(rows[1:], columns[1:]) - np.maximum(rows[:-1], columns[:-1])).clip(0)
+    common: NDArray[np.float64] = np.minimum(rows[1:], columns[1:]) - np.maximum(rows[:-1], columns[:-1])
+    return common.clip(0)
 
 
 def assign(held: NDArray[np.float64]) -> tuple[int, ...]:

@@ -7,24 +7,30 @@ multiplies the chunks that it touches into one accumulator. Cells that share a p
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise, product
+from typing import Any, cast
 
 import dask.array as da
 import numpy as np
 from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
+from dask.system import CPU_COUNT
 from dask.task_spec import TaskRef
 
-from hpcflow.field import Distribution, Region
+from hpcflow.errors import InputError
+from hpcflow.field import Distribution, Field, Region
 from hpcflow.kernel import Array, Device
-from hpcflow.kernel.arrays import on_gpu
+from hpcflow.kernel.arrays import is_array, on_gpu
 from hpcflow.program import Block, Program, Run, read
 from hpcflow.program.graph import lazy_graph
 from hpcflow.tensor.layout import Grid
 from hpcflow.tensor.leaf import Product
 from hpcflow.tensor.machine import Machine
+from hpcflow.tensor.operands import Stored, is_lazy
+from hpcflow.tensor.spec import Step
 from hpcflow.tensor.views import Box, Term, region_of, shape_of, volume
 
 _TASK_SECONDS = 1e-3
@@ -32,6 +38,7 @@ _CALL_SECONDS = 1e-4
 _DASK_BANDWIDTH = 5e8
 _LEAST_BUDGET = 2**25
 _MOST_RESULT = 2**28
+_TASK_MEMORY = 2**31
 _FAN_IN = 4
 _LAYER = "layer"
 
@@ -162,8 +169,8 @@ def _array(work: _Work, operands: Sequence[da.Array]) -> da.Array:
     for k, (operand, cut) in enumerate(zip(operands, work.cuts, strict=True)):
         names = [f"x{k}.{slot}" for slot in range(max(len(each[k]) for each in needs))]
         for slot, name in enumerate(names):
-            chunks = ((each[k] or [0])[min(slot, len(each[k]) - 1)] for each in needs)
-            inputs[name] = [TaskRef((operand.name, *cut.position(chunk))) for chunk in chunks]
+            numbers = ((each[k] or [0])[min(slot, len(each[k]) - 1)] for each in needs)
+            inputs[name] = [TaskRef((operand.name, *cut.position(chunk))) for chunk in numbers]
         uses.append(tuple(map(read, names)))
     program = Program("contract", len(cells), [Run(_multiply, work, *uses, makes="out")], inputs, outputs=["out"])
     token = tokenize(whole, grid.cut.chunks, work.piecewise, [operand.name for operand in operands])
@@ -176,7 +183,7 @@ def _array(work: _Work, operands: Sequence[da.Array]) -> da.Array:
         chunk = (name, *layer, *(position[index] for index in whole.output))
         tasks[chunk] = tasks.pop(key).substitute({}, key=chunk)
     chunks = (*[(1,) * len(layers)] * layered, *(_lengths(grid.edges(index)) for index in whole.output))
-    graph = HighLevelGraph.from_collections(name, tasks, dependencies=operands)
+    graph = HighLevelGraph.from_collections(name, tasks, dependencies=operands)  # type: ignore[arg-type]
     return da.Array(graph, name, chunks, meta=np.empty_like(meta, whole.dtype, shape=(0,) * len(chunks)))
 
 
@@ -195,11 +202,37 @@ def _summed(partial: da.Array, whole: Product) -> da.Array:
     return partial
 
 
-def lazy_product(whole: Product, operands: Sequence[da.Array], machine: Machine) -> da.Array:
-    """`machine.one_host` says here that the tasks share their memory, as threads do."""
-    return _summed(_array(_planned(whole, tuple(map(_cut, operands)), machine), operands), whole)
+def _chunked(operand: Any) -> da.Array:
+    if isinstance(operand, Stored):
+        chunks = da.core.normalize_chunks("auto", operand.shape, dtype=operand.dtype, previous_chunks=operand.chunk)
+        operand = da.from_array(operand, chunks, name=False, fancy=False, meta=np.empty(0, operand.dtype))
+    elif not is_lazy(operand):
+        operand = operand.to_dask() if isinstance(operand, Field) else da.from_array(operand, asarray=False)
+    if isinstance(operand._meta, np.ma.MaskedArray) or not is_array(operand._meta):
+        raise InputError(f"a Dask array's chunks must be NumPy or CuPy arrays, not {type(operand._meta).__name__}")
+    return cast(da.Array, operand)
 
 
-def lazy_sum(whole: Product, first: da.Array, second: da.Array) -> da.Array:
-    """The semiring's sum of two arrays of one shape."""
-    return _summed(da.stack([first, second.rechunk(first.chunks)]), whole)
+def lazy_machine() -> Machine:
+    """Building a graph must not wait for workers, so this only counts the threads that are there.
+
+    `one_host` says here that the tasks share their memory.
+    """
+    if "distributed" in sys.modules:
+        from hpcflow.program.driver import current_client
+
+        if (client := current_client()) and not client.asynchronous:
+            threads = client.nthreads()
+            return Machine(sum(threads.values()) or CPU_COUNT, _TASK_MEMORY, one_host=len(threads) == 1)
+    return Machine(CPU_COUNT, _TASK_MEMORY)
+
+
+def lazy_contraction(steps: Sequence[Step], operands: Sequence[Any], machine: Machine) -> da.Array:
+    values = dict(enumerate(map(_chunked, operands)))
+    for step in steps:
+        whole, arrays = step.product, [values.pop(k) for k in step.operands]
+        made = _summed(_array(_planned(whole, tuple(map(_cut, arrays)), machine), arrays), whole)
+        if step.accumulate:
+            made = _summed(da.stack([values[step.result], made.rechunk(values[step.result].chunks)]), whole)
+        values[step.result] = made
+    return values[steps[-1].result]

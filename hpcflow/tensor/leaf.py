@@ -13,11 +13,12 @@ from hpcflow.errors import InputError
 from hpcflow.kernel import Array, Device
 from hpcflow.tensor import blas
 from hpcflow.tensor.semiring import MAX_TIMES, OR_AND, PLUS_TIMES, Semiring
-from hpcflow.tensor.tiling import by_kernel, workspace
+from hpcflow.tensor.tiling import by_kernel
 from hpcflow.tensor.views import Box, Groups, Sizes, Term, View, tiles, volume, widths_within
 
 _STREAM_ELEMENTS = {"cpu": 2**17, "gpu": 2**24}
 _TINY = 2**12
+_LEAST_SCRATCH = 2**18
 
 
 @dataclass(frozen=True)
@@ -63,12 +64,11 @@ class Product:
         joint = "" if all(len(index) == 1 for index in self.sizes) else " "
         return f"{','.join(map(joint.join, self.inputs))}->{joint.join(self.output)}"
 
-    def scratch(self, kind: str, threads: int, vector_bytes: int) -> int:
-        """The most bytes that `apply` allocates."""
+    def scratch(self, kind: str, threads: int, widths: Sizes) -> int:
+        """The most bytes that `apply` and BLAS use for tiles, on a box of these lengths."""
+        elements = sum(volume(term, widths) for term in (*self.inputs, self.output))
         tile = max(blas.TILE_ELEMENTS[kind], _STREAM_ELEMENTS[kind] * len(self.inputs))
-        largest = max(volume(term, self.sizes) for term in (*self.inputs, self.output))
-        tiled = 4 * min(tile, largest) * self.dtype.itemsize
-        return max(tiled, workspace(kind, threads, vector_bytes, self.dtype.itemsize))
+        return min(8 * tile * threads, 4 * elements) * max(self.dtype.itemsize, 8) + _LEAST_SCRATCH
 
     def apply(self, device: Device, out: Array, arrays: Sequence[Array], overwrite: bool) -> None:
         """Add to `out`, or overwrite it. The arrays are the parts within one box, with any positive strides."""

@@ -94,6 +94,8 @@ class _Traffic(NamedTuple):
     seconds: float
     moved: float
     buffer: int
+    clearing: float = 0
+    """The part of `seconds` that goes to new memory."""
 
 
 class Model:
@@ -120,21 +122,15 @@ class Model:
             lacking = bytes_held.sum(axis=1) - bytes_held[range(cells), self.owners]
             needed = self.rounds * volume(self.terms[k], grid.extents) * self._itemsize(k)
             self.remote[k] = np.bincount(self.owners, lacking).max() / needed
-        self.scratch = product.scratch(machine.device, machine.threads, machine.vector_bytes)
         self.result = volume(product.output, grid.extents) * product.dtype.itemsize * self.rounds
         self.result = 0 if layouts[-1] else min(self.result, self._home_share())
         self._aligned: dict[tuple[int, int, int], bool] = {}
 
-    def stays(self, loops: Loops) -> int:
-        """The operand that the innermost loop leaves alone, or else the largest."""
-        unmoved = ([k for k, term in enumerate(self.terms) if index not in term] for index, _ in reversed(loops))
-        choices = next(filter(None, unmoved), range(len(self.terms)))
-        return max(reversed(choices), key=lambda k: volume(self.terms[k], self.product.sizes))
-
     def tree(self, loops: Loops) -> Level:
-        extents, stays = self.grid.extents, self.stays(loops)
+        extents = self.grid.extents
         widths, counts = extents | dict(loops), [-(-extents[index] // width) for index, width in loops]
         traffic = [self._traffic(k, loops, counts, widths) for k in range(len(self.terms))]
+        stays = self._stays(loops, traffic)
         level = self._leaf(widths, self.rounds * math.prod(counts))
 
         def around(kind: str, subject: str, count: int, own: list[_Traffic], **more: int) -> Level:
@@ -154,10 +150,24 @@ class Model:
             level = around("layers", f"of {self.names[stays]}: {layers}", layers, own)
         return around("grid", f"{self.grid}, {self.names[stays]} stays", len(self.grid.cut), outer, result=self.result)
 
+    def least_seconds(self) -> float:
+        """What no choice of panels can save: all but the cost of new buffers."""
+        traffic = (self._traffic(k, (), [], self.grid.extents) for k in range(len(self.terms)))
+        moving = sum(each.seconds - each.clearing for each in traffic)
+        return moving + self._leaf(self.grid.extents, self.rounds).seconds + self.result / self.machine.rates.fresh
+
     def home_axis(self) -> str | None:
         """The index along which the cells that add up to one part of a free result share that part."""
         enough = [i for i in self.product.output if self.grid.extents[i] >= 4 * self.grid.sharing(self.product.output)]
         return enough[0] if enough else max(self.product.output, key=self.grid.extents.__getitem__, default=None)
+
+    def _stays(self, loops: Loops, traffic: list[_Traffic]) -> int:
+        """The largest of the operands that the innermost loop leaves alone, and those that never move."""
+        unmoved = ([k for k, term in enumerate(self.terms) if index not in term] for index, _ in reversed(loops))
+        choices = next(filter(None, unmoved), list(range(len(self.terms))))
+        if all(traffic[k].buffer for k in choices):
+            choices += [k for k, each in enumerate(traffic) if not each.buffer]
+        return max(reversed(choices), key=lambda k: volume(self.terms[k], self.product.sizes))
 
     def _home_share(self) -> int:
         if self.rounds > 1 or (index := self.home_axis()) is None:
@@ -175,11 +185,12 @@ class Model:
         speed /= 4 if dtype.kind in "iu" else 1 if product.semiring == PLUS_TIMES else 1.2
         depth = volume(product.summed, widths)
         revisits = max(1 - depth / _FULL_DEPTH, depth / volume(product.summed, self.grid.extents))
-        touched = sum(volume(set(term), widths) * self._itemsize(k) for k, term in enumerate(product.inputs))
+        touched: float = sum(volume(set(term), widths) * self._itemsize(k) for k, term in enumerate(product.inputs))
         touched += 2 * revisits * volume(product.output, widths) * dtype.itemsize
         seconds = share * product.flops / speed + steps * (touched / (1.5 * rates.copy) + _CALL_SECONDS)
+        scratch = product.scratch(self.machine.device, self.machine.threads, widths)
         lengths = " ".join(f"{index}={width}" for index, width in widths.items())
-        return Level("product", lengths, steps, (), {"scratch": self.scratch}, seconds)
+        return Level("product", lengths, steps, (), {"scratch": scratch}, seconds)
 
     def _traffic(self, k: int, loops: Loops, counts: list[int], widths: Sizes) -> _Traffic:
         """An operand moves in the innermost loop over one of its indices, or else once for each cell."""
@@ -206,8 +217,10 @@ class Model:
         blocks = layout.cut.chunks if layout else ()
         pieces = math.prod(-(-widths[index] // max(*lengths, 1)) for index, lengths in zip(term, blocks, strict=False))
         seconds = moved / rates.bandwidth + max(total - moved, 0) * (1 + is_result) / rates.copy
-        seconds += fetches * pieces * rates.latency + buffer / rates.buffer
-        return _Traffic(name, depth, seconds / (_PASSES if k in self.constant and fetches == 1 else 1), moved, buffer)
+        clearing = buffer / rates.fresh + 2 * mailboxes / rates.mailbox * self.machine.one_host
+        seconds += fetches * pieces * rates.latency + clearing
+        passes = _PASSES if k in self.constant and fetches == 1 else 1
+        return _Traffic(name, depth, seconds / passes, moved, buffer, clearing / passes)
 
     def _reading(self, term: Term, layout: Layout, widths: Sizes, fetches: int, panel: int) -> tuple[float, float, int]:
         """A file gives whole chunks, and decodes several at once."""

@@ -149,7 +149,8 @@ class Lowering:
         """Add to a tensor, or make one of this name."""
         machine, layouts = self.machine, tuple(operand.layout for operand in operands)
         accumulate, home = (True, out.layout) if isinstance(out, Placed) else (False, home)
-        reserved = sum(self.held.values()) + (home.share(machine.workers) if home and not accumulate else 0)
+        held = sum(self.held.values()) + (home.share(machine.workers) if home and not accumulate else 0)
+        reserved = held + machine.libraries
         options = []
         if home and all(layout.kind == "copied" for layout in (*layouts, home)):
             options.append(everywhere(product, layouts, machine))
@@ -157,7 +158,7 @@ class Lowering:
             options.append(choose(product, (*layouts, home), machine, reserved, constant=constant))
         strategy = min(options, key=lambda option: option.tree.total_seconds)
         self.strategies[stage].append(strategy)
-        self.resident = max(self.resident, reserved)
+        self.resident = max(self.resident, held)
         self.memory = max(self.memory, reserved + strategy.tree.total_memory)
         if self.memory > machine.memory:
             raise DeviceError(
@@ -238,8 +239,14 @@ class Lowering:
         if not self.system.repeat:
             return before
         limit = max((self.system.times or self.system.max_iterations) - passes, 1)
-        loop = [Run(allocate, (1,), np.dtype(int), GOING, makes=VERDICT), Repeat(body, VERDICT, limit, pausable=True)]
-        ending = [Run(_unfinished, read(VERDICT), makes=":unfinished"), Repeat(after, ":unfinished", limit=1)]
+        loop: list[Phase] = [
+            Run(allocate, (1,), np.dtype(int), GOING, makes=VERDICT),
+            Repeat(body, VERDICT, limit, pausable=True),
+        ]
+        ending: list[Phase] = [
+            Run(_unfinished, read(VERDICT), makes=":unfinished"),
+            Repeat(after, ":unfinished", limit=1),
+        ]
         return [*before, *loop, *ending * bool(after)]
 
     def seconds(self, stage: Stage) -> float:

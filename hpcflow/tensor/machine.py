@@ -28,8 +28,10 @@ from hpcflow.program import (
     read,
 )
 
-_PROCESS_BYTES = 224 * 2**20
-"""What a worker holds before it has any data: Python, Dask, BLAS and LLVM."""
+_PROCESS_BYTES = 96 * 2**20
+"""What a worker holds before it has any data."""
+_LIBRARY_BYTES = 128 * 2**20
+"""What it may load for a contraction: LLVM, a second BLAS, and the readers of files."""
 _USABLE = 0.8
 _REPEATS = 4
 
@@ -44,8 +46,8 @@ class Rates:
     """Bytes a second copied within the worker."""
     fresh: float = 6e9
     """Bytes a second of a large new array, which the system must clear."""
-    buffer: float = 1.5e9
-    """The same for buffers, which come in small pages."""
+    mailbox: float = 1.5e9
+    """The same for memory shared with another worker, which comes in small pages."""
     bandwidth: float = 3e9
     """Bytes a second received, while as many are sent."""
     latency: float = 5e-5
@@ -54,20 +56,20 @@ class Rates:
     """Bytes a second from Zarr or HDF5. It depends on the file, so it is not measured."""
 
 
-_GPU_RATES = Rates(flops=3e13, copy=1e12, fresh=1e12, buffer=1e11, bandwidth=2e10)
+_GPU_RATES = Rates(flops=3e13, copy=1e12, fresh=1e12, mailbox=1e11, bandwidth=2e10)
 
 
 @dataclass(frozen=True)
 class Machine:
-    """What a plan is made for. `memory` is the bytes that it may use on each worker."""
+    """What a plan is made for. It may use `memory` bytes on each worker, of which `libraries` go to code."""
 
     workers: int = 1
     memory: int = 2**62
     rates: Rates = Rates()
     device: str = "cpu"
     threads: int = 1
-    vector_bytes: int = 32
     one_host: bool = True
+    libraries: int = 0
 
     @classmethod
     def of(cls, resources: Resources) -> Machine:
@@ -76,7 +78,8 @@ class Machine:
         known = recall("rates", _key(resources))
         memory = max(int(_USABLE * resources.memory) - _PROCESS_BYTES, resources.memory // 8)
         rates = Rates(**json.loads(known)) if known else typical
-        return cls(**asdict(resources) | {"memory": memory, "rates": rates})
+        libraries = min(_LIBRARY_BYTES, memory // 2) * (resources.device == "cpu")
+        return cls(resources.workers, memory, rates, resources.device, resources.threads, resources.one_host, libraries)
 
 
 def _key(resources: Resources) -> str:
@@ -133,10 +136,10 @@ def calibrate(again: bool = False) -> Job[Machine]:
     if again or recall("rates", _key(resources)) is None:
         gpu, workers = resources.device == "gpu", resources.workers
         side, size = (4096, 2**28) if gpu else (int(768 * resources.threads**0.33), 2**24)
-        phases = [Run(_buffers, size // 2, makes=("out", "in", "ready")), AllReduce("ready")]
-        phases = [*phases, Run(_alone, side, size, makes="alone")]
-        timings = [*_timed_exchanges("large", workers, size // 2), *_timed_exchanges("small", workers, 8)]
-        outcome = yield Program("calibrate", workers, [*phases, *timings], scalars=["alone", "large", "small"])
+        phases: list[Phase] = [Run(_buffers, size // 2, makes=("out", "in", "ready")), AllReduce("ready")]
+        phases += [Run(_alone, side, size, makes="alone"), *_timed_exchanges("large", workers, size // 2)]
+        phases += _timed_exchanges("small", workers, 8)
+        outcome = yield Program("calibrate", workers, phases, scalars=["alone", "large", "small"])
         alone, large, small = (np.median(values, axis=0) for values in outcome.scalars.values())
         rates = Rates(*map(float, (*alone, size / 2 / large, small)))
         keep("rates", _key(resources), json.dumps(asdict(rates)).encode())

@@ -17,7 +17,6 @@ from hpcflow.tensor.machine import Machine
 from hpcflow.tensor.views import Box, spans, volume
 
 _BEAM = 96
-_REFINED = 3
 _MOST_CELLS = 1024
 _MOST_STEPS = 2**16
 _WORTH_A_SEARCH = 0.04
@@ -126,14 +125,13 @@ def _descend(model: Model, stays: int, room: int, only_others: bool) -> tuple[Lo
     output = model.product.output
     order = sorted(extents, key=lambda i: (i not in kept, not all(i in term for term in model.terms), i not in output))
     others = [index for index in order if index not in kept]
-    fixed = model.result + model.scratch
 
     def priced(widths: dict[str, int]) -> tuple[float, Loops, Level]:
         loops = tuple((index, widths[index]) for index in order if widths[index] < extents[index])
         if only_others and others and not (loops and loops[-1][0] in others):
             loops += ((others[0], extents[others[0]]),)
         tree = model.tree(loops)
-        excess = (tree.total_memory - fixed) / max(room - fixed, 1)
+        excess = (tree.total_memory - model.result) / max(room - model.result, 1)
         return tree.total_seconds * (4 * excess**2 if tree.total_memory > room else 1), loops, tree
 
     best = priced(extents)
@@ -224,20 +222,18 @@ def choose(
     models = [model for grid in grids if _allowed(model := Model(whole, grid, layouts, machine, constant), wishes)]
     if not models:
         raise InputError(f"no grid of {machine.workers} workers gives {whole} {wishes.layers} layers")
-    bounds = {model: _least_seconds(model) for model in models}
+    bounds = {model: model.least_seconds() for model in models}
     found: list[tuple[Model, Loops, Level]] = []
-    least, refined = math.inf, 0
+    least = math.inf
     for model in sorted(models, key=bounds.__getitem__):
-        if any(tree.total_seconds < bounds[model] + _WORTH_A_SEARCH / 4 for _, _, tree in found):
+        if any(0.97 * tree.total_seconds < bounds[model] + _WORTH_A_SEARCH / 4 for _, _, tree in found):
             break
-        if model.result + model.scratch > room:
-            least = min(least, model.result + model.scratch)
+        if model.result > room:
+            least = min(least, model.result)
             continue
         options = list(_options(model, room, wishes))
         least = min(least, *(tree.total_memory for _, tree in options))
         found += [(model, loops, tree) for loops, tree in options if tree.total_memory <= room]
-        if (refined := refined + bool(found)) == _REFINED:
-            break
     if not found:
         raise DeviceError(
             f"{whole} needs at least {int(least) + reserved:,} bytes ({size_text(least + reserved)}) on each of "
@@ -246,12 +242,6 @@ def choose(
         )
     model, loops, tree = min(found, key=lambda each: each[2].total_seconds)
     return Strategy(whole, model.grid, model.owners, loops, layouts[-1] or _home(model), tree)
-
-
-def _least_seconds(model: Model) -> float:
-    """What no choice of panels can save: all but the cost of new buffers."""
-    tree = model.tree(())
-    return tree.total_seconds - (tree.total_memory - model.result - model.scratch) / model.machine.rates.buffer
 
 
 def everywhere(whole: Product, layouts: tuple[Layout, ...], machine: Machine) -> Strategy:

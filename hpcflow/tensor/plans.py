@@ -38,7 +38,7 @@ class Plan:
         """`layouts` are those of the operands and of `into`."""
         known, strategies, peak = dict(enumerate(layouts)), [], 0
         for step in steps:
-            reserved = sum(layout.share(machine.workers) for layout in known.values())
+            reserved = machine.libraries + sum(layout.share(machine.workers) for layout in known.values())
             given = (*(known[number] for number in step.operands), known[step.result] if step.accumulate else None)
             strategies.append(choose(step.product, given, machine, reserved, Wishes() if step.accumulate else wishes))
             peak = max(peak, reserved + strategies[-1].tree.total_memory)

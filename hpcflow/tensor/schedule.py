@@ -171,7 +171,8 @@ class _Writer:
         shapes = {out.value(block): out.layout.cut.block_shape(block) for block in mine}
         for step, ((target, overwrite), *parts) in enumerate(zip(self.deliver(worker, boxes), *sources, strict=True)):
             arrays, regions = tuple(read(part.name) for part in parts), [part.region for part in (*parts, target)]
-            if overwrite and (shape := shape_of(target.region)) == shapes.get(target.name):
+            # One product a worker needs no gang: as plain tasks, Dask sends each to its operands.
+            if len(boxes) == 1 and overwrite and (shape := shape_of(target.region)) == shapes.get(target.name):
                 self.made.add((worker, target.name))
                 run = Run(
                     _make, self.product, shape, arrays, regions, makes=target.name, only=[worker], label="multiply"

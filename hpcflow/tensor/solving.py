@@ -136,8 +136,8 @@ def _run(
     workers = machine.workers
     located = yield from locate([*given.values(), *state.values()], workers)
     tensors, restored = dict(zip(given, located, strict=False)), dict(zip(state, located[len(given) :], strict=True))
-    layouts = ({name: layout for name, (layout, _) in each.items()} for each in (tensors, restored))
-    lowering = Lowering(system, compiled, machine, *layouts, passes=passes)  # type: ignore[misc]
+    first, second = ({name: layout for name, (layout, _) in each.items()} for each in (tensors, restored))
+    lowering = Lowering(system, compiled, machine, first, second, passes)
     inputs: dict[str, Any] = {PASSES: [passes] * workers}
     for value, name in lowering.inputs.items():
         inputs |= lowering.placed[value].inputs(tensors[name][1], workers)

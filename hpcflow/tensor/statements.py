@@ -41,6 +41,12 @@ def _children(node: Expression) -> tuple[Expression, ...]:
     return node.operands if isinstance(node, Operation) else node.arguments if isinstance(node, Call) else ()
 
 
+def _with_children(node: Expression, children: tuple[Expression, ...]) -> Expression:
+    if isinstance(node, Call):
+        return replace(node, arguments=children)
+    return replace(node, operands=children) if isinstance(node, Operation) else node
+
+
 def _term(node: Index) -> Term:
     for index in node.indices:
         if not isinstance(index, Name):
@@ -135,11 +141,7 @@ class Reader:
                 raise FormulaError(f"'{name}' is read before it has a value{suggest(name, self.values)}", node.offset)
             case Operation("list") | Call(keywords=[_, *_]):
                 raise FormulaError("lists and keywords cannot stand in a tensor statement", node.offset)
-            case Operation(_, operands):
-                return replace(node, operands=tuple(self._resolved(each, plain) for each in operands))
-            case Call(_, arguments):
-                return replace(node, arguments=tuple(self._resolved(each, plain) for each in arguments))
-        return node
+        return _with_children(node, tuple(self._resolved(each, plain) for each in _children(node)))
 
     def _measure(self, expressions: list[Expression], output: Term, target: Name | Index) -> None:
         """Find each index's length. One that only the target has keeps the length that it always had."""
@@ -240,7 +242,7 @@ class Reader:
         if isinstance(node, Index) or _is_reduction(node) or (varies and is_work and Stage.LOOP not in stages):
             return _leaf(self._tensor(node, outside), leaves)
         children = tuple(self._elementwise(each, outside, leaves, Stage.LOOP in stages) for each in _children(node))
-        return replace(node, operands=children) if isinstance(node, Operation) else replace(node, arguments=children)  # type: ignore[call-arg]
+        return _with_children(node, children)
 
     def _reduction(self, node: Call, outside: set[str]) -> Indexed:
         (argument,) = node.arguments

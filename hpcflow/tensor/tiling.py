@@ -30,7 +30,7 @@ def _offsets(lengths: tuple[int, ...], strides: tuple[int, ...], padding: int) -
 
 @lru_cache(64)
 def _tables(device: Device, size: Blocking, axes: _Axes) -> tuple[tuple[Array, ...], bool, bool]:
-    """The kernel's tables, and whether the vectors of A and of B are contiguous. The last table says so of C's strips."""
+    """The kernel's tables, and whether A's and B's vectors are contiguous. The last table says so of C's strips."""
 
     def contiguous(offsets: Array, vectors: int) -> Array:
         whole = offsets[: len(offsets) - len(offsets) % (vectors * size.lanes)].reshape(-1, vectors, size.lanes)
@@ -52,12 +52,6 @@ def _flat(view: View) -> Array:
 def _share(length: int, most: int, unit: int, parts: int = 1) -> int:
     """A multiple of `unit`, up to `most`, that cuts a length evenly and into at least `parts`."""
     return -(-length // (max(-(-length // most), parts) * unit)) * unit
-
-
-def workspace(kind: str, threads: int, vector_bytes: int, itemsize: int) -> int:
-    """The most bytes that `by_kernel` allocates."""
-    size = Blocking.of(kind, vector_bytes, itemsize)
-    return size.space(size.columns) * itemsize * (threads if kind == "cpu" else _GPU_GROUPS) + 80 * LONGEST_TABLE
 
 
 def by_kernel(

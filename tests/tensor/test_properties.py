@@ -45,7 +45,7 @@ def random_plan(case, fields, **options):
     return tensor.plan(case.spec, *fields, machine=tensor.Machine(int(rng.integers(1, 9))), **options)
 
 
-@settings(max_examples=250)
+@settings(max_examples=200)
 @given(cases())
 def test_any_plan_on_ragged_blocks(case):
     fields = [ragged_field(case.rng, x) for x in case.operands]

@@ -1,0 +1,69 @@
+"""A contraction as a user asked for it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from hpcflow.errors import InputError
+from hpcflow.field import Field
+from hpcflow.program import Job
+from hpcflow.tensor.operands import locate
+from hpcflow.tensor.planner import Wishes
+from hpcflow.tensor.plans import Plan, core_seconds, machine_for
+from hpcflow.tensor.semiring import Semiring, semiring_of
+from hpcflow.tensor.spec import Step, steps_of
+
+SemiringLike = str | Semiring | Mapping[str, Any]
+
+
+def _number(name: str, value: Any) -> Any:
+    if value is not None and (np.ndim(value) or np.asarray(value).dtype.kind not in "biufc"):
+        raise InputError(f"{name} must be a number, but it is {value!r:.60}")
+    return value[()] if isinstance(value, np.ndarray) else value
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """The arguments of `contract`. The operands and `into` need only a shape and a dtype until they are used."""
+
+    spec: str
+    operands: Sequence[Any]
+    into: Any = None
+    semiring: SemiringLike = "plus-times"
+    alpha: Any = None
+    beta: Any = None
+    dtype: DTypeLike | None = None
+    optimize: Any = "auto"
+
+    @property
+    def arrays(self) -> list[Any]:
+        """As the steps number them."""
+        return [*self.operands, *[self.into] * (self.into is not None)]
+
+    @cached_property
+    def steps(self) -> tuple[Step, ...]:
+        optimize = "auto" if isinstance(self.optimize, bool) else self.optimize
+        if isinstance(optimize, list):
+            optimize = tuple(tuple(step) for step in optimize if step != "einsum_path")
+        return steps_of(
+            self.spec,
+            tuple((tuple(map(int, x.shape)), x.dtype) for x in self.operands),
+            semiring_of(self.semiring),
+            _number("alpha", self.alpha),
+            _number("beta", self.beta),
+            None if self.into is None else (tuple(self.into.shape), self.into.dtype),
+            None if self.dtype is None else np.dtype(self.dtype),
+            optimize,
+        )
+
+    def job(self) -> Job[Field]:
+        """Plan it for the cluster as it is now, and run it."""
+        machine = yield from machine_for(core_seconds(self.steps, self.arrays))
+        placed = yield from locate(self.arrays, machine.workers)
+        return (yield from Plan.of(self.steps, [layout for layout, _ in placed], machine, Wishes()).job(placed))
