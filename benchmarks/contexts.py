@@ -2,6 +2,7 @@
 
 import logging
 import statistics
+import sys
 import threading
 import time
 from collections import Counter
@@ -241,21 +242,8 @@ def simulation(_: str, workers: int = 1000, contexts: int = 100) -> Iterator[Row
     yield Row("one look of the hypervisor", 1e3 * statistics.median(look() for _ in range(20)), "ms", note=size)
 
 
-def start_up(device: str) -> Iterator[Row]:
-    def first_result(start) -> float:
-        def once() -> None:
-            with start() as client:
-                client.submit(nothing, 0).result()
-
-        return seconds(once)
-
-    times = interleaved(
-        {"ours": lambda: first_result(partial(cluster, device)), "dask": lambda: first_result(dask_cluster)}, 2
-    )
-    note = f"{times['ours']:.2f} s with TLS and contexts, not forked; LocalCluster {times['dask']:.2f} s"
-    yield Row("start two workers, get a result, stop", times["dask"] / times["ours"], "x sooner", note=note)
-
-
 if __name__ == "__main__":
-    sections = (beside_dask, resize, pending, urgent, weights, hypervisor, simulation, start_up)
-    main({section.__name__: section for section in sections})
+    sections = {each.__name__: each for each in (beside_dask, resize, pending, urgent, weights, hypervisor, simulation)}
+    if "urgent_minute" in sys.argv:  # too long to run unless it is named
+        sections["urgent_minute"] = partial(urgent, dims=(20, 20, 20, 80))
+    main(sections)

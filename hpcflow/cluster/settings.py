@@ -39,13 +39,15 @@ def hasten(stream: Any) -> None:
 @contextmanager
 def quiet_dask() -> Iterator[None]:
     """Failures reach the user through futures, and Dask's log would repeat them. HPCFLOW_LOG=info brings it back."""
-    logger = logging.getLogger("distributed")
-    before = logger.level
-    logger.setLevel(logging.getLevelNamesMapping().get(os.environ.get("HPCFLOW_LOG", "").upper(), logging.CRITICAL))
+    level = logging.getLevelNamesMapping().get(os.environ.get("HPCFLOW_LOG", "").upper(), logging.CRITICAL)
+    before = {logger: logger.level for logger in map(logging.getLogger, ("distributed", "distributed.client"))}
+    for logger in before:
+        logger.setLevel(level)
     try:
         yield
     finally:
-        logger.setLevel(before)
+        for logger, level in before.items():
+            logger.setLevel(level)
 
 
 def state_folder(section: str) -> Path:

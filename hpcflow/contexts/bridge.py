@@ -132,6 +132,12 @@ class Bridge:
                     held[ws.address] += dependency.get_nbytes()
         return held
 
+    def started(self, address: str) -> bool:
+        """Whether it runs, and its kind is known. On a host with GPUs only its plugin can tell if it has one."""
+        ws = self.scheduler.workers[address]
+        known = "gpu" not in ws.extra or "hpcflow" in ws.extra or ws.resources.get("GPU")
+        return bool(known) and ws.status in (Status.running, Status.paused)
+
     def worker(self, address: str) -> Worker:
         ws = self.scheduler.workers[address]
         ours = ws.extra.get("hpcflow", {})

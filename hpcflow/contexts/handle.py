@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -136,6 +137,12 @@ class Context:
     def advertise(self, iteration: int, inner: int = 0) -> Any:
         """Publish how far the application is. Under `hypervisor="application"`, a new `iteration` resizes."""
         return self._ask("advertise", ordered=True, iteration=(int(iteration), int(inner)))
+
+    def account(self, remaining: float, finished: float = 0) -> Any:
+        """For work whose tasks declare no flops: how many this client has still to do here, and has just finished."""
+        if not (0 <= remaining < math.inf and 0 <= finished < math.inf):
+            raise ContextError(f"Flops are finite and not negative; found {remaining} and {finished}.")
+        return self._ask("account", remaining=float(remaining), finished=float(finished))
 
     def rebalance(self) -> Any:
         """Have the hypervisor resize now, from the demand that there is."""

@@ -88,15 +88,16 @@ class ContextsPlugin(SchedulerPlugin):
         self.wake()
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
-        events.worker_joined(self.board, self.bridge.worker(worker))
-        self.wake()
+        if worker not in self.board.workers and self.bridge.started(worker):
+            events.worker_joined(self.board, self.bridge.worker(worker))
+            self.wake()
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **_: Any) -> None:
         self._change(worker, "gone", "died")
 
     def log_event(self, topic: str, msg: Any) -> None:
         if isinstance(msg, dict) and msg.get("action") == "worker-status-change" and topic in self.scheduler.workers:
-            if topic not in self.board.workers and msg["status"] == "running":  # its retirement was called off
+            if topic not in self.board.workers:  # it has started, or its retirement was called off
                 self.add_worker(self.scheduler, topic)
             elif msg["status"] in STATUSES:
                 self._change(topic, *STATUSES[msg["status"]])

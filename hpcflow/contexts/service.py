@@ -8,6 +8,7 @@ import pkgutil
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from distributed.protocol import pickle
@@ -34,6 +35,7 @@ async def install(dask_scheduler: Scheduler) -> None:
     async with scheduler.extensions.setdefault(protocol.PLUGIN, asyncio.Lock()):
         if protocol.PLUGIN in scheduler.plugins:
             return
+        scheduler.stream_handlers[protocol.HELLO] = partial(_greet, scheduler)
         # Workers first: one that got a message of ours without its plugin would drop its connection.
         pickled = pickle.dumps(ContextsWorkerPlugin())
         try:
@@ -52,6 +54,14 @@ async def install(dask_scheduler: Scheduler) -> None:
 async def dask_setup(scheduler: Scheduler) -> None:
     """What `dask scheduler --preload hpcflow.contexts` calls."""
     await install(scheduler)
+
+
+def _greet(scheduler: Scheduler, worker: str) -> None:
+    """A worker's plugin has started."""
+    if ws := scheduler.workers.get(worker):
+        ws.extra.setdefault("hpcflow", {})
+        if plugin := scheduler.plugins.get(protocol.PLUGIN):
+            plugin.add_worker(scheduler, worker)
 
 
 def mount_page(scheduler: Scheduler) -> None:
@@ -129,6 +139,11 @@ class Service:
         before, context.counters.iteration = context.counters.iteration, iteration
         if context.parent and context.parent.spec.hypervisor == "application" and before[0] != iteration[0]:
             rebalance(self.board, f"{name} began iteration {iteration[0]}")
+
+    async def account(self, client: str, name: str, remaining: float, finished: float = 0) -> None:
+        context = lifecycle.find(self.board, name, closed=True)
+        context.promised[client] = remaining
+        context.counters.finished_flops += finished
 
     async def check_gang(self, client: str, name: str, size: int, device: str | None, ceiling: float) -> None:
         self._note_ceiling(ceiling)

@@ -78,11 +78,15 @@ class _OnPartOfGpu:
 class ContextsWorkerPlugin(WorkerPlugin):
     name = protocol.PLUGIN
 
-    def setup(self, worker: Worker) -> None:
+    async def setup(self, worker: Worker) -> None:
         self.worker = worker
         self.members: dict[tuple[str, int], Member] = {}
         worker.stream_handlers[protocol.MEMBER] = self._hear
         worker.stream_handlers[protocol.RECALL] = self._recall
+        from_dask_cuda = any(preload.name == "dask_cuda.initialize" for preload in worker.preloads)
+        if from_dask_cuda and "GPU" not in worker.state.total_resources:
+            await worker.set_resources(GPU=1)
+        worker.batched_send({"op": protocol.HELLO})
         if worker.lifetime:
             notice = min(worker.lifetime / 4, LONGEST_NOTICE)
             age = 0 if worker.status == Status.init else time.time() - psutil.Process().create_time()

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+import types
 
 import dask
 import dask.array as da
@@ -94,7 +95,9 @@ def test_pause_resize_wait_and_counters(plain):
         context.remove_workers(old)
         assert set(plain.gather(plain.map(where, range(10, 20)))) == {new}
         context.advertise(3, 14)
-        assert context.status().counters.iteration == (3, 14)
+        context.account(remaining=5e9, finished=2e9)
+        counters = context.status().counters
+        assert (counters.iteration, counters.finished_flops) == ((3, 14), 2e9)
 
 
 def test_waiting_for_ready_tasks_ignores_those_that_wait_for_others(plain):
@@ -231,6 +234,16 @@ def test_work_resumes_with_its_paused_worker():
             future.result(0.2)
         client.run(set_status, "running")
         assert future.result(20) == 1
+
+
+def test_dask_cudas_workers_count_as_gpus(monkeypatch, eventually):
+    monkeypatch.setitem(sys.modules, "dask_cuda.initialize", types.ModuleType("dask_cuda.initialize"))
+    card = {"gpu": lambda worker: {"memory-total": 80}}
+    with plain_cluster(1, preload=["dask_cuda.initialize"], startup_information=card) as client:
+        contexts(client)
+        client.cluster.scale(2)
+        eventually(lambda: len(contexts(client)[0].workers) == 2)
+        assert {(worker.device, worker.memory) for worker in contexts(client)[0].workers} == {("gpu", 80)}
 
 
 def test_an_asynchronous_client(plain):

@@ -169,6 +169,7 @@ class Cluster(RuleBasedStateMachine):
         for task, outcome in sim.outcomes.items():
             assert outcome in ("done", "cancelled") or (task.gang and isinstance(outcome, GangAborted | WorkerLost))
         assert not any(worker.sent or worker.gang for worker in board.workers.values())
+        assert not any(context.appetite.holders for context in board.contexts.values())
         assert not (board.gangs or board.ready_gangs or board.queued)
 
 

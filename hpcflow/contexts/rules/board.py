@@ -80,7 +80,6 @@ class Board:
             task.context = task.context.successor
         task.state, task.number = "waiting", task.number or next(self.numbers)
         task.context.tasks.add(task)
-        task.context.appetite.bursts += bool(task.gang and task.gang.holds_state)
         counters = task.context.counters
         counters.submitted_tasks += 1
         counters.pending_tasks += 1
@@ -216,7 +215,6 @@ class Board:
         self.withdraw(task, seconds)
         task.state, task.inputs = "idle", None
         task.context.tasks.remove(task)
-        task.context.appetite.bursts -= bool(task.gang and task.gang.holds_state)
         counters = task.context.counters
         counters.pending_tasks -= 1
         counters.pending_flops = counters.pending_flops - task.flops if counters.pending_tasks else 0.0

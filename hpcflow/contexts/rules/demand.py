@@ -8,7 +8,8 @@ from hpcflow.contexts.rules.board import Board
 from hpcflow.contexts.rules.model import DEVICES, Context, Task
 from hpcflow.contexts.rules.spec import Limits, Spec
 
-MEMORY = 0.5  # seconds for which demand outlasts its cause, so that a gap between two waves of tasks moves no worker
+MEMORY = 0.2  # seconds for which demand outlasts its cause, so that a gap between two waves of tasks moves no worker
+PLANNING = 0.5  # the same for a step that has asked for its workers, and is planning for them
 BURST_MEMORY = 1.5  # the same for a step that runs in bursts, which may stop to take a checkpoint
 
 
@@ -22,7 +23,7 @@ def limits(board: Board, spec: Spec, device: str) -> Limits:
 
 def bursting(board: Board, context: Context) -> bool:
     appetite = context.appetite
-    return appetite.bursts > 0 or board.now() - appetite.burst_at < BURST_MEMORY
+    return bool(appetite.holders) or board.now() - appetite.burst_at < BURST_MEMORY
 
 
 def wanted(board: Board, context: Context, device: str) -> float:
@@ -41,7 +42,7 @@ def wanted(board: Board, context: Context, device: str) -> float:
         for gang in board.ready_gangs
         if gang.context is context and gang.device(board.workers) in suits
     )
-    if None in suits and (appetite.waiters or now - appetite.hungry_at < MEMORY):
+    if None in suits and (appetite.waiters or now - appetite.hungry_at < PLANNING):
         count = math.inf
     size, kind = appetite.burst
     if not bursting(board, context):
@@ -64,14 +65,15 @@ def smallest(board: Board, context: Context) -> int:
 def remaining_seconds(context: Context, peers: list[Context]) -> float:
     """Worker time until the context has finished, at its measured rate or else at that of its peers."""
     counters = context.counters
-    by_flops = counters.pending_flops > 0
+    flops = counters.pending_flops + sum(context.promised.values())
+    by_flops = flops > 0
 
     def done(other: Context) -> float:
         return other.counters.finished_flops if by_flops else other.counters.finished_tasks
 
     measured = [context] if done(context) else [other for other in peers if done(other)]
     pace = sum(other.counters.busy_seconds for other in measured) / sum(map(done, measured)) if measured else 1.0
-    return pace * (counters.pending_flops if by_flops else counters.pending_tasks)
+    return pace * (flops if by_flops else counters.pending_tasks)
 
 
 def cluster_target(board: Board, seconds: float) -> int:
@@ -84,12 +86,13 @@ def cluster_target(board: Board, seconds: float) -> int:
         for task in worker.sent:
             work[task.context] += max(task.estimate, board.now() - task.sent_at)
     for gang in board.gangs:
-        if any(member.state in ("ready", "sent") for member in gang.members) and (gang.holds_state or not gang.solo):
+        if any(member.state in ("ready", "sent") for member in gang.members) and not gang.solo:
             steps[gang.context] += gang.size
 
     def target(context: Context) -> float:
         tasks = context.counters.ready_tasks + context.counters.running_tasks
-        own = max(math.ceil(min(tasks, work[context] / seconds) / board.slots()), steps[context])
+        held = sum(gang.size for gang in context.appetite.holders)
+        own = max(math.ceil(min(tasks, work[context] / seconds) / board.slots()), steps[context], held)
         own = 0 if context.paused else max(own, bool(context.appetite.waiters))
         total = own + sum(map(target, board.children(context)))
         device = "gpu" if context.spec.workers == Limits() else "cpu"

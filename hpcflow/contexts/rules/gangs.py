@@ -24,6 +24,8 @@ def admit(board: Board, task: Task, gang: Gang) -> None:
         address = gang.addresses[gang.members.index(task)]
         if address not in board.workers:
             abort(board, gang, WorkerLost(f"Worker {address}, which the gang needs, has left the cluster."))
+        elif gang.holds_state:
+            _note_state(board, gang, board.workers[address].info.device)
 
 
 def choose(board: Board, gang: Gang) -> list[Worker] | None:
@@ -52,13 +54,11 @@ def launch(board: Board, gang: Gang, workers: list[Worker]) -> None:
         gang.enlisted.add(task)
         board.orders.append(Tell("enlist", task))
         board.send(task, worker)
-    _note_burst(board, gang)
 
 
 def finished(board: Board, task: Task, gang: Gang) -> None:
     _free(board, task, gang)
-    _note_burst(board, gang)
-    if gang.holds_state:
+    if gang.context.appetite.holders:
         gang.workers[gang.members.index(task)].kept = gang.context.rank, board.now() + KEEP
 
 
@@ -80,6 +80,7 @@ def released(board: Board, task: Task, gang: Gang) -> None:
     _release(board, task, gang)
     if not gang.enlisted and all(member.state == "idle" for member in gang.members):
         board.gangs.pop(gang, None)
+        _note_state(board, gang, None)
 
 
 def lose(board: Board, worker: Worker, what: str) -> None:
@@ -133,7 +134,13 @@ def _release(board: Board, task: Task, gang: Gang) -> None:
         board.orders.append(Tell("release", task))
 
 
-def _note_burst(board: Board, gang: Gang) -> None:
-    if gang.holds_state:
-        appetite = gang.context.appetite
-        appetite.burst, appetite.burst_at = (gang.size, gang.workers[0].info.device), board.now()
+def _note_state(board: Board, gang: Gang, device: str | None) -> None:
+    """The gang has come to hold state on workers of this kind or, with None, no longer does."""
+    appetite = gang.context.appetite
+    if device:
+        appetite.holders[gang] = device
+    else:
+        device = appetite.holders.pop(gang, None)
+    if device:
+        size = sum(other.size for other, kind in appetite.holders.items() if kind == device)
+        appetite.burst, appetite.burst_at = (size or gang.size, device), board.now()

@@ -114,7 +114,7 @@ def _why_grow(board: Board, context: Context, device: str, tenant: Tenant, lost:
     if len(tenant.held) < (least := demand.limits(board, context.spec, device).min):
         return f"its minimum is {least}"
     if lost or len(tenant.due) <= len(tenant.held):
-        return "to share fewer workers"
+        return "making room for others"
     if context.parent and context.parent.spec.hypervisor == "finish":
         return "to finish with the others"
     ready = context.counters.ready_tasks

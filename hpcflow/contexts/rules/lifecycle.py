@@ -72,6 +72,7 @@ def leave(board: Board, context: Context, owner: str) -> None:
 
 def client_left(board: Board, client: str) -> None:
     for context in list(board.contexts.values()):
+        context.promised.pop(client, None)
         if client not in context.queue.clients:
             context.client_clocks.pop(client, None)
         while client in context.owners:
@@ -106,6 +107,9 @@ def close(board: Board, context: Context, why: str) -> None:
         _inherit(board, heir, context)
     for task in sorted(context.tasks, key=lambda task: (task.sent_at, task.number)):
         board.transfer(task, heir)
+    for gang, device in context.appetite.holders.items():
+        if gang.context is heir:
+            heir.appetite.holders[gang] = device
     board.assign(context, set(), why)
     board.unbalanced = True
 

@@ -186,6 +186,7 @@ class Context:
     counters: Counters = field(default_factory=Counters)
     tasks: set[Task] = field(default_factory=set)  # that are pending
     running_on: Counter[str] = field(default_factory=Counter)  # its sent tasks, by device
+    promised: dict[str, float] = field(default_factory=dict)  # flops that each client has yet to submit
     owners: list[str] = field(default_factory=list)  # a client for each time that it was opened
     paused: bool = False  # by its own setting or an ancestor's
     successor: Context | None = None  # once closed: who takes its tasks
@@ -222,9 +223,9 @@ class Appetite:
     hungry_at: float = NEVER  # when it last could have used any number of workers
     peaks: dict[str, tuple[float, float]] = field(default_factory=dict)  # by device: recent demand, and its time
     surplus_since: dict[str, float] = field(default_factory=dict)  # by device
-    burst: tuple[int, str] = (0, "cpu")  # the size and device of its last gang that held state
+    holders: dict[Gang, str] = field(default_factory=dict)  # its gangs that hold state, and their device
+    burst: tuple[int, str] = (0, "cpu")  # how many workers of which device they last took
     burst_at: float = NEVER
-    bursts: int = 0  # members of such gangs that are pending
     courtesy_until: float = NEVER
     declined: int = 0  # a gang of this size was offered more workers, and left them idle
     sample: tuple[float, float] = (NEVER, 0.0)  # a time, and the flops finished by then

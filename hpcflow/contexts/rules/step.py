@@ -25,7 +25,7 @@ def tick(board: Board) -> None:
         counters, (then, flops) = context.counters, context.appetite.sample
         counters.idle_seconds += (now - board.ticked_at) * sum(not (w.sent or w.gang) for w in context.workers)
         # While a long task runs, the last rate stands.
-        if now - then >= RATE_WINDOW and (counters.finished_flops > flops or not counters.running_tasks):
+        if now - then >= RATE_WINDOW and (counters.finished_flops > flops or not board.busy(context)):
             counters.flop_rate = (counters.finished_flops - flops) / (now - then)
             context.appetite.sample = now, counters.finished_flops
     watch(board, punctual=now - board.ticked_at < 1.5 * TICK)
