@@ -34,6 +34,8 @@ class Field:
         """View an array as a field, by default of one block."""
         whole = np.asarray(array)
         cut = distribution or Distribution.even(whole.shape)
+        if whole.shape[: len(cut.shape)] != cut.shape:
+            raise InputError(f"the blocks add up to {list(cut.shape)}, but the array has the shape {list(whole.shape)}")
         blocks = tuple(whole[(*cut.region(block), ...)] for block in range(len(cut)))
         return cls(cut, blocks, whole.dtype, whole.shape[len(cut.shape) :])
 

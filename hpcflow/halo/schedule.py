@@ -101,6 +101,8 @@ class Schedule:
                 elif value is not None:
                     value *= stretch.sign
             if value is not None:
+                if padded.dtype.kind in "biu" and not value.is_integer():
+                    raise InputError(f"an array of {padded.dtype} cannot hold the boundary value {value}")
                 padded[tuple(stretch.here for stretch in stretches)] = value
 
     def phases(self, *names: str) -> list[Phase]:

@@ -30,8 +30,7 @@ _ARITHMETIC: dict[str, Callable[..., Value]] = {
     "min": functions.minimum,
     "max": functions.maximum,
     "fma": fma,
-    "widen": lambda x: x,
-    "narrow": lambda x: x,
+    **dict.fromkeys(("widen", "narrow", "laplace"), lambda x: x),
 }
 
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hpcflow.kernel import Buffer, Value, Var, constant, functions, otherwise, select, when
+from hpcflow.kernel import Buffer, Value, constant, functions, select, when
 from hpcflow.stencil.arithmetic import Known, evaluate
 from hpcflow.stencil.graph import Instruction, Offset, Tape
 from hpcflow.stencil.scheme import Stage
@@ -68,62 +68,58 @@ class Reader:
         return index - period * functions.floor(index / period) if period else index
 
 
+@dataclass(frozen=True)
 class Writer:
-    """Stores a stage's results in a box, and keeps watch for numbers that are not finite."""
+    """Stores a stage's results in the box from `lower` to `upper`."""
 
-    def __init__(self, reader: Reader, stage: Stage, brick: Offset, box: Sequence[Value]) -> None:
-        self.reader, self.stage, self.brick = reader, stage, brick
-        self.lower, self.upper = box[: len(brick)], box[len(brick) :]
-        self.poison = [Var(0.0, reader.geometry.dtype) for _ in stage.writes]
+    reader: Reader
+    stage: Stage
+    brick: Offset
+    lower: Sequence[Value]
+    upper: Sequence[Value]
 
-    def last_whole(self, leading: Sequence[Value], span: int) -> Value:
-        """The last place in a row of bricks at which all of one, `span` cells long, is in the box."""
-        return select(self._holds(leading, [size - 1 for size in self.brick]), self.upper[-1] - span, -1)
+    def is_whole(self, leading: Sequence[Value]) -> Value:
+        """Whether all the rows of a brick are in the box."""
+        return self._has_row(leading, [size - 1 for size in self.brick])
 
-    def update(
-        self, corner: Sequence[Value], last_whole: Value, lane: Value | None, known: Known | None = None
-    ) -> None:
-        """`corner` is aligned along the row. `lane` is a thread's place in a CPU's vector."""
-        *leading, start = corner
-        column, geometry = start if lane is None else start + lane, self.reader.geometry
-        values = self.reader.evaluate(self.stage.tape, self.brick, [*leading, column], known)
-        base = geometry.position([*leading, column])
-        outputs = [
-            (
-                self.reader.buffers[write.slot],
-                {c: values[place, c].astype(geometry.dtype) for c in cells_of(self.brick)},
-            )
+    def whole(self, corner: Sequence[Value], known: Known | None = None) -> list[list[Value]]:
+        """Update a brick that is all in the box, and give the values of each write."""
+        geometry, results = self.reader.geometry, self._results(corner, known)
+        base = geometry.position(corner)
+        for buffer, values in results:
+            for row in cells_of(self.brick[:-1]):
+                buffer.store(base + geometry.position([*row, 0]), [values[*row, k] for k in range(self.brick[-1])])
+        return [list(values.values()) for _, values in results]
+
+    def part(self, corner: Sequence[Value], blend: bool, known: Known | None = None) -> list[list[Value]]:
+        """As `whole`, for any brick; cells outside the box give 0.
+
+        `blend` writes back what those in its rows held, which for a CPU is much faster than a masked store.
+        """
+        geometry, (*leading, column) = self.reader.geometry, corner
+        places = {cell: geometry.position(corner) + geometry.position(cell) for cell in cells_of(self.brick)}
+        in_row = [(column + k >= self.lower[-1]) & (column + k < self.upper[-1]) for k in range(self.brick[-1])]
+        inside = {cell: self._has_row(leading, cell) & in_row[cell[-1]] for cell in places}
+        results = self._results(corner, known)
+        for buffer, values in results:
+            blended = {c: select(in_row[c[-1]], values[c], buffer[place]) for c, place in places.items() if blend}
+            for cell, place in places.items():
+                with when(self._has_row(leading, cell) if blend else inside[cell]):
+                    buffer[place] = (blended or values)[cell]
+        return [[select(inside[cell], value, 0) for cell, value in values.items()] for _, values in results]
+
+    def _results(self, corner: Sequence[Value], known: Known | None) -> list[tuple[Buffer, dict[Offset, Value]]]:
+        reader, cells = self.reader, list(cells_of(self.brick))
+        values = reader.evaluate(self.stage.tape, self.brick, corner, known)
+        return [
+            (reader.buffers[write.slot], {cell: values[place, cell].astype(reader.geometry.dtype) for cell in cells})
             for write, place in zip(self.stage.writes, self.stage.tape.results, strict=True)
         ]
-        with when((start >= self.lower[-1]) & (start <= last_whole)):
-            for (buffer, results), poison in zip(outputs, self.poison, strict=True):
-                for row in cells_of(self.brick[:-1]):
-                    buffer.store(base + geometry.position([*row, 0]), [results[*row, k] for k in range(self.brick[-1])])
-                poison += _zero_if_finite(*results.values())
-        with otherwise():
-            for cell in cells_of(self.brick):
-                inside = (column + cell[-1] >= self.lower[-1]) & (column + cell[-1] < self.upper[-1])
-                with when(self._holds(leading, cell) & (inside | (lane is not None))):
-                    for (buffer, results), poison in zip(outputs, self.poison, strict=True):
-                        # A CPU writes the whole vector back, which is much faster than a masked store.
-                        place = base + geometry.position(cell)
-                        buffer[place] = results[cell] if lane is None else select(inside, results[cell], buffer[place])
-                        poison += select(inside, _zero_if_finite(results[cell]), 0)
 
-    def report(self, failures: Buffer) -> None:
-        """Lower each field's entry to this step if it took a value that is not finite."""
-        for write, poison in zip(self.stage.writes, self.poison, strict=True):
-            with when(poison != 0):
-                failures[write.field] = functions.minimum(failures[write.field], self.reader.step)
-
-    def _holds(self, leading: Sequence[Value], cell: Sequence[int]) -> Value:
+    def _has_row(self, leading: Sequence[Value], cell: Sequence[int]) -> Value:
         tests = (place + k < upper for place, k, upper in zip(leading, cell, self.upper, strict=False) if k)
         return reduce(operator.and_, tests, constant(True, bool))
 
 
 def cells_of(brick: Sequence[int]) -> Iterator[Offset]:
     return product(*map(range, brick))
-
-
-def _zero_if_finite(first: Value, *others: Value) -> Value:
-    return reduce(operator.mul, others, first - first)

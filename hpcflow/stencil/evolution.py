@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import update_wrapper
@@ -50,6 +51,9 @@ def evolve(**arguments: Any) -> Job[dict[str, Any]]:
             state[name] if snapshot.every else (yield from _sliced(state[rules.names[snapshot.field]], snapshot))
         )
     return result | {STEPS_TAKEN: verdict.step}
+
+
+vars(evolve)["__signature__"] = inspect.signature(describe).replace(return_annotation="dict[str, Any]")
 
 
 @dataclass

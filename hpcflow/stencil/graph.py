@@ -6,6 +6,7 @@ load                    (array, offset): a version of a field or, once those hav
 index                   (axis, offset)
 step
 widen, narrow           to float64, and to the fields' type
+laplace                 marks its argument as one
 an operator's symbol, a function's name, "if" or "fma"
 """
 

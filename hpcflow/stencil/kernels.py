@@ -7,16 +7,30 @@ pass; `failures`, with the first step in which each field was not finite; and `s
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
 
 import numpy as np
 
-from hpcflow.kernel import Buffer, Thread, Value, Var, flush_denormals, functions, loop, otherwise, pick, when
+from hpcflow.kernel import (
+    Buffer,
+    Thread,
+    Value,
+    Var,
+    flush_denormals,
+    fma,
+    functions,
+    loop,
+    loop_while,
+    otherwise,
+    pick,
+    select,
+    when,
+)
 from hpcflow.stencil.bricks import Geometry, Reader, Writer
 from hpcflow.stencil.graph import Offset, Tape
 from hpcflow.stencil.scheme import Scheme, Stage
-from hpcflow.stencil.work import BOX, DETAIL, SIGN, SLOT, STEP, TASK, Task
+from hpcflow.stencil.work import AHEAD, BOX, DETAIL, SIGN, SLOT, STEP, TASK, Task
 
 COMBINE: dict[str, tuple[Callable[[Value, Value], Value], float]] = {
     "sum": (operator.add, 0.0),
@@ -50,19 +64,16 @@ def sweep(
     """`frames` says which buffer each slot has in each step. Each thread has its own row of `failures`."""
     flush_denormals()
     team, lane, lanes = thread.index(), thread.inner.rank, thread.inner.size
-    assert isinstance(lanes, int)
+    rank = len(brick)
     for row in _rows(table, loop(starts[team], starts[team + 1]), len(brick)):
         step, box = clock[0] + row[STEP], row[BOX:]
         for number, stage in enumerate(scheme.stages):
             with when((row[TASK] == Task.UPDATE.value) & (row[DETAIL] == number)):
                 frame = frames.at(row[STEP] * len(buffers))
                 slots = [pick(buffers, frame[s]) if s in scheme.changing else b for s, b in enumerate(buffers)]
-                writer = Writer(Reader(geometry, slots, origin, step), stage, brick, box)
-                for leading in _nested(writer.lower[:-1], writer.upper[:-1], brick):
-                    known, last = writer.reader.evaluate(stage.tape, brick, leading), writer.last_whole(leading, lanes)
-                    for start in loop(writer.lower[-1] & -lanes, writer.upper[-1], lanes):
-                        writer.update([*leading, start], last, lane, known)
-                writer.report(failures.at(team * len(scheme.boundaries)))
+                writer = Writer(Reader(geometry, slots, origin, step), stage, brick, box[:rank], box[rank:])
+                ahead = pick(buffers, row[SLOT]).at(row[AHEAD])
+                _update_box(writer, thread.inner, ahead, failures.at(team * len(scheme.boundaries)))
         with when(row[TASK] == Task.COPY.value):
             *lower, first = box[: len(brick)]
             *upper, end = box[len(brick) :]
@@ -93,16 +104,29 @@ def update(
 ) -> None:
     """A brick for each thread. The box takes `counts` blocks of threads along each axis."""
     flush_denormals()
-    writer = Writer(Reader(geometry, buffers, origin, clock[0] + step), stage, brick, box)
+    writer = Writer(
+        Reader(geometry, buffers, origin, clock[0] + step), stage, brick, box[: len(brick)], box[len(brick) :]
+    )
     places = _unravel(thread.index(0).astype(np.uint32), counts)
     for level in range(1, min(len(brick), 2) + 1):
         places[-level] = places[-level] * thread.width(3 - level) + thread.index(3 - level)
     firsts = [*writer.lower[:-1], writer.lower[-1] & -ROW_ALIGNMENT]
     corner = [first + place * size for first, place, size in zip(firsts, places, brick, strict=True)]
-    within = [*map(operator.lt, corner, writer.upper), corner[-1] + brick[-1] > writer.lower[-1]]
-    with when(reduce(operator.and_, within)):
-        writer.update(corner, writer.last_whole(corner[:-1], brick[-1]), None)
-        writer.report(failures)
+    *leading, start = corner
+
+    def watch(results: Sequence[Sequence[Value]]) -> None:
+        for write, (first, *others) in zip(stage.writes, results, strict=True):
+            _report(reduce(operator.mul, others, first - first), failures.at(write.field), writer.reader.step)
+
+    with when(
+        writer.is_whole(leading)
+        & _all(map(operator.lt, corner, writer.upper))
+        & (start >= writer.lower[-1])
+        & (start + brick[-1] <= writer.upper[-1])
+    ):
+        watch(writer.whole(corner))
+    with otherwise(), when(_all(map(operator.lt, corner, writer.upper))):
+        watch(writer.part(corner, blend=False))
 
 
 def copy_boxes(thread: Thread, buffers: Sequence[Buffer], table: Buffer, count: Value, *, geometry: Geometry) -> None:
@@ -158,6 +182,52 @@ def reduce_box(
                 total.set(COMBINE[kind][0](total, values[place, (0,) * rank].astype(np.float64)))
     for number, (total, kind) in enumerate(zip(totals, kinds, strict=True)):
         partials[thread.index() * len(kinds) + number] = thread.reduce(total, COMBINE[kind][0])
+
+
+def _update_box(writer: Writer, vector: Thread, ahead: Buffer, failures: Buffer) -> None:
+    """Meanwhile fetch the same box of `ahead`.
+
+    A sum of products of the results costs half an operation for each, and is finite unless some are huge or worse.
+    Only if it is not are they looked at one by one.
+    """
+    reader, lane, lanes = writer.reader, vector.rank, vector.size
+    (*lower, first), (*upper, end) = writer.lower, writer.upper
+    total = Var(0.0, reader.geometry.dtype)
+
+    def watch(results: Sequence[Sequence[Value]]) -> None:
+        values = [value for written in results for value in written]
+        for a, b in zip(values[::2], values[1::2] + values[-1:], strict=False):
+            total.set(fma(a, b, total))
+
+    for leading in _nested(lower, upper, writer.brick):
+        known, start = reader.evaluate(writer.stage.tape, writer.brick, leading), Var(first & -lanes)
+        last_whole = select(writer.is_whole(leading), end - lanes, -1)
+        for _ in loop_while(lambda start=start: start < end):
+            with when((start >= first) & (start <= last_whole)):
+                for column in loop(start.get(), last_whole + 1, lanes):
+                    ahead.prefetch(reader.geometry.position([*leading, column]))
+                    watch(writer.whole([*leading, column + lane], known))
+                start.set(end & -lanes)
+            with otherwise():
+                watch(writer.part([*leading, start + lane], True, known))
+                start += lanes
+    with when(vector.reduce(total - total) != 0):
+        for write in writer.stage.writes:
+            zeros = Var(0.0, reader.geometry.dtype)
+            for leading in _nested(lower, upper):
+                for column in loop(first + lane, end, lanes):
+                    zeros += 0 * reader.buffers[write.slot][reader.geometry.position([*leading, column])]
+            _report(vector.reduce(zeros), failures.at(write.field), reader.step)
+
+
+def _report(zero: Value, failure: Buffer, step: Value) -> None:
+    """`zero` is 0 times some results, and so NaN unless they are all finite."""
+    with when(zero != 0):
+        failure[0] = functions.minimum(failure[0], step)
+
+
+def _all(conditions: Iterable[Value]) -> Value:
+    return reduce(operator.and_, conditions)
 
 
 def _rows(table: Buffer, numbers: Iterator[Value], rank: int) -> Iterator[list[Value]]:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from numbers import Integral, Real
 from typing import Any
 
@@ -24,10 +26,10 @@ ONE_ARGUMENT = (
 _UFUNCS = {
     **{name: name for name in ONE_ARGUMENT},
     **{f"arc{name[1:]}": name for name in (*ONE_ARGUMENT, "atan2") if name[0] == "a" and name != "abs"},
-    **{"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "floor_divide": "//", "remainder": "%"},
-    **{"less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">=", "equal": "==", "not_equal": "!="},
-    **{"logical_and": "and", "logical_or": "or", "logical_not": "not", "negative": "neg", "power": "**"},
-    **{"absolute": "abs", "rint": "round", "minimum": "min", "maximum": "max"},
+    "add": "+", "subtract": "-", "multiply": "*", "divide": "/", "floor_divide": "//", "remainder": "%",
+    "less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">=", "equal": "==", "not_equal": "!=",
+    "logical_and": "and", "logical_or": "or", "logical_not": "not", "negative": "neg", "power": "**",
+    "absolute": "abs", "rint": "round", "minimum": "min", "maximum": "max",
 }
 
 
@@ -40,7 +42,19 @@ def as_node(value: object) -> Node:
 
 
 def apply(op: str, *operands: object) -> Term:
-    return Term(node(op, *map(as_node, operands)), next(x.rank for x in operands if isinstance(x, Term)))
+    rank = next(x.rank for x in operands if isinstance(x, Term))
+    return Term(_fused(op, *map(as_node, operands)), rank)
+
+
+def _fused(op: str, *args: Node) -> Node:
+    """A sum takes in a product where no written rounding is lost: one by 2 or 4, or one of a Laplacian."""
+    for side, product in list(enumerate(args))[::-1] if op in ("+", "-") else ():
+        if product.op == "*" and any(x.op == "laplace" or x.attr in (2.0, 4.0) for x in product.args):
+            terms = [*product.args, args[1 - side]]
+            if op == "-":
+                terms[0 if side else 2] = node("neg", terms[0 if side else 2])
+            return node("fma", *terms)
+    return node(op, *args)
 
 
 def _method(op: str, reflected: bool = False) -> Callable[..., Any]:
@@ -107,12 +121,17 @@ def laplace(u: Term, order: int = 2, spacing: float | Sequence[float] = 1.0) -> 
         raise InputError(f"the spacing is a positive number, or a list of {u.rank}, not {spacing!r:.60}")
     m = order // 2
     weights = {d: -2 * (-1) ** d * math.comb(2 * m, m + d) / (d * d * math.comb(2 * m, m)) for d in range(1, m + 1)}
-    total: Term = -2 * sum(weights.values()) * sum(h**-2 for h in spacings) * u
-    for axis, h in enumerate(spacings):
-        for d, weight in weights.items():
+    by_weight: dict[float, list[Term]] = {}
+    for d, weight in weights.items():
+        for axis, h in enumerate(spacings):
             before, after = (u[[side * (a == axis) for a in range(u.rank)]] for side in (-d, d))
-            total = apply("fma", before + after, weight / h**2, total)
-    return total
+            by_weight.setdefault(weight / h**2, []).append(before + after)
+    parts = [(weight, reduce(operator.add, pairs)) for weight, pairs in by_weight.items()]
+    parts.insert(1, (-2 * sum(weights.values()) * sum(h**-2 for h in spacings), u))
+    total = parts[0][0] * parts[0][1]
+    for weight, part in parts[1:]:
+        total = apply("fma", part, weight, total)
+    return apply("laplace", total)
 
 
 def ricker(t: Any, frequency: Any) -> Any:

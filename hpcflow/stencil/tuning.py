@@ -17,12 +17,13 @@ from hpcflow.stencil.layout import MAX_BRICK, Layout, round_up
 from hpcflow.stencil.problem import Rules
 from hpcflow.stencil.work import Tiling
 
-PATIENCE = 2.0
+PATIENCE = 1.5
 """The seconds that a run computes before it tries other tilings."""
 _ROUNDS = 2
 _CELLS_A_BLOCK = {"cpu": 2**16, "gpu": 2**24}
 _UPDATES_A_BLOCK = {"cpu": 2**25, "gpu": 2**32}
 _UPDATES_A_THREAD = 2**19
+_LAYER_BYTES, _ROW_BYTES, _BOX_CELLS = 24 * 1024, 4096, 10_000
 _MAX_DEPTH = 256
 
 
@@ -61,8 +62,30 @@ def tilings(layout: Layout, block: int, kind: str) -> list[Tiling]:
 
 
 def _on_cpu(layout: Layout, block: int) -> Iterator[Tiling]:
-    rank = len(layout.rules.shape)
-    yield Tiling(8, (2, 2, 32, 0)[-rank:], (1, 2, 2, 1)[-rank:])
+    """A tile is a thin layer, so wide that the layers which its steps have in hand fit a core's own cache."""
+    *leading, row = layout.distribution.block_shape(block)
+    size, radius = layout.rules.dtype.itemsize, max(1, *layout.rules.scheme.radius)
+    if not leading:
+        yield from (Tiling(layout.depth, (factor * _LAYER_BYTES // size,), (1,)) for factor in (2, 1, 4))
+        return
+    piece = 0 if row * size <= 2 * _ROW_BYTES else _ROW_BYTES // size
+    sweeps = -(-layout.depth // (8 if len(leading) > 1 else 16))
+    for planes, wider, depth in (
+        (2, 1, sweeps),
+        (2, 1, 1),
+        (2, 2, sweeps),
+        (2, 0.5, sweeps),
+        (4, 1, sweeps),
+        (3, 1, 1),
+        (1, 1, sweeps),
+    ):
+        rows = max(4 * radius, int(wider * radius * _LAYER_BYTES) // (max(piece or row, 1) * size))
+        across = [
+            min(rows, length) if len(leading) == 2 else max(4 * radius, math.isqrt(rows)) for length in leading[1:]
+        ]
+        thickness = round_up(1 + int(wider * _BOX_CELLS) // max(1, math.prod(across) * (piece or row)), planes)
+        across = [width * (width < length) for width, length in zip(across, leading[1:], strict=True)]
+        yield Tiling(-(-layout.depth // depth), (thickness, *across, piece), (planes, *[1] * len(leading)))
 
 
 def _on_gpu(layout: Layout) -> Iterator[Tiling]:

@@ -41,6 +41,8 @@ class Task(IntEnum):
 # The columns. DETAIL is a stage's number, a column of the signals or of the traces, or the distance of a copy.
 # A box's lower corner starts at BOX, in the padded buffer, and its upper corner follows.
 TASK, LEVEL, STEP, SLOT, DETAIL, SIGN, BOX = range(7)
+AHEAD = SIGN
+"""An update has no sign. It prefetches its own box, this far ahead in the buffer that SLOT names."""
 
 
 class Tiling(NamedTuple):
@@ -208,7 +210,19 @@ class Pass:
                 table, keys, start = table[source], np.vstack([keys[:, source], number]), number * size - lag[source]
                 table[:, BOX + axis] = np.maximum(table[:, BOX + axis], start)
                 table[:, BOX + rank + axis] = np.minimum(table[:, BOX + rank + axis], start + size)
+        self._look_ahead(table, tiling)
         return table[np.lexsort([table[:, TASK], table[:, LEVEL], *keys, np.maximum(table[:, LEVEL], 0) // sweep])]
+
+    def _look_ahead(self, table: Integers, tiling: Tiling) -> None:
+        """Share out among a tile's levels the fetching of the next tile, a layer of one buffer each."""
+        [rows], scheme = np.nonzero(table[:, TASK] == Task.UPDATE), self.layout.rules.scheme
+        level, strides = (
+            table[rows, LEVEL] % (tiling.depth * len(self.stages)),
+            strides_of(self.layout.shape(self.block)),
+        )
+        layer, table[rows, SLOT] = np.divmod(level % (tiling.brick[0] * len(scheme.models)), len(scheme.models))
+        leaning = sum(r * stride for r, stride, size in zip(scheme.radius, strides, tiling.tile, strict=True) if size)
+        table[rows, AHEAD] = (tiling.tile[0] + scheme.radius[0] + layer) * strides[0] + level * leaning
 
 
 def strides_of(shape: Sequence[int]) -> tuple[int, ...]:
