@@ -1,7 +1,9 @@
+import contextvars
 import functools
 import os
 import shutil
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -59,16 +61,29 @@ def device(request):
     return ShimGpu()
 
 
-@pytest.fixture(scope="session")
-def two_workers():
-    """A cluster for the whole session, which is nobody's default. Tests must leave it as they found it."""
+def standing(device):
+    """A cluster that is nobody's default, so that only tests which ask for it run there."""
     import distributed
 
     from hpcflow.cluster import local_cluster
 
-    with local_cluster(workers=2, device="cpu", dashboard=False) as client:
-        distributed.client._del_global_client(client)
-        yield client
+    apart, stack = contextvars.Context(), ExitStack()
+    client = apart.run(stack.enter_context, local_cluster(workers=2, device=device, dashboard=False))
+    distributed.client._del_global_client(client)
+    yield client
+    apart.run(stack.close)
+
+
+@pytest.fixture(scope="session")
+def two_workers():
+    """Tests must leave it as they found it."""
+    yield from standing("cpu")
+
+
+@pytest.fixture(scope="session")
+def two_gpu_workers():
+    """On one card, if there is only one."""
+    yield from standing("gpu")
 
 
 @pytest.fixture
@@ -89,15 +104,3 @@ def eventually():
             time.sleep(0.02)
 
     return wait
-
-
-@pytest.fixture(scope="session")
-def two_gpu_workers():
-    """Two workers, on one card if there is only one."""
-    import distributed
-
-    from hpcflow.cluster import local_cluster
-
-    with local_cluster(workers=2, device="gpu", dashboard=False) as client:
-        distributed.client._del_global_client(client)
-        yield client
