@@ -101,7 +101,7 @@ class Contract(Op, name="tensor.contract", runs="hpcflow.tensor:contraction", gi
         layouts = [layout for layout in self._layouts() if layout]
         plan = Plan.of(steps, layouts, Machine(workers), Wishes())
         held = sum(layout.nbytes for layout in layouts if layout.kind != "stored")
-        return Cost(plan.seconds * workers, held + self.sketch().nbytes, str(plan))
+        return Cost(plan.seconds * workers, held + self.sketch().nbytes, str(plan), flops=plan.flops)
 
     def arguments(self) -> dict[str, Any]:
         given = super().arguments()

@@ -45,7 +45,7 @@ def test_layers_cut_traffic_where_memory_allows():
     flat = tensor.plan(MATRICES, (n, n), (n, n), machine=CLUSTER, layers=1)
     roomy = tensor.plan(MATRICES, (n, n), (n, n), machine=CLUSTER)
     tight = tensor.plan(MATRICES, (n, n), (n, n), machine=CLUSTER, memory=10**8)
-    assert 24 * n**2 * (512 ** (-2 / 3) - 1 / 512) <= roomy.bytes_moved < tight.bytes_moved <= flat.bytes_moved
+    assert 24 * n**2 * (1 / 8**2 - 1 / 8**3) <= roomy.bytes_moved < tight.bytes_moved <= flat.bytes_moved
     assert roomy.bytes_moved < 0.6 * flat.bytes_moved
     assert "layers" in [level.kind for level in roomy.trees[0]]
     assert tight.memory <= 10**8 < roomy.memory

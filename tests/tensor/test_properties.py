@@ -1,5 +1,7 @@
 """Every route through the library, against `numpy.einsum`."""
 
+import functools
+
 import dask.array as da
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ import hpcflow
 from hpcflow import tensor
 from hpcflow.program.inline import run_inline
 from hpcflow.tensor.operands import locate
-from tests.tensor.specs import assert_same, cases, ragged, ragged_field, random_array
+from tests.tensor.specs import Case, assert_same, cases, ragged, ragged_field, random_array
 
 GRIDS = [(p, q, r) for p in (1, 2) for q in (1, 2) for r in (1, 2)]
 
@@ -59,6 +61,31 @@ def test_beta_is_applied_once_by_any_plan(case):
     *fields, into = (ragged_field(case.rng, x) for x in (*case.operands, addend))
     found = random_plan(case, fields, alpha=2, beta=-3, into=into).run(*fields, into=into)
     assert_same(found, 2 * case.expected - 3 * addend)
+
+
+def by_brute_force(spec, operands, add, multiply):
+    """Spreads each operand over all the indices, by a sum of products with ones."""
+    terms, output = spec.split("->")[0].split(","), spec.split("->")[1]
+    sizes = {
+        index: length
+        for term, x in zip(terms, operands, strict=True)
+        for index, length in zip(term, x.shape, strict=True)
+    }
+    order = output + "".join(index for index in sizes if index not in output)
+    ones = np.ones([sizes[index] for index in order])
+    spread = (np.einsum(f"{term},{order}->{order}", x, ones) for term, x in zip(terms, operands, strict=True))
+    return add.reduce(functools.reduce(multiply, spread), axis=tuple(range(len(output), len(order))))
+
+
+@pytest.mark.parametrize("spec", ["ik,kj->ij", "bik,kjb->jb", "ij,jk,ki->", "iik,kj->ji"])
+def test_a_semiring_by_any_plan_and_lazily(spec):
+    for seed in range(6):
+        rng = np.random.default_rng(seed)
+        operands = [random_array(rng, [5] * len(term), "float64") for term in spec.split("->")[0].split(",")]
+        expected, fields = by_brute_force(spec, operands, np.minimum, np.add), [ragged_field(rng, x) for x in operands]
+        assert_same(random_plan(Case(spec, operands, rng), fields, semiring="min-plus").run(*fields), expected)
+        lazy = hpcflow.contract(spec, *(field.to_dask() for field in fields), semiring="min-plus")
+        assert_same(lazy.compute(scheduler="sync"), expected)
 
 
 @pytest.mark.parametrize("lowering", ["gang", "graph"])
