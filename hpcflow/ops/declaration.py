@@ -48,12 +48,14 @@ class Mistake:
 class Cost:
     """A rough guess: `seconds` on one CPU core, the peak `memory` in bytes over all workers, and a `note` for `plan`.
 
-    A step whose memory exceeds the cluster's is refused, so give what it cannot do without.
+    A step whose memory exceeds the cluster's is refused, so give what it cannot do without. `flops` feeds the
+    contexts' rates, so give them only where they can be counted beforehand.
     """
 
     seconds: float = 0.0
     memory: int = 0
     note: str = ""
+    flops: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import shutil
 import zlib
@@ -35,13 +36,35 @@ class Check(NamedTuple):
     crc: int
 
 
+def _partial(name: str) -> str:
+    folder, slash, last = name.rpartition("/")
+    return f"{folder}{slash}.{last}.{os.urandom(4).hex()}.partial"
+
+
+def write_whole(name: str, content: bytes) -> None:
+    """As `replacing`, for the small file that every step writes, and making its folder."""
+    partial = _partial(name)
+    try:
+        try:
+            file = io.FileIO(partial, "x")
+        except FileNotFoundError:
+            Path(name).parent.mkdir(parents=True, exist_ok=True)
+            file = io.FileIO(partial, "x")
+        with io.BufferedWriter(file) as writer:
+            writer.write(content)
+        os.replace(partial, name)  # noqa: PTH105
+    except BaseException:
+        Path(partial).unlink(missing_ok=True)
+        raise
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a place to write a file or a folder, which then takes the name `path` in one step."""
-    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
+    partial = Path(_partial(str(path)))
     try:
         yield partial
-        os.replace(partial, path)  # noqa: PTH105 - Path.replace parses its target anew
+        partial.replace(path)
     except BaseException:
         shutil.rmtree(partial) if partial.is_dir() else partial.unlink(missing_ok=True)
         raise

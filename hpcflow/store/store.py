@@ -10,6 +10,7 @@ hashes.jsonl              input files' hashes
 from __future__ import annotations
 
 import hashlib
+import io
 import json
 import os
 import re
@@ -17,10 +18,11 @@ import shutil
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
-from hpcflow.store.files import Check, replacing
+from hpcflow.store.files import Check, write_whole
 
 FORMAT = 1
 FOLDER = re.compile(r"[0-9a-f]{40}-[0-9a-f]{8}")
@@ -46,8 +48,15 @@ class Store:
         self.root = Path(root).absolute()
         self.base = self.root / f"format-{FORMAT}"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _open, (str(self.root),)
+
     def path(self, key: str, section: Section = "results") -> Path:
-        return self.base / f"{section}/{key[:2]}/{key}.json"
+        return Path(self._name(key, section))
+
+    def _name(self, key: str, section: Section) -> str:
+        """As text, because making a `Path` takes longer than reading the file."""
+        return f"{self.base}/{section}/{key[:2]}/{key}.json"
 
     def data(self, folder: str) -> Path:
         return self.base / f"data/{folder[:2]}/{folder}"
@@ -60,7 +69,8 @@ class Store:
     def read(self, key: str, section: Section = "results") -> Entry | None:
         """The entry, unless it is missing or damaged. Its files' sizes are checked here, their contents on reading."""
         try:
-            text = self.path(key, section).read_bytes()
+            with io.FileIO(self._name(key, section)) as file:
+                text = file.readall()
             body = text[len(_head(b"")) : -2]
             if not text.startswith(_head(body)):
                 return None
@@ -78,7 +88,7 @@ class Store:
     def write(self, entry: Entry, section: Section = "results") -> None:
         content = {"key": entry.key, "value": entry.tree, "folder": entry.folder, "files": entry.files}
         body = json.dumps(content | {"provenance": entry.provenance}).encode()
-        _write(self.path(entry.key, section), _head(body) + body + b"}\n")
+        write_whole(self._name(entry.key, section), _head(body) + body + b"}\n")
 
     def remove(self, entry: Entry, section: Section = "results") -> None:
         self.path(entry.key, section).unlink(missing_ok=True)
@@ -92,7 +102,7 @@ class Store:
         return self.base / "runs" / f"{hashlib.sha256(os.fsencode(relative)).hexdigest()[:32]}.json"
 
     def remember_run(self, out: Path, keys: Keys) -> None:
-        _write(self.run_path(out), json.dumps({"out": str(out.absolute()), "keys": keys}).encode())
+        write_whole(str(self.run_path(out)), json.dumps({"out": str(out.absolute()), "keys": keys}).encode())
 
     def recall_run(self, out: Path) -> Keys:
         try:
@@ -102,14 +112,10 @@ class Store:
         return keys
 
 
+@cache
+def _open(root: str) -> Store:
+    return Store(root)
+
+
 def _head(body: bytes) -> bytes:
     return b'{"crc32": "%08x", "entry": ' % zlib.crc32(body)
-
-
-def _write(path: Path, content: bytes) -> None:
-    with replacing(path) as partial:
-        try:
-            partial.write_bytes(content)
-        except FileNotFoundError:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            partial.write_bytes(content)

@@ -26,6 +26,8 @@ _PLAIN = (type(None), bool, int, float, str)
 
 def encode(value: Any, sketch: Sketch) -> tuple[Any, list[Any]]:
     """The tree and its leaves. The sketch gives the names of axes, and the properties that count as parts."""
+    if type(value) in _PLAIN:
+        return value, []
     import numpy as np
 
     from hpcflow.field import Field

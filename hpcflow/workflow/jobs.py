@@ -50,9 +50,9 @@ class Porter:
         self, result: Result, tree: Any, local: bool = False, labelled: Callable[[Any, Any], None] | None = None
     ) -> Any:
         """A part of a result. Unless it is wanted `local`, the fields that this reads stay held for others."""
-        folder, files, values = self.store.data(result.entry.folder), result.entry.files, {}
+        files, values = result.entry.files, {}
         for facts in leaves_of(tree):
-            number = facts["leaf"]
+            number, folder = facts["leaf"], self.store.data(result.entry.folder)
             value = result.held.get(number)
             if value is None and facts["is"] == "field" and not local and facts["bytes"] > _QUICK_BYTES:
                 value = result.held[number] = await self.drive(partial(read_field, folder, facts, files[number]))

@@ -17,7 +17,7 @@ from hpcflow.workflow.arranging import check_picks
 from hpcflow.workflow.codec import decode, subtree
 from hpcflow.workflow.graph import Graph, Node, Use, point_at
 from hpcflow.workflow.leaves import read_leaf
-from hpcflow.workflow.resolving import Point, Unresolved, spots
+from hpcflow.workflow.resolving import Point, Unresolved, sound, spots
 from hpcflow.workflow.source import Place
 from hpcflow.workflow.summary import RECORD
 from hpcflow.workflow.sweeps import Axis
@@ -44,7 +44,7 @@ class Output:
         uses: list[Use] = []
         resolver = graph.sketcher(uses)
         values = [resolver(self.template, point) for point in self.points()]
-        labels = [axis.columns() for axis in self.axes]
+        labels = [axis.columns() for axis in sound(self.axes)]
         return graph.canon([self.title, labels, values]), uses, sketch_of(values[0])
 
     @property

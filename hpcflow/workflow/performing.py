@@ -9,6 +9,7 @@ import platform
 import socket
 import sys
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field, replace
@@ -20,7 +21,7 @@ from typing import Any
 
 from hpcflow.contexts import WorkerLost
 from hpcflow.ops import Op, Sketch
-from hpcflow.ops.running.task import StepError, Task
+from hpcflow.ops.running.task import StepError
 from hpcflow.program import Job
 from hpcflow.program.driver import Driver
 from hpcflow.store import CorruptError, Entry, Locks
@@ -83,13 +84,14 @@ class Memory:
 
 
 class Performer:
-    """`watched` has the latest progress of each job that is running."""
+    """`watched` has the latest progress of each job that is running, and `flops_done` each context's flops."""
 
     def __init__(self, agenda: Agenda, driver: Driver, locks: Locks, run: str, checkpoint: float) -> None:
         self.agenda, self.graph, self.store = agenda, agenda.graph, agenda.store
         self.driver, self.locks, self.run, self.checkpoint = driver, locks, run, checkpoint
         self.tasks, self.memory, self.workers = Tasks(driver.client), Memory(), 1
         self.watched: dict[Node, dict[str, Any]] = {}
+        self.flops_done: dict[str, float] = defaultdict(float)
         # Counted once, so that how a job is split, and with it its last bits, never depends on timing.
         self._points = {name: counts["waiting"] for name, counts in agenda.counts.items()}
         self._claimed: set[str] = set()
@@ -158,12 +160,12 @@ class Performer:
 
     async def _compute(self, node: Node, recipe: Recipe, op: Op, files: list[Path], dropped: list[str]) -> Result:
         hashes = list(map(self.graph.canon.hash_file, files))
-        memory, porter = op.cost(self.workers).memory, Porter(self.driver, self.store, node)
-        async with self.memory.reserve(memory):
+        cost, porter = op.cost(self.workers), Porter(self.driver, self.store, node)
+        async with self.memory.reserve(cost.memory):
             for retries_left in range(node.step.settings.retries, -1, -1):
                 follower = Follower(porter, self.checkpoint, {})
                 try:
-                    done = await self._attempt(node, op, follower, memory)
+                    done = await self._attempt(node, op, follower, cost.memory)
                     break
                 except Exception as error:
                     if not retries_left or isinstance(error, WorkerLost):
@@ -199,6 +201,7 @@ class Performer:
             raise
         if job_of(type(op)):
             follower.forget()
+        self.flops_done[node.step.settings.context or "default"] += cost.flops
         # The store has the rest, and a hundred thousand copies of it would fill the memory.
         return Result(replace(entry, provenance={"missing": provenance["missing"]}), done.held)
 
@@ -209,16 +212,14 @@ class Performer:
 
     async def _attempt(self, node: Node, op: Op, follower: Follower, memory: int) -> Done:
         arguments, keeping, timeout = op.arguments(), self.agenda.keeping(node), node.step.settings.timeout
-        folder = self.store.new_folder(node.key)
         if job := job_of(type(op)):
             self.watched[node], start = follower.values, time.time()
             value = await follower.run(lambda: job(**arguments), lambda: self._share(node, memory))
-            done = await follower.porter.save(value, op.sketch(), keeping, folder)
+            done = await follower.porter.save(value, op.sketch(), keeping, self.store.new_folder(node.key))
             return replace(done, start=start, hosts=follower.hosts)
-        data = self.store.data(folder)
         apart = timeout is not None and not op.declared.stops_itself
         work = Work(
-            op.declared.runs, arguments, _bare(op.sketch()), keeping, data, Task(self.run, data, timeout), apart
+            op.declared.runs, arguments, _bare(op.sketch()), keeping, self.store, node.key, self.run, timeout, apart
         )
         done = await self.tasks.perform(node, work)
         for warning in done.warnings:

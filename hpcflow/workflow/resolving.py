@@ -66,7 +66,8 @@ class Resolver:
                     return [self(item, point) for item in template.items]
                 case Pick():
                     at = {name: self(value, point) for name, value in template.at.items()}
-                    return self(template.value, {**point, **{name: self.axes[name].find(at[name]) for name in at}})
+                    axes = sound([self.axes[name] for name in at])
+                    return self(template.value, {**point, **{axis.name: axis.find(at[axis.name]) for axis in axes}})
                 case Arithmetic():
                     return self._arithmetic(template, self._locally(template.references, point))
                 case Text():
@@ -128,7 +129,7 @@ class Resolver:
         return (Typed if isinstance(first, Typed) else str)("".join(pieces))
 
     def _gather(self, template: Gather, point: Point) -> Any:
-        axes = [self.axes[name] for name in template.axes]
+        axes = sound([self.axes[name] for name in template.axes])
         values = []
         for self.spot in spots(axes) if self.kept is None else self.kept:  # noqa: B020
             values += self._locally([template.value], {**point, **dict(zip(template.axes, self.spot, strict=True))})
@@ -144,6 +145,13 @@ class Resolver:
             outline, axes=names + inner.axes, labels={**labels, **inner.labels}, value=stacked
         )
         return stacked
+
+
+def sound(axes: Sequence[Axis]) -> Sequence[Axis]:
+    """The axes, unless one of them only stands in for a mistake."""
+    if any(isinstance(axis.values[0], Broken) for axis in axes):
+        raise Unresolved("")
+    return axes
 
 
 def spots(axes: Sequence[Axis]) -> Iterator[tuple[int, ...]]:

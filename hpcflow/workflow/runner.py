@@ -6,6 +6,7 @@ import asyncio
 import heapq
 import logging
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import TypeAlias
 
@@ -32,10 +33,14 @@ _WHOLE = 1 << 10
 
 
 class Runner:
-    """Each context has a window for its jobs and one for its tasks, so that a busy context holds up no other."""
+    """Each context has a window for its jobs and one for its tasks, so that a busy context holds up no other.
 
-    def __init__(self, agenda: Agenda, performer: Performer) -> None:
+    `flops` has those of one point of each step whose op counts them.
+    """
+
+    def __init__(self, agenda: Agenda, performer: Performer, flops: Mapping[Step, float]) -> None:
         self.agenda, self.performer, self.client = agenda, performer, performer.driver.client
+        self._flops = flops
         self.running: dict[Node, asyncio.Task[None]] = {}
         self._load: Counter[Lane] = Counter()
         self._lanes: dict[Lane, list[Turn]] = defaultdict(list)
@@ -62,6 +67,7 @@ class Runner:
                 await self._wake.wait()
                 if surveys.done():
                     surveys.result()
+            await self._account()
         finally:
             surveys.cancel()
             if tasks := list(self.running.values()):
@@ -88,9 +94,19 @@ class Runner:
             workers = await asyncio.wait_for(workers_of(self.client, None), 1) if threads else []
             self.performer.memory.resize([int(worker.memory * _MEMORY_SHARE) for worker in workers])
 
+    async def _account(self) -> None:
+        """Tell the contexts what has been computed since the last time, and what is left."""
+        left: dict[str, float] = defaultdict(float)
+        for step, flops in self._flops.items():
+            left[step.settings.context or "default"] += flops * self.agenda.counts[step.name]["waiting"]
+        for name, remaining in left.items():
+            finished = self.performer.flops_done.pop(name, 0)
+            await request(self.client, "account", name=name, remaining=remaining, finished=finished)
+
     async def _keep_surveying(self) -> None:
         try:
             while True:
+                await self._account()
                 await asyncio.sleep(1)
                 await self._survey()
                 self._wake.set()

@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from statistics import fmean
 
 from distributed import Client
 
@@ -39,11 +40,17 @@ class Session:
         """Work through the agenda on the client's event loop, calling `tick` from this thread meanwhile."""
         driver = Driver(self.client, self.options.lowering)
         performer = Performer(self.plan.agenda, driver, self.locks, self.name, self.options.checkpoint)
+        costs = {
+            step: self.plan.costs(name, 1)
+            for name, step in self.plan.workflow.steps.items()
+            if self.plan.agenda.counts[name]["waiting"] and is_job(step)
+        }
+        flops = {step: fmean(c.flops for c in each) for step, each in costs.items() if any(c.flops for c in each)}
         ended = threading.Event()
 
         async def work() -> None:
             try:
-                await Runner(self.plan.agenda, performer).run()
+                await Runner(self.plan.agenda, performer, flops).run()
             finally:
                 ended.set()
 

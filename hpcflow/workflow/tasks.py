@@ -20,7 +20,7 @@ from hpcflow.workflow.graph import Node
 from hpcflow.workflow.work import BATCH_SECONDS, Done, Work, block_number, perform_all
 from hpcflow.workflow.workflow import Step
 
-MAX_BATCH = 64
+MAX_BATCH = 128
 _SMALL_PARCEL = 1 << 20
 
 

@@ -40,9 +40,11 @@ class Work:
     arguments: Mapping[str, Any]
     sketch: Sketch
     keeping: Keeping
-    folder: Path
-    task: Task
-    apart: bool = False
+    store: Store
+    key: str
+    run: str
+    timeout: float | None
+    apart: bool
 
 
 @dataclass(frozen=True)
@@ -116,45 +118,41 @@ def perform_all(parcels: Sequence[bytes], *blocks: Any) -> list[Done]:
 
     start, done = time.monotonic(), []
     for parcel in parcels:
-        done.append(perform(_afresh(Unpacker(io.BytesIO(parcel)).load())))
+        done.append(perform(Unpacker(io.BytesIO(parcel)).load()))
         if time.monotonic() - start > BATCH_SECONDS:
             break
     return done
 
 
-def _afresh(work: Work) -> Work:
-    """Dask runs a task again when its worker is lost, and the first try's folders may be half full, or still in use."""
-    folder, scratch = (work.folder.with_name(Store.new_folder(work.folder.name.partition("-")[0])) for _ in range(2))
-    return replace(work, folder=folder, task=replace(work.task, scratch=scratch))
-
-
-def perform(work: Work) -> Done:
-    start, token = time.time(), TASK.set(work.task)
+def perform(work: Work, folders: Sequence[Path] = ()) -> Done:
+    """Each try names its own folders: Dask repeats a task whose worker is lost, and the first may still be writing."""
+    folder, scratch = folders = folders or [work.store.data(Store.new_folder(work.key)) for _ in range(2)]
+    start, token = time.time(), TASK.set(task := Task(work.run, scratch, work.timeout))
     try:
         if work.apart:
-            return _perform_apart(work)
+            return _perform_apart(work, task, folders)
         with collecting_warnings(warnings := list[str](), threading.get_ident()):
             tree, leaves = encode(resolve_name(work.runs)(**work.arguments), work.sketch)
         chosen = work.keeping.choose(tree)
-        files = {number: write_leaf(work.folder, number, leaves[number], work.task.scratch) for number in chosen}
+        files = {number: write_leaf(folder, number, leaves[number], scratch) for number in chosen}
         held = {number: leaf for number, leaf in enumerate(leaves) if number not in chosen}
         return Done(
-            start, time.time(), tree, files, held, work.folder.name, hosts=(socket.gethostname(),), warnings=warnings
+            start, time.time(), tree, files, held, folder.name, hosts=(socket.gethostname(),), warnings=warnings
         )
     except Exception as error:
-        shutil.rmtree(work.folder, ignore_errors=True)
+        shutil.rmtree(folder, ignore_errors=True)
         return Done(start, time.time(), failure=explain(error), crashed=isinstance(error, _Crash))
     finally:
         TASK.reset(token)
-        shutil.rmtree(work.task.scratch, ignore_errors=True)
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _perform_apart(work: Work) -> Done:
+def _perform_apart(work: Work, task: Task, folders: Sequence[Path]) -> Done:
     with tempfile.TemporaryFile() as file:
         pickle.dump(sys.path, file)
-        pickle.dump(replace(work, apart=False), file, protocol=5)
+        pickle.dump((replace(work, apart=False), folders), file, protocol=5)
         file.seek(0)
-        if code := supervise([sys.executable, "-Pc", _CHILD, str(file.fileno())], work.task, pass_fds=[file.fileno()]):
+        if code := supervise([sys.executable, "-Pc", _CHILD, str(file.fileno())], task, pass_fds=[file.fileno()]):
             raise _Crash(f"its process {ending(code)}")
         file.seek(0)
         done = pickle.load(file)
@@ -168,7 +166,7 @@ import pickle, sys
 with open(int(sys.argv[1]), "r+b") as file:
     sys.path[:] = pickle.load(file)
     from hpcflow.workflow.work import perform
-    done = perform(pickle.load(file))
+    done = perform(*pickle.load(file))
     file.seek(0)
     pickle.dump(done, file, protocol=5)
 """

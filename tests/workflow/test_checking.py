@@ -144,3 +144,16 @@ def test_checking_and_planning_run_no_code_and_write_nothing(project):
     assert project.plan("steps: {a: {op: python, call: loud.py:f}}")["a"].to_run == 1
     assert check_workflow(project.file) == {"a": 1}
     assert not (project.folder / "ran").exists() and not project.out.exists()
+
+
+def test_a_broken_axis_has_no_echo(project):
+    [problem] = project.problems("""
+        sweep: {cfg: {glob: "{n}.lime"}}
+        steps:
+          a: {op: toy.fill, value: 1, context: default}
+          b: {op: toy.size, path: $cfg}
+          c: {op: stats.mean, values: $b, over: cfg}
+          d: {op: toy.mean, array: {from: $b, at: {cfg: 200}}}
+        outputs: {b.csv: $b}
+        """)
+    assert "matches nothing" in problem.message

@@ -2,6 +2,7 @@ import numpy as np
 import psutil
 import pytest
 
+import hpcflow
 from hpcflow.errors import InputError
 
 
@@ -156,3 +157,14 @@ def test_a_stopped_job_goes_on_from_its_checkpoint(project):
     run = project.run(values={"pause": 0})
     assert 0 < run.value("add.first") < 60 and np.all(run.value("add.field") == 61)
     assert not list(project.out.glob(".store/*/checkpoints/*/*.json"))
+
+
+def test_a_context_hears_of_its_steps_flops(project, client):
+    with hpcflow.context("counted") as context:
+        project.run("""
+            sweep: {k: [1, 2, 3]}
+            contexts: {counted: {}}
+            steps: {fill: {op: toy.fill, value: $k, context: counted}}
+            """)
+        counters = context.status().counters
+    assert (counters.finished_flops, counters.pending_flops) == (3e6, 0)

@@ -33,7 +33,7 @@ class Fill(Op, name="toy.fill", runs=f"{__name__}:fill", gives="record", bulky=T
         return Sketch.record(field=Sketch("array", (CELLS,), "float64", axes=("x",)), value=Sketch.number())
 
     def cost(self, workers):
-        return Cost(2.0, self.memory, "a note")
+        return Cost(2.0, self.memory, "a note", flops=1e6)
 
 
 def _full(block, cut, value):
