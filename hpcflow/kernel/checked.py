@@ -12,9 +12,12 @@ from numpy.typing import DTypeLike
 
 from hpcflow.errors import HpcflowError
 from hpcflow.kernel.arrays import is_array, on_gpu, to_host
+from hpcflow.kernel.complex import Complex
 from hpcflow.kernel.device import Device, get_device
+from hpcflow.kernel.form import Op
 from hpcflow.kernel.hierarchy import Spec
 from hpcflow.kernel.memory import Buffer
+from hpcflow.kernel.recorder import TraceError
 from hpcflow.kernel.statements import choose
 from hpcflow.kernel.thread import Thread
 from hpcflow.kernel.tracer import Kernel
@@ -37,26 +40,37 @@ class _Guarded(Buffer):
     start: Value | int
     stop: Value | int
     faults: Buffer
+    others: tuple[tuple[Value, Op], ...] = ()
+    """After a `pick`, the arrays that stand in for this one, each where its condition holds."""
+
+    def __iter__(self) -> Iterator[Value]:
+        raise TraceError("a kernel cannot iterate over an array: pass its size, and index it in `loop`")
+
+    def __setitem__(self, index: Operand, value: Any) -> None:
+        if isinstance(value, Complex | complex) and not self.is_complex:
+            raise TraceError(f"an array of {self.dtype} cannot hold a complex number: store its .real")
+        Buffer.__setitem__(self, index, value)
 
     def load(self, index: Operand, length: int) -> list[Value]:
-        return self._guard(index, length, lambda: Buffer.load(self, index, length))
+        return self._guard(index, length, lambda array: Buffer.load(array, index, length))
 
     def store(self, index: Operand, values: Sequence[Operand], stream: bool = False) -> None:
-        def access() -> list[Value]:
-            Buffer.store(self, index, values, stream)
+        def access(array: Buffer) -> list[Value]:
+            Buffer.store(array, index, values, stream)
             return []
 
         self._guard(index, len(values), access, gives=0)
 
     def atomic_add(self, index: Operand, value: Operand) -> Value:
-        return self._guard(index, 1, lambda: [Buffer.atomic_add(self, index, value)])[0]
+        return self._guard(index, 1, lambda array: [Buffer.atomic_add(array, index, value)])[0]
 
     def _among(self, buffers: Sequence[Any], index: Value) -> Buffer:
-        stop = sum(select(index == k, buffer.stop, 0) for k, buffer in enumerate(buffers))
-        return replace(self, op=Buffer._among(self, buffers, index).op, stop=stop)
+        own = Value(index.op.args[0])  # Not the first lane's: each thread may choose for itself.
+        stop = sum(select(own == k, buffer.stop, 0) for k, buffer in enumerate(buffers))
+        return replace(self, stop=stop, others=tuple((own == k, b.op) for k, b in enumerate(buffers) if k))
 
     def _guard(
-        self, index: Operand, length: int, access: Callable[[], list[Value]], gives: int | None = None
+        self, index: Operand, length: int, access: Callable[[Buffer], list[Value]], gives: int | None = None
     ) -> list[Value]:
         position = self._position(index)
 
@@ -64,7 +78,13 @@ class _Guarded(Buffer):
             self.faults[0], self.faults[1] = 1, (position - self.start) // (1 + self.is_complex)
             return [constant(0, self.dtype)] * (length if gives is None else gives)
 
-        return choose((position >= self.start) & (position + length <= self.stop), access, refuse)
+        def among(others: Sequence[tuple[Value, Op]]) -> list[Value]:
+            if not others:
+                return access(self)
+            (chosen, op), *rest = others
+            return choose(chosen, lambda: access(replace(self, op=op)), lambda: among(rest))
+
+        return choose((position >= self.start) & (position <= self.stop - length), lambda: among(self.others), refuse)
 
 
 def _guarded(buffer: Buffer, reals: Value | int, faults: Buffer) -> Buffer:
@@ -120,6 +140,9 @@ def launch_on(device: Device, kernel: Kernel, spec: Spec, /, *args: Any, **stati
     """As `Device.launch`, but raises `OutOfBounds`, and on a GPU tunes an innermost width of 0."""
     arrays: list[Any] = []
     _each_array(args, arrays.append)
+    for name, value in static.items():
+        if not isinstance(value, Hashable):
+            raise TraceError(f"keywords are fixed while tracing, but {name} can change: pass it by position")
     faults, sizes = device.zeros((1 + len(arrays), 2), np.int64), [array.size for array in arrays]
 
     def run(shaped: Spec, given: Sequence[Any]) -> None:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
 from numpy.typing import DTypeLike
 
+from hpcflow.kernel.functions import hypot
 from hpcflow.kernel.values import Operand, Value, fma
 
 
@@ -43,10 +45,18 @@ class Complex:
             return Complex(fma(-self.im, im, self.re * re), fma(self.im, re, self.re * im))
         return Complex(self.re * other, self.im * other)
 
-    def __truediv__(self, other: Complex | Operand) -> Complex:
+    def __truediv__(self, other: Complex | Operand | complex) -> Complex:
         if isinstance(other, Complex):
             return self * other.conj() / other.norm2()
+        if isinstance(other, complex | np.complexfloating):
+            return self * (1 / complex(other))
         return Complex(self.re / other, self.im / other)
+
+    def __rtruediv__(self, other: Operand | complex) -> Complex:
+        return self.conj() * other / self.norm2()
+
+    def __abs__(self) -> Value:
+        return hypot(self.re, self.im)
 
     __radd__, __rmul__ = __add__, __mul__
 

@@ -142,7 +142,9 @@ class ValueWriter:
                 return self.emit(f"select {self.typed(args[0], self.strides[args[0]] != 0)}, {choices}")
             case "cast" | "bitcast":
                 instruction = _conversion(args[0].type, op.type) if op.name == "cast" else "bitcast"
-                return self.emit(f"{instruction} {self.typed(args[0], wide)} to {result}")
+                converted = self.emit(f"{instruction} {self.typed(args[0], wide)} to {result}")
+                # A NaN gives poison, which would let the optimiser drop the check of an index made from it.
+                return self.emit(f"freeze {result} {converted}") if instruction.startswith("fpto") else converted
             case "pick":
                 chosen = self.name(args[1])
                 for k, buffer in enumerate(args[2:], 1):

@@ -6,18 +6,29 @@ its own way.
 
 from __future__ import annotations
 
+import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from hpcflow.kernel.complex import Complex
 from hpcflow.kernel.form import BOOL, I64, Op
 from hpcflow.kernel.recorder import TraceError, begin, current_form, emit, end, last_op
+from hpcflow.kernel.scopes import guarding
 from hpcflow.kernel.values import Operand, Value, as_index, as_value
 
 N = TypeVar("N", Value, Complex)
+
+
+def _in_place(function: Callable[[Value, Operand], Value]) -> Callable[[Var, Operand], Var]:
+    def method(self: Var, other: Operand) -> Var:
+        return self.set(function(self, other))
+
+    return method
 
 
 class Var(Value):
@@ -38,25 +49,16 @@ class Var(Value):
         return Value(self.op)
 
     def set(self, value: Operand) -> Var:
-        if isinstance(value, Value | float) and as_value(value).dtype.kind == "f" and self.dtype.kind != "f":
+        if isinstance(value, Value | float | np.floating) and self.dtype.kind != as_value(value).dtype.kind == "f":
             raise TraceError(f"a Var of {self.dtype} cannot hold a real: start it as Var(0.0), or use .astype")
         emit("set", self.dtype, self._op, as_value(value, self.dtype).op)
         return self
 
-    def __iadd__(self, other: Operand) -> Var:
-        return self.set(self + other)
-
-    def __isub__(self, other: Operand) -> Var:
-        return self.set(self - other)
-
-    def __imul__(self, other: Operand) -> Var:
-        return self.set(self * other)
-
-    def __itruediv__(self, other: Operand) -> Var:
-        return self.set(self / other)
-
-    def __ifloordiv__(self, other: Operand) -> Var:
-        return self.set(self // other)
+    __iadd__, __isub__, __imul__ = _in_place(operator.add), _in_place(operator.sub), _in_place(operator.mul)
+    __itruediv__, __ifloordiv__ = _in_place(operator.truediv), _in_place(operator.floordiv)
+    __imod__, __ipow__ = _in_place(operator.mod), _in_place(operator.pow)
+    __iand__, __ior__, __ixor__ = _in_place(operator.and_), _in_place(operator.or_), _in_place(operator.xor)
+    __ilshift__, __irshift__ = _in_place(operator.lshift), _in_place(operator.rshift)
 
 
 @contextmanager
@@ -64,7 +66,8 @@ def when(condition: Operand) -> Iterator[None]:
     """`with when(x > 0):` runs its block in the threads where the condition holds."""
     op = emit("if", BOOL, as_value(condition, BOOL).op)
     op.body = body = begin()
-    yield
+    with guarding(sys._getframe(2)):
+        yield
     end(body)
 
 
@@ -75,7 +78,8 @@ def otherwise() -> Iterator[None]:
     if op is None or op.name != "if" or op.other:
         raise TraceError("`with otherwise():` must come directly after a `with when(...):` block")
     op.other = other = begin()
-    yield
+    with guarding(sys._getframe(2)):
+        yield
     end(other)
 
 
@@ -108,12 +112,13 @@ def choose(condition: Operand, if_true: Callable[[], Sequence[N]], if_false: Cal
 
 def loop(start: Operand, stop: Operand | None = None, step: Operand = 1) -> Iterator[Value]:
     """`for i in loop(...)` counts up as `range` does."""
-    if isinstance(step, int) and step < 1:
+    if isinstance(step, int | np.integer) and step < 1:
         raise TraceError(f"a loop's step must be positive, but it is {step}")
     bounds = (0, start, step) if stop is None else (start, stop, step)
     op = emit("for", I64, *(as_index(bound).op for bound in bounds))
     op.body = body = begin()
-    yield Value(op)
+    with guarding(sys._getframe(1)):
+        yield Value(op)
     end(body, op)
 
 
@@ -124,7 +129,8 @@ def loop_while(condition: Callable[[], Operand]) -> Iterator[None]:
     op.args = (as_value(condition(), BOOL).op,)
     end(test)
     op.body = body = begin()
-    yield
+    with guarding(sys._getframe(1)):
+        yield
     end(body)
 
 

@@ -66,7 +66,7 @@ class Strides:
                 return 0
             case _ if op.type not in (I32, I64):
                 return None
-            case "cast", [stride] if op.args[0].type in (I32, I64):
+            case "cast", [stride] if op.args[0].type == I64:  # An I32 may have wrapped between two lanes.
                 return stride
             case "add", [int(a), int(b)]:
                 return a + b

@@ -16,7 +16,7 @@ Operand: TypeAlias = "Value | float | np.number[Any] | np.bool_"
 
 def _operator(function: Callable[[Value, Value], Value], reflected: bool = False) -> Callable[[Value, Operand], Value]:
     def method(self: Value, other: Operand) -> Value:
-        if not isinstance(other, Value | int | float | np.number | np.bool_):
+        if not isinstance(other, Value | int | float | complex | np.number | np.bool_):
             return NotImplemented
         return function(*(unify(other, self) if reflected else unify(self, other)))
 
@@ -44,22 +44,40 @@ def _divide(a: Value, b: Value) -> Value:
 
 def _floor_divide(a: Value, b: Value) -> Value:
     if a.dtype.kind == "f":
-        return Value(emit("floor", a.dtype, (a / b).op))
+        # a / b may round up to a whole number, as 1 / 0.1 does, so the remainder goes first.
+        rest = call("fmod", a, b)
+        whole = Value(emit("rint", a.dtype, ((a - rest) / b).op))
+        return select(b == 0, a / b, whole - ((rest != 0) & ((rest < 0) != (b < 0))))
     if b.op.name == "const" and b.op.attr > 0:
         if b.op.attr.bit_count() == 1:
             return a >> (int(b.op.attr).bit_length() - 1)
         return _quotient(a, b) - (_rem(a, b) < 0)
-    # The processor traps on a zero divisor even in an idle lane; NumPy's answer is 0.
-    safe = select(b == 0, 1, b)
+    # The processor traps on a zero divisor even in an idle lane, and on the lowest integer over -1.
+    traps = (b == 0) | (b == -1) if b.dtype.kind == "i" else b == 0
+    safe = select(traps, 1, b)
     rest = _rem(a, safe)
-    return select(b == 0, 0, _quotient(a, safe) - ((rest != 0) & ((rest < 0) != (safe < 0))))
+    return select(traps, a * b, _quotient(a, safe) - ((rest != 0) & ((rest < 0) != (safe < 0))))
 
 
 def _modulo(a: Value, b: Value) -> Value:
     if a.dtype.kind != "f":
-        return a - _floor_divide(a, b) * b
+        rest = a - _floor_divide(a, b) * b
+        return rest if b.op.name == "const" and b.op.attr else select(b == 0, 0, rest)
     rest = call("fmod", a, b)
     return select((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+
+
+def _shift(left: bool) -> Callable[[Value, Value], Value]:
+    """A shift by the whole width or more moves every bit out, where the instructions leave it undefined."""
+
+    def apply(a: Value, b: Value) -> Value:
+        bits, move = 8 * a.dtype.itemsize, _shl if left else _shr
+        if a.dtype.kind not in "iu" or (b.op.name == "const" and 0 <= b.op.attr < bits):
+            return move(a, b)
+        beyond = a >> (bits - 1) if a.dtype.kind == "i" and not left else 0
+        return select((b >= 0) & (b < bits), move(a, b & (bits - 1)), beyond)
+
+    return apply
 
 
 class Value:
@@ -119,6 +137,9 @@ class Value:
     def __bool__(self) -> bool:
         raise TraceError("a traced value has no truth while tracing: use `with when(...)`, `select`, `&` or `|`")
 
+    def __float__(self) -> float:
+        raise TraceError("a traced value is no Python number: take functions from hpcflow.kernel.functions")
+
     def __index__(self) -> int:
         raise TraceError("a traced value is no Python integer: use `loop` for `range`, or pass it by keyword")
 
@@ -131,20 +152,30 @@ class Value:
     __and__, __rand__ = _operator(_and), _operator(_and, True)
     __or__, __ror__ = _operator(_or), _operator(_or, True)
     __xor__, __rxor__ = _operator(_xor), _operator(_xor, True)
-    __lshift__, __rlshift__ = _operator(_shl), _operator(_shl, True)
-    __rshift__, __rrshift__ = _operator(_shr), _operator(_shr, True)
+    __lshift__, __rlshift__ = _operator(_shift(True)), _operator(_shift(True), True)
+    __rshift__, __rrshift__ = _operator(_shift(False)), _operator(_shift(False), True)
     __lt__, __gt__ = _operator(_lt), _operator(_lt, True)
     __le__, __ge__ = _operator(_le), _operator(_le, True)
     __eq__, __ne__ = _operator(_eq), _operator(_ne)  # type: ignore[assignment]
 
 
 def constant(number: Any, dtype: DTypeLike) -> Value:
-    return Value(Op("const", np.dtype(dtype), attr=np.dtype(dtype).type(number).item()))
+    if np.dtype(dtype).kind == "c":
+        raise TraceError("a traced value is real: write Complex(re, im), and give each part its own Var")
+    try:
+        return Value(Op("const", np.dtype(dtype), attr=np.dtype(dtype).type(number).item()))
+    except OverflowError:
+        raise TraceError(f"{number} does not fit in the {np.dtype(dtype)} that it meets: use .astype") from None
 
 
 def as_value(operand: Operand, dtype: DTypeLike | None = None) -> Value:
     if isinstance(operand, Value):
         return operand.astype(operand.dtype if dtype is None else dtype)
+    if not isinstance(operand, int | float | np.integer | np.floating | np.bool_):
+        raise TraceError(
+            f"expected one real or integer, but got a {type(operand).__name__}: "
+            "an array takes one flat index, and a complex number is a Complex of two reals"
+        )
     return constant(operand, np.result_type(operand) if dtype is None else dtype)
 
 
