@@ -18,7 +18,7 @@ from hpcflow.kernel import Array, Buffer, Complex, Thread, Value, loop, select
 from hpcflow.kernel.tracer import Kernel
 from hpcflow.program import Block, Job, Program, Run, job, read, redistribute
 from hpcflow.qcd import su3
-from hpcflow.qcd.fields import COMPLEX, Coordinates, Propagator
+from hpcflow.qcd.fields import COMPLEX, Coordinates, Propagator, require
 from hpcflow.qcd.gamma import GAMMA, GAMMA5, product
 from hpcflow.qcd.rules import check_same_lattice, meson_channels, momenta
 from hpcflow.qcd.sites import each_site, launch_on_sites
@@ -161,7 +161,8 @@ def meson(
 
     A list of gammas and a list of momenta each add a leading axis, in that order.
     """
-    antiquark = antiquark or quark
+    antiquark = quark if antiquark is None else antiquark
+    require(Propagator, quark=quark, antiquark=antiquark)
     check_same_lattice(quark=quark.dims, antiquark=antiquark.dims)
     if antiquark.origin != quark.origin:
         raise InputError(
@@ -182,5 +183,6 @@ def nucleon(quark: Propagator, momentum: ArrayLike = (0, 0, 0)) -> Job[NDArray[A
 
     Times that lie across an antiperiodic boundary get its sign back, so that the source's time does not matter.
     """
+    require(Propagator, quark=quark)
     terms = _entries((GAMMA[0] @ GAMMA[2]).real)
     return (yield from _correlate(nucleon_density, terms, 1, momentum, [quark]))[0]  # type: ignore[no-any-return]

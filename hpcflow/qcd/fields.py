@@ -130,6 +130,15 @@ class Source:
         return whole
 
 
+def require(kind: type, **arguments: object) -> None:
+    """Refuse arguments that are not of a kind of field."""
+    for name, value in arguments.items():
+        if not isinstance(value, kind):
+            wanted = f"qcd.{kind.__name__}"
+            advice = f"make one with {wanted}(array)" if hasattr(value, "shape") else "check the arguments' order"
+            raise InputError(f"{name} must be a {wanted}, but its type is {type(value).__name__}: {advice}")
+
+
 def site(at: Sequence[int], dims: Sequence[int]) -> Coordinates:
     """The coordinates of a site that is on the lattice."""
     if len(at) != 4 or any(not 0 <= k < length or k != int(k) for k, length in zip(at, dims, strict=True)):

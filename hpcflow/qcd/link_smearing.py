@@ -12,8 +12,8 @@ from hpcflow.kernel import Array, Buffer, Complex, Thread, Value, Var, loop, loo
 from hpcflow.kernel.functions import arctan2, cbrt, cos, sin, sqrt
 from hpcflow.program import Block, Job, Phase, Program, Rename, Repeat, Run, job, read, update
 from hpcflow.qcd import su3
-from hpcflow.qcd.fields import Gauge
-from hpcflow.qcd.rules import smeared_axes
+from hpcflow.qcd.fields import Gauge, require
+from hpcflow.qcd.rules import check_counts, smeared_axes
 from hpcflow.qcd.sites import Lattice, Site, each_site, launch_on_sites, link, link_at, staples
 
 Rule = Callable[..., su3.Matrix]
@@ -80,8 +80,8 @@ def _smear(
 
 
 def _smeared(gauge: Gauge, steps: int, axes: Sequence[int], rule: Rule, *weights: float) -> Job[Gauge]:
-    if steps < 0:
-        raise InputError(f"steps is 0 or more, not {steps}")
+    require(Gauge, gauge=gauge)
+    check_counts(steps=steps)
     links, lattice = gauge.links, Lattice(gauge.links.distribution)
     mask = sum(1 << mu for mu in axes)
     smear = Run(_smear, update("new"), read("old"), read("sites"), mask, weights, rule)

@@ -30,6 +30,12 @@ def check_dims(dims: Sequence[int]) -> tuple[int, ...]:
     return extents
 
 
+def check_counts(least: int = 0, **counts: object) -> None:
+    for name, count in counts.items():
+        if not isinstance(count, Integral) or count < least:
+            raise InputError(f"{name} is an integer, {least} or more, but got {count!r}")
+
+
 def check_blocks(blocks: Sequence[int], dims: Sequence[int]) -> None:
     if len(blocks) != 4 or any(not 1 <= count <= length for count, length in zip(blocks, dims, strict=True)):
         raise InputError(f"blocks needs a count from 1 to each of the extents {list(dims)}, but got {list(blocks)}")
@@ -58,8 +64,7 @@ def check_generation(
     elif dims is None:
         raise InputError(f"a {start} start needs dims, such as [8, 8, 8, 16]")
     extents = check_dims(dims)
-    if sweeps < 0 or overrelaxation < 0:
-        raise InputError(f"sweeps and overrelaxation are 0 or more, but got {sweeps} and {overrelaxation}")
+    check_counts(sweeps=sweeps, overrelaxation=overrelaxation)
     if seed is None and (sweeps or start in ("hot", "weak")):
         raise InputError("a random field needs a seed: give each configuration its own")
     if sweeps and (beta is None or not 0 <= beta < math.inf):
@@ -80,8 +85,9 @@ def smeared_axes(directions: str | Sequence[str | int]) -> tuple[int, ...]:
 
 def check_smearing(width: float, steps: int) -> None:
     """Each step multiplies the shortest wave by 1 - 3 width^2 / steps."""
-    if not 1e-6 <= width < 1e6 or steps < 1:
-        raise InputError(f"smearing needs a width from 1e-6 to 1e6 and one or more steps, but got {width} and {steps}")
+    check_counts(1, steps=steps)
+    if not 1e-6 <= width < 1e6:
+        raise InputError(f"smearing needs a width from 1e-6 to 1e6, but got {width}")
     if (growth := 3 * width**2 / steps - 1) > 1 and (digits := steps * math.log10(growth)) > 1:
         raise InputError(
             f"{steps} steps of width {width:g} would amplify the shortest waves "

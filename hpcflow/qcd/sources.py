@@ -10,7 +10,7 @@ from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Field
 from hpcflow.kernel import Array, Buffer, Thread, Value, select
 from hpcflow.program import Block, Exchange, Job, Message, Part, Phase, Program, Run, job, read
-from hpcflow.qcd.fields import COMPLEX, GAUGE_CELL, QUARK_CELL, Coordinates, Gauge, Source, site
+from hpcflow.qcd.fields import COMPLEX, GAUGE_CELL, QUARK_CELL, Coordinates, Gauge, Source, require, site
 from hpcflow.qcd.quark_smearing import smear_slices
 from hpcflow.qcd.random import Stream, key_for
 from hpcflow.qcd.rules import check_smearing, check_source
@@ -64,6 +64,7 @@ def source(
 
     `smear` gives the `width` and `steps` of Gaussian smearing.
     """
+    require(Gauge, gauge=gauge)
     origin, links = site(at, gauge.dims), gauge.links
     check_source(kind, seed)
     space, t = links.distribution.shape[1:], origin[3]
