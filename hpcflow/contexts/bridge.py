@@ -22,7 +22,7 @@ from distributed.scheduler import Scheduler, TaskState, WorkerState
 from distributed.shuffle._core import barrier_key
 from distributed.system import MEMORY_LIMIT
 
-from hpcflow.contexts.protocol import CONTEXT
+from hpcflow.contexts.protocol import CONTEXT, SUBMITTED_IN
 from hpcflow.contexts.rules.model import ANYWHERE, Context, Needs, Worker, WorkerInfo
 
 STIMULUS = "hpcflow"
@@ -208,12 +208,15 @@ class Bridge:
         shuffles._calculate_worker_for = spread_in_context
 
     def _follow_graphs(self, context_of: Callable[[TaskState], Context]) -> None:
-        """Know which graphs are being taken in, and keep what a task submits in that task's context."""
+        """Know which graphs are being taken in, and from which context. What a task submits is in the task's."""
         update_graph = self.scheduler.stream_handlers["update-graph"]
 
         async def followed(**message: Any) -> None:
-            if submitter := self.scheduler.tasks.get(message["submitting_task"]):
-                message["annotations"] = {CONTEXT: context_of(submitter).name} | (message.get("annotations") or {})
+            annotations = message["annotations"] = dict(message.get("annotations") or {})
+            if CONTEXT in annotations:  # under this name, the annotations of the graph's layers would override it
+                annotations[SUBMITTED_IN] = annotations.pop(CONTEXT)
+            elif submitter := self.scheduler.tasks.get(message["submitting_task"]):
+                annotations[SUBMITTED_IN] = context_of(submitter).name
             taken = asyncio.get_running_loop().create_future()
             self._graphs.add(taken)
             try:

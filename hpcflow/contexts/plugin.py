@@ -116,7 +116,10 @@ class ContextsPlugin(SchedulerPlugin):
         task.number = next(board.numbers)
         if annotations:
             try:
-                task.context = lifecycle.find(board, annotations.get(protocol.CONTEXT), closed=True)
+                if protocol.SUBMITTED_IN in annotations:
+                    task.context = lifecycle.find(board, annotations[protocol.SUBMITTED_IN], closed=True)
+                else:  # a collection remembers where it was built, perhaps long ago or on another cluster
+                    task.context = board.contexts.get(annotations.get(protocol.CONTEXT, ""), board.default)
                 task.flops = float(annotations.get(protocol.FLOPS, 0))
             except (TypeError, ValueError) as error:
                 self._refused[ts.key] = ContextError(str(error))
@@ -229,7 +232,7 @@ class ContextsPlugin(SchedulerPlugin):
 
     def _recall(self, order: Recall) -> None:
         runs = [(task.key, self._state(task).run_id) for task in order.tasks if task.worker is order.worker]
-        self.bridge.tell(order.worker.address, op=protocol.RECALL, runs=runs)
+        self.bridge.tell(order.worker.address, op=protocol.RECALL, runs=runs, if_blocked=order.if_blocked)
 
     def _tell(self, order: Tell) -> None:
         gang = order.task.gang

@@ -4,6 +4,7 @@ PLUGIN = "hpcflow-contexts"
 
 # Annotations of tasks
 CONTEXT = "hpcflow_context"
+SUBMITTED_IN = "hpcflow_in"  # the same, as it was when the graph was submitted rather than built
 DEVICE = "hpcflow_device"
 FLOPS = "hpcflow_flops"
 GPU_PART = "hpcflow_gpu_part"

@@ -114,7 +114,9 @@ class ContextsWorkerPlugin(WorkerPlugin):
                 del self.members[epoch, rank]
                 member.let_go("future")
 
-    def _recall(self, runs: Iterable[tuple[Key, int]]) -> None:
+    def _recall(self, runs: Iterable[tuple[Key, int]], if_blocked: bool) -> None:
+        if if_blocked and self.worker.state.executing_count < self.worker.state.nthreads:
+            return  # they are only waiting for their inputs to arrive
         tasks = self.worker.state.tasks
         unstarted = [
             (key, run)

@@ -13,8 +13,9 @@ LATENCY = 0.002
 
 
 class Simulation:
-    def __init__(self, workers=0):
-        self.time = 0.0
+    def __init__(self, workers=0, fetch=0.0):
+        """A task waits `fetch` seconds on its worker for its inputs, and can be recalled meanwhile."""
+        self.time, self.fetch, self._fetched = 0.0, fetch, {}
         self.board = Board(lambda: self.time)
         self.seconds, self.inputs, self.outcomes = {}, {}, {}  # by task
         self.runs, self.lost_runs, self.ran = Counter(), Counter(), []
@@ -110,7 +111,9 @@ class Simulation:
                     self.later(LATENCY, lambda run=run, worker=order.worker: self._arrive(run, worker))
                 elif isinstance(order, Recall):
                     runs = [self._run_ids[task] for task in order.tasks]
-                    self.later(LATENCY, lambda runs=runs, worker=order.worker: self._give_back(runs, worker))
+                    self.later(
+                        LATENCY, lambda runs=runs, order=order: self._give_back(runs, order.worker, order.if_blocked)
+                    )
                 elif isinstance(order, Fail):
                     self._end(order.task, order.error)
 
@@ -124,10 +127,13 @@ class Simulation:
     def _arrive(self, run, worker):
         if worker.status != "gone":
             self.queues[worker].append(run)
-            self._work(worker)
+            self._fetched[run] = self.time + self.fetch
+            self.later(self.fetch, lambda: self._work(worker))
 
     def _work(self, worker):
         while self.queues[worker] and len(self.running[worker]) < worker.slots:
+            if self._fetched[self.queues[worker][0]] > self.time:
+                return
             run = task, _ = self.queues[worker].popleft()
             if task not in self.outcomes:
                 self.running[worker].add(run)
@@ -152,7 +158,9 @@ class Simulation:
         events.task_stopped(self.board, task, "was released")
         self._free_dependents(task)
 
-    def _give_back(self, runs, worker):
+    def _give_back(self, runs, worker, if_blocked):
+        if if_blocked and len(self.running[worker]) < worker.slots:
+            return
         back = [run for run in runs if run in self.queues[worker]]
         for run in back:
             self.queues[worker].remove(run)

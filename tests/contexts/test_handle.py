@@ -50,6 +50,16 @@ def test_every_kind_of_collection_stays_in_its_context(plain):
     assert executed.pop(address) > 40 and list(executed.values()) == [0]
 
 
+def test_a_collection_runs_where_it_is_submitted_not_where_it_was_built(plain):
+    with annotate("elsewhere"):
+        array = da.ones(10, chunks=5)
+    assert array.sum().compute() == 10
+    with hpcflow.context("paused", paused=True):
+        doubled = 2 * array
+        with hpcflow.context("running"):
+            assert plain.compute(doubled.sum(), optimize_graph=False).result(20) == 20
+
+
 def test_urgent_work_overtakes_tasks_that_were_there_before_the_plugin(plain):
     bulk = plain.map(nap, [0.02] * 300, range(300))
     wait(bulk[0])

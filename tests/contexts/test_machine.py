@@ -40,7 +40,7 @@ def pick(items, number):
 class Cluster(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.sim = Simulation(3)
+        self.sim = Simulation(3, fetch=0.01)
         self.board, self.sim.on_start = self.sim.board, self.check_start
         self.sim.define("a")
         self.sim.define("b", workers=1)

@@ -155,6 +155,15 @@ def test_a_task_does_not_wait_behind_one_that_turns_out_long():
     assert sim.finish(sim.submit("default", 40, 0.001, kind="same")) < 1
 
 
+@pytest.mark.parametrize("fetch", [0.01, 3])
+def test_tasks_that_wait_for_their_inputs_are_not_recalled_for_ever(fetch):
+    sim = Simulation(2, fetch)
+    sim.finish(sim.submit("default", 2))
+    sim.submit("default", 4)
+    sim.gang("default", 2)
+    sim.finish(limit=30)
+
+
 def test_earliest_finish_keeps_the_last_tasks_off_a_slow_worker():
     def makespan(policy):
         sim = Simulation(1)

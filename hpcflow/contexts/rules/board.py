@@ -194,7 +194,7 @@ class Board:
             del worker.sent[task]
             self.stirred.add(worker)
             worker.backlog = worker.backlog - task.estimate if worker.sent else 0.0
-            if not task.recalling or not worker.sent:
+            if not worker.sent:
                 worker.stalled = False
 
     def finish(self, task: Task, seconds: float, nbytes: int = 0) -> None:

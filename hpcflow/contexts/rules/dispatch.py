@@ -6,7 +6,7 @@ import math
 
 from hpcflow.contexts.rules import events, gangs
 from hpcflow.contexts.rules.board import UNMEASURED, Board
-from hpcflow.contexts.rules.model import Gang, Standing, Task, Worker
+from hpcflow.contexts.rules.model import Gang, Recall, Standing, Task, Worker
 
 # Dask keeps 1.1 tasks a thread on a worker. More hides the scheduler's latency but piles up results, so the window
 # widens only for tasks that were measured to be short and small.
@@ -38,9 +38,9 @@ def watch(board: Board, punctual: bool) -> None:
     for worker in board.workers.values():
         if worker.status == "paused" and now - worker.status_since > PAUSE_LIMIT:
             gangs.lose(board, worker, f"has been paused for {PAUSE_LIMIT:g} s, probably short of memory")
-        elif punctual and len(worker.sent) > worker.slots and not worker.stalled and _overfilled(board, worker):
+        elif punctual and len(worker.sent) > worker.slots and _overfilled(board, worker):
             worker.stalled = True
-            board.recall(worker, worker.sent)
+            board.orders.append(Recall(worker, tuple(worker.sent), if_blocked=True))
     expiring = [worker for worker in board.default.workers if worker.expiring]
     if len(expiring) < len(board.default.workers):
         for worker in expiring:
@@ -79,9 +79,9 @@ def _dispatch_gangs(board: Board) -> set[Worker]:
         if all(worker.available and not worker.sent for worker in workers):
             gangs.launch(board, gang, workers)
         else:
+            # Tasks of equal rank are left to finish: recalled, they would come before the gang and be sent again.
             for worker in workers:
-                if len(worker.sent) > worker.slots:
-                    board.recall(worker, worker.sent)
+                board.recall(worker, (task for task in worker.sent if task.context.rank > context.rank))
     return claimed
 
 

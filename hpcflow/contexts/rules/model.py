@@ -239,10 +239,11 @@ class Start:
 
 @dataclass(frozen=True)
 class Recall:
-    """Take back those of the tasks that have not started."""
+    """Take back those of the tasks that have not started. `if_blocked` leaves them if the worker has a free slot."""
 
     worker: Worker
     tasks: tuple[Task, ...]
+    if_blocked: bool = False
 
 
 @dataclass(frozen=True)
