@@ -50,8 +50,10 @@ def compare(case: Case, target: float, updates: float, with_dask: bool = False) 
 
 
 def large(equation: str, target: float, steps: int, device: str) -> Iterator[Row]:
+    case = Case(equation, (384,) * 3, "float32")
     with cluster(device):
-        yield from compare(Case(equation, (384,) * 3, "float32"), target, steps * 384**3, with_dask=True)
+        ours(case, 2 * steps)  # Long enough to tune, as Devito does too.
+        yield from compare(case, target, steps * 384**3, with_dask=True)
 
 
 def untuned(equation: str, updates: float, device: str) -> Iterator[Row]:

@@ -14,6 +14,7 @@ params:                       # In metres, seconds and hertz
   sponge: 400                 # The thickness of the absorbing edges
   source_depth: 15
   receiver_depth: 10
+  clip: 0.01                  # In the picture, so that the direct wave does not drown the reflections
 
 sweep:
   shot_x: [1000, 2000, 3000]
@@ -49,5 +50,5 @@ steps:
 
 outputs:
   records.h5: $shot.record
-  record.png: {from: $shot.record, at: {shot_x: 2000}}
+  record.png: {from: "$(max(-clip, min(shot.record, clip)))", at: {shot_x: 2000}}
   speed.png: {from: $shot.speed, at: {shot_x: 2000}}

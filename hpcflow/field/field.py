@@ -36,7 +36,7 @@ class Field:
         cut = distribution or Distribution.even(whole.shape)
         if whole.shape[: len(cut.shape)] != cut.shape:
             raise InputError(f"the blocks add up to {list(cut.shape)}, but the array has the shape {list(whole.shape)}")
-        blocks = tuple(whole[(*cut.region(block), ...)] for block in range(len(cut)))
+        blocks = tuple(np.asarray(whole[cut.region(block)]) for block in range(len(cut)))
         return cls(cut, blocks, whole.dtype, whole.shape[len(cut.shape) :])
 
     @classmethod
@@ -50,7 +50,7 @@ class Field:
         try:
             persisted = Client.current().persist(array)
         except ValueError:
-            persisted = array.persist()
+            persisted = array.persist(scheduler="threads")
         held = {future.key: future for future in futures_of(persisted)} or persisted.dask
         return cls(
             Distribution(array.chunks), tuple(held[key] for key in flatten(persisted.__dask_keys__())), array.dtype

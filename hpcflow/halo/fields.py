@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -25,7 +25,6 @@ class Shadowed:
     As an array it is the whole with the shadow around that, as `numpy.pad` gives it.
     """
 
-    kind: ClassVar[str] = "array"
     padded: Field
     widths: Widths
 

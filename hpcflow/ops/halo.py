@@ -15,7 +15,7 @@ from hpcflow.ops.declaration import Cost, Mistake, Op
 from hpcflow.ops.sketch import Sketch
 
 
-class Reflect(Op, name="halo.reflect", runs="hpcflow.halo:reflect", gives="array", bulky=True):
+class Reflect(Op, name="halo.reflect", runs="hpcflow.halo:reflect", gives="shadowed", bulky=True):
     """Give each block of an array a shadow that holds its neighbours' cells.
 
     The result stands for the whole array inside its outer shadow, as from `numpy.pad`. `.padded` has the blocks side
@@ -45,14 +45,14 @@ class Reflect(Op, name="halo.reflect", runs="hpcflow.halo:reflect", gives="array
 
     def sketch(self) -> Sketch:
         if (shape := self.array.shape) is None:
-            return Sketch("array", parts={"padded": Sketch("array")})
+            return Sketch("shadowed", parts={"padded": Sketch("array")})
         added = [sum(pair) for pair in as_widths(self.shadow, len(shape))]
 
         def grown(counts: list[int]) -> tuple[int, ...]:
             return tuple(length + count * more for length, count, more in zip(shape, counts, added, strict=True))
 
         padded = Sketch("array", grown(self.blocks) if self.blocks else None, self.array.dtype)
-        return Sketch("array", grown([1] * len(shape)), self.array.dtype, {"padded": padded})
+        return Sketch("shadowed", grown([1] * len(shape)), self.array.dtype, {"padded": padded})
 
     def cost(self, workers: int) -> Cost:
         return Cost(self.sketch().nbytes / 2e9, self.array.nbytes + self.sketch().nbytes)

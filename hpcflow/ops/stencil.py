@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Annotated, Any, Literal
 
 import numpy as np
+import pydantic
 from pydantic import BeforeValidator, StrictBool
 
 from hpcflow.field import Field
@@ -19,7 +20,10 @@ from hpcflow.stencil.faults import Refused
 from hpcflow.stencil.problem import STEPS_TAKEN, Rules, describe
 from hpcflow.stencil.statements import INDICES, STEP
 
-_OPERATIONS_A_SECOND = 4e10
+_BYTES_A_SECOND = 2e11
+"""Of the operands that a core works through."""
+_USUAL_STEPS = 1000
+_FLOPS = {"+": 1, "-": 1, "*": 1, "/": 1, "fma": 2}
 
 FormulaOrArray = Annotated[Sketch, Takes("array", "text")]
 
@@ -75,7 +79,7 @@ class Evolve(
     """The statements of one step, such as `u = u + 0.1 * laplace(u)`."""
     interior: StrictBool = False
     """Leave the cells from which any statement would reach outside as they are."""
-    reduce: dict[str, FormulaText] = {}
+    reduce: dict[str, FormulaText] = pydantic.Field(default={})
     """Formulas around `sum`, `mean`, `max` and `min` over the updated cells, taken after the last step."""
     steps: Natural | None = None
     """How many steps to take or, with `until`, the most."""
@@ -83,10 +87,10 @@ class Evolve(
     """Stop when this holds. It is an error if it never does."""
     every: Count = 1
     """The steps between two tests of `until`."""
-    sources: list[Source] = []
-    receivers: dict[str, Receiver] = {}
+    sources: list[Source] = pydantic.Field(default=[])
+    receivers: dict[str, Receiver] = pydantic.Field(default={})
     """Each gives its points' values after every step."""
-    snapshots: dict[str, Snapshot] = {}
+    snapshots: dict[str, Snapshot] = pydantic.Field(default={})
     blocks: Unkeyed[list[Count] | None] = None
     """How many blocks to cut each axis into."""
 
@@ -148,9 +152,13 @@ class Evolve(
         if (rules := self._rules) is None:
             return Cost()
         stages = rules.scheme.stages
-        operations = sum(len(stage.tape.instructions) for stage in stages) * rules.dtype.itemsize / 4
-        seconds = math.prod(rules.shape) * (self.steps or 1000) * operations / _OPERATIONS_A_SECOND
-        return Cost(seconds, rules.nbytes, f"buffers: {len(rules.scheme.models)}, sweeps a step: {len(stages)}")
+        instructions = [instruction for stage in stages for instruction in stage.tape.instructions]
+        updates = math.prod(rules.shape) * (self.steps or _USUAL_STEPS)
+        flops = updates * sum(_FLOPS.get(each.op, 0) for each in instructions) * (self.until is None)
+        note = f"buffers: {len(rules.scheme.models)}, sweeps a step: {len(stages)}"
+        return Cost(
+            updates * len(instructions) * rules.dtype.itemsize / _BYTES_A_SECOND, rules.nbytes, note, flops=flops
+        )
 
     @classmethod
     def plot(cls, result: Any) -> Plot:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -51,6 +51,10 @@ def as_field(array: Any, distribution: Distribution | None = None) -> Job[Field]
     if hasattr(array, "__dask_graph__"):
         array = Field.from_dask(array)
     if not isinstance(array, Field):
+        if is_dataclass(array):  # Gathering its fields would wait for the very driver that runs this job.
+            raise InputError(
+                f"expected an array or a field, but found a {type(array).__name__}: pass numpy.asarray of it"
+            )
         return Field.from_numpy(array, distribution)
     if distribution and len(distribution.shape) == len(array.shape):
         whole_cells = Distribution((*array.distribution.chunks, *((length,) for length in array.cell)))

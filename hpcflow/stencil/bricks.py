@@ -14,10 +14,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hpcflow.kernel import Buffer, Value, constant, functions, select, when
+from hpcflow.kernel import Buffer, Thread, Value, constant, functions, select, when
 from hpcflow.stencil.arithmetic import Known, evaluate
 from hpcflow.stencil.graph import Instruction, Offset, Tape
 from hpcflow.stencil.scheme import Stage
+
+_FAR = 64
 
 
 class Geometry(NamedTuple):
@@ -43,7 +45,7 @@ class Reader:
     def evaluate(self, tape: Tape, brick: Offset, corner: Sequence[Value], known: Known | None = None) -> Known:
         """Without a place along the row in `corner`, only what is the same all along it."""
         whole, run = len(corner) == len(brick), brick[-1]
-        base = self.geometry.position(corner) if whole else None
+        base = self.geometry.position(corner) if whole else 0
 
         @cache
         def adjacent(slot: int, distance: int) -> list[Value]:
@@ -58,7 +60,7 @@ class Reader:
             if not whole:
                 return None
             slot, offset = instruction.attr
-            distance = self.geometry.position(list(map(operator.add, cell, offset)))
+            distance: int = self.geometry.position(list(map(operator.add, cell, offset)))
             return adjacent(slot, distance - distance % run)[distance % run]
 
         return evaluate(tape, self.geometry.dtype, list(cells_of(brick)), leaf, known)
@@ -91,14 +93,20 @@ class Writer:
                 buffer.store(base + geometry.position([*row, 0]), [values[*row, k] for k in range(self.brick[-1])])
         return [list(values.values()) for _, values in results]
 
-    def part(self, corner: Sequence[Value], blend: bool, known: Known | None = None) -> list[list[Value]]:
+    def part(
+        self, corner: Sequence[Value], vector: Thread | None = None, known: Known | None = None
+    ) -> list[list[Value]]:
         """As `whole`, for any brick; cells outside the box give 0.
 
-        `blend` writes back what those in its rows held, which for a CPU is much faster than a masked store.
+        A CPU's `vector` starts at `corner`. It writes back what it found there, which is faster than a masked store.
         """
-        geometry, (*leading, column) = self.reader.geometry, corner
+        geometry, (*leading, start), blend = self.reader.geometry, corner, vector is not None
+        lane = vector.rank.astype(np.int32) if vector else constant(0, np.int32)
+        corner = [*leading, start + vector.rank] if vector else corner
         places = {cell: geometry.position(corner) + geometry.position(cell) for cell in cells_of(self.brick)}
-        in_row = [(column + k >= self.lower[-1]) & (column + k < self.upper[-1]) for k in range(self.brick[-1])]
+        # A row may be longer than 2^31, but narrow comparisons are cheaper, and only what is near matters.
+        first, end = (_near(bound - start) for bound in (self.lower[-1], self.upper[-1]))
+        in_row = [(lane + k >= first) & (lane + k < end) for k in range(self.brick[-1])]
         inside = {cell: self._has_row(leading, cell) & in_row[cell[-1]] for cell in places}
         results = self._results(corner, known)
         for buffer, values in results:
@@ -119,6 +127,10 @@ class Writer:
     def _has_row(self, leading: Sequence[Value], cell: Sequence[int]) -> Value:
         tests = (place + k < upper for place, k, upper in zip(leading, cell, self.upper, strict=False) if k)
         return reduce(operator.and_, tests, constant(True, bool))
+
+
+def _near(distance: Value) -> Value:
+    return functions.minimum(functions.maximum(distance, 0), _FAR).astype(np.int32)
 
 
 def cells_of(brick: Sequence[int]) -> Iterator[Offset]:

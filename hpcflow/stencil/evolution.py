@@ -41,7 +41,7 @@ def evolve(**arguments: Any) -> Job[dict[str, Any]]:
         verdict = yield from _advance(problem, state, sources, signals, receivers)
         if verdict:
             break
-        yield Checkpoint(state)
+        yield Checkpoint(dict(state))
     _check(rules, verdict)
     result, column = {name: state[name] for name in rules.names} | verdict.reductions, 0
     for name, points in rules.receivers.items():
@@ -86,11 +86,11 @@ def _advance(
     rules, resources, step = problem.rules, (yield Survey()), int(state[STEPS_TAKEN])
     if rules.nbytes > resources.workers * resources.memory:
         raise DeviceError(
-            f"the fields and snapshots need {rules.nbytes / 1e9:,.1f} GB, but the workers have "
+            f"the fields and recordings need {rules.nbytes / 1e9:,.1f} GB, but the workers have "
             f"{resources.workers * resources.memory / 1e9:,.1f} GB: use more workers, float32 or fewer snapshots"
         )
     distribution = problem.distribution or choose_blocks(rules, resources)
-    layout, inits = choose_layout(rules, distribution, resources), []
+    layout, inits = choose_layout(rules, distribution, resources, len(sources.fields) + len(receivers.fields)), []
     for name in rules.names:
         inits.append((yield from _cut(state.pop(name), distribution)))
     outcome = yield programs.build(layout, step, inits, sources, signals[step:], receivers)

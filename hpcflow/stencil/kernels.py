@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
@@ -126,7 +126,7 @@ def update(
     ):
         watch(writer.whole(corner))
     with otherwise(), when(_all(map(operator.lt, corner, writer.upper))):
-        watch(writer.part(corner, blend=False))
+        watch(writer.part(corner))
 
 
 def copy_boxes(thread: Thread, buffers: Sequence[Buffer], table: Buffer, count: Value, *, geometry: Geometry) -> None:
@@ -202,14 +202,14 @@ def _update_box(writer: Writer, vector: Thread, ahead: Buffer, failures: Buffer)
     for leading in _nested(lower, upper, writer.brick):
         known, start = reader.evaluate(writer.stage.tape, writer.brick, leading), Var(first & -lanes)
         last_whole = select(writer.is_whole(leading), end - lanes, -1)
-        for _ in loop_while(lambda start=start: start < end):
+        for _ in loop_while(partial(operator.lt, start, end)):
             with when((start >= first) & (start <= last_whole)):
                 for column in loop(start.get(), last_whole + 1, lanes):
                     ahead.prefetch(reader.geometry.position([*leading, column]))
                     watch(writer.whole([*leading, column + lane], known))
                 start.set(end & -lanes)
             with otherwise():
-                watch(writer.part([*leading, start + lane], True, known))
+                watch(writer.part([*leading, start.get()], vector, known))
                 start += lanes
     with when(vector.reduce(total - total) != 0):
         for write in writer.stage.writes:

@@ -25,7 +25,7 @@ _COMBINE = {"sum": np.add, "mean": np.add, "max": np.maximum, "min": np.minimum}
 
 @dataclass(frozen=True)
 class Verdict:
-    """The same on every block, and true when the evolution ends. `failure` is a step and a field that was not finite."""
+    """The same on every block, and true at the end. `failure` is a step and a field that was not finite."""
 
     step: int
     ended: bool = False

@@ -6,6 +6,7 @@ import keyword
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -53,11 +54,10 @@ class Rules:
 
     @property
     def nbytes(self) -> int:
-        """The memory of the buffers, without their shadows, and of the snapshots."""
-        frames = [
-            self.steps // (s.every or self.steps or 1) * math.prod(s.shape(self.shape)) for s in self.snapshots.values()
-        ]
-        return (len(self.scheme.models) * math.prod(self.shape) + sum(frames)) * self.dtype.itemsize
+        """The memory of the buffers, without their shadows, and of the snapshots and the traces."""
+        films = (self.steps // s.every * math.prod(s.shape(self.shape)) for s in self.snapshots.values() if s.every)
+        traces = self.steps * sum(len(points.cells) for points in self.receivers.values())
+        return (len(self.scheme.models) * math.prod(self.shape) + sum(films) + traces) * self.dtype.itemsize
 
 
 @dataclass(frozen=True, eq=False)
@@ -204,7 +204,7 @@ def _init(declared: Mapping[str, Any], shape: tuple[int, ...], scope: Mapping[st
         return expression
     if declared["shape"] not in (None, (), shape):
         raise InputError(f"the array has the shape {list(declared['shape'])}, but the fields have {list(shape)}")
-    return float(init) if np.isscalar(init) else init
+    return float(init) if isinstance(init, Real) else init
 
 
 def _boundary(given: Any, rank: int) -> Boundary:
@@ -222,7 +222,7 @@ def _statements(
     scope: Mapping[str, Any],
 ) -> Step:
     step = Step(names, len(shape), scope)
-    updates = update if isinstance(update, list | tuple) else [update]
+    updates: Sequence[Any] = update if isinstance(update, list | tuple) else [update]
     with faults.at("update"):
         if not updates:
             raise InputError("expected one or more statements, such as 'u = u + 0.1 * laplace(u)'")
@@ -268,7 +268,7 @@ def _reductions(
             raise InputError("the formula must give one number")
         return expression
 
-    reductions, condition = {}, None
+    reductions, condition = dict[str, Expression](), None
     for name, text in reduce.items():
         with faults.at("reduce", name):
             reductions[name] = checked(text, *reductions)

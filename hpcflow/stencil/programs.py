@@ -92,7 +92,7 @@ def _work(block: Block, stepper: Stepper, slots: tuple[Array, ...], leg: int, pa
 
 
 def _rotate(block: Block, stepper: Stepper, slots: tuple[Array, ...]) -> tuple[Any, ...]:
-    rotated = stepper.finish_pass(block.device, slots)
+    rotated = stepper.finish_pass(slots)
     return stepper.step == stepper.goal, *rotated
 
 

@@ -66,11 +66,11 @@ class Stepper:
     def pass_steps(self) -> int:
         return min(self.layout.depth, self.goal - self.step)
 
-    def finish_pass(self, device: Device, buffers: tuple[Array, ...]) -> list[Array]:
+    def finish_pass(self, buffers: tuple[Array, ...]) -> list[Array]:
         """The buffers by their new slots."""
         steps = self.pass_steps
         self.step += steps
-        self.trials.passed(device, steps)
+        self.trials.passed(steps, self.layout.rules.steps - self.step)
         return [buffers[slot] for slot in self.layout.rules.scheme.frame(steps)]
 
     def reduce(self, device: Device, buffers: tuple[Array, ...]) -> NDArray[np.float64]:

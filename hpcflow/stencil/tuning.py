@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterator
+from statistics import median
 
 from hpcflow.field import Distribution
 from hpcflow.kernel import Device
@@ -19,12 +20,13 @@ from hpcflow.stencil.work import Tiling
 
 PATIENCE = 1.5
 """The seconds that a run computes before it tries other tilings."""
-_ROUNDS = 2
+_REMATCHES, _CLEARLY = 2, 0.98
 _CELLS_A_BLOCK = {"cpu": 2**16, "gpu": 2**24}
 _UPDATES_A_BLOCK = {"cpu": 2**25, "gpu": 2**32}
+_CELLS_A_PASS = {"cpu": 2**19, "gpu": 2**25}
 _UPDATES_A_THREAD = 2**19
-_LAYER_BYTES, _ROW_BYTES, _BOX_CELLS = 24 * 1024, 4096, 10_000
-_MAX_DEPTH = 256
+_LAYER_BYTES, _ROW_BYTES, _SHORT_ROW_BYTES, _BOX_CELLS = 24 * 1024, 4096, 512, 8000
+_MAX_DEPTH, _POINTS_A_PASS = 64, 2**18
 
 
 def choose_blocks(rules: Rules, resources: Resources) -> Distribution:
@@ -38,16 +40,22 @@ def choose_blocks(rules: Rules, resources: Resources) -> Distribution:
     return Distribution((*Distribution.balanced(leading, count).chunks, (row,)))
 
 
-def choose_layout(rules: Rules, distribution: Distribution, resources: Resources) -> Layout:
-    """A deeper pass spreads its fixed cost over more steps, but computes more of the shadow."""
+def choose_layout(rules: Rules, distribution: Distribution, resources: Resources, points: int) -> Layout:
+    """A deeper pass spreads its fixed cost over more steps, but computes more of the shadow.
+
+    Each of the `points` of sources and receivers is a row of its table in each step.
+    """
     vector = resources.vector_bytes // rules.dtype.itemsize
     lengths = [max(chunks) for chunks in distribution.chunks]
     sides = zip(Layout(rules, distribution, 1, vector).exchanged, rules.scheme.radius, lengths, strict=True)
     waste = len(rules.scheme.stages) * sum(radius / length for far, radius, length in sides if far)
-    # In steps: a pass's Python, and on a CPU its one trip to memory.
-    fixed = 2**24 / math.prod(lengths) if resources.device == "gpu" else 2**18 / math.prod(lengths) + 1
-    depth = round(math.sqrt(fixed / waste)) if waste else max(16, round(32 * fixed) if fixed > 1.1 else 0)
-    return Layout(rules, distribution, max(1, min(depth, _MAX_DEPTH, rules.steps, *rules.intervals)), vector)
+    # In steps: a pass's Python and, on a CPU, its one trip to memory, which a wide stencil hardly notices.
+    cost, cells = max(1, *rules.scheme.radius), max(1, math.prod(lengths))
+    python = _CELLS_A_PASS[resources.device] / (cost * cells)
+    fixed = python + (resources.device == "cpu") * 1.3 / cost
+    depth = round(math.sqrt(fixed / waste) if waste else max(16, 32 * python))
+    depth = min(depth, _MAX_DEPTH, _POINTS_A_PASS // max(points, 1), rules.steps, *rules.intervals)
+    return Layout(rules, distribution, max(depth, 1), vector)
 
 
 def threads_for(device: Device, updates: int) -> int:
@@ -62,35 +70,32 @@ def tilings(layout: Layout, block: int, kind: str) -> list[Tiling]:
 
 
 def _on_cpu(layout: Layout, block: int) -> Iterator[Tiling]:
-    """A tile is a thin layer, so wide that the layers which its steps have in hand fit a core's own cache."""
-    *leading, row = layout.distribution.block_shape(block)
+    """A tile is a thin layer of long rows, so wide that the layers which its steps have in hand stay in cache."""
+    *leading, row = (max(length, 1) for length in layout.distribution.block_shape(block))
     size, radius = layout.rules.dtype.itemsize, max(1, *layout.rules.scheme.radius)
     if not leading:
         yield from (Tiling(layout.depth, (factor * _LAYER_BYTES // size,), (1,)) for factor in (2, 1, 4))
         return
-    piece = 0 if row * size <= 2 * _ROW_BYTES else _ROW_BYTES // size
-    sweeps = -(-layout.depth // (8 if len(leading) > 1 else 16))
-    for planes, wider, depth in (
-        (2, 1, sweeps),
-        (2, 1, 1),
-        (2, 2, sweeps),
-        (2, 0.5, sweeps),
-        (4, 1, sweeps),
-        (3, 1, 1),
-        (1, 1, sweeps),
-    ):
-        rows = max(4 * radius, int(wider * radius * _LAYER_BYTES) // (max(piece or row, 1) * size))
-        across = [
-            min(rows, length) if len(leading) == 2 else max(4 * radius, math.isqrt(rows)) for length in leading[1:]
-        ]
-        thickness = round_up(1 + int(wider * _BOX_CELLS) // max(1, math.prod(across) * (piece or row)), planes)
+    flat = len(leading) == 1
+    longest = (4 * _ROW_BYTES if flat else _ROW_BYTES) // size
+    piece = longest if row > 2 * longest else 0
+    sweeps = -(-layout.depth // (16 if flat else max(4, 8 // radius)))
+    bricks = [(2, 1), (4, 1), (2, 2), (3, 1), (1, 1)]
+    usual = bricks[1 if flat else 0 if row * size > _SHORT_ROW_BYTES else 2 if radius == 1 else 1]
+    variants = [(usual, 1, sweeps), (usual, 1, 1), (usual, 2, sweeps), (usual, 0.5, sweeps)]
+    for brick, wider, parts in variants + [(other, 1, sweeps) for other in bricks]:
+        rows = round_up(max(4 * radius, int(wider * radius * _LAYER_BYTES) // ((piece or row) * size)), 2)
+        across = [min(rows if len(leading) == 2 else max(4 * radius, math.isqrt(rows)), n) for n in leading[1:]]
+        thickness = round_up(1 + int(wider * _BOX_CELLS) // (math.prod(across) * (piece or row)), brick[0])
         across = [width * (width < length) for width, length in zip(across, leading[1:], strict=True)]
-        yield Tiling(-(-layout.depth // depth), (thickness, *across, piece), (planes, *[1] * len(leading)))
+        yield Tiling(-(-layout.depth // parts), (thickness, *across, piece), (*(*brick, 1)[: len(leading)], 1))
 
 
 def _on_gpu(layout: Layout) -> Iterator[Tiling]:
     rank, run = len(layout.rules.shape), 16 // layout.rules.dtype.itemsize
-    for planes, rows, team in ((4, 1, (8, 32)), (2, 2, (4, 32)), (8, 1, (4, 32)), (2, 1, (8, 32)), (1, 1, (4, 64))):
+    shapes = [(4, 1, (8, 32)), (2, 1, (8, 32)), (2, 2, (4, 32)), (8, 1, (4, 32)), (1, 1, (4, 64))]
+    # A wide stencil has too many loads in flight for a deep brick.
+    for planes, rows, team in [shapes[max(layout.rules.scheme.radius) > 1], *shapes]:
         brick = (1, planes, rows, run) if rank > 2 else (planes, run)
         yield Tiling(layout.depth, (0,) * rank, brick[-rank:], team if rank > 1 else (1, math.prod(team)))
 
@@ -103,7 +108,7 @@ class Trials:
         self._candidates, self._depth = tilings(layout, block.index, device.kind), layout.depth
         loads = [stage.tape.loads for stage in rules.scheme.stages]
         self._key = device.name, device.threads, "stencil", loads, rules.dtype, layout.shape(block.index), layout.depth
-        self._queue, self._best = self._candidates * _ROUNDS, dict[Tiling, float]()
+        self._queue, self._times = self._candidates.copy(), dict[Tiling, list[float]]()
         self._started, self._seconds, self._trying = time.monotonic(), 0.0, False
         if choice := remembered(self._key, self._candidates):
             self._queue = []
@@ -119,13 +124,21 @@ class Trials:
         device.synchronize()
         self._seconds += time.perf_counter() - start
 
-    def passed(self, device: Device, steps: int) -> None:
-        seconds, self._seconds = self._seconds, 0.0
+    def passed(self, steps: int, remaining: int) -> None:
+        """Each candidate gets one pass. The best then has to beat the first clearly, in turns with it."""
+        seconds, self._seconds, first = self._seconds, 0.0, self._candidates[0]
         if self._trying and steps == self._depth:
-            self._best[self.tiling] = min(seconds, self._best.get(self._queue.pop(), math.inf))
+            self._times.setdefault(self._queue.pop(), []).append(seconds)
             if not self._queue:
-                self.tiling = min(self._best, key=self._best.__getitem__)
-                remember(self._key, self._candidates, self.tiling)
+                best = min(self._times, key=lambda tiling: min(self._times[tiling]))
+                if best != first and len(self._times[first]) == 1:
+                    self._queue = [first, best] * _REMATCHES
+                else:
+                    wins = median(self._times[best]) < _CLEARLY * median(self._times[first])
+                    self.tiling = best if wins else first
+                    remember(self._key, self._candidates, self.tiling)
+        elif not self._times and remaining < self._depth * (len(self._queue) + 2 * _REMATCHES):
+            self._queue = []
         self._trying = bool(self._queue) and time.monotonic() - self._started > PATIENCE
         if self._trying:
             self.tiling = self._queue[-1]

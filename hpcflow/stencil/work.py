@@ -165,7 +165,7 @@ class Pass:
         if not layout.deepest or len(layout.distribution) == 1:
             return table[:0], table
         position, owned = layout.distribution.position(self.block), layout.shadow.owned(self.block)
-        for axis in np.flatnonzero(layout.exchanged):
+        for axis in np.flatnonzero(layout.exchanged).tolist():
             reach, radius = layout.reach[axis], layout.rules.scheme.radius[axis]
             if layout.wraps[axis] or position[axis] > 0:
                 below, table = _split(table, axis, owned[axis].start + reach + radius * (table[:, LEVEL] + 1))

@@ -23,11 +23,11 @@ def test_any_cut_turns_into_any_other(seed):
 
 @pytest.mark.parametrize("on_cluster", [False, True])
 def test_dask_arrays_come_and_go_with_their_chunks(on_cluster, request):
-    scheduler = request.getfixturevalue("client") if on_cluster else None
+    scheduler = request.getfixturevalue("client") if on_cluster else "sync"
     array = np.arange(35.0).reshape(7, 5)
     field = Field.from_dask(da.from_array(array, ((3, 0, 4), (4, 1))) + 1)
     assert field.distribution.chunks == ((3, 0, 4), (4, 1))
-    assert all(hasattr(block, "result") for block in field.blocks) or not on_cluster
+    assert all(hasattr(block, "result") == on_cluster for block in field.blocks)
     np.testing.assert_array_equal(field, array + 1)
     assert field.to_dask().sum().compute(scheduler=scheduler) == (array + 1).sum()
 

@@ -62,7 +62,7 @@ def test_a_narrower_width_and_orthogonal_leave_the_rest_alone(orthogonal):
     for seed in range(40):
         rng, array, shadow, boundary = random_case(seed)
         widths = rng.integers(0, np.add(shadow.widths, 1)).tolist()
-        blocks = run(lambda s=Schedule(shadow, widths, boundary, orthogonal), a=array: reflected(a, s))
+        blocks = run_inline(reflected(array, Schedule(shadow, widths, boundary, orthogonal)))
         for block, (found, full) in enumerate(zip(blocks, padded_blocks(array, shadow, boundary), strict=True)):
             indices = list(zip(np.indices(shadow.shape(block)), shadow.owned(block), widths, strict=True))
             outside = sum((k < own.start) | (k >= own.stop) for k, own, _ in indices)

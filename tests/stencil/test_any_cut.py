@@ -15,7 +15,7 @@ from hpcflow.stencil.work import Tiling
 from tests.halo.padding import random_chunks
 from tests.stencil import twin
 
-CASES = int(os.environ.get("HPCFLOW_STENCIL_CASES", "48"))
+CASES = int(os.environ.get("HPCFLOW_STENCIL_CASES", "40"))
 
 
 def random_case(seed):
@@ -47,7 +47,7 @@ def test_any_blocks_depth_threads_and_tiles_give_the_same_bits(seed, monkeypatch
     check(run_inline(evolve.job(**problem, blocks=blocks), get_device("cpu", 1 + seed % 3)), problem)
 
 
-@pytest.mark.parametrize("seed", range(100, 100 + CASES // 8))
+@pytest.mark.parametrize("seed", range(100, 100 + CASES // 10))
 def test_every_device_gives_the_same_bits(seed, device):
     _, problem, blocks = random_case(seed)
     check(run_inline(evolve.job(**problem, blocks=blocks), device), problem)

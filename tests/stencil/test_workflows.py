@@ -1,0 +1,93 @@
+import json
+import subprocess
+import sys
+
+import h5py
+import numpy as np
+import pytest
+import zarr
+
+from hpcflow.workflow import WorkflowError, check_workflow, run_workflow
+from tests.conftest import ROOT
+
+GOSA = 3.295447663432e-3
+
+
+@pytest.fixture
+def run(client, tmp_path):
+    return lambda workflow, **values: run_workflow(workflow, values, out=tmp_path, client=client)
+
+
+def test_the_himeno_example(run, shared, tmp_path):
+    run(shared / "examples/himeno.yaml")
+    assert json.loads((tmp_path / "gosa.json").read_text()) == pytest.approx(GOSA, rel=1e-9)
+
+
+def test_the_full_himeno_benchmark(run):
+    assert run(ROOT / "workflows/himeno.yaml", dtype="float64").value("jacobi.gosa") == pytest.approx(GOSA, rel=1e-9)
+
+
+def test_the_plate_keeps_its_heat_while_it_evens_out(run, tmp_path):
+    result, (i, j) = run(ROOT / "workflows/heat.yaml", size=48), np.indices((48, 48))
+    assert result.value("plate.mean") == pytest.approx(np.exp(-((i - 24) ** 2 + (j - 12) ** 2) / 36).mean(), rel=1e-12)
+    assert np.ptp(np.asarray(result.value("plate.u"))) == result.value("plate.range") < 0.02
+    assert zarr.open(tmp_path / "film.zarr").shape == (result.value("plate.steps") // 2000, 48, 48)
+
+
+def test_the_sea_floor_echoes_on_time_and_the_edges_do_not(run, tmp_path):
+    flat = {"speed": 2400, "bottom": 5000, "dip": 0}
+    run(ROOT / "workflows/shots.yaml", shot_x=[2000], h=10.0, dt=0.001, frequency=10, depth=900, sediment=flat)
+    with h5py.File(tmp_path / "records.h5") as file:
+        [records] = [each[...] for each in file.values() if each.ndim == 3]
+    trace, seconds = abs(records[0, :, 160]), np.arange(1, 1801) * 0.001 - 0.15
+    assert seconds[seconds > 0.25][trace[seconds > 0.25].argmax()] == pytest.approx(2 * 300 / 1500, abs=0.03)
+    # The bottom's echo would come at 0.9 s, between the sea floor's first multiple and its second.
+    assert trace[(seconds > 0.95) & (seconds < 1.08)].max() < 0.03 * trace[seconds > 0.25].max()
+    assert (tmp_path / "record.png").stat().st_size > 10_000
+
+
+def test_arrays_flow_in_and_pictures_out(run, tmp_path):
+    cut = {"shape": [6, 5, 4], "seed": 1, "dtype": "float32", "blocks": [1, 2, 1]}
+    steps = {
+        "start": {"op": "array.random", **cut},
+        "moved": {"op": "stencil.evolve", "fields": {"u": "$start"}, "update": "u = u[1, 0, 0]", "steps": 1},
+        "halo": {
+            "op": "halo.reflect",
+            "array": "$start",
+            "shadow": [1, [2, 0], 0],
+            "periodic": True,
+            "blocks": [2, 1, 1],
+        },
+    }
+    outputs = {f"{name}.npy": f"${name}" for name in ("start", "moved.u", "halo", "halo.padded")}
+    run({"hpcflow": 1, "steps": steps, "outputs": outputs | {"slice.png": "$moved"}})
+    start, moved, whole, padded = (np.load(tmp_path / name) for name in outputs)
+    np.testing.assert_array_equal(moved, np.pad(start[1:], [(0, 1), (0, 0), (0, 0)]), strict=True)
+    np.testing.assert_array_equal(whole, np.pad(start, [(1, 1), (2, 0), (0, 0)], "wrap"), strict=True)
+    np.testing.assert_array_equal(padded, np.concatenate([whole[:5], whole[3:]]))
+    assert (tmp_path / "slice.png").exists()
+
+
+def test_mistakes_are_found_with_their_places_before_anything_runs(tmp_path):
+    (file := tmp_path / "bad.yaml").write_text("""hpcflow: 1
+steps:
+  a:
+    op: stencil.evolve
+    shape: [4, 4]
+    fields: {u: {init: [1, 2]}}
+    update:
+      - u = u + u[1]
+      - u = u * rate
+    steps: 1
+  b: {op: halo.reflect, array: [1, 2], shadow: 1, width: 2}
+""")
+    with pytest.raises(WorkflowError) as caught:
+        check_workflow(file)
+    for expected in (":6:", "has the shape [2]", ":8:17", "expected 2 offsets", ":9:17", "'rate'", "width of [2, 2]"):
+        assert expected in str(caught.value)
+
+
+def test_checking_imports_neither_dask_nor_llvm():
+    code = "import sys, hpcflow.ops.halo, hpcflow.workflow as w; w.check_workflow(sys.argv[1]); print(*sys.modules)"
+    done = subprocess.run([sys.executable, "-c", code, ROOT / "workflows/shots.yaml"], capture_output=True, check=True)
+    assert {b"hpcflow.stencil", b"dask", b"llvmlite"} & set(done.stdout.split()) == {b"hpcflow.stencil"}
