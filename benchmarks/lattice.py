@@ -50,7 +50,7 @@ def hop_rate(gauge: qcd.Gauge, columns: int):
         *operator.hop(stages.eliminate, ODD, "x", SINGLE, update("t"), factor, None),
         *operator.hop(stages.eliminate, EVEN, "t", SINGLE, update("x"), factor, None),
     ]
-    pairs = 4 if (resources.device, columns) == ("cpu", 12) else 20
+    pairs = (4 if columns == 12 else 20) * (10 if resources.device == "gpu" else 1)
     loop = Repeat(pair, limit=pairs, replayable=True)
     fields = [make_spinor("x", SINGLE, EVEN), make_spinor("t", SINGLE, ODD), Run(_randomise, update("x"))]
     phases = [*operator.prepare(SINGLE), *fields, *pair, *timed([loop])]

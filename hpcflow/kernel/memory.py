@@ -62,10 +62,10 @@ class Buffer:
         emit("store", self.dtype, self.op, position, *stored, attr=Access(offset, len(stored), stream))
         self._mark_written(stream)
 
-    def prefetch(self, index: Operand) -> None:
-        """Ask a CPU to fetch the cache line of the first lane's element. Any index is safe."""
+    def prefetch(self, index: Operand, gpu_too: bool = False) -> None:
+        """Ask a CPU for the cache line of the first lane's element, or a GPU too for each thread's. Any index is safe."""
         position, offset = self._split(index)
-        emit("prefetch", self.dtype, self.op, position, attr=Access(offset))
+        emit("prefetch" if gpu_too else "cpu_prefetch", self.dtype, self.op, position, attr=Access(offset))
 
     def atomic_add(self, index: Operand, value: Operand) -> Value:
         """Add, and return the old value. Threads take their turns in no fixed order."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from hpcflow.errors import InputError
@@ -21,7 +21,8 @@ BATCHES = (12, 6, 4, 3, 2, 1)
 class Action:
     """M = A - D / 2, with A the mass, twisted mass and clover terms, and D the hop.
 
-    Give `kappa` or `mass`. `csw` is one coefficient or (spatial, temporal), and `anisotropy` is (xi, nu).
+    Give `kappa` or `mass`. `csw` is one coefficient or (spatial, temporal), and `anisotropy` is (xi, nu);
+    either pair may be a dict, as in a workflow.
     """
 
     kappa: float | None = None
@@ -32,6 +33,12 @@ class Action:
     time_boundary: str = "antiperiodic"
 
     def __post_init__(self) -> None:
+        for name, keys in (("csw", ("spatial", "temporal")), ("anisotropy", ("xi", "nu"))):
+            if isinstance(given := getattr(self, name), Mapping | Sequence):
+                pair = tuple(map(given.get, keys)) if isinstance(given, Mapping) else tuple(given)
+                if len(given) != 2 or None in pair:
+                    raise InputError(f"{name} has the two parts {' and '.join(keys)}, but got {given}")
+                object.__setattr__(self, name, pair)
         if (self.kappa is None) == (self.mass is None):
             raise InputError("an action needs either kappa or mass, and not both")
         if self.time_boundary not in TIME_BOUNDARIES:

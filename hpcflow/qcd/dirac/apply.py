@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hpcflow.errors import InputError
 from hpcflow.field import Field
 from hpcflow.kernel import to_host
 from hpcflow.program import Job, Phase, Program, Run, Survey, job, read, update
 from hpcflow.program.inline import run_inline
 from hpcflow.qcd.dirac import stages
-from hpcflow.qcd.dirac.action import Action
+from hpcflow.qcd.dirac.action import POLICIES, Action
 from hpcflow.qcd.dirac.layout import EVEN, ODD, Layout
 from hpcflow.qcd.dirac.operator import (
     DOUBLE,
@@ -27,13 +28,23 @@ from hpcflow.qcd.dirac.operator import (
     to_plain,
 )
 from hpcflow.qcd.dirac.plain import Cell
-from hpcflow.qcd.dirac.policy import check_policy, with_policy
+from hpcflow.qcd.dirac.policy import with_policy
 from hpcflow.qcd.dirac.slices import dense
-from hpcflow.qcd.fields import COMPLEX, QUARK_CELL, Gauge, Propagator, Source
+from hpcflow.qcd.fields import COMPLEX, QUARK_CELL, Gauge, Propagator, Source, require
 from hpcflow.qcd.rules import check_same_lattice
 
 if TYPE_CHECKING:
     from scipy.sparse.linalg import LinearOperator
+
+
+def check_arguments(gauge: Gauge, quark: Source | Propagator | None, action: Action, policy: str = "auto") -> None:
+    require(Gauge, gauge=gauge)
+    require(Action, action=action)
+    if quark is not None:
+        require(Source if isinstance(quark, Source) else Propagator, quark=quark)
+        check_same_lattice(gauge=gauge.dims, quark=quark.dims)
+    if policy not in POLICIES:
+        raise InputError(f"a policy is one of {', '.join(POLICIES)}, not {policy!r}")
 
 
 def _applying(operator: Operator, cell: Cell, dagger: bool) -> list[Phase]:
@@ -56,8 +67,7 @@ def dslash(
     policy: str = "auto",
 ) -> Job[Propagator]:
     """M times each of a quark field's twelve columns."""
-    check_same_lattice(gauge=gauge.dims, quark=quark.dims)
-    check_policy(policy)
+    check_arguments(gauge, quark, action, policy)
     resources = yield Survey()
     distribution = decompose(gauge.dims, blocks, resources, 12)
     operator = Operator(distribution, Layout.choose(distribution, 12, resources), action)
@@ -74,6 +84,7 @@ def linear_operator(gauge: Gauge, action: Action) -> LinearOperator:
     """M for SciPy, on flattened arrays of shape [t, z, y, x, spin, colour]. It runs in this process."""
     from scipy.sparse.linalg import LinearOperator
 
+    check_arguments(gauge, None, action)
     cell = (4, 1, 3, 1)
 
     def prepare() -> Job[tuple[Operator, dict[str, Any]]]:

@@ -22,6 +22,7 @@ _FOLD = 32
 
 ENTRIES = (
     "source",  # |b|^2
+    "entries",  # How many of its numbers are not zero.
     "scale",  # What the single-precision residual and solution are in units of.
     "norm",  # The iterated |r|^2, in those units.
     "start",  # Its value at the last reliable update.

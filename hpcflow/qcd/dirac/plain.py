@@ -50,10 +50,12 @@ def read_source(site: Site, source: Sequence[Any], cell: Cell) -> list[Complex]:
 
 
 def source_norm(site: Site, source: Sequence[Any], *, cell: Cell) -> list[Sum]:
-    norm = Sum()
+    """|b|^2, and a count that tells a source of zeros from one whose squares underflow."""
+    norm, nonzero = Sum(), Sum()
     for value in read_source(site, source, cell):
         norm.add_real_part(value, value)
-    return [norm]
+        nonzero.add(select((value.re != 0) | (value.im != 0), 1.0, 0.0), constant(1, np.float64))
+    return [norm, nonzero]
 
 
 def read_links(

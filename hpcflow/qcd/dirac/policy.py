@@ -9,11 +9,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from hpcflow.errors import InputError
 from hpcflow.kernel import Array
 from hpcflow.kernel.tuner import remember, remembered
 from hpcflow.program import Block, Job, Phase, Program, Repeat, Resources, Run, read, update
-from hpcflow.qcd.dirac.action import OVERLAPS, POLICIES
+from hpcflow.qcd.dirac.action import OVERLAPS
 from hpcflow.qcd.dirac.geometry import Sites
 from hpcflow.qcd.dirac.layout import EVEN, ODD
 from hpcflow.qcd.dirac.operator import SINGLE, SITES, Operator, make_spinor
@@ -22,11 +21,6 @@ from hpcflow.qcd.dirac.stages import eliminate
 _WORTH_TUNING = 16**4 * 6
 """Sites times columns of a block."""
 _HOPS = 2
-
-
-def check_policy(policy: str) -> None:
-    if policy not in POLICIES:
-        raise InputError(f"a policy is one of {', '.join(POLICIES)}, not {policy!r}")
 
 
 def with_policy(operator: Operator, policy: str, resources: Resources) -> Job[tuple[Operator, str | None]]:

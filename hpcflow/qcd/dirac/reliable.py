@@ -81,7 +81,7 @@ def measure_source(first: int) -> Iterator[Phase]:
             cell=QUARK_CELL,
             label="layout",
         )
-        yield from settle(_add_to_source, 1, parity)
+        yield from settle(_add_to_source, 2, parity)
 
 
 def solve(
@@ -171,6 +171,7 @@ def _accumulate(site: Site, x: Buffer, e: Buffer, ledger: Buffer) -> None:
 
 def _add_to_source(column: Column, sums: Sequence[Value]) -> None:
     column["source"] += sums[0]
+    column["entries"] += sums[1]
     column["scale"] = select(column["source"] > 0, sqrt(column["source"]), 1.0)
 
 

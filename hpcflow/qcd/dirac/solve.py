@@ -28,6 +28,7 @@ from hpcflow.program import (
 )
 from hpcflow.qcd.dirac import reliable
 from hpcflow.qcd.dirac.action import BATCHES, SOLVERS, Action, solve_bytes
+from hpcflow.qcd.dirac.apply import check_arguments
 from hpcflow.qcd.dirac.bicgstab import BICGSTAB
 from hpcflow.qcd.dirac.cg import CG
 from hpcflow.qcd.dirac.layout import EVEN, ODD, Layout
@@ -43,10 +44,9 @@ from hpcflow.qcd.dirac.operator import (
     make_spinor,
     to_plain,
 )
-from hpcflow.qcd.dirac.policy import check_policy, with_policy
+from hpcflow.qcd.dirac.policy import with_policy
 from hpcflow.qcd.dirac.slices import source_inputs
 from hpcflow.qcd.fields import QUARK_CELL, Gauge, Propagator, Source
-from hpcflow.qcd.rules import check_same_lattice
 
 COLUMNS = 12
 _MEMORY_SHARE = 0.8
@@ -85,8 +85,7 @@ def propagator(
 
     "auto" takes BiCGStab and falls back on CG, or with a twisted mass takes CG at once.
     """
-    check_same_lattice(gauge=gauge.dims, source=source.dims)
-    check_policy(policy)
+    check_arguments(gauge, source, action, policy)
     if solver not in SOLVERS:
         raise InputError(f"a solver is one of {', '.join(SOLVERS)}, not {solver!r}")
     if not 0 < tolerance < 1 or max_iterations < 1:
@@ -199,6 +198,9 @@ def _conclude(progress: _Progress, tolerance: float, most: int, methods: Sequenc
     """After a batch has ended: go on to the next batch or the next method, or fail."""
     assert progress.ledger is not None
     even, odd, counts = (entry(progress.ledger, name)[: progress.columns] for name in ("true", "odd", "iterations"))
+    norms = entry(progress.ledger, "source")[entry(progress.ledger, "entries") > 0]
+    if not ((norms > 1e-240) & (norms < 1e240)).all():
+        raise InputError("the norm of a source's column must be zero or from 1e-120 to 1e120: rescale the source")
     residual, iterations = float(np.hypot(even, odd).max()), int(counts.max())
     progress = replace(progress, ledger=None, columns=0, layout="", iterations=max(progress.iterations, iterations))
     if residual <= tolerance:

@@ -79,7 +79,22 @@ def test_refusals(shape, options, message):
         dslash(Gauge(links), Propagator(psi), Action(**WILSON), **options)
 
 
-@pytest.mark.parametrize("bad", [{}, {"kappa": 0.1, "mass": 0.1}, {"kappa": -1}, {"mass": np.nan}, {"mass": -4}])
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {},
+        {"kappa": 0.1, "mass": 0.1},
+        {"kappa": -1},
+        {"mass": np.nan},
+        {"mass": -4},
+        {"mass": 0, "csw": {"spatial": 1}},
+    ],
+)
 def test_bad_actions(bad):
     with pytest.raises(InputError):
         Action(**bad)
+
+
+def test_pairs_may_be_spelt_as_in_a_workflow():
+    spelt = Action(0.1, csw={"temporal": 2, "spatial": 1}, anisotropy={"xi": 3, "nu": 4})
+    assert spelt == Action(0.1, csw=[1, 2], anisotropy=(3, 4))

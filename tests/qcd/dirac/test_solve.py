@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from hpcflow.errors import ConvergenceError
+from hpcflow.errors import ConvergenceError, InputError
 from hpcflow.field import Distribution, Field
 from hpcflow.kernel import get_device
 from hpcflow.program import Survey, member, run
@@ -65,6 +65,12 @@ def test_columns_of_any_size_and_zero(solver):
     check(run_inline(solving(Propagator(b), solver=solver, tolerance=1e-13)), b, tolerance=1e-13)
     b[..., 2, :, 1] = 0
     assert not np.asarray(run_inline(solving(Propagator(b), solver=solver)))[..., 2, :, 1].any()
+
+
+@pytest.mark.parametrize("scale", [1e-170, 1e160])
+def test_a_source_whose_norm_cannot_be_taken_is_refused(scale):
+    with pytest.raises(InputError, match="rescale the source"):
+        run_inline(solving(Propagator(np.asarray(point(SHAPE)) * scale)))
 
 
 def test_auto_falls_back_on_cg_where_bicgstab_fails():
