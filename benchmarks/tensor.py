@@ -106,9 +106,10 @@ def compare(spec: str, sizes: dict[str, int]) -> dict[str, float]:
         "dask.array": lambda: lazily(calls[name], halved),
         "NumPy": lambda: settled(lambda: np.einsum(spec, *local, optimize=True)),
     }
+    times = interleaved(measures, 3)
     other = min(taken for (_, each), taken in tried.items() if each != halved) / on_fields(3 - halved)
     tblis = min(settled(lambda: pytblis.einsum(spec, *local)) for _ in range(2))
-    return interleaved(measures, 3) | {"pytblis": tblis, "other": other}
+    return times | {"pytblis": tblis, "other": other}
 
 
 SPEED_UPS: list[tuple[float, float]] = []

@@ -39,6 +39,11 @@ def _outline(array: Sketch) -> Outline | None:
     return None if array.shape is None or array.dtype is None else (array.shape, np.dtype(array.dtype))
 
 
+def _number(factor: Sketch) -> Any:
+    """One that is yet to be computed has only its type, so any number of that type stands for it."""
+    return np.asarray(2 if factor.value is None else factor.value, factor.dtype).item()
+
+
 class OwnSemiring(Arguments):
     add: Annotated[str, AfterValidator(_checked_operation)]
     """A formula of `a` and `b`, associative and commutative."""
@@ -106,6 +111,7 @@ class Contract(Op, name="tensor.contract", runs="hpcflow.tensor:contraction", gi
     def arguments(self) -> dict[str, Any]:
         given = super().arguments()
         pairs = zip(self.operands, given["operands"], strict=True)
+        given |= {name: np.asarray(given[name]).item() for name in ("alpha", "beta") if given[name] is not None}
         return given | {"operands": [each.stored() if isinstance(each, OnDisk) else value for each, value in pairs]}
 
     def _layouts(self) -> list[Layout | None]:
@@ -117,18 +123,15 @@ class Contract(Op, name="tensor.contract", runs="hpcflow.tensor:contraction", gi
         return [layout(each) for each in (*self.operands, self.into) if each is not None]
 
     def _steps(self) -> tuple[Step, ...] | None:
-        """None while a shape or a type is unknown. A factor that is yet to be computed has only its type."""
-        known = (
-            [(layout.cut.shape, layout.dtype) for layout in layouts if layout] if (layouts := self._layouts()) else []
-        )
-        if len(known) < len(layouts) or any(factor and not factor.dtype for factor in (self.alpha, self.beta)):
+        """None while a shape or a type is unknown."""
+        layouts, factors = self._layouts(), (self.alpha, self.beta)
+        known = [(layout.cut.shape, layout.dtype) for layout in layouts if layout]
+        if len(known) < len(layouts) or any(factor and not factor.dtype for factor in factors):
             return None
-        alpha, beta = (
-            x and (np.dtype(x.dtype).type(2).item() if x.value is None else x.value) for x in (self.alpha, self.beta)
-        )
         semiring = semiring_of(self.semiring if isinstance(self.semiring, str) else dict(self.semiring))
-        factors = (x if x is None else np.asarray(x).item() for x in (alpha, beta))
-        return steps_of(self.spec, tuple(known[: len(self.operands)]), semiring, *factors, self.into and known[-1])
+        alpha, beta = (factor and _number(factor) for factor in factors)
+        operands, into = tuple(known[: len(self.operands)]), self.into and known[-1]
+        return steps_of(self.spec, operands, semiring, alpha, beta, into)
 
 
 def _tensors(record: Sketch, prefix: str = "") -> Iterator[tuple[str, Outline | None]]:

@@ -163,7 +163,7 @@ def product(
     """Each group takes shares of C in turn. `quick` does the inner loop. `flip` says that A and B changed places."""
     (c, a, b, space), (count, m, n, k), (m_share, n_share, k_share, space_each) = arrays, lengths, shares
     c_batch, a_batch, b_batch, c_row, a_row, c_column, b_column, a_depth, b_depth, c_in_line = tables
-    overwrite, c_by_rows = flags[:2]
+    overwrite, c_by_rows, a_downwards, a_in_line, b_downwards, b_in_line = flags
     team, lane, wide = thread.inner, thread.inner.rank, size.tile_columns
     packed_a = space.at(thread.index() * space_each)
     spill = packed_a.at(size.rows * size.row_pitch)
@@ -186,29 +186,23 @@ def product(
     for task in thread.tiles(count * m_shares * n_shares):
         item, m0, n0 = task // (m_shares * n_shares), task % m_shares * m_share, task // m_shares % n_shares * n_share
         m1, columns = minimum(m0 + m_share, m), minimum(n_share, n - n0)
+        c_item, a_item, b_item = c.at(c_batch[item]), a.at(a_batch[item]), b.at(b_batch[item])
         for k0 in loop(0, k, k_share):
             depth = minimum(k_share, k - k0)
-            right = _Patch(b.at(b_batch[item]), b_depth.at(k0), b_column.at(n0), depth, columns, *flags[4:])
+            right = _Patch(b_item, b_depth.at(k0), b_column.at(n0), depth, columns, b_downwards, b_in_line)
             right.pack(lane, size.lanes, wide, store_b)
             for i0 in loop(m0, m1, size.rows):
                 down, across = _ceiling(minimum(size.rows, m1 - i0), size.tile_rows), _ceiling(columns, wide)
-                left = _Patch(
-                    a.at(a_batch[item]), a_row.at(i0), a_depth.at(k0), down * size.tile_rows, depth, *flags[2:4]
-                )
+                height = down * size.tile_rows
+                left = _Patch(a_item, a_row.at(i0), a_depth.at(k0), height, depth, a_downwards, a_in_line)
                 left.pack(lane, size.lanes, size.lanes, store_a)
                 team.sync()
                 for outer in loop(select(c_by_rows, down, across)):
                     for inner in loop(select(c_by_rows, across, down)):
                         i, strip = select(c_by_rows, outer, inner) * size.tile_rows, select(c_by_rows, inner, outer)
                         row, column = i0 + i, n0 + strip * wide
-                        corner = (
-                            c_row.at(row),
-                            c_column.at(column),
-                            m1 - row,
-                            n - column,
-                            c_in_line[column // wide] != 0,
-                        )
-                        target = _Target(c.at(c_batch[item]), *corner)
+                        in_line = c_in_line[column // wide] != 0
+                        target = _Target(c_item, c_row.at(row), c_column.at(column), m1 - row, n - column, in_line)
                         target.prefetch(size)
                         strips = packed_a.at(i * size.row_pitch), packed_b.at(strip * size.strip_pitch)
                         sums = _tile(*strips, depth, lane, quick, size, flip)

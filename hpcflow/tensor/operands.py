@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -69,25 +70,29 @@ class Stored:
 
 
 @contextmanager
-def _reopened(path: Path, name: str) -> Iterator[Any]:
+def _reopened(path: Path, name: str, owner: int) -> Iterator[Any]:
     import h5py
 
-    with h5py.File(path, "r", locking=False) as file:
+    # The owner may hold the file's lock. Within its own process, all handles must agree about locking.
+    with h5py.File(path, "r", locking=None if os.getpid() == owner else False) as file:
         yield file[name]
 
 
-@dataclass(frozen=True)
 class _Dataset:
-    """An open HDF5 dataset cannot travel, so other processes get its file's name."""
+    """An open HDF5 dataset cannot travel, so other processes get its file's name.
 
-    dataset: Any
+    This is no dataclass, because Dask would look inside one to hash it.
+    """
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
 
     def __call__(self) -> AbstractContextManager[Any]:
         return nullcontext(self.dataset)
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.dataset.file.flush()
-        return partial, (_reopened, Path(self.dataset.file.filename).absolute(), self.dataset.name)
+        return partial, (_reopened, Path(self.dataset.file.filename).absolute(), self.dataset.name, os.getpid())
 
 
 def is_lazy(value: object) -> bool:

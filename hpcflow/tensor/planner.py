@@ -238,7 +238,7 @@ def choose(
         raise DeviceError(
             f"{whole} needs at least {int(least) + reserved:,} bytes ({size_text(least + reserved)}) on each of "
             f"{machine.workers} workers, which can spare {machine.memory:,}: use more workers, or keep the operands "
-            "and the result in Zarr or HDF5"
+            "in Zarr or HDF5 and give such an array as `out`"
         )
     model, loops, tree = min(found, key=lambda each: each[2].total_seconds)
     return Strategy(whole, model.grid, model.owners, loops, layouts[-1] or _home(model), tree)

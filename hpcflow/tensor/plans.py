@@ -13,7 +13,7 @@ from hpcflow.program import Job, Phase, Program, Repeat, Survey, run
 from hpcflow.tensor.layout import Layout
 from hpcflow.tensor.levels import Level, size_text
 from hpcflow.tensor.machine import Machine, calibrate
-from hpcflow.tensor.operands import is_lazy, locate, operand_of
+from hpcflow.tensor.operands import SMALL_BYTES, is_lazy, locate, operand_of
 from hpcflow.tensor.planner import Strategy, Wishes, choose
 from hpcflow.tensor.schedule import Placed, schedule
 from hpcflow.tensor.spec import Step
@@ -71,7 +71,7 @@ class Plan:
         return "\n".join([head, *(f"{m.product} ({m.product.semiring.name})\n{m.tree}" for m in self.strategies)])
 
     def run(self, *operands: Any, into: Any = None, lowering: str = "auto") -> Field:
-        """Contract operands of the planned shapes and types on the current cluster, and leave the result there."""
+        """Contract operands of the planned shapes and types on the current cluster, where a large result stays."""
         given = [resident(operand) for operand in (*operands, *[into] * (into is not None))]
         found, planned = [(x.shape, x.dtype.name) for x in given], [(x.cut.shape, x.dtype.name) for x in self.layouts]
         if found != planned:
@@ -91,8 +91,9 @@ class Plan:
             out = values[step.result] = Placed(f"x{step.result}", strategy.home)
             made = schedule(strategy, [values[k] for k in step.operands], out, workers, step.accumulate, f"s{number}")
             phases += _stretches(made.steps, strategy.tree.total_seconds)
-        outcome = yield Program("contract", workers, phases, inputs, outputs=out.values)
-        return out.field(outcome.outputs)
+        if out.layout.nbytes <= SMALL_BYTES:  # Coming back with the report saves a round of tasks.
+            return out.field((yield Program("contract", workers, phases, inputs, scalars=out.values)).scalars)
+        return out.field((yield Program("contract", workers, phases, inputs, outputs=out.values)).outputs)
 
 
 def _stretches(steps: Sequence[list[Phase]], seconds: float) -> Iterator[Phase]:

@@ -160,23 +160,18 @@ class System:
         read_by_test = () if test is None else names_in(condition)
         watched = {name: values[name] for name in read_by_test if name in values and not nodes[values[name]].shape}
         variables: dict[str, Variable] = {}
-        for name in assigned:
-            end = values[name]
-            if name not in initial and nodes[end].stage == Stage.BEFORE:
-                continue
-            start = starts.get(name) if name in initial else None
-            like = nodes[end if start is None else start]
+        for name in (name for name in assigned if name in initial or nodes[values[name]].stage == Stage.LOOP):
+            end = nodes[values[name]]
+            start = nodes[starts[name]] if name in initial else end
             with _at("repeat"):
-                if like.shape != nodes[end].shape:
-                    raise InputError(f"a pass changes the shape of {name} from {like.shape} to {nodes[end].shape}")
-            if not np.can_cast(nodes[end].dtype, like.dtype):
-                widened[name] = nodes[end].dtype
+                if start.shape != end.shape:
+                    raise InputError(f"a pass changes the shape of {name} from {start.shape} to {end.shape}")
+            if not np.can_cast(end.dtype, start.dtype):
+                widened[name] = end.dtype
                 return None
-            is_own = nodes[end].product and nodes[end].stage == Stage.LOOP and nodes[end].dtype == like.dtype
-            if not is_own or any(end == other.end for other in variables.values()):
-                end = network.copy(end, like.dtype, Stage.LOOP)
-            values[name] = network.add(Node(like.shape, like.dtype, Stage.AFTER, f"state:{name}"))
-            variables[name] = Variable(initial.get(name), values[name] if start is None else start, end, values[name])
+            last = _own(network, values[name], start.dtype, {each.end for each in variables.values()})
+            final = values[name] = network.add(Node(start.shape, start.dtype, Stage.AFTER, f"state:{name}"))
+            variables[name] = Variable(initial.get(name), starts[name] if name in initial else final, last, final)
         for number, name in enumerate(self.diis):
             with _at("diis", number):
                 if name not in initial or name in self.diis[:number]:
@@ -198,6 +193,13 @@ def real_type(tensors: Mapping[str, Outline]) -> np.dtype[Any]:
     """Single precision only if every tensor with axes has it."""
     types = {dtype.char for shape, dtype in tensors.values() if shape}
     return np.dtype(np.float32 if types and types <= set("efF") else np.float64)
+
+
+def _own(network: Network, value: int, dtype: np.dtype[Any], taken: set[int]) -> int:
+    """A pass hands its value's memory to the next, so that must be made in the pass, and for one variable only."""
+    node = network.nodes[value]
+    is_own = node.product and node.stage == Stage.LOOP and node.dtype == dtype and value not in taken
+    return value if is_own else network.copy(value, dtype, Stage.LOOP)
 
 
 def _assigned(statements: Sequence[Statement]) -> list[str]:

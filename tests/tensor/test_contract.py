@@ -8,6 +8,7 @@ import h5py
 import numpy as np
 import pytest
 import zarr
+from threadpoolctl import threadpool_limits
 
 from hpcflow import contract, tensor
 from hpcflow.errors import InputError
@@ -74,18 +75,19 @@ def test_peak_memory_does_not_grow_with_the_number_of_blocks():
         alive, peak, lock = set(), [0], threading.Lock()
 
         def make(block_id=None):
-            chunk = np.ones((4000, 128))
+            chunk = np.ones((32_000, 16))
             with lock:
                 alive.add(block_id)
                 peak[0] = max(peak[0], len(alive))
             weakref.finalize(chunk, alive.discard, block_id)
             return chunk
 
-        x = da.map_blocks(make, chunks=((4000,) * blocks, (128,)), meta=np.empty((0, 0)))
-        assert_same(contract("ai,aj->ij", x, x).compute(scheduler="sync"), np.full((128, 128), 4000.0 * blocks))
+        x = da.map_blocks(make, chunks=((32_000,) * blocks, (16,)), meta=np.empty((0, 0)))
+        assert_same(contract("ai,aj->ij", x, x).compute(scheduler="sync"), np.full((16, 16), 32_000.0 * blocks))
         return peak[0]
 
-    assert most_alive(64) <= most_alive(16) <= 8
+    with threadpool_limits(1):
+        assert most_alive(64) <= most_alive(16) <= 8
 
 
 def test_alpha_and_beta(kind):
@@ -182,6 +184,7 @@ def test_workers_read_files_and_the_result_is_written_in_slabs(client, tmp_path,
     with h5py.File(tmp_path / "b.h5", "w") as file:
         right, out = file.create_dataset("b", data=b, dtype=">f8"), file.create_dataset("c", data=c, chunks=(50, 50))
         assert_same(contract("ik,kj->ij", left, right), a @ b)
+        assert_same(client.compute(contract("ik,kj->ij", da.from_array(a, 200), right)).result(), a @ b)
         assert contract("ik,kj->ij", left, right, beta=2, into=out, out=out) is out
         assert_same(out, a @ b + 2 * c)
         assert_same(contract("ik,kj->ij", da.from_array(a, 200), right, out=out), a @ b)
