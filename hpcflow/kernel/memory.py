@@ -63,7 +63,7 @@ class Buffer:
         self._mark_written(stream)
 
     def prefetch(self, index: Operand, gpu_too: bool = False) -> None:
-        """Ask a CPU for the cache line of the first lane's element, or a GPU too for each thread's. Any index is safe."""
+        """Ask a CPU for the first lane's cache line, or a GPU too for each thread's. Any index is safe."""
         position, offset = self._split(index)
         emit("prefetch" if gpu_too else "cpu_prefetch", self.dtype, self.op, position, attr=Access(offset))
 
