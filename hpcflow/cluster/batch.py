@@ -59,7 +59,7 @@ def batch_cluster(profile: Batch, wait: bool = True) -> Iterator[Client]:
 
 def _wait_for_first_job(scaler: Scaler) -> None:
     began, said = time.monotonic(), False
-    while scaler.eager:
+    while not scaler.scheduler.workers:
         if len(scaler.failures) >= MOST_FAILURES:
             raise HpcflowError(f"The queue gives no workers. {scaler.failures[-1]}")
         if not said and (said := time.monotonic() - began > 10):
@@ -68,3 +68,4 @@ def _wait_for_first_job(scaler: Scaler) -> None:
     deadline = time.monotonic() + STRAGGLERS
     while len(scaler.scheduler.running) < scaler.profile.workers and time.monotonic() < deadline:
         time.sleep(0.05)
+    scaler.eager = False

@@ -104,7 +104,7 @@ class Scaler:
             if workers[name]:
                 if not submitted.arrived:
                     self.failures.clear()
-                submitted.arrived, submitted.seen_at, self.eager = True, now, False
+                submitted.arrived, submitted.seen_at = True, now
             elif submitted.arrived:
                 if ended or now - submitted.seen_at > VANISHED:
                     await self._end(name)

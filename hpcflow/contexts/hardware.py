@@ -69,22 +69,27 @@ def _green_stream(skip: int, count: int) -> tuple[Any, ...]:
     import cupy
 
     try:
-        from cuda.core import ContextOptions, Device, SMResourceOptions
+        from cuda.core import ContextOptions, Device
     except ImportError:
         raise DeviceError("A context with `multiprocessors` needs cuda-core 1.0 or later on its workers.") from None
     device = Device(cupy.cuda.runtime.getDevice())
     device.set_current()
     whole = device.resources.sm
-    step = max(whole.min_partition_size, whole.coscheduled_alignment, 1)
-    size = -(-count // step) * step
     if count > whole.sm_count:
         raise DeviceError(f"The context asks for {count} multiprocessors, and {device.name} has {whole.sm_count}.")
-    try:
-        # The driver's groups are disjoint and always the same, so contexts of one size never overlap while they fit.
-        groups = min(-(-skip // count) + 1, whole.sm_count // size)
-        part = whole.split(SMResourceOptions(count=[size] * groups))[0][-1] if groups else whole
-    except Exception:  # the card's clusters of multiprocessors hold fewer such groups than its total suggests
-        part = whole.split(SMResourceOptions(count=size))[0][0]
-    green = device.create_context(ContextOptions(resources=[part]))
+    step = max(whole.min_partition_size, whole.coscheduled_alignment, 1)
+    parts = _equal_parts(whole, -(-count // step) * step)
+    green = device.create_context(ContextOptions(resources=[parts[-(-skip // count) % len(parts)]]))
     stream = green.create_stream()
     return cupy.cuda.ExternalStream(int(stream.handle)), stream, green
+
+
+def _equal_parts(whole: Any, size: int) -> list[Any]:
+    """As many parts of `size` multiprocessors as fit. Only parts from one and the same split are disjoint."""
+    from cuda.core import SMResourceOptions
+
+    for groups in range(whole.sm_count // size, 0, -1):
+        with suppress(Exception):  # the card's clusters of multiprocessors may hold fewer than its total suggests
+            if parts := whole.split(SMResourceOptions(count=[size] * groups))[0]:
+                return list(parts)
+    return [whole]

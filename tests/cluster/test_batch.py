@@ -27,7 +27,7 @@ steps:
   quark: {op: qcd.propagator, gauge: $gauge, source: $source, kappa: 0.1, blocks: [1, 1, 1, 2],
           policy: fused/connections}
   pion: {op: qcd.meson, quark: $quark, gamma: g5}
-  job: {op: shell, run: [printenv, SLURM_JOB_ID]}
+  job: {op: shell, run: [sh, -c, "env | sed -n s/^SLURM_JOB_ID=//p"]}
 outputs: {pion.npy: $pion, job.json: $job.stdout}
 """
 
