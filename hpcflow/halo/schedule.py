@@ -93,7 +93,14 @@ class Schedule:
 
     def fill(self, block: Block, padded: Array) -> None:
         """A phase that writes the values which a numeric boundary gives. No message touches those cells."""
-        for stretches in self._boxes(block.index):
+        for region, value in self.values_outside(block.index):
+            if padded.dtype.kind in "biu" and not value.is_integer():
+                raise InputError(f"an array of {padded.dtype} cannot hold the boundary value {value}")
+            padded[region] = value
+
+    def values_outside(self, block: int) -> Iterator[tuple[Region, float]]:
+        """The parts of a block's shadow that a numeric boundary gives, with their values."""
+        for stretches in self._boxes(block):
             value = None
             for stretch in stretches:  # As in numpy.pad, each axis extends what the earlier ones made.
                 if stretch.owner is None:
@@ -101,9 +108,7 @@ class Schedule:
                 elif value is not None:
                     value *= stretch.sign
             if value is not None:
-                if padded.dtype.kind in "biu" and not value.is_integer():
-                    raise InputError(f"an array of {padded.dtype} cannot hold the boundary value {value}")
-                padded[tuple(stretch.here for stretch in stretches)] = value
+                yield tuple(stretch.here for stretch in stretches), value
 
     def phases(self, *names: str) -> list[Phase]:
         """The whole update, with nothing to overlap it."""

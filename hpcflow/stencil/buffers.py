@@ -33,14 +33,16 @@ def start(block: Block, layout: Layout, slot: int, init: Any) -> Array:
             owned[slab] = block.device.asarray(np.asarray(values, rules.dtype))
     else:
         owned[...] = init
-    layout.schedule(slot).fill(block, buffer)
+    layers = range(len(buffer))[layout.layers(block.index)]
+    for (across, *rest), value in layout.schedule(slot).values_outside(block.index):
+        buffer[max(across.start, layers.start) : min(across.stop, layers.stop), *rest] = value
     return buffer
 
 
 def spare(block: Block, layout: Layout, slot: int, model: Array) -> Array:
     """A buffer with the cells that no step writes."""
     buffer = _allocate(block, layout, slot)
-    buffer[...] = model
+    buffer[layout.layers(block.index)] = model[layout.layers(block.index)]
     return buffer
 
 

@@ -18,7 +18,7 @@ from hpcflow.program import Exchange
 from hpcflow.stencil.graph import Tape
 from hpcflow.stencil.problem import Rules
 
-MAX_BRICK = 8
+_LARGEST_BRICK = (8, 2, 2)
 _ALIASING_BYTES = 1024
 
 
@@ -104,7 +104,22 @@ class Layout:
         *leading, row = self.shadow.shape(block)
         row = round_up(row, self.vector)
         row += self.vector * (row * self.rules.dtype.itemsize % _ALIASING_BYTES == 0)
-        return (*((length + min(length, MAX_BRICK) - 1) | 1 for length in leading), row)
+        return (
+            *((length + size - 1) | 1 for length, size in zip(leading, self.largest_brick(block), strict=True)),
+            row,
+        )
+
+    def largest_brick(self, block: int) -> list[int]:
+        """Along each axis but the last."""
+        return [max(1, min(pair)) for pair in zip(self.shadow.shape(block)[:-1], _LARGEST_BRICK, strict=False)]
+
+    def layers(self, block: int) -> slice:
+        """The part of the first axis that is ever read. Past an edge that is little, and the rest takes no memory."""
+        scheme, owned = self.rules.scheme, self.shadow.owned(block)[0]
+        radius, before = max(scheme.radius[0], scheme.radius_of(scheme.reduced)[0]), self.distribution.origin(block)[0]
+        if scheme.wraps[0]:
+            return slice(0, self.shadow.shape(block)[0])
+        return slice(max(0, owned.start - before - radius), owned.start - before + self.rules.shape[0] + radius)
 
     @cached_property
     def legs(self) -> tuple[Leg, ...]:

@@ -84,7 +84,6 @@ class Stepper:
     def _reducer(self, device: Device, buffers: tuple[Array, ...]) -> tuple[Launch, Array]:
         scheme = self.layout.rules.scheme
         lower, upper = Pass(self.layout, self.index, 1, range(1)).box(0)
-        upper = np.maximum(lower, upper)
         groups = min(1 + math.prod((upper - lower).tolist()) // _CELLS_A_GROUP[device.kind], _MOST_GROUPS)
         partials = device.empty((groups, len(scheme.reductions)), np.float64)
         arguments = partials, buffers, (*lower.tolist(), *upper.tolist()), self.origin, self.clock

@@ -14,7 +14,7 @@ from hpcflow.field import Distribution
 from hpcflow.kernel import Device
 from hpcflow.kernel.tuner import remember, remembered
 from hpcflow.program import Block, Resources
-from hpcflow.stencil.layout import MAX_BRICK, Layout, round_up
+from hpcflow.stencil.layout import Layout, round_up
 from hpcflow.stencil.problem import Rules
 from hpcflow.stencil.work import Tiling
 
@@ -65,7 +65,7 @@ def threads_for(device: Device, updates: int) -> int:
 def tilings(layout: Layout, block: int, kind: str) -> list[Tiling]:
     """The candidates, with the likeliest first."""
     found = _on_cpu(layout, block) if kind == "cpu" else _on_gpu(layout)
-    room = [min(length, MAX_BRICK) or 1 for length in layout.shadow.shape(block)[:-1]] + [MAX_BRICK]
+    room = [*layout.largest_brick(block), layout.vector]
     return list(dict.fromkeys(each._replace(brick=tuple(map(min, each.brick, room))) for each in found))
 
 

@@ -98,21 +98,25 @@ class Pass:
             self.layout.distribution.origin(self.block), [lower for lower, _ in self.layout.shadow.widths]
         )
 
-    def box(self, level: int) -> tuple[Integers, Integers]:
-        """The cells that a level computes, or that level -1 finds."""
+    def box(self, level: int) -> Integers:
+        """The corners of the cells that a level computes, or that level -1 finds."""
+        return np.asarray(self._boxes[level + 1])
+
+    @cached_property
+    def _boxes(self) -> Integers:
         layout, owned = self.layout, self.layout.distribution.region(self.block)
-        beyond = (len(self.levels) - 1 - level) * np.multiply(layout.rules.scheme.radius, layout.exchanged)
-        lower, upper = [span.start for span in owned] - beyond, [span.stop for span in owned] + beyond
+        beyond = np.outer(range(len(self.levels), -1, -1), np.multiply(layout.rules.scheme.radius, layout.exchanged))
+        boxes = np.stack([[span.start for span in owned] - beyond, [span.stop for span in owned] + beyond], axis=1)
         for axis, span in enumerate(layout.rules.updated):
             if not layout.wraps[axis]:
-                lower[axis], upper[axis] = max(lower[axis], span.start), min(upper[axis], span.stop)
-        return lower - self.origin, upper - self.origin
+                boxes[..., axis] = boxes[..., axis].clip(span.start, span.stop)
+        return np.asarray(boxes - self.origin)
 
     def _updates(self) -> Iterator[Integers]:
         scheme = self.layout.rules.scheme
         yield from self._copies(-1, {slot: slot for slot in scheme.changing if slot < len(self.layout.rules.names)})
         for level, (step, stage) in enumerate(self.levels):
-            yield np.array([[Task.UPDATE, level, step, 0, stage, 0, *np.concatenate(self.box(level))]])
+            yield np.array([[Task.UPDATE, level, step, 0, stage, 0, *self.box(level).flat]])
             if level + 1 < len(self.levels):
                 yield from self._copies(
                     level, {w.slot: scheme.frame(step)[w.slot] for w in scheme.stages[stage].writes}
@@ -124,6 +128,8 @@ class Pass:
             return
         lower, upper = self.box(level)
         for slot, buffer in buffers.items():
+            if not any(isinstance(rule, str) for pair in self.layout.rules.scheme.boundary(slot) for rule in pair):
+                continue
             choices = [
                 [(low, high, 0, 1), *self._images(slot, axis, low, high)]
                 for axis, (low, high) in enumerate(zip(lower, upper, strict=True))
@@ -149,8 +155,8 @@ class Pass:
         turns = [(-n, 0, n) if wraps else (0,) for n, wraps in zip(layout.rules.shape, layout.wraps, strict=True)]
         for level, (step, stage) in enumerate(self.levels):
             for write in scheme.stages[stage].writes:
-                [columns] = np.nonzero((sources.fields == write.field) & write.has_sources)
-                for turn in product(*turns) if len(columns) else ():
+                for turn in product(*turns) if write.has_sources else ():
+                    [columns] = np.nonzero(sources.fields == write.field)
                     places = sources.places[columns] + turn - self.origin
                     rows = _rows(
                         Task.INJECT, level, step, scheme.frame(step)[write.slot], columns, 0, places, places + 1
