@@ -55,8 +55,7 @@ def _prepare_process() -> None:
     with suppress(ValueError):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    # Starting up makes many objects and no garbage, and leaving need not visit them again.
-    gc.set_threshold(20_000)
+    # Leaving need not look for garbage among all that Dask and NumPy made.
     atexit.register(gc.freeze)
 
 

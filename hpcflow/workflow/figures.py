@@ -138,18 +138,7 @@ def _panel(figure: Figure, axes: Any, plot: Plot) -> None:
     axes.set(xlabel=_literal(plot.x_label), ylabel=_literal(plot.y_label))
     axes.set_title(_literal(plot.title), fontsize="medium")
     if plot.picture is not None:
-        picture = np.asarray(plot.picture)
-        values = np.abs(picture) if picture.dtype.kind == "c" else picture.astype(float)
-        finite = values[np.isfinite(values)]
-        low, high = (finite.min(), finite.max()) if finite.size else (0, 0)
-        signed = (
-            {"cmap": "RdBu_r", "vmin": -max(-low, high), "vmax": max(-low, high)}
-            if min(-low, high) > 0.05 * max(-low, high)
-            else {}
-        )
-        square = max(values.shape) <= 3 * min(values.shape)
-        image = axes.imshow(values, aspect="equal" if square else "auto", **signed)
-        figure.colorbar(image, label="magnitude" if picture.dtype.kind == "c" else "")
+        _picture(figure, axes, np.asarray(plot.picture))
         return
     whole = True
     for series in plot.series:
@@ -161,12 +150,24 @@ def _panel(figure: Figure, axes: Any, plot: Plot) -> None:
         for name, part in {"re": np.real, "im": np.imag}.items() if twofold else [("", np.real)]:
             _series(axes, x, part(y), None if error is None else np.abs(part(error)), series, name)
     if whole:
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 4, 5, 10]))
     if plot.log_y:
         axes.set_yscale("log")
     axes.grid(alpha=0.25)
     if 0 < len(axes.get_legend_handles_labels()[1]) <= MAX_LEGEND:
         axes.legend(fontsize="small", frameon=False)
+
+
+def _picture(figure: Figure, axes: Any, picture: Any) -> None:
+    """Values of both signs are drawn about zero. A few spikes, as at a wave's source, do not set their scale."""
+    values = np.abs(picture) if picture.dtype.kind == "c" else picture.astype(float)
+    finite, scale, extend = values[np.isfinite(values)], {}, "neither"
+    if finite.size and min(-finite.min(), finite.max()) > 0.05 * (most := np.abs(finite).max()):
+        if 1e-3 * most < (bulk := np.quantile(np.abs(finite), 0.995)) < 0.2 * most:
+            most, extend = bulk, "both"
+        scale = {"cmap": "RdBu_r", "vmin": -most, "vmax": most}
+    image = axes.imshow(values, aspect="equal" if max(values.shape) <= 2 * min(values.shape) else "auto", **scale)
+    figure.colorbar(image, label="magnitude" if picture.dtype.kind == "c" else "", extend=extend)
 
 
 def _series(axes: Any, x: Any, y: Any, error: Any, series: Series, part: str) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -197,7 +198,7 @@ class Graph:
             except InputError as error:
                 mistakes = [Finding((), str(error))]
             for mistake in mistakes:
-                kind = (mistake.place, mistake.offset, mistake.message[:20])
+                kind = (mistake.place, mistake.offset, re.sub(r"\d+", "", mistake.message)[:20])
                 found, example, count = first.get(kind, (mistake, node, 0))
                 first[kind] = (found, example, count + 1)
             if (failures := failures + bool(mistakes)) == _ENOUGH:

@@ -77,6 +77,7 @@ class Plan:
             with ThreadPool(min(8, usable_cores())) as pool:
                 pool.map(self._hashes, unread, chunksize=1)
             pool.join()
+            vars(self).pop("agenda", None)
             self._expand()
 
     @cached_property

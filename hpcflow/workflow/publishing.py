@@ -73,7 +73,7 @@ def _preview(table: Table) -> str:
         return ""
     texts = [brief(value) for value in table.values]
     text = f"[{', '.join(texts)}]" if table.axes else texts[0]
-    return text if len(text) <= _PREVIEW and len(table.axes) < 2 and text.count("an array of") < 2 else ""
+    return text if len(text) <= _PREVIEW and len(table.axes) < 2 and "an array of" not in text[:13] else ""
 
 
 def _stale(path: Path) -> Path:

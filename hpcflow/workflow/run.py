@@ -75,7 +75,7 @@ class Run:
             busy = f"the store '{plan.store.root}' is being cleaned; run again in a moment"
             self._locks = stack.enter_context(locked(plan.store.base / "lock", busy, shared=True))
             stack.enter_context(collecting_warnings(summary.warnings))
-            self._count()
+            plan.hash_inputs()
             summary.outputs = retire_outputs(plan)
             keys = self._remember(None)
             try:

@@ -30,9 +30,9 @@ def workflow_schema() -> dict[str, Any]:
 
     def adopted(model: Any) -> dict[str, Any]:
         schema = schema_of(model)
-        definitions.update(
-            {f"{model.__name__}.{name}": _loosened(one) for name, one in schema.pop("$defs", {}).items()}
-        )
+        for name, nested in schema.pop("$defs", {}).items():
+            nested.pop("type", None)  # An op may take a short form of a mapping, such as one of its values alone.
+            definitions[f"{model.__name__}.{name}"] = _loosened(nested)
         return _loosened(schema)
 
     ops, settings = all_ops(), adopted(Settings)["properties"]

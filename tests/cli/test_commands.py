@@ -8,7 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 from xml.etree import ElementTree
 
-import jsonschema
 import pytest
 from hpcflow_cli.main import app, main
 from ruamel.yaml import YAML
@@ -112,6 +111,7 @@ def test_commands_that_compute_nothing_import_neither_dask_nor_llvm(ran):
 
 
 def test_new_writes_examples_that_fit_the_schema_and_overwrites_nothing(hpcflow):
+    jsonschema = pytest.importorskip("jsonschema")
     validator = jsonschema.Draft202012Validator(schema := json.loads(hpcflow("schema")[1]))
     validator.check_schema(schema)
     for path in ROOT.glob("workflows/*.yaml"):
