@@ -18,6 +18,7 @@ from hpcflow.kernel.form import Op
 from hpcflow.kernel.hierarchy import Spec
 from hpcflow.kernel.memory import Buffer
 from hpcflow.kernel.recorder import TraceError
+from hpcflow.kernel.scopes import outer_values
 from hpcflow.kernel.statements import choose
 from hpcflow.kernel.thread import Thread
 from hpcflow.kernel.tracer import Kernel
@@ -114,7 +115,9 @@ def _each_array(args: Sequence[Any], change: Callable[[Any], Any]) -> tuple[Any,
 
 
 @lru_cache(256)
-def _checking(kernel: Kernel) -> Kernel:
+def _checking(kernel: Kernel, _outer: Hashable) -> Kernel:
+    """A new function for each state of what the kernel reads from outside, so that it is traced again."""
+
     @wraps(kernel)
     def checked(thread: Thread, faults: Buffer, sizes: Sequence[Value], /, *args: Any, **static: Hashable) -> None:
         arrays: Iterator[tuple[int, Value]] = enumerate(sizes, 1)
@@ -146,7 +149,7 @@ def launch_on(device: Device, kernel: Kernel, spec: Spec, /, *args: Any, **stati
     faults, sizes = device.zeros((1 + len(arrays), 2), np.int64), [array.size for array in arrays]
 
     def run(shaped: Spec, given: Sequence[Any]) -> None:
-        device.launch(_checking(kernel), shaped, faults, sizes, *given, **static)
+        device.launch(_checking(kernel, outer_values(kernel)), shaped, faults, sizes, *given, **static)
 
     # With no memory to size and no way to synchronise, a kernel cannot depend on its width.
     free = spec.depth == 2 and not any(level.memory or level.synchronizable for level in spec.levels)

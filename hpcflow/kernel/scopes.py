@@ -1,4 +1,4 @@
-"""Finding the Python in a traced block that cannot mean what it says.
+"""What tracing alone would not see of a user's Python: changed globals, and jumps and assignments in traced blocks.
 
 The body of a traced loop or condition runs once while tracing, whatever the threads will do. So a `return` in it
 would end the kernel for all threads, and a plain assignment would hold for all of them and for no later pass.
@@ -7,11 +7,13 @@ would end the kernel for all threads, and a plain assignment would hold for all 
 from __future__ import annotations
 
 import ast
+import dis
 import linecache
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import lru_cache
-from types import FrameType
+from numbers import Number
+from types import CodeType, FrameType, FunctionType
 
 from hpcflow.kernel.recorder import TraceError
 
@@ -50,9 +52,36 @@ def guarding(frame: FrameType) -> Iterator[None]:
                 )
 
 
+def outer_values(value: object, seen: tuple[object, ...] = ()) -> Hashable:
+    """The numbers and text that a user's function, and those that it calls, read from globals and closures."""
+    if isinstance(value, Number | str):
+        return repr(value)
+    if isinstance(value, tuple | list | dict) and not any(value is each for each in seen):
+        return tuple(
+            outer_values(item, (*seen, value)) for item in (value.items() if isinstance(value, dict) else value)
+        )
+    if not isinstance(value, FunctionType) or _is_ours(value.__globals__) or any(value is each for each in seen):
+        return None
+    read = [value.__globals__.get(name) for name in _globals(value.__code__)]
+    for cell in value.__closure__ or ():
+        with suppress(ValueError):  # It is still empty.
+            read.append(cell.cell_contents)
+    return outer_values(read, (*seen, value))
+
+
+@lru_cache(256)
+def _globals(code: CodeType) -> list[str]:
+    inner = (name for each in code.co_consts if isinstance(each, CodeType) for name in _globals(each))
+    return [*(each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"), *inner]
+
+
+def _is_ours(namespace: dict[str, object]) -> bool:
+    return str(namespace.get("__name__")).startswith("hpcflow.")
+
+
 def _statement(frame: FrameType) -> tuple[ast.With | ast.For, ast.AST] | None:
     """The statement and its function, unless the code is hpcflow's own or has no source."""
-    if frame.f_globals.get("__name__", "").startswith("hpcflow."):
+    if _is_ours(frame.f_globals):
         return None
     try:
         tree = _parse("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))

@@ -167,3 +167,22 @@ def test_a_name_may_be_used_afresh_in_each_block():
 def test_an_array_is_no_keyword():
     with pytest.raises(TraceError, match="pass it by position"):
         launch(counts, par(1), x=np.zeros(4))
+
+
+SETTINGS = {"step": 1.0}
+
+
+def test_a_changed_global_or_closure_counts(monkeypatch):
+    def step():
+        return SETTINGS["step"]
+
+    def advance(thread, x):
+        x[0] += step() * speed
+
+    x, speed = np.zeros(1), 1
+    launch(advance, par(1), x)
+    speed = 10
+    launch(advance, par(1), x)
+    monkeypatch.setitem(SETTINGS, "step", 10.0)
+    launch(advance, par(1), x)
+    assert x == 111
