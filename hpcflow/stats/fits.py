@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from hpcflow.errors import ConvergenceError, InputError
 from hpcflow.stats.masses import effective_mass, prepared
-from hpcflow.stats.resampling import Numbers, binned, leave_one_out, spread, with_errors
+from hpcflow.stats.resampling import Numbers, as_samples, binned, leave_one_out, spread, with_errors
 from hpcflow.stats.rules import fit_window, is_correlated
 
 _log = logging.getLogger("hpcflow.stats")
@@ -115,7 +115,7 @@ def fit(
     """
     from scipy.special import fdtrc
 
-    whole = np.asarray(correlator)
+    whole = as_samples(correlator)
     samples, period = prepared(whole, form), whole.shape[-1]
     times, bins = fit_window(period, form, window), len(binned(samples, bin))
     full = is_correlated(correlated, bins, len(times))

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hpcflow.errors import InputError
-from hpcflow.stats.resampling import Estimate, Numbers, as_samples, jackknife, mean
+from hpcflow.stats.resampling import Estimate, Numbers, as_samples, jackknife_at_once, mean
 from hpcflow.stats.rules import count_times
 
 
@@ -52,5 +52,5 @@ def local_masses(means: Numbers, times: int, form: str) -> Numbers:
 
 def effective_mass(correlator: ArrayLike, bin: int = 1, form: str = "cosh") -> Estimate:
     """m(t) from C(t)/C(t + 1), for correlators [sample, ..., t] of the form cosh(m (t - T/2)) or exp(-m t)."""
-    samples = np.asarray(correlator)
-    return jackknife(lambda means: local_masses(means, samples.shape[-1], form), prepared(samples, form), bin)
+    samples = as_samples(correlator)
+    return jackknife_at_once(lambda means: local_masses(means, samples.shape[-1], form), prepared(samples, form), bin)

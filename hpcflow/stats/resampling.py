@@ -45,7 +45,10 @@ def with_errors(value: ArrayLike, error: ArrayLike) -> str:
 
 
 def as_samples(values: ArrayLike) -> Numbers:
-    samples = np.asarray(values)
+    try:
+        samples = np.asarray(values)
+    except ValueError:
+        raise InputError("samples are numbers or arrays of one shape, but their shapes differ") from None
     if samples.dtype.kind not in "biufc":
         raise InputError(f"samples are numbers or arrays of one shape, but these hold {samples.dtype}")
     if not (finite := np.isfinite(samples)).all():
@@ -71,11 +74,16 @@ def spread(resampled: Numbers) -> Numbers:
     return resampled.std(axis=0) * math.sqrt(len(resampled) - 1)  # type: ignore[no-any-return]
 
 
-def jackknife(function: Callable[[Numbers], Numbers], values: ArrayLike, bin: int = 1) -> Estimate:
-    """A function of the samples' mean, with its error. The function maps over a first axis of such means.
+def jackknife(function: Callable[[Numbers], ArrayLike], values: ArrayLike, bin: int = 1) -> Estimate:
+    """A function of the samples' mean, with its error.
 
     Samples past the last whole bin count in the value, and not in the error.
     """
+    return jackknife_at_once(lambda means: np.array([function(each) for each in means]), values, bin)
+
+
+def jackknife_at_once(function: Callable[[Numbers], Numbers], values: ArrayLike, bin: int) -> Estimate:
+    """As `jackknife`, for a function that maps over a first axis of means."""
     samples = as_samples(values)
     resampled = leave_one_out(binned(samples, bin))
     results = np.asarray(function(np.concatenate([samples.mean(axis=0, keepdims=True), resampled])))
@@ -84,4 +92,4 @@ def jackknife(function: Callable[[Numbers], Numbers], values: ArrayLike, bin: in
 
 def mean(values: ArrayLike, bin: int = 1) -> Estimate:
     """The mean along the first axis, with its standard error from bins of `bin` consecutive samples."""
-    return jackknife(lambda means: means, values, bin)
+    return jackknife_at_once(lambda means: means, values, bin)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from numbers import Integral
 
 from hpcflow.errors import InputError
 
@@ -12,7 +13,9 @@ FORMS = ("cosh", "exp")
 def count_bins(shape: Sequence[int], bin: int) -> int:
     if not shape:
         raise InputError("expected samples along a first axis, but found one number: gather them with `over`")
-    if bin < 1 or shape[0] // bin < 2:
+    if not isinstance(bin, Integral) or bin < 1:
+        raise InputError(f"bin is a number of samples, 1 or more, but got {bin!r}")
+    if shape[0] // bin < 2:
         found = "is 1 sample" if shape[0] == 1 else f"are {shape[0]} samples"
         raise InputError(
             f"an error needs two or more bins, but there {found} "
@@ -37,9 +40,9 @@ def fit_window(times: int, form: str, window: Sequence[int] | None) -> range:
     if window is None:
         first = max(1, times // 4 if form == "cosh" else times // 8)
         window = (first, max(first + 1, times // 2 if form == "cosh" else times // 4))
-    if len(window) != 2 or not 0 <= window[0] < window[1] <= end:
+    if len(window) != 2 or not all(isinstance(t, Integral) for t in window) or not 0 <= window[0] < window[1] <= end:
         why = ", the middle about which a cosh is folded" * (form == "cosh")
-        raise InputError(f"a window is [first, last], with 0 <= first < last <= {end}{why}, but got {list(window)}")
+        raise InputError(f"a window is two integers, with 0 <= first < last <= {end}{why}, but got {list(window)}")
     return range(window[0], window[1] + 1)
 
 

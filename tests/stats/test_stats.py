@@ -39,7 +39,7 @@ def test_binning_restores_the_error_of_repeated_samples_and_keeps_the_remainder_
 def test_the_jackknife_of_a_ratio_matches_leaving_each_sample_out():
     values = np.random.default_rng(1).uniform(1, 2, (9, 2))
     each = [np.divide(*np.delete(values, k, 0).mean(0)) for k in range(9)]
-    assert stats.jackknife(lambda m: m[:, 0] / m[:, 1], values).error == pytest.approx(np.std(each) * 8**0.5)
+    assert stats.jackknife(lambda m: m[0] / m[1], values).error == pytest.approx(np.std(each) * 8**0.5)
 
 
 @pytest.mark.parametrize("times", [16, 15, 200])
@@ -126,6 +126,9 @@ def test_errors_print_in_the_last_digits(value, error, text):
     [
         (lambda: stats.mean([1.0]), "two or more bins"),
         (lambda: stats.mean([1.0, 2, 3], 2), "smaller bin"),
+        (lambda: stats.mean([1.0] * 9, 2.5), "a number of samples"),
+        (lambda: stats.fit([[4, 2, 1, 2], [4, 2]]), "shapes differ"),
+        (lambda: stats.fit(ensemble(9), (3.0, 6.5)), "two integers"),
         (lambda: stats.mean([1.0, np.nan]), r"NaN or an infinity at \[1\]"),
         (lambda: stats.effective_mass(ensemble(1)[0]), "gather them"),
         (lambda: stats.fit(ensemble(9, curve=np.exp(-T) - np.exp(1.3 * (T - 16)))), "form: exp"),
