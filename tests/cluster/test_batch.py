@@ -84,7 +84,7 @@ def count_slowly(block, count):
 
 
 def test_a_step_hands_over_before_its_job_ends(profile):
-    """The step runs in bursts for longer than a worker lives, and is never restarted."""
+    """On notice, a successor is queued and the step moves there, without a restart."""
     starts, jobs = [], []
 
     def counting():
@@ -98,7 +98,13 @@ def test_a_step_hands_over_before_its_job_ends(profile):
             jobs.append(outcome.scalars["job"][0])
         return count
 
-    with open_cluster(profile("jobs: {max: 2}\nlifetime: 8s")) as client, client.as_current():
+    def give_notice(dask_worker):
+        dask_worker.plugins["hpcflow-contexts"]._give_notice()
+        return dask_worker.lifetime
+
+    with open_cluster(profile("jobs: {max: 2}")) as client, client.as_current():
+        (lifetime,) = client.run(give_notice).values()
+        assert 150 < lifetime < 270, "it retires before the wall time of 300 s"
         assert run(counting) == 30 * len(jobs)
     assert len(starts) == 1
 

@@ -246,6 +246,16 @@ def test_work_resumes_with_its_paused_worker():
         assert future.result(20) == 1
 
 
+def test_a_worker_leaves_its_contexts_before_its_lifetime_ends(eventually):
+    with plain_cluster(1) as client:
+        lasting = {worker.address for worker in contexts(client)[0].workers}
+        client.cluster.new_spec["options"]["lifetime"] = "4s"
+        client.cluster.scale(2)
+        board = client.cluster.scheduler.plugins["hpcflow-contexts"].board
+        eventually(lambda: "a worker nears its wall time" in [resize.reason for resize in list(board.resizes)])
+        assert held(Context("default")) == lasting
+
+
 def test_dask_cudas_workers_count_as_gpus(monkeypatch, eventually):
     monkeypatch.setitem(sys.modules, "dask_cuda.initialize", types.ModuleType("dask_cuda.initialize"))
     card = {"gpu": lambda worker: {"memory-total": 80}}
