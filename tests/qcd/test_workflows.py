@@ -68,7 +68,8 @@ def test_the_command_splits_the_examples(shared, tmp_path, action, workers, lowe
 
 @pytest.mark.parametrize(
     ("action", "lowering", "axis"),
-    [*product(CHROMA, ["gang"], range(4)), ("wilson", "graph", 0), ("clover", "graph", 2), ("wilson", "graph", 3)],
+    # A solve as a graph is slow. The command's test splits y that way, and the operator's own tests z and t.
+    [*product(CHROMA, ["gang"], range(4)), ("clover", "graph", 0)],
 )
 def test_the_pion_does_not_depend_on_the_axis_that_is_split(shared, client, tmp_path, action, lowering, axis):
     file = split_example(shared, tmp_path, action, [1 + (mu == axis) for mu in range(4)])
