@@ -87,6 +87,13 @@ class Layout:
         )
 
     @cached_property
+    def overlaps(self) -> bool:
+        """Whether blocks have an inner part that is worth working on while an exchange travels."""
+        sides = zip(self.exchanged, self.reach, self.distribution.chunks, strict=True)
+        roomy = all(max(lengths) > 3 * reach for far, reach, lengths in sides if far)
+        return roomy and self.deepest > 0 and len(self.distribution) > 1
+
+    @cached_property
     def widths(self) -> tuple[int, ...]:
         """How much of the shadow a pass or a reduction reads."""
         return tuple(map(max, self.reach, self.rules.scheme.radius_of(self.rules.scheme.reduced)))

@@ -71,11 +71,9 @@ def _one_pass(layout: Layout, slots: tuple[Any, ...]) -> list[Phase]:
     phases: list[Phase] = []
     state, names = update("stepper"), tuple(slot.name for slot in slots)
     for leg, (exchange, _) in enumerate(layout.legs):
-        if exchange.messages:
-            phases += [Start(exchange), Run(_work, state, slots, leg, 0, label="interior"), Finish(exchange)]
-        elif len(layout.distribution) > 1:
-            phases += [Run(_work, state, slots, leg, 0, label="interior")]
-        phases += [Run(_work, state, slots, leg, 1, label="exterior" if len(layout.distribution) > 1 else "interior")]
+        inner = [Run(_work, state, slots, leg, 0, label="interior")] * layout.overlaps
+        phases += [Start(exchange), *inner, Finish(exchange)] if exchange.messages else inner
+        phases += [Run(_work, state, slots, leg, 1, label="exterior" if inner else "update")]
     return [*phases, Run(_rotate, state, slots, makes=("arrived", *names))]
 
 

@@ -168,7 +168,7 @@ class Pass:
 
     def _around_inner(self, table: Integers) -> tuple[Integers, Integers]:
         layout, rim = self.layout, [table[:0]]
-        if not layout.deepest or len(layout.distribution) == 1:
+        if not layout.overlaps:
             return table[:0], table
         position, owned = layout.distribution.position(self.block), layout.shadow.owned(self.block)
         for axis in np.flatnonzero(layout.exchanged).tolist():
