@@ -89,7 +89,9 @@ def _fit_one(model: _Model, samples: Numbers, bin: int, correlated: bool) -> Num
     kept = np.ones_like(scatter) if correlated else np.eye(len(scatter))
     ratio = abs(centre[0] / centre[1]) if centre[:2].all() else 1
     try:
-        rows = [model.solve(centre, kept * scatter / (count * (count - 1)), max(np.log(ratio), 0.05))]
+        # Strong correlations give chi-squared false minima, which the uncorrelated fit does not have.
+        guess = model.solve(centre, np.diag(scatter.diagonal()), max(np.log(ratio), 0.05))[0]
+        rows = [model.solve(centre, kept * scatter / (count * (count - 1)), np.fmax(guess, 0.01))]
         if not _MASSES[0] < rows[0][0] < _MASSES[1]:
             return np.full((count + 1, 3), np.nan)
         for data, own in zip(leave_one_out(bins), deviations, strict=True):

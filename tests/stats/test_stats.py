@@ -97,6 +97,16 @@ def test_data_that_are_no_decay_give_no_mass(curve, caplog):
     assert "correlators [[1]]" in caplog.text
 
 
+def test_strong_correlations_do_not_lead_a_fit_to_a_false_minimum():
+    """Two times, which the effective mass fits exactly, of a pion on six small configurations."""
+    pions = np.ones((6, 8))
+    pions[:, 3] = pions[:, 5] = [8.30, 5.09, 3.64, 10.0, 6.03, 4.01]
+    pions[:, 4] = [4.99, 2.74, 1.87, 6.51, 3.19, 1.78]
+    found = stats.fit(pions, (3, 4))
+    assert found.correlated
+    np.testing.assert_allclose([found.mass, found.error], [found.effective[3], found.effective_error[3]], 1e-6)
+
+
 def test_too_few_bins_for_a_covariance_give_an_uncorrelated_fit_that_says_so(caplog):
     found = stats.fit(ensemble(6))
     assert (found.correlated, found.first, found.last, np.isnan(found.p_value)) == (False, 4, 8, True)
