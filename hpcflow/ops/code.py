@@ -6,6 +6,7 @@ import ast
 import hashlib
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.machinery import EXTENSION_SUFFIXES
 from importlib.util import decode_source
@@ -63,6 +64,17 @@ def read_code(path: Path, function: str) -> Code:
     meaning = [ast.unparse(trees.pop(main)), *sorted((name, ast.unparse(tree)) for name, tree in trees.items())]
     digest = hashlib.sha256(repr([meaning, sorted(compiled.items())]).encode()).hexdigest()[:40]
     return Code(main, function, sources, digest, signature)
+
+
+def modules_beside(script: Path) -> list[Path]:
+    """The files that a script imports from its own folder. Python itself reports one that it cannot read."""
+    found = [(script.stem, script)]
+    for name, file in found:
+        with suppress(InputError):
+            package = name if file.name == "__init__.py" else name.rpartition(".")[0]
+            for module in _imported(_read(file)[1], package):
+                found += [pair for pair in _beside(module, script.parent) if pair not in found]
+    return [file for _, file in found[1:] if file.is_file()]
 
 
 def _read(file: Path) -> tuple[str, ast.Module]:

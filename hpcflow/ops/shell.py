@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from pathlib import Path, PurePath
 from typing import Any
 
-from pydantic import Field, PrivateAttr, ValidationInfo, field_validator
+from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from hpcflow.errors import InputError
 from hpcflow.ops.arguments import Surroundings
+from hpcflow.ops.code import modules_beside
 from hpcflow.ops.declaration import Mistake, Op
 from hpcflow.ops.files import UserValue, with_paths
 from hpcflow.ops.sketch import Sketch, sketch_of
@@ -26,7 +28,7 @@ class Shell(
 
     run: list[UserValue] = Field(min_length=1)
     """The program and its arguments, as typed. A list gives one argument for each item. `{file: path}`, a glob's
-    file and a program written with a `/` are paths whose contents count in the key."""
+    file, a file's absolute path and a program written with a `/` are paths whose contents count in the key."""
     files: list[str] | dict[str, str] = Field(default_factory=list)
     """The files to keep: `[out.txt]` gives `$step.out.txt`, and `{table: out.txt}` gives `$step.table`."""
 
@@ -37,14 +39,21 @@ class Shell(
 
     @field_validator("run", mode="before")
     @classmethod
-    def _program_is_a_file(cls, run: Any, info: ValidationInfo) -> Any:
+    def _mark_files(cls, run: Any, info: ValidationInfo) -> Any:
         if isinstance(run, str):
             raise ValueError("expected a list, [program, argument, ...], but found text; no shell splits it")
-        # An absolute path may be a program that only the workers have.
-        program = run[0] if isinstance(run, list) and run and isinstance(run[0], str) else ""
-        if "/" in program and (not program.startswith("/") or Path(program).is_file()):
-            return [{"file": program}, *run[1:]]
-        return run
+        if not isinstance(run, list):
+            return run
+        return [{"file": word} if _names_a_file(word, index == 0) else word for index, word in enumerate(run)]
+
+    @model_validator(mode="after")
+    def _scripts_bring_their_modules(self, info: ValidationInfo) -> Shell:
+        surroundings = Surroundings.of(info)
+        for script in [path for path in surroundings.files if path.suffix == ".py"]:
+            if script not in surroundings.memo:
+                surroundings.memo[script] = modules_beside(script)
+            surroundings.files += surroundings.memo[script]
+        return self
 
     @property
     def _named_files(self) -> dict[str, str]:
@@ -68,6 +77,13 @@ class Shell(
 
     def arguments(self) -> dict[str, Any]:
         return {"run": list(_words(with_paths(self.run))), "files": self._named_files, "folder": self._folder}
+
+
+def _names_a_file(word: Any, is_program: bool) -> bool:
+    """An absolute path that is no file here may be one that only the workers have."""
+    if not isinstance(word, str) or word.startswith(("/dev/", "/proc/", "/sys/")):
+        return False
+    return os.path.isfile(word) if word.startswith("/") else is_program and "/" in word  # noqa: PTH113 - never raises
 
 
 def _words(value: Any) -> Iterator[str]:

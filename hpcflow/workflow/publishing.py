@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import json
+import logging
 import re
 import shutil
+import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -29,18 +32,30 @@ def retire_outputs(plan: Plan) -> dict[str, OutputState]:
         for path in folder.glob(".*.partial"):
             if (named := _PARTIAL.fullmatch(path.name)) and (folder / named[1] in ours or folder.name == RECORD):
                 _remove(path)
-    states = {}
-    for name, path in paths.items():
-        if last and name in current:
-            states[name] = last.outputs[name]
-            states[name].state = "current"
-            continue
-        states[name] = OutputState("waiting")
-        _missing_list(path).unlink(missing_ok=True)
-        if path.exists():
-            _remove(_stale(path))
-            path.rename(_stale(path))
+    before, states = last.outputs if last else {}, {}
+    for name in {**before, **paths}:
+        path, old = plan.out / name, before.get(name, OutputState(""))
+        if name in current:
+            states[name] = replace(old, state="current")
+        elif name in paths or (old.key and signature(path) == old.signature):
+            _retire(plan.out, path, old)
+            if name in paths:
+                states[name] = OutputState("waiting", signature=old.signature)
     return states
+
+
+def _retire(out: Path, path: Path, old: OutputState) -> None:
+    """Only what the record vouches for is ever deleted."""
+    if old.missing:
+        _remove(_missing_list(path))
+    for other in (_missing_list(path), _stale(path), path):
+        if other.exists() and signature(other) != old.signature:
+            (out / RECORD / "replaced").mkdir(exist_ok=True)
+            kept = shutil.move(other, tempfile.mkdtemp(dir=out / RECORD / "replaced"))
+            logging.getLogger("hpcflow").warning("%s is not as a run left it, so it was moved to %s", other, kept)
+    if path.exists():
+        _remove(_stale(path))
+        path.rename(_stale(path))
 
 
 def write_output(plan: Plan, output: Output, key: str) -> OutputState:

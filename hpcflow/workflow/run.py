@@ -18,7 +18,7 @@ from hpcflow.workflow.plan import PathLike, Plan, plan_workflow
 from hpcflow.workflow.publishing import retire_outputs, write_output
 from hpcflow.workflow.resolving import nest
 from hpcflow.workflow.source import Source
-from hpcflow.workflow.summary import RECORD, OutputState, StepState, Summary, locked, name_of, write_record
+from hpcflow.workflow.summary import RECORD, StepState, Summary, locked, name_of, write_record
 from hpcflow.workflow.templates import compile_value
 from hpcflow.workflow.work import collecting_warnings, explain
 from hpcflow.workflow.workflow import Description
@@ -106,7 +106,7 @@ class Run:
         agenda, states = self.plan.agenda, self.summary.outputs
         key, uses, _ = output.outline(self.plan.graph)
         if any(use.node in agenda.failed or use.node in agenda.blocked for use in uses):
-            states[output.name] = OutputState("blocked")
+            states[output.name].state = "blocked"
             return
         if any(use.node in agenda.todo for use in uses):
             return
@@ -119,7 +119,7 @@ class Run:
                     agenda.lose(node, corrupt=True)
                     agenda.demand(node)
             else:
-                states[output.name] = OutputState("failed")
+                states[output.name].state = "failed"
                 self._troubles.append({"step": f"the output {output.name}", "point": "", "message": explain(error)})
 
     def _count(self) -> None:

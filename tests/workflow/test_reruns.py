@@ -1,5 +1,6 @@
 import json
 import os
+import sys
 
 import numpy as np
 import pytest
@@ -132,14 +133,28 @@ def test_corruption_is_found_by_a_worker_and_by_an_output(project):
             run = project.run(values=values)
         assert run.summary.steps["x"].ran == 1
         assert run.value("mean") == mean + 1
-    assert np.array_equal(np.load(project.out / "a.npy"), np.load(project.out / "b.npy"))
+    assert np.array_equal(np.load(project.out / "a.npy.stale"), np.load(project.out / "b.npy"))
 
 
+@pytest.mark.filterwarnings("ignore:.*was moved to")
 def test_an_edited_or_deleted_output_is_written_again(project):
     project.run(CHAIN)
-    for spoil in (lambda path: path.write_text("1"), lambda path: path.unlink()):
+    for spoil in (lambda path: path.write_text("mine"), lambda path: path.unlink()):
         spoil(project.out / "mean.json")
         assert project.ran() == {} and (project.out / "mean.json").read_text() == "999.0\n"
+    assert [path.read_text() for path in project.out.glob(".hpcflow/replaced/*/*")] == ["mine"]
+
+
+def test_no_module_or_script_changes_unnoticed(project):
+    project.write("model.py", "N = 1")
+    project.write("prog.py", "import model; print(model.N)")
+    project.write("g.py", "import importlib\ndef f(): return importlib.import_module('model').N")
+    text = f"steps: {{a: {{op: shell, run: [{sys.executable}, -B, {project.folder}/prog.py]}}}}"
+    assert project.run(text).value("a.stdout") == "1\n"
+    project.write("model.py", "N = 22")
+    assert project.run().value("a.stdout") == "22\n"
+    [failure] = project.fail("steps: {a: {op: python, call: g.py:f}}").summary.failures
+    assert "imported 'model'" in failure["message"]
 
 
 def test_equal_steps_are_computed_once(project):

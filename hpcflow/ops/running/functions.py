@@ -33,6 +33,7 @@ def call_function(code: Code, given: Mapping[str, Any]) -> Any:
 @contextmanager
 def users_function(code: Code) -> Iterator[Callable[..., Any]]:
     """The function. A failure inside comes out with its traceback from the user's first frame on."""
+    loaded = set(sys.modules)
     try:
         yield getattr(_Package.load(code), code.function)
     except (Exception, SystemExit) as error:
@@ -40,9 +41,27 @@ def users_function(code: Code) -> Iterator[Callable[..., Any]]:
         frames = error.__traceback__
         while frames and frames.tb_frame.f_code.co_filename not in files:
             frames = frames.tb_next
-        if not frames and isinstance(error, HpcflowError):
-            raise
+        if isinstance(error, HpcflowError):
+            own = [frame for frame in traceback.extract_tb(frames) if frame.filename in files]
+            raise StepError("".join([*traceback.format_list(own), str(error)])) from None
         raise StepError("".join(traceback.format_exception(type(error), error, frames)).rstrip()) from None
+    finally:
+        folder = code.sources[code.module][0].parent
+        unkeyed = [name for name in sys.modules.keys() - loaded if _is_users(name, folder)]
+        for name in unkeyed:
+            del sys.modules[name]
+    if unkeyed:
+        raise StepError(
+            f"it imported '{min(unkeyed)}' by a way that hides edits to it from the store; use a plain import "
+            "statement, such as `from lib import util` for lib/util.py beside the file"
+        )
+
+
+def _is_users(name: str, folder: Path) -> bool:
+    """Whether a module that Python's own machinery loaded is a source file under the folder, and not installed."""
+    file = str(getattr(sys.modules.get(name), "__dict__", {}).get("__file__"))
+    installed = name.startswith("hpcflow") or name.partition(".")[0] in sys.stdlib_module_names or "-packages/" in file
+    return not installed and file.endswith(".py") and Path(file).is_relative_to(folder)
 
 
 def as_plain(value: Any) -> Any:
