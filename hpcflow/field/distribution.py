@@ -31,6 +31,8 @@ class Distribution:
     def even(cls, shape: Sequence[int], counts: Sequence[int] | None = None, unit: int = 1) -> Distribution:
         """Cut axis `a` into `counts[a]` nearly equal blocks, at multiples of `unit` if that leaves none empty."""
         counts = [1] * len(shape) if counts is None else counts
+        if not hasattr(counts, "__len__"):
+            raise InputError(f"blocks is a list with a count for each of the {len(shape)} axes, not {counts!r}")
         if len(counts) != len(shape) or any(count < 1 for count in counts):
             raise InputError(f"blocks needs a positive count for each of the {len(shape)} axes, but got {list(counts)}")
 

@@ -31,7 +31,7 @@ class Field:
 
     @classmethod
     def from_numpy(cls, array: ArrayLike, distribution: Distribution | None = None) -> Field:
-        """View an array as a field, by default of one block."""
+        """View an array as a field, by default of one block. Nothing is copied, so leave the array as it is."""
         whole = np.asarray(array)
         cut = distribution or Distribution.even(whole.shape)
         if whole.shape[: len(cut.shape)] != cut.shape:

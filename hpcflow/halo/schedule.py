@@ -183,4 +183,6 @@ class Schedule:
 
 
 def _negate(target: Array, source: Array, out: Array) -> None:
+    if out.dtype.kind in "bu":
+        raise InputError(f"an antisymmetric boundary needs negative numbers, which {out.dtype} cannot hold")
     np.negative(source, out=out)

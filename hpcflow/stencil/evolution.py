@@ -16,6 +16,7 @@ from hpcflow.field import Distribution, Field
 from hpcflow.formula import Expression
 from hpcflow.program import Block, Checkpoint, Job, Program, Restore, Run, Survey, as_field, job, read, redistribute
 from hpcflow.stencil import looks, programs
+from hpcflow.stencil.faults import settings
 from hpcflow.stencil.probes import Points, Snapshot
 from hpcflow.stencil.problem import STEPS_TAKEN, Problem, Rules, describe
 from hpcflow.stencil.tuning import choose_blocks, choose_layout
@@ -31,6 +32,7 @@ def evolve(**arguments: Any) -> Job[dict[str, Any]]:
     `update` may hold functions as well as statements. Gives each field, reduction, receiver and snapshot by name,
     and the number of `steps` taken. Fields and snapshots are `Field`s, which `numpy.asarray` gathers.
     """
+    settings(arguments, **dict.fromkeys(inspect.signature(describe).parameters))
     problem = describe(**arguments)
     rules = problem.rules
     sources, signals = _merged_sources(problem)
@@ -164,6 +166,11 @@ def _check(rules: Rules, verdict: looks.Verdict) -> None:
             + ("look for a time step that is too long" if step else "look at its start, and for a division by zero")
         )
     if rules.until and not verdict.met:
+        if undefined := [name for name, value in verdict.reductions.items() if np.isnan(value)]:
+            raise ConvergenceError(
+                f"the reduction '{undefined[0]}' is NaN after {verdict.step:,} steps, so 'until' cannot be tested: "
+                "look for 0 / 0 in it"
+            )
         reached = "".join(f", with {name} = {value:.6g}" for name, value in verdict.reductions.items())
         raise ConvergenceError(
             f"'until' did not hold after {verdict.step:,} steps{reached}: raise 'steps', "

@@ -75,7 +75,9 @@ def judge(block: Block, stepper: Stepper, measures: Array) -> tuple[Verdict, int
     for name, expression in rules.reduce.items():
         names[name] = np.float64(value_of(expression, names))
     met = rules.until is not None and bool(value_of(rules.until, names))
-    return Verdict(step, met or step == rules.steps, met, {name: float(names[name]) for name in rules.reduce}), step
+    reductions = {name: float(names[name]) for name in rules.reduce}
+    hopeless = any(map(math.isnan, reductions.values()))
+    return Verdict(step, met or hopeless or step == rules.steps, met, reductions), step
 
 
 def _reduces(rules: Rules, step: int) -> bool:

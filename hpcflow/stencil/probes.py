@@ -123,6 +123,8 @@ def snapshot(given: object, fields: Sequence[str], shape: Sequence[int], steps: 
 
 def real_shape(value: Any) -> tuple[int, ...] | None:
     """The shape of a real number or array. What stands for an array that is still to come may have none."""
+    if np.ma.is_masked(value):
+        raise InputError("the array has masked cells: give them values with .filled()")
     try:
         array = value if hasattr(value, "dtype") else np.asarray(value)
     except ValueError:

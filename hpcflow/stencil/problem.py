@@ -114,6 +114,8 @@ def describe(
     step = _statements(faults, update, names, shape, scope)
     with faults.at("interior"):
         updated = tuple(slice(0, length) for length in shape)
+        if interior not in (True, False):
+            raise InputError(f"expected true or false, but found {interior!r:.60}")
         updated = _interior(step, shape) if interior else updated
     with faults.at("blocks"):
         distribution = _distribution(blocks, shape)

@@ -114,7 +114,7 @@ class Step:
         result = function(**{name: self.names[name] for name in parameters if name in self.names})
         if isinstance(result, Mapping):
             return result
-        if result is None or not parameters:
+        if result is None or isinstance(result, tuple | list) or not parameters:
             raise InputError(
                 "the function must return its first parameter's new value, or a dict of new values by name"
             )

@@ -115,6 +115,11 @@ def test_one_block_and_nothing_periodic_is_nothing_to_do():
     assert Schedule(field.shadow).phases("x") == []
 
 
+def test_an_antisymmetric_boundary_needs_signs():
+    with pytest.raises(InputError, match="uint8 cannot hold"):
+        halo.reflect(np.ones(3, np.uint8), 1, boundary="antisymmetric")
+
+
 def test_a_schedule_prints_its_messages_and_bytes():
     schedule = Schedule(Shadow(Distribution.even([8, 6], [2, 1]), [(1, 2), 0]))
     rows = [line.split() for line in schedule.table(cell_bytes=4).splitlines()[1:]]

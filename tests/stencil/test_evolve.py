@@ -119,6 +119,11 @@ def test_until_that_never_holds_is_an_error_that_names_the_way_out():
     assert evolve(**HALVING, until="mean(u) < 1e-3 or n >= 3", steps=3)["steps"] == 3
 
 
+def test_until_on_a_nan_stops_at_once():
+    with pytest.raises(ConvergenceError, match="'top' is NaN after 1 steps"):
+        evolve(**HALVING | {"reduce": {"top": "sqrt(-max(u))"}}, until="top < 1")
+
+
 def test_reductions_are_in_double_precision():
     u = RNG.random((50, 5000), np.float32) * np.float32(1e-25)
     reduce = {"norm": "sqrt(sum(u * u))", "scaled": "mean(u) / norm"}
@@ -222,6 +227,11 @@ def test_a_run_that_lasts_tries_tilings_once_and_keeps_its_bits(monkeypatch, tmp
         ({"fields": {"u": 0, "n": 0}}, "already the name of an index"),
         ({"shape": [2] * 5}, "1 to 4"),
         ({"dtype": "int32"}, "float32 or float64"),
+        ({"step": 3}, "did you mean 'steps'"),
+        ({"blocks": 2}, "a list with a count"),
+        ({"interior": "false"}, "true or false"),
+        ({"update": lambda u: (u, u)}, "a dict of new values"),
+        ({"fields": {"u": np.ma.masked_less(np.zeros((4, 5)), 1)}}, "masked"),
         ({"steps": None}, "how many steps"),
         ({"steps": 2.5}, "whole number"),
         ({"blocks": [2]}, "each of the 2 axes"),
