@@ -7,9 +7,7 @@ could take an index either way, the statement is refused.
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 from functools import reduce
 from typing import Any
 
@@ -27,67 +25,23 @@ from hpcflow.formula import (
     walk,
 )
 from hpcflow.tensor.network import Indexed, Network, Stage, indices_of
+from hpcflow.tensor.notation import (
+    addends_of,
+    all_indices,
+    children_of,
+    factors_of,
+    is_reduction,
+    is_sum,
+    is_uneven,
+    term_of,
+    visible,
+    with_children,
+    written,
+)
 from hpcflow.tensor.semiring import MAX_PLUS, MAX_TIMES, MIN_PLUS
 from hpcflow.tensor.views import Term
 
 _SEMIRINGS = {("min", "+"): MIN_PLUS, ("max", "+"): MAX_PLUS, ("max", "*"): MAX_TIMES}
-
-
-def _is_reduction(node: Expression) -> bool:
-    return isinstance(node, Call) and node.function in ("sum", "min", "max") and len(node.arguments) == 1
-
-
-def _children(node: Expression) -> tuple[Expression, ...]:
-    return node.operands if isinstance(node, Operation) else node.arguments if isinstance(node, Call) else ()
-
-
-def _with_children(node: Expression, children: tuple[Expression, ...]) -> Expression:
-    if isinstance(node, Call):
-        return replace(node, arguments=children)
-    return replace(node, operands=children) if isinstance(node, Operation) else node
-
-
-def _term(node: Index) -> Term:
-    for index in node.indices:
-        if not isinstance(index, Name):
-            raise FormulaError(f"the indices of {node.name} must be names, such as i or a", index.offset)
-    return tuple(index.name for index in node.indices if isinstance(index, Name))
-
-
-def _visible(*nodes: Expression) -> Counter[str]:
-    """How often each index occurs outside reductions."""
-    counts: Counter[str] = Counter()
-    for node in nodes:
-        if not _is_reduction(node):
-            counts.update(_term(node) if isinstance(node, Index) else _visible(*_children(node)))
-    return counts
-
-
-def _addends(node: Expression, sign: int = 1) -> Iterator[tuple[int, Expression]]:
-    if isinstance(node, Operation) and node.operator in ("+", "-", "neg"):
-        *first, last = node.operands
-        yield from (addend for each in first for addend in _addends(each, sign))
-        yield from _addends(last, sign if node.operator == "+" else -sign)
-    else:
-        yield sign, node
-
-
-def _factors(node: Expression) -> Iterator[Expression]:
-    match node:
-        case Operation("*", operands):
-            yield from (factor for each in operands for factor in _factors(each))
-        case Operation("neg", (operand,)):
-            yield from (Number(-1), *_factors(operand))
-        case Operation("/", (above, below)):
-            yield from _factors(above)
-            is_number = isinstance(below, Number) and below.value
-            yield Number(1 / below.value) if is_number else replace(node, operands=(Number(1), below))  # type: ignore[union-attr]
-        case _:
-            yield node
-
-
-def _is_sum(node: Expression) -> bool:
-    return isinstance(node, Operation) and node.operator in ("+", "-")
 
 
 class Reader:
@@ -104,7 +58,7 @@ class Reader:
 
     def condition(self, expression: Expression) -> int:
         plain = not any(isinstance(node, Index) for node in walk(expression))
-        if _visible(self._resolved(expression, plain)):
+        if visible(self._resolved(expression, plain)):
             raise FormulaError("the condition must be one number: reduce its tensors with sum(), min() or max()")
         return self.value(Name("until"), expression)
 
@@ -115,7 +69,10 @@ class Reader:
         old = self._resolved(target, plain) if operator else None
         if isinstance(old, Number):
             raise FormulaError(f"{target.name} is a constant: assign to another name", target.offset)
-        output = _term(target) if isinstance(target, Index) else tuple(_visible(old or expression)) if plain else ()
+        if plain and old and not visible(old) and visible(expression):
+            advice = "give it its axes first, or reduce the right side with sum()"
+            raise FormulaError(f"{target.name} is one number, but the right side is a tensor: {advice}", target.offset)
+        output = term_of(target) if isinstance(target, Index) else tuple(visible(old or expression)) if plain else ()
         if len(set(output)) < len(output):
             raise FormulaError(f"the target {target.name} has an index twice", target.offset)
         self._measure([expression, *[old] * (old is not None)], output, target)  # type: ignore[list-item]
@@ -125,12 +82,15 @@ class Reader:
         operands = [Indexed(value, output) for value in (self.values[target.name], self._sum(expression, output))]
         return self.network.formula(Operation(str(operator), (Name("x0"), Name("x1"))), operands, output, self.sizes)
 
-    def _resolved(self, node: Expression, plain: bool) -> Expression:
-        """With numbers for constants, and indices on every tensor. A `plain` statement has written none."""
+    def _resolved(self, node: Expression, plain: bool, primes: str = "") -> Expression:
+        """With numbers for constants, and indices on every tensor.
+
+        A `plain` statement has written none, and its reductions get their own, which take every axis.
+        """
         match node:
             case Name(name) | Index(name) if name in self.values:
                 rank = len(self.network.nodes[self.values[name]].shape)
-                implied = tuple(Name(f"{k + 1} of {rank}") for k in range(rank if plain else 0))
+                implied = tuple(Name(f"{k + 1}{primes} of {rank}") for k in range(rank if plain else 0))
                 indices = node.indices if isinstance(node, Index) else implied
                 if len(indices) != rank:
                     raise FormulaError(f"{name} has {rank} axes, but {len(indices)} indices here", node.offset)
@@ -141,13 +101,14 @@ class Reader:
                 raise FormulaError(f"'{name}' is read before it has a value{suggest(name, self.values)}", node.offset)
             case Operation("list") | Call(keywords=[_, *_]):
                 raise FormulaError("lists and keywords cannot stand in a tensor statement", node.offset)
-        return _with_children(node, tuple(self._resolved(each, plain) for each in _children(node)))
+        primes += "'" * is_reduction(node)
+        return with_children(node, tuple(self._resolved(each, plain, primes) for each in children_of(node)))
 
     def _measure(self, expressions: list[Expression], output: Term, target: Name | Index) -> None:
         """Find each index's length. One that only the target has keeps the length that it always had."""
         self.sizes, source = {}, dict[str, str]()
         for node in (node for node in walk(*expressions) if isinstance(node, Index)):
-            for index, length in zip(_term(node), self.network.nodes[self.values[node.name]].shape, strict=True):
+            for index, length in zip(term_of(node), self.network.nodes[self.values[node.name]].shape, strict=True):
                 if self.sizes.setdefault(index, length) != length:
                     found = f"{self.sizes[index]} in {source[index]}, but {length} in {node.name}"
                     raise FormulaError(f"index {index} has length {found}", node.offset)
@@ -167,8 +128,8 @@ class Reader:
         fused: list[Expression] = []
         leaves: list[Indexed] = []
         contractions = []
-        for sign, addend in _addends(node):
-            if set(_visible(addend)) <= set(output):
+        for sign, addend in addends_of(node):
+            if set(visible(addend)) <= set(output):
                 term = self._elementwise(addend, set(output), leaves)
             elif set(output) <= set(indices_of((product := self._product(addend, output, explicit))[1])):
                 contractions.append((sign * product[0], product[1]))
@@ -187,17 +148,19 @@ class Reader:
 
     def _product(self, node: Expression, output: Term, explicit: bool) -> tuple[Any, list[Indexed]]:
         """A product's number and its tensors."""
-        factors, alpha, tensors = list(_factors(node)), 1, []
-        for index in _visible(node).keys() - set(output):
-            having = [f for f in factors if index in _visible(f)]
-            if len(having) > 1 and not any(all(index in _visible(a) for _, a in _addends(f)) for f in having):
+        factors, alpha, tensors = list(factors_of(node)), 1, []
+        for index in written(visible(node).keys() - set(output)):
+            having = [f for f in factors if index in visible(f)]
+            if explicit and all(visible(a)[index] < 2 for f in having for _, a in addends_of(f)):
+                continue
+            if len(having) > 1 and not any(all(index in visible(a) for _, a in addends_of(f)) for f in having):
                 raise _ambiguous(index, node)
         for k, factor in enumerate(factors):
-            outside = {*output, *_visible(*factors[:k], *factors[k + 1 :])}
+            outside = {*output, *visible(*factors[:k], *factors[k + 1 :])}
             if isinstance(factor, Number):
                 alpha *= factor.value  # type: ignore[assignment]
-            elif _is_sum(factor):
-                kept = tuple(index for index in _all_indices(factor) if index in outside)
+            elif is_sum(factor) and not (explicit and is_uneven(factor, outside)):
+                kept = tuple(index for index in all_indices(factor) if index in outside)
                 tensors.append(Indexed(self._sum(factor, kept, explicit=explicit), kept))
             else:
                 self._refuse_ambiguity(factor, outside, explicit)
@@ -206,15 +169,15 @@ class Reader:
 
     def _refuse_ambiguity(self, factor: Expression, outside: set[str], explicit: bool) -> None:
         """An index that lives only under a function might be summed there or outside."""
-        counts = _visible(factor)
+        counts = visible(factor)
         stack = [factor]
         while stack:
-            if _is_reduction(node := stack.pop()):
+            if is_reduction(node := stack.pop()):
                 continue
-            stack += _children(node)
-            for index in (i for i, count in _visible(node).items() if count == counts[i] and i not in outside):
-                sides = [index in _visible(child) for child in _children(node)]
-                in_one_addend = _is_sum(node) and not all(sides) and counts[index] > 1
+            stack += children_of(node)
+            for index in written(i for i, count in visible(node).items() if count == counts[i] and i not in outside):
+                sides = [index in visible(child) for child in children_of(node)]
+                in_one_addend = is_sum(node) and not all(sides) and counts[index] > 1
                 bracketed = isinstance(node, Call) or (isinstance(node, Operation) and node.operator == "*")
                 below = isinstance(node, Operation) and node.operator == "/"
                 if in_one_addend or ((bracketed or below) and not explicit):
@@ -223,11 +186,11 @@ class Reader:
     def _tensor(self, node: Expression, outside: set[str]) -> Indexed:
         """An expression as a value, with all its indices but those that reductions take."""
         if isinstance(node, Index):
-            return Indexed(self.values[node.name], _term(node))
-        if isinstance(node, Call) and _is_reduction(node):
+            return Indexed(self.values[node.name], term_of(node))
+        if isinstance(node, Call) and is_reduction(node):
             return self._reduction(node, outside)
         leaves: list[Indexed] = []
-        formula = self._elementwise(node, {*outside, *_visible(node)}, leaves)
+        formula = self._elementwise(node, {*outside, *visible(node)}, leaves)
         output = indices_of(sorted(leaves, key=lambda leaf: -len(leaf.term)))
         return Indexed(self.network.formula(formula, leaves, output, self.sizes), output)
 
@@ -239,34 +202,29 @@ class Reader:
             return node
         stages = [self.network.nodes[self.values[each.name]].stage for each in walk(node) if isinstance(each, Index)]
         is_work = len(stages) > isinstance(node, Operation)
-        if isinstance(node, Index) or _is_reduction(node) or (varies and is_work and Stage.LOOP not in stages):
+        if isinstance(node, Index) or is_reduction(node) or (varies and is_work and Stage.LOOP not in stages):
             return _leaf(self._tensor(node, outside), leaves)
-        children = tuple(self._elementwise(each, outside, leaves, Stage.LOOP in stages) for each in _children(node))
-        return _with_children(node, children)
+        children = tuple(self._elementwise(each, outside, leaves, Stage.LOOP in stages) for each in children_of(node))
+        return with_children(node, children)
 
     def _reduction(self, node: Call, outside: set[str]) -> Indexed:
         (argument,) = node.arguments
-        kept = tuple(index for index in _all_indices(argument) if index in outside)
-        if not _visible(argument).keys() - outside:
+        kept = tuple(index for index in all_indices(argument) if index in outside)
+        if not visible(argument).keys() - outside:
             advice = "give what it reduces an index that occurs nowhere outside it"
             raise FormulaError(f"{node.function}() has no index to reduce: {advice}", node.offset)
         if node.function == "sum":
-            summed = _visible(argument).keys() - outside
-            if all(summed <= _visible(addend).keys() for _, addend in _addends(argument)):
+            if not is_uneven(argument, outside):
                 return Indexed(self._sum(argument, kept, explicit=True), kept)
             self._refuse_ambiguity(argument, outside, explicit=True)
             return Indexed(self.network.contraction([self._tensor(argument, outside)], kept, self.sizes), kept)
         ring, parts = MIN_PLUS if node.function == "min" else MAX_PLUS, (argument,)
         if isinstance(argument, Operation) and (node.function, argument.operator) in _SEMIRINGS:
-            left, right = (_visible(side).keys() - outside for side in argument.operands)
+            left, right = (visible(side).keys() - outside for side in argument.operands)
             if left == right:
                 ring, parts = _SEMIRINGS[node.function, argument.operator], argument.operands  # type: ignore[assignment]
-        factors = [self._tensor(part, {*outside, *_visible(argument)}) for part in parts]
+        factors = [self._tensor(part, {*outside, *visible(argument)}) for part in parts]
         return Indexed(self.network.contraction(factors, kept, self.sizes, ring), kept)
-
-
-def _all_indices(node: Expression) -> Term:
-    return tuple(dict.fromkeys(index for each in walk(node) if isinstance(each, Index) for index in _term(each)))
 
 
 def _leaf(tensor: Indexed, leaves: list[Indexed]) -> Name:
