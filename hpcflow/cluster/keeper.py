@@ -26,6 +26,7 @@ from hpcflow.cluster.worker import Contact, die_with_parent, serve
 
 POLL = 0.1  # seconds
 FAILED = 113  # the status of a worker that raised, as opposed to one that a task or a signal ended
+RETIRED = 114  # not 0, with which a task may end its worker, as Fortran's STOP does
 MOST_FAILURES = 3
 
 
@@ -119,8 +120,10 @@ def supervise(seats: Sequence[Seat], contact: Contact, wanted: Callable[[], bool
                     continue
                 _kill_group(pid)
                 seat = workers.pop(pid)
-                failures[seat] = failures[seat] + 1 if os.waitstatus_to_exitcode(status) == FAILED else 0
-                if status and failures[seat] < MOST_FAILURES and time.time() < (contact.retire_at or float("inf")):
+                code = os.waitstatus_to_exitcode(status)
+                failures[seat] = failures[seat] + 1 if code == FAILED else 0
+                in_time = time.time() < (contact.retire_at or float("inf"))
+                if code != RETIRED and failures[seat] < MOST_FAILURES and in_time:
                     workers[_fork_worker(seat, contact)] = seat
                 elif failures[seat] and len(failures) == len(seats) and not workers:
                     return False
@@ -146,7 +149,9 @@ def _fork(run: Callable[[], None]) -> int:
     status = FAILED
     try:
         run()
-        status = 0
+        status = RETIRED
+    except (KeyboardInterrupt, SystemExit):  # Dask lets these out of a task, and the worker is not to blame
+        status = 1
     except BaseException:
         traceback.print_exc()
     finally:

@@ -98,6 +98,13 @@ def test_a_dead_worker_is_replaced(own):
     assert own.submit(os.getpid, pure=False).result() != first
 
 
+@pytest.mark.parametrize("leave", [os._exit, sys.exit])
+def test_a_worker_that_a_task_ends_politely_is_replaced(own, leave):
+    with pytest.raises(distributed.KilledWorker):
+        own.submit(leave, 0).result(30)
+    assert own.submit(abs, -1, pure=False).result(30) == 1
+
+
 STUCK = """
 import json, subprocess, sys, time, numpy.random, distributed
 from hpcflow.cluster import local_cluster
