@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 
 import numpy as np
@@ -82,8 +83,8 @@ def _lowest_filling(system: Hamiltonian) -> Orbitals:
 
 
 def check_choice(orbitals: int, electrons: int, frozen: int, occupied: Sequence[int] | None) -> None:
-    if not 0 <= frozen <= electrons // 2:
-        raise InputError(f"frozen is {frozen}, but there are {electrons // 2} occupied orbitals")
+    if not (isinstance(frozen, Integral) and 0 <= frozen <= electrons // 2):
+        raise InputError(f"frozen is {frozen}, but there are {electrons // 2} occupied orbitals to count")
     if occupied is not None and not len(occupied) == len({*occupied} & {*range(1, orbitals + 1)}) == electrons // 2:
         wanted = f"{electrons // 2} different orbitals from 1 to {orbitals}"
         raise InputError(f"occupied must list {wanted}, but it is {list(occupied)}")
@@ -148,6 +149,8 @@ def molecular_orbitals(
         )
     if electrons % 2 or not 0 < electrons <= 2 * len(one):
         raise InputError(f"expected an even number of electrons from 2 to {2 * len(one)}, but found {electrons}")
+    if not all(np.isfinite(each).all() for each in (one, two, core)):
+        raise InputError("expected finite integrals, but found a NaN or an infinity")
     p, q = np.tril_indices(len(one))
     packed = two[p[:, None], q[:, None], p, q].astype(float)
     if not all(
@@ -158,13 +161,15 @@ def molecular_orbitals(
 
 
 def check_sites(sites: int) -> None:
-    if sites % 2 or not 2 <= sites <= MAX_SITES:
+    if not isinstance(sites, Integral) or sites % 2 or not 2 <= sites <= MAX_SITES:
         raise InputError(f"a half-filled closed shell needs an even number of sites from 2 to {MAX_SITES}, not {sites}")
 
 
 def hubbard(sites: int, u: float, t: float = 1.0) -> Integrals:
     """The half-filled Hubbard chain with open ends. Its hopping's orbitals are Hartree-Fock orbitals."""
     check_sites(sites)
+    if not (np.isfinite([u, t]).all() and t):
+        raise InputError(f"u and t must be finite, and t must not be 0, but they are {u} and {t}")
     energies, orbitals = np.linalg.eigh(-t * (np.eye(sites, k=1) + np.eye(sites, k=-1)))
     p, q = np.tril_indices(sites)
     densities = orbitals[:, p] * orbitals[:, q]

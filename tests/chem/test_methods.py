@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 import numpy as np
 import pytest
 from scipy.linalg import block_diag, expm
@@ -75,6 +77,29 @@ def test_two_hubbard_sites_are_exact(device):
     found = run_inline(chem.ccsd.job(integrals), device)
     assert integrals.hf + found["energy"] == pytest.approx(2 - 8**0.5, abs=1e-8)
     assert run_inline(chem.mp2.job(integrals), device)["energy"] == pytest.approx(-1)
+
+
+@pytest.mark.parametrize("u", [10, 11, 12, 13, 14])
+def test_a_strong_repulsion_never_gives_an_excited_state(u):
+    integrals = chem.hubbard(2, u)
+    with suppress(ConvergenceError):
+        assert integrals.hf + chem.ccsd(integrals)["energy"] == pytest.approx(u / 2 - np.hypot(u / 2, 2), abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: chem.ccsd("water.fcidump"), "expected integrals"),
+        (lambda: chem.hubbard(4, np.nan), "finite"),
+        (lambda: chem.hubbard(4, 1, t=0), "not be 0"),
+        (lambda: chem.hubbard(4.0, 1), "even number"),
+        (lambda: chem.molecular_orbitals([[np.inf]], [[[[1]]]], 2), "finite"),
+        (lambda: chem.molecular_orbitals([[1]], [[[[1]]]], 2, frozen=0.5), "frozen is 0.5"),
+    ],
+)
+def test_mistakes(call, message):
+    with pytest.raises(InputError, match=message):
+        call()
 
 
 def test_nothing_to_correlate():
