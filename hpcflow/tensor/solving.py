@@ -26,6 +26,8 @@ _USUAL_PASSES = 15
 def parts_of(tensors: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """The tensors of a mapping or a dataclass by name. Those of an inner one get dotted names."""
     if not isinstance(tensors, Mapping):
+        if not dataclasses.is_dataclass(tensors):
+            raise InputError(f"expected tensors by name, as in {{'A': a}}, but found {tensors!r:.60}")
         tensors = {part.name: getattr(tensors, part.name) for part in dataclasses.fields(tensors)}
     for name, value in tensors.items():
         if isinstance(value, Mapping) or (dataclasses.is_dataclass(value) and not hasattr(value, "shape")):
@@ -82,6 +84,8 @@ def equations(
     `scope` names numbers, and `workers` overrides how many share the work. Each result is a number, a NumPy array or,
     if large, a `Field`. A loop also gives `iterations`, and raises `ConvergenceError` if it reaches its bound.
     """
+    if workers is not None and not (isinstance(workers, int | np.integer) and workers > 0):
+        raise InputError(f"workers must be a positive integer, but it is {workers!r}")
     solved, given = System(**system), {name: operand_of(value) for name, value in parts_of(tensors)}
     if lazy := [name for name, value in given.items() if is_lazy(value)]:
         raise InputError(
@@ -118,7 +122,8 @@ def equations(
 
 
 def numbers_of(scope: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in parts_of(scope) if isinstance(value, int | float | complex)}
+    plain = ((name, value.item() if isinstance(value, np.generic) else value) for name, value in parts_of(scope))
+    return {name: value for name, value in plain if isinstance(value, int | float | complex)}
 
 
 def _comes_back(placed: Placed) -> bool:

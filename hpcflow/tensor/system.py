@@ -87,7 +87,16 @@ class System:
             with _at(name):
                 if isinstance(texts := getattr(self, name), str) or len(texts or ()) > MAX_STATEMENTS:
                     raise InputError(f"expected a list of at most {MAX_STATEMENTS} texts")
+                if others := [text for text in texts or () if not isinstance(text, str)]:
+                    raise InputError(f"expected a list of texts, but found {others[0]!r:.60} in it")
             object.__setattr__(self, name, None if texts is None else tuple(texts))
+        for name in ("times", "max_iterations", "history"):
+            with _at(name):
+                if not isinstance(count := getattr(self, name), int | np.integer | None):
+                    raise InputError(f"expected a whole number, but found {count!r:.60}")
+        with _at("until"):
+            if not isinstance(self.until, str | None):
+                raise InputError(f"expected a condition as text, such as 'change < 1e-8', but found {self.until!r:.60}")
 
     def parsed(self) -> dict[str, list[Statement]]:
         """Also makes every check that needs no shapes."""

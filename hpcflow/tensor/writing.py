@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from hpcflow.kernel.arrays import is_array, on_gpu
 from hpcflow.program import Job, Survey, run
 from hpcflow.tensor.leaf import Product
 from hpcflow.tensor.machine import Machine
-from hpcflow.tensor.operands import Stored, is_on_disk
+from hpcflow.tensor.operands import Stored, is_lazy, is_on_disk
 from hpcflow.tensor.request import Request
 from hpcflow.tensor.spec import parse
 from hpcflow.tensor.views import Box, Sizes, Term, tiles
@@ -29,17 +30,29 @@ _LARGEST_SLAB = 2**29
 
 def _place(array: Any) -> object:
     """What two handles on one array have in common."""
-    return str(array.store_path) if hasattr(array, "store_path") else array.id
+    if not hasattr(array, "store_path"):
+        return array.id
+    folder = getattr(array.store, "root", None) or getattr(array.store, "path", None)
+    return Path(folder, array.path).resolve() if folder else str(array.store_path)
+
+
+def _files_under(operand: Any) -> list[Any]:
+    """The Zarr and HDF5 arrays that an operand is, or that it reads lazily."""
+    layers = operand.dask.layers.items() if is_lazy(operand) else ()
+    sources = (source for name, layer in layers if name.startswith("original-") for source in layer.values())
+    return list(filter(is_on_disk, (operand, *sources)))
 
 
 def check_out(out: Any, last: Product, operands: Sequence[Any]) -> None:
     if not (is_array(out) or (is_on_disk(out) and hasattr(out, "dtype"))):
         raise InputError(f"`out` must be a NumPy, CuPy, Zarr or HDF5 array, but it is a {type(out).__name__}")
+    if isinstance(out, np.ndarray) and not out.flags.writeable:
+        raise InputError("`out` is read-only: pass an array that can be written")
     if out.shape != last.shape or not np.can_cast(last.dtype, out.dtype, "same_kind"):
         raise InputError(
             f"`out` is {list(out.shape)} of {out.dtype}, but the result {list(last.shape)} of {last.dtype}"
         )
-    if is_on_disk(out) and any(is_on_disk(x) and _place(x) == _place(out) for x in operands):
+    if is_on_disk(out) and any(_place(file) == _place(out) for x in operands for file in _files_under(x)):
         raise InputError("`out` is also an operand, which would be overwritten while it is read: write to a new array")
 
 

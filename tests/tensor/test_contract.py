@@ -169,12 +169,19 @@ def test_a_lazy_array_on_worker_processes(client):
         (("i", [1]), {"alpha": [1, 2]}, "alpha must be a number"),
         (("i", [1.5]), {"dtype": int}, "cannot hold"),
         (("i", [1.5]), {"out": np.ones(1, int)}, "`out` is"),
+        (("i", [1.5]), {"out": np.broadcast_to(0.0, 1)}, "read-only"),
         (("i,i,i", [1], [1], [1]), {"optimize": "fastest"}, "neither a method"),
     ],
 )
 def test_refusals(arguments, options, message):
     with pytest.raises(InputError, match=message):
         contract(*arguments, **options)
+
+
+def test_a_file_that_is_read_lazily_is_not_overwritten(tmp_path):
+    square = zarr.create_array(tmp_path / "a.zarr", data=RNG.random((8, 8)), chunks=(2, 2))
+    with pytest.raises(InputError, match="also an operand"):
+        contract("ij->ji", 2 * da.from_zarr(tmp_path / "a.zarr"), out=square)
 
 
 def test_workers_read_files_and_the_result_is_written_in_slabs(client, tmp_path, monkeypatch):

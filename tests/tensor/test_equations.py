@@ -70,6 +70,10 @@ def test_what_a_statement_means(solve, statement):
     np.testing.assert_allclose(found, MEANINGS[statement], rtol=1e-12, atol=1e-13, strict=True)
 
 
+def test_numpys_numbers_are_constants():
+    assert tensor.equations({}, statements=["R = a * b"], scope={"a": np.int64(3), "b": np.float32(0.5)})["R"] == 1.5
+
+
 def test_each_statement_reads_the_values_before_it(solve):
     statements = [
         "K = A",
@@ -194,6 +198,10 @@ def test_equations_that_cannot_fit_are_refused():
         ({"repeat": ["x = 2 * x"], "until": "x[i] < 1"}, "one number"),
         ({"repeat": ["z = 2 * x"], "times": 2, "diis": ["z"]}, "before the loop"),
         ({"statements": ["z = x"], "results": ["q"]}, "no statement assigns 'q'"),
+        ({"statements": [3]}, "found 3 in it"),
+        ({"repeat": ["x = y"], "times": 2.5}, "times: expected a whole number"),
+        ({"repeat": ["x = y"], "until": True}, "condition as text"),
+        ({"statements": ["z = x"], "workers": -1}, "positive integer"),
         ({"statements": "z = x"}, "expected a list"),
     ],
 )
