@@ -86,5 +86,14 @@ class Field:
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         """Wait for the blocks and gather them. A job uses `program.gather`, which does not block."""
-        whole = self.assemble([block.result() if hasattr(block, "result") else block for block in self.blocks])
+        whole = self.assemble([value_of(block) for block in self.blocks])
         return np.array(whole, dtype, copy=copy)
+
+
+def value_of(block: Any) -> Any:
+    """A block's array, waiting for it if it is a future."""
+    if not hasattr(block, "result"):
+        return block
+    if block.client.status == "closed":
+        raise InputError("this field lived on a cluster that has closed: gather or save it while the cluster is open")
+    return block.result()

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import psutil
 
+from hpcflow.field.field import value_of
 from hpcflow.kernel import Device, get_device
 from hpcflow.program.executor import Executor
 from hpcflow.program.jobs import Fetch, Job, Locate, Request, Resources, Survey
@@ -46,19 +47,15 @@ def _answer(request: Request, device: Device) -> Any:
         case Survey():
             return Resources(1, device.kind, device.threads, device.memory(), device.vector_bytes)
         case Fetch(blocks):
-            return [_value(block) for block in blocks]
+            return [value_of(block) for block in blocks]
         case Locate(blocks):
             return [[] for _ in blocks]
     return None
 
 
-def _value(block: Any) -> Any:
-    return block.result() if hasattr(block, "result") else block
-
-
 def _execute(program: Program, device: Device) -> Outcome:
     inputs = {
-        name: {index: _value(block) for index, block in enumerate(blocks) if block is not None}
+        name: {index: value_of(block) for index, block in enumerate(blocks) if block is not None}
         for name, blocks in program.inputs.items()
     }
     executor = Executor(program, device, Router([0] * program.blocks), inputs)

@@ -213,6 +213,9 @@ class Killer(Observer):
 def test_three_members_and_a_job_that_resumes_when_one_dies():
     with local_cluster(workers=3, device="cpu", dashboard=False) as client:
         assert Driver(client, "gang").run_blocking(partial(ring_job, 4, 3)) == ring_by_numpy(4, 3)
+        kept = run(partial(redistribute.job, Field.from_numpy(START), Distribution.even([24], [2])))
         killer = Killer()
         assert client.sync(Driver(client).run, counting, observer=killer) == 90
     assert killer.loaded[0] is None and 0 < killer.loaded[1]["count"] < 90
+    with pytest.raises(InputError, match="cluster that has closed"):
+        gather(kept)

@@ -1,0 +1,51 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+from ruamel.yaml import YAML
+
+import hpcflow
+from hpcflow.workflow import run_workflow
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def examples(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
+
+
+def workflows(page):
+    return [text for text in examples(page, "yaml") if re.search("^hpcflow: 1", text, re.M)]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "python")], ids=lambda page: page.name)
+def test_python_examples_run(page, tmp_path):
+    (tmp_path / "example.py").write_text("\n".join(examples(page, "python")))
+    subprocess.run([sys.executable, "example.py"], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if workflows(page)], ids=lambda page: page.name)
+def test_workflows_run(page, tmp_path, client):
+    for number, text in enumerate(workflows(page)):
+        (path := tmp_path / f"example{number}.yaml").write_text(text)
+        run_workflow(path, out=tmp_path / path.stem, client=client)
+        assert all((tmp_path / path.stem / name).exists() for name in YAML(typ="safe").load(text)["outputs"])
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    prose = re.sub(r"```.*?```|`.*?`", "", page.read_text(), flags=re.S)
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("package", ["hpcflow", *(f"hpcflow.{name}" for name in hpcflow._PACKAGES)])
+def test_public_names_exist(package):
+    module = import_module(package)
+    assert module.__all__ and [name for name in module.__all__ if not hasattr(module, name)] == []
