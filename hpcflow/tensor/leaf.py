@@ -12,7 +12,7 @@ import numpy as np
 from hpcflow.errors import InputError
 from hpcflow.kernel import Array, Device
 from hpcflow.tensor import blas
-from hpcflow.tensor.semiring import MAX_TIMES, OR_AND, PLUS_TIMES, Semiring
+from hpcflow.tensor.semiring import MAX_PLUS, MAX_TIMES, MIN_PLUS, OR_AND, PLUS_TIMES, Semiring
 from hpcflow.tensor.tiling import by_kernel
 from hpcflow.tensor.views import Box, Groups, Sizes, Term, View, tiles, volume, widths_within
 
@@ -82,8 +82,27 @@ class Product:
         sizes = {
             index: length for view in (c, *views) for index, length in zip(view.term, view.array.shape, strict=True)
         }
+        if self.dtype.kind in "iu" and self.semiring in (MIN_PLUS, MAX_PLUS) and not self.formula:
+            self._refuse_overflow(device, views, sizes)
         if self.formula or len(views) != 2 or not self._multiply(device, c, views[0], views[1], sizes, overwrite):
             self._stream(device, c, views, sizes, overwrite)
+
+    def _refuse_overflow(self, device: Device, views: Sequence[View], sizes: Sizes) -> None:
+        """A sum that wraps around would pass for the best path."""
+        infinity, limits = self.semiring.zero_of(self.dtype), np.iinfo(self.dtype)
+        low = high = 0 if self.alpha is None or self.alpha == infinity else int(self.alpha)
+        for view in views:
+            own, ends = {index: sizes[index] for index in view.term}, [0]
+            for box in tiles(own, widths_within(view.term, own, _STREAM_ELEMENTS[device.kind])):
+                part = view(box).array
+                finite = part * (part != infinity)
+                ends += [int(finite.min()), int(finite.max())]
+            low, high = low + min(ends), high + max(ends)
+        if low < limits.min or high > limits.max:
+            raise InputError(
+                f"{self.semiring.name} sums could reach {low if low < limits.min else high}, which {self.dtype} cannot "
+                f"hold: give a wider dtype, or write {infinity} for infinity"
+            )
 
     def _multiply(self, device: Device, c: View, a: View, b: View, sizes: Sizes, overwrite: bool) -> bool:
         """As a matrix product, if that is worth while."""

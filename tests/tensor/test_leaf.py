@@ -112,6 +112,17 @@ def test_min_plus_keeps_nans_and_infinite_integers():
     assert_same(hpcflow.contract("ik,kj->ij", whole, whole, semiring="min-plus"), expected.astype(np.int32))
 
 
+@pytest.mark.parametrize(
+    ("semiring", "dtype", "far"),
+    [("min-plus", "int32", 2 * 10**9), ("min-plus", "uint8", 200), ("max-plus", "int8", -100)],
+)
+def test_a_path_does_not_wrap_around(semiring, dtype, far):
+    lengths = np.array([[0, far], [far, 0]], dtype)
+    with pytest.raises(InputError, match=f"could reach {2 * far}"):
+        hpcflow.contract("ik,kj->ij", lengths, lengths, semiring=semiring)
+    assert (hpcflow.contract("ik,kj->ij", lengths, lengths, semiring=semiring, dtype="int64") == lengths).all()
+
+
 def test_max_times_does_not_regroup_negative_numbers():
     a = RNG.random((5, 5))
     expected = (a[:, :, None, None] * a[:, :, None] * a).max(axis=(1, 2))
