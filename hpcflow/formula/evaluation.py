@@ -21,7 +21,7 @@ def _numpy(name: str) -> Callable[..., Any]:
         import numpy
 
         result = getattr(numpy, name)(*arguments)
-        return result.item() if result.ndim == 0 else result
+        return result.item() if getattr(result, "shape", None) == () else result
 
     return call
 
@@ -29,6 +29,17 @@ def _numpy(name: str) -> Callable[..., Any]:
 def _one(name: str) -> Callable[[Any], Any]:
     """A NumPy function of one argument. A second would be its `out`."""
     return lambda x, /: _numpy(name)(x)
+
+
+def _inexact(name: str) -> Callable[[Any], Any]:
+    """As `_one`, also of integers beyond 64 bits, which NumPy holds as objects."""
+
+    def call(x: Any, /) -> Any:
+        import numpy
+
+        return _numpy(name)(array.astype(float) if (array := numpy.asarray(x)).dtype == object else x)
+
+    return call
 
 
 def _extreme(whole: str, pair: str) -> Callable[..., Any]:
@@ -54,9 +65,10 @@ def _power(base: Any, exponent: Any) -> Any:
 CONSTANTS: Mapping[str, float] = {"pi": math.pi, "inf": math.inf}
 
 FUNCTIONS: Table = {
-    **{name: _one(name) for name in ("sqrt", "exp", "log", "log2", "log10", "abs", "sign", "real", "imag", "conj")},
-    **{name: _one(name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "sum", "mean")},
-    **{f"a{name}": _one(f"arc{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    **{name: _inexact(name) for name in ("sqrt", "exp", "log", "log2", "log10")},
+    **{name: _one(name) for name in ("abs", "sign", "real", "imag", "conj", "sum", "mean")},
+    **{name: _inexact(name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    **{f"a{name}": _inexact(f"arc{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
     **{name: _whole(name) for name in ("floor", "ceil", "round")},
     "atan2": lambda y, x, /: _numpy("arctan2")(y, x),
     "min": _extreme("min", "minimum"),
@@ -90,6 +102,7 @@ OPERATORS: Table = {
 """The default operators. Traced values need their own `and`, `or`, `not` and `if`."""
 
 _ARITHMETIC = frozenset({"+", "-", "*", "/", "//", "%", "**"})
+_GROWING = frozenset({"+", "-", "*", "**", "neg"})
 
 
 def evaluate(
@@ -121,7 +134,7 @@ def evaluate(
                     result = _look_up(name, names)
                     for index in indices:
                         result = result[operator.index(value(index))]
-                    return result
+                    return result.item() if _is_numpy_integer(result) and not result.shape else result
                 case Call(function, arguments, keywords):
                     if function not in functions:
                         raise LookupError(f"unknown function '{function}'{suggest(function, functions)}")
@@ -151,7 +164,16 @@ def _operate(symbol: str, function: Callable[..., Any], operands: list[Any]) -> 
     result = function(*operands)
     if type(result) is int and result.bit_length() > MAX_BITS:
         raise OverflowError(f"an integer has at most {MAX_BITS} bits")
+    if symbol in _GROWING and _is_numpy_integer(result):
+        error = abs(function(*(1.0 * operand for operand in operands)) - result)
+        if (error >= 2.0 ** (8 * result.itemsize - 1)).any():
+            raise OverflowError(f"the result does not fit {result.dtype}; multiply by 1.0 first, to use floats")
     return result
+
+
+def _is_numpy_integer(value: Any) -> bool:
+    """Those wrap around in silence."""
+    return type(value).__module__ == "numpy" and value.dtype.kind in "iu"
 
 
 def _look_up(name: str, names: Mapping[str, Any]) -> Any:

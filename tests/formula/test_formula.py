@@ -81,3 +81,28 @@ def test_refusals_say_where(text, words, offset):
     with pytest.raises(FormulaError) as caught:
         evaluate(parse(text), {"x": 1, "é": 1, "omega": 1})
     assert words in str(caught.value) and caught.value.offset == offset
+
+
+INTEGERS = {"v": np.array([2**62, 3]), "huge": np.array([2**70, 5], object), "pixels": np.array([0, 9], "uint8")}
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("v[0] * 4", 2**64),
+        ("sum(v + 1 - v)", 2),
+        ("sum(huge)", 2**70 + 5),
+        ("max(huge)", 2**70),
+        ("abs(-2 ** 70)", 2**70),
+        ("log10(10 ** 30)", 30),
+        ("max(sqrt(huge))", 2**35),
+    ],
+)
+def test_large_integers_are_right(text, expected):
+    assert evaluate(parse(text), INTEGERS) == expected
+
+
+@pytest.mark.parametrize("text", ["v * 2", "v + v", "pixels - 1", "pixels ** 3", "-pixels"])
+def test_arrays_of_integers_never_wrap_around(text):
+    with pytest.raises(FormulaError, match="does not fit"):
+        evaluate(parse(text), INTEGERS)
