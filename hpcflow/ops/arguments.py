@@ -45,6 +45,15 @@ class Found(str):
         return str, (str(self),)
 
 
+class Mention(str):
+    """Text that was built of the names of globs' files, such as `--in=${cfg}`. Their `paths` count in the key."""
+
+    paths: tuple[Path, ...] = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
 @dataclass
 class Surroundings:
     """The context of validation.

@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeAlias
 
 from pydantic import AfterValidator, ValidationInfo
 
-from hpcflow.ops.arguments import Found, input_path
+from hpcflow.ops.arguments import Found, Mention, Surroundings, input_path
 from hpcflow.ops.sketch import Sketch
 
 
@@ -34,6 +34,8 @@ def mark_files(value: Any, info: ValidationInfo, is_file: bool = False) -> Any:
         return GivenFile(str(value), input_path(value, info))
     if isinstance(value, dict):
         return {name: mark_files(item, info) for name, item in value.items()}
+    if isinstance(value, Mention):
+        Surroundings.of(info).files += value.paths
     return str(value) if isinstance(value, str) else value
 
 

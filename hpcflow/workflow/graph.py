@@ -96,6 +96,7 @@ class Graph:
     def __init__(self, workflow: Workflow, hash_file: Callable[[Path], str]) -> None:
         self.workflow, self.canon = workflow, Canon(hash_file)
         self.nodes: dict[str, list[Node]] = {}
+        self.inputs: set[Path] = set()
         self._memo: dict[Any, Any] = {}
         self._unkeyed = {step.op: step.op.unkeyed() for step in workflow.steps.values() if step.op}
         for step in workflow.steps.values():
@@ -192,6 +193,7 @@ class Graph:
             try:
                 recipe = self.recipe(node)
                 mistakes, node.key, node.uses = recipe.instance.mistakes, recipe.key, recipe.uses
+                self.inputs.update(recipe.instance.files)
                 if not _same(recipe.instance.sketch, sketch):
                     sketch = recipe.instance.sketch
                 node.sketch = sketch

@@ -60,6 +60,7 @@ def expand_outputs(graph: Graph, out: Path, store: Store) -> dict[Output, tuple[
     workflow = graph.workflow
     outputs: dict[Output, tuple[str, list[Use]]] = {}
     taken: dict[str, bool] = {}
+    inputs = {path.resolve() for path in graph.inputs}
     for name, template, place in workflow.outputs:
         check_picks(workflow, [template], sound=not workflow.source.problems)
         named = workflow.axes_of(name)
@@ -70,6 +71,8 @@ def expand_outputs(graph: Graph, out: Path, store: Store) -> dict[Output, tuple[
                 if not isinstance(text, str):
                     raise InputError("an output's name is text, and may use params and axes but no step")
                 output = Output(_inside(text, out, store, taken), template, place, point_at(named, index), axes)
+                if inputs and (out / output.name).resolve() in inputs:
+                    raise InputError(f"the output '{text}' would replace a file that a step reads; choose another name")
                 key, uses, sketch = output.outline(graph)
                 _check_format(output, sketch, exporter(output, graph))
                 outputs[output] = (key, uses)

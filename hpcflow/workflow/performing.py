@@ -34,6 +34,8 @@ from hpcflow.workflow.work import Done, Work
 
 log = logging.getLogger("hpcflow")
 
+_OWN_FILES = "If a program wrote to it, have it write in its own folder, and name that file under `files`"
+
 
 class Claimed(Exception):
     """Another run, or an equal step of this one, is computing the same key."""
@@ -194,7 +196,7 @@ class Performer:
             for path, before in zip(files, hashes, strict=True):
                 if self.graph.canon.hash_file(path) != before:
                     follower.forget()
-                    raise StepError(f"'{path}' changed while the step was reading it; run again")
+                    raise StepError(f"'{path}' changed while the step was reading it; run again. {_OWN_FILES}")
             self.store.write(entry)
         except BaseException:
             self.store.discard(done.folder)

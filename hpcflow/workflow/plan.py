@@ -88,7 +88,8 @@ class Plan:
 
     def steps(self, workers: int | None = None) -> list[StepPlan]:
         before, plans = self.store.recall_run(self.out), []
-        for name, nodes in self.graph.nodes.items():
+        # The agenda's graph, as making the agenda hashes changed files, and that replaces `self.graph`.
+        for name, nodes in self.agenda.graph.nodes.items():
             step, todo = self.workflow.steps[name], [node for node in nodes if node in self.agenda.todo]
             costs = self.costs(name, workers or usable_cores())
             seconds = [cost.seconds for cost in costs if cost.seconds] or self._past_seconds(before.get(name, {}))
@@ -110,7 +111,7 @@ class Plan:
         return plans
 
     def costs(self, name: str, workers: int) -> list[Cost]:
-        todo = [node for node in self.graph.nodes[name] if node in self.agenda.todo]
+        todo = [node for node in self.agenda.graph.nodes[name] if node in self.agenda.todo]
         samples = [*todo[:: max(1, len(todo) // _SAMPLES)], *todo[-1:]]
         ops = (self.graph.instantiate(node, self.graph.sketcher([])).op for node in dict.fromkeys(samples))
         return [op.cost(workers) for op in ops if op]

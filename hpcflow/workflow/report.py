@@ -48,6 +48,10 @@ class _Section:
 
 def write_report(out: str | os.PathLike[str], to: str | os.PathLike[str] | None = None) -> Path:
     summary, out = read_summary(out), Path(out)
+    if to is not None and Path(to).suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"a report is HTML, so name a file such as report.html, and not '{to}'")
+    if to is not None and not Path(to).parent.is_dir():
+        raise InputError(f"there is no folder '{Path(to).parent}' for the report")
     store, described = Store(summary.store_root), read_record(out, "workflow.json") or {}
     sections: list[_Section] = []
     for name, keys in store.recall_run(out).items():

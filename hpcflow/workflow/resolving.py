@@ -10,7 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 from hpcflow import formula
 from hpcflow.errors import InputError
 from hpcflow.ops import Sketch, sketch_of
-from hpcflow.ops.arguments import Found, Typed
+from hpcflow.ops.arguments import Found, Mention, Typed
 from hpcflow.workflow.keys import Canon
 from hpcflow.workflow.source import Place
 from hpcflow.workflow.sweeps import Axis
@@ -126,7 +126,12 @@ class Resolver:
         if sum(map(len, pieces)) > MAX_TEXT:
             raise InputError(f"a text has at most {MAX_TEXT:,} characters")
         first = next((value for value in values if value != ""), None)
-        return (Typed if isinstance(first, Typed) else str)("".join(pieces))
+        if isinstance(first, Typed):
+            return Typed("".join(pieces))
+        if paths := tuple(value.path for value in values if isinstance(value, Found)):
+            (text := Mention("".join(pieces))).paths = paths
+            return text
+        return "".join(pieces)
 
     def _gather(self, template: Gather, point: Point) -> Any:
         axes = sound([self.axes[name] for name in template.axes])

@@ -5,6 +5,9 @@ import sys
 import numpy as np
 import pytest
 
+from hpcflow.errors import InputError
+from hpcflow.workflow import WorkflowError, write_report
+
 CHAIN = """
     params: {n: 1000, scale: 2, plus: 0}
     steps:
@@ -168,3 +171,31 @@ def test_code_counts_even_where_a_step_names_the_function(project):
     assert project.run(text).value("late") == 1 and project.ran() == {}
     project.write("g.py", "def f(): return 2")
     assert project.run().value("late") == 2
+
+
+def test_the_plan_sees_an_edited_input(project):
+    project.write("data.txt", "one")
+    project.run("steps: {a: {op: shell, run: [cat, {file: data.txt}]}}")
+    project.write("data.txt", "two")
+    assert project.plan()["a"].to_run == 1
+
+
+def test_a_globs_file_counts_inside_built_text(project):
+    project.write("d.1.txt", "one")
+    flow = f"""
+        sweep: {{cfg: {{glob: "{project.folder}/d.*.txt"}}}}
+        steps: {{a: {{op: shell, run: [dd, "if=${{cfg}}"]}}}}
+        """
+    assert project.run(flow).value("a.stdout") == ["one"]
+    project.write("d.1.txt", "two")
+    assert project.run().value("a.stdout") == ["two"]
+
+
+def test_neither_an_output_nor_a_report_replaces_an_input(project):
+    project.write("data.txt", "raw")
+    project.run("steps: {a: {op: shell, run: [cat, {file: data.txt}]}}\noutputs: {data.txt: $a.stdout}")
+    with pytest.raises(WorkflowError, match="a file that a step reads"):
+        project.run(out=project.folder)
+    with pytest.raises(InputError, match="is HTML"):
+        write_report(project.out, project.folder / "data.txt")
+    assert (project.folder / "data.txt").read_text() == "raw"
