@@ -82,6 +82,8 @@ def _header(file: TextIO) -> Header:
         if not line or (size := size + len(line)) >= _LONGEST_HEADER:
             raise InputError("has no header from &FCI to &END or /: it is no FCIDUMP file, or it is cut short")
         text.append(re.split("[!#]", line)[0].rstrip())
+    if re.search(r"\d", rest := _END.split(text[-1], maxsplit=1)[1]):
+        raise InputError(f"has {rest.strip()[:80]!r} after its header's end on line {len(text)}: start a new line")
     found: dict[str, str] = {}
     for key, value in re.findall(r"\b([A-Z]\w*)\s*=\s*([^\s,;/&$]*)", " ".join(text).upper()):
         if found.setdefault(key, value) != value:

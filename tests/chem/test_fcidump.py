@@ -116,3 +116,9 @@ def test_damage_gives_integrals_or_a_message(read, edits):
         assert np.isfinite(read(data).hf)
     except InputError as error:
         assert len(str(error)) < 500
+
+
+def test_an_integral_on_the_headers_last_line_is_not_dropped(tmp_path):
+    (path := tmp_path / "joined.fcidump").write_text("&FCI NORB=1,NELEC=2 &END 0.5 1 1 1 1\n-1 1 1 0 0\n0 0 0 0 0\n")
+    with pytest.raises(InputError, match="after its header's end on line 1"):
+        chem.fcidump(path)
