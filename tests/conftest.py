@@ -63,6 +63,7 @@ def device(request):
 
 def standing(device):
     """A cluster that is nobody's default, so that only tests which ask for it run there."""
+    import dask
     import distributed
 
     from hpcflow.cluster import local_cluster
@@ -70,7 +71,8 @@ def standing(device):
     apart, stack = contextvars.Context(), ExitStack()
     client = apart.run(stack.enter_context, local_cluster(workers=2, device=device, dashboard=False))
     distributed.client._del_global_client(client)
-    yield client
+    with dask.config.set(scheduler=None):
+        yield client
     apart.run(stack.close)
 
 
