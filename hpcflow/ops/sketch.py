@@ -65,7 +65,9 @@ class Sketch:
     def __str__(self) -> str:
         if self.kind == "array" and self.shape == ():
             return "a number"
-        name = {"any": "any value", "text": "text", "array": "an array"}.get(self.kind, f"a {self.kind}")
+        name = {"any": "any value", "text": "text", "array": "an array", "integrals": "integrals"}.get(
+            self.kind, f"a {self.kind}"
+        )
         return name + (f" of shape {list(self.shape)}" if self.shape else "")
 
 

@@ -21,12 +21,13 @@ import numpy as np
 
 from hpcflow.errors import HpcflowError
 from hpcflow.ops.code import Code
+from hpcflow.ops.running.reads import only_declared_reads
 from hpcflow.ops.running.task import StepError
 
 
 def call_function(code: Code, given: Mapping[str, Any]) -> Any:
     arguments = as_plain(given)
-    with users_function(code) as function:
+    with only_declared_reads(code.sources[code.module][0].parent, arguments), users_function(code) as function:
         return function(**arguments)
 
 
