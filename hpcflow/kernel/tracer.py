@@ -17,7 +17,7 @@ from hpcflow.kernel.memory import Buffer
 from hpcflow.kernel.recorder import TraceError, recording
 from hpcflow.kernel.statements import when
 from hpcflow.kernel.thread import Thread
-from hpcflow.kernel.values import Value
+from hpcflow.kernel.values import Value, as_value
 
 Kernel: TypeAlias = Callable[..., None]
 Signature: TypeAlias = "tuple[Parameter | Signature | None, ...]"
@@ -75,3 +75,9 @@ def trace(kernel: Kernel, mapping: Mapping, lockstep: bool, signature: Signature
         with when(thread.rank < thread.size) if mapping.per_group > 1 else nullcontext():
             kernel(thread, *args, **static)
     return form
+
+
+def result_of(function: Callable[..., Any], *types: Type) -> Type:
+    """The type that a function of traced numbers gives."""
+    with recording(Form("result", 1, 1)):
+        return as_value(function(*(Value(Op("param", dtype, attr=k)) for k, dtype in enumerate(types)))).dtype

@@ -14,6 +14,7 @@ import numpy as np
 from hpcflow.errors import InputError
 from hpcflow.formula import Expression, evaluate, names_in, parse, suggest
 from hpcflow.kernel import Array, Buffer, Device, Thread, Value, functions, par, select
+from hpcflow.kernel.tracer import result_of
 
 Operation = Callable[[Any, Any], Any]
 
@@ -42,6 +43,10 @@ class Semiring:
             raise InputError(f"cannot contract arrays of {dtype}: use booleans, integers, or reals of up to 64 bits")
         if dtype.kind == "c" and self != PLUS_TIMES:
             raise InputError(f"the {self.name} semiring needs real operands, but these are {dtype}")
+        if dtype.kind in "biu" and self not in SEMIRINGS.values():
+            whole = np.dtype(np.int64) if dtype.kind == "b" else dtype.newbyteorder("=")
+            if any(result_of(operation, whole, whole).kind == "f" for operation in (self.add, self.multiply)):
+                return np.dtype(np.float64)
         return np.dtype(np.int64) if dtype.kind == "b" and self in _NUMERIC else dtype.newbyteorder("=")
 
     def plus(self, device: Device, x: Array, y: Array) -> Array:

@@ -198,3 +198,8 @@ def test_workers_read_files_and_the_result_is_written_in_slabs(client, tmp_path,
     square = zarr.create_array(tmp_path / "c.zarr", data=a[:, :300])
     with pytest.raises(InputError, match="also an operand"):
         contract("ij->ji", square, out=zarr.open(tmp_path / "c.zarr"))
+
+
+def test_a_semiring_that_divides_integers_gives_reals():
+    ratio = {"add": "max(a, b)", "multiply": "a / b", "zero": -np.inf}
+    assert contract("ik,kj->ij", np.array([[1, 3]]), np.array([[4], [2]]), semiring=ratio).tolist() == [[1.5]]
