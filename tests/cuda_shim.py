@@ -61,7 +61,6 @@ template <class T> T __shfl_sync(unsigned mask, T value, int lane, int width) {
 template <class T> T atomicAdd(T* place, T value) { T old = *place; *place += value; return old; }
 static float widen(unsigned short h) { _Float16 x; memcpy(&x, &h, 2); return x; }
 static unsigned short narrow(float f) { _Float16 x = f; unsigned short h; memcpy(&h, &x, 2); return h; }
-static void prefetch(const void*) {}
 static void (*body)();
 static void start() { body(); self->done = true; }
 static void run_blocks(unsigned first, unsigned count) {

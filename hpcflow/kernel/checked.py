@@ -12,7 +12,6 @@ from numpy.typing import DTypeLike
 
 from hpcflow.errors import HpcflowError
 from hpcflow.kernel.arrays import is_array, on_gpu, to_host
-from hpcflow.kernel.complex import Complex
 from hpcflow.kernel.device import Device, get_device
 from hpcflow.kernel.form import Op
 from hpcflow.kernel.hierarchy import Spec
@@ -43,14 +42,6 @@ class _Guarded(Buffer):
     faults: Buffer
     others: tuple[tuple[Value, Op], ...] = ()
     """After a `pick`, the arrays that stand in for this one, each where its condition holds."""
-
-    def __iter__(self) -> Iterator[Value]:
-        raise TraceError("a kernel cannot iterate over an array: pass its size, and index it in `loop`")
-
-    def __setitem__(self, index: Operand, value: Any) -> None:
-        if isinstance(value, Complex | complex) and not self.is_complex:
-            raise TraceError(f"an array of {self.dtype} cannot hold a complex number: store its .real")
-        Buffer.__setitem__(self, index, value)
 
     def load(self, index: Operand, length: int) -> list[Value]:
         return self._guard(index, length, lambda array: Buffer.load(array, index, length))

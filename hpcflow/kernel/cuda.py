@@ -16,7 +16,6 @@ WARP = 32
 PRELUDE = """\
 extern __shared__ __align__(16) unsigned char scratch[];
 __device__ inline float widen(unsigned short h) { float f; asm("cvt.f32.f16 %0, %1;" : "=f"(f) : "h"(h)); return f; }
-__device__ inline void prefetch(const void* p) { asm volatile("prefetch.global.L2 [%0];" : : "l"(p)); }
 __device__ inline unsigned short narrow(float f) {
   unsigned short h; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(f)); return h;
 }
@@ -129,9 +128,7 @@ class _Writer:
                     line = (
                         f"{words}[threadIdx.x] = {args[0]}; {barrier} const auto {name} = {words}[{args[1]}]; {barrier}"
                     )
-                case "prefetch":
-                    line = f"prefetch(&{self.place(op, 'const ')});"
-                case "cpu_prefetch" | "pause":
+                case "prefetch" | "pause":
                     continue
                 case _:
                     line = f"const {c_type(op.type)} {name} = {self.expression(op, args)};"

@@ -16,7 +16,7 @@ the lanes of a row are one vector, in lockstep.
     call                            one or two reals         a function of the C library
     load                            buffer, index            Access; with a count above 1, `item` picks one value
     store                           buffer, index, values    Access
-    prefetch, cpu_prefetch          buffer, index            Access
+    prefetch                        buffer, index            Access
     atomic                          buffer, index, value     adds, and gives the old value
     pick                            index, buffers           one of the buffers
     permute                         value, source lane

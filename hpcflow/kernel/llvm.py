@@ -59,7 +59,7 @@ class _Writer(MemoryWriter):
                     self.names[op] = self.atomic(op)
                 case "store":
                     self.store(op)
-                case "prefetch" | "cpu_prefetch":
+                case "prefetch":
                     self.prefetch(op)
                 case "var":
                     self.names[op] = self.allocate(self.typed(op.args[0], self.is_wide(op)), self.held(op))

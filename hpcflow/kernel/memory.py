@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -45,7 +45,12 @@ class Buffer:
     def __getitem__(self, index: Operand) -> Any:
         return Complex(*self.load(index, 2)) if self.is_complex else self.load(index, 1)[0]
 
+    def __iter__(self) -> Iterator[Value]:
+        raise TraceError("a kernel cannot iterate over an array: pass its size, and index it in `loop`")
+
     def __setitem__(self, index: Operand, value: Any) -> None:
+        if isinstance(value, Complex | complex) and not self.is_complex:
+            raise TraceError(f"an array of {self.dtype} cannot hold a complex number: store its .real")
         parts = [value.real, value.imag] if isinstance(value, Complex | complex) else [value, 0][: 1 + self.is_complex]
         self.store(index, parts)
 
@@ -62,10 +67,10 @@ class Buffer:
         emit("store", self.dtype, self.op, position, *stored, attr=Access(offset, len(stored), stream))
         self._mark_written(stream)
 
-    def prefetch(self, index: Operand, gpu_too: bool = False) -> None:
-        """Ask a CPU for the first lane's cache line, or a GPU too for each thread's. Any index is safe."""
+    def prefetch(self, index: Operand) -> None:
+        """Ask a CPU for the cache line of the first lane's element. Any index is safe."""
         position, offset = self._split(index)
-        emit("prefetch" if gpu_too else "cpu_prefetch", self.dtype, self.op, position, attr=Access(offset))
+        emit("prefetch", self.dtype, self.op, position, attr=Access(offset))
 
     def atomic_add(self, index: Operand, value: Operand) -> Value:
         """Add, and return the old value. Threads take their turns in no fixed order."""

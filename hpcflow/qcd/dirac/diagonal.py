@@ -24,7 +24,7 @@ PLANES = tuple(combinations(range(4), 2))
 
 
 def next_lines(site: Site, diagonal: Diagonal) -> Lines:
-    return site.next_lines(diagonal, MATRICES) if isinstance(diagonal, Buffer) and not site.layout.interleaved else []
+    return site.next_lines(diagonal, MATRICES) if isinstance(diagonal, Buffer) else []
 
 
 def multiply(site: Site, diagonal: Diagonal, psi: Sequence[Complex] | Components, dagger: bool) -> Iterator[Complex]:

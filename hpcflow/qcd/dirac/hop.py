@@ -80,16 +80,14 @@ def hop(site: Site, inputs: Sequence[Buffer], links: Links, dagger: bool, soon: 
     passes = [(0, 1)] if site.layout.interleaved else [(0,), (1,)]  # One spin at a time fits a CPU's registers.
     rebuilt: dict[Leg, su3.Matrix] = {}
     total: dict[int, Complex] = {}
-    wanted = [*soon]
-    if not site.layout.interleaved:  # A GPU has other threads at work on the sites to come.
-        wanted += [site.next_lines(stored, links.components), *_upcoming(site, psi, ghosts)]
+    wanted = [*soon, site.next_lines(stored, links.components), *_upcoming(site, psi, ghosts)]
     turns = len(passes) * len(LEGS)
     for turn, (spins, leg) in enumerate(product(passes, LEGS)):
         # A core has few slots for cache misses, so a little of each stream is asked for at every turn.
         for k, lines in enumerate(wanted):
             share = (turn + k) % turns
             for line in lines[share * len(lines) // turns : (share + 1) * len(lines) // turns]:
-                line.prefetch(0, gpu_too=True)
+                line.prefetch(0)
         half = _neighbour(site, leg, psi, ghosts.get(leg.axis), dagger, spins)
         here = site.shared(stored.afresh(), links.components)
         rows = links.stored_rows(here, leg)

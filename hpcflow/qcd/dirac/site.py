@@ -55,8 +55,7 @@ class Components:
         if not self.site.schedule.prefetch:
             return []
         reals = self.site.layout.reals
-        step = reals(1) if self.site.layout.interleaved else _CACHE_LINE // self.buffer.dtype.itemsize
-        offsets = range(0, reals(self.count if count is None else count), step)
+        offsets = range(0, reals(self.count if count is None else count), _CACHE_LINE // self.buffer.dtype.itemsize)
         return [self.buffer.at(reals(ahead * self.count) + offset) for offset in offsets]
 
 
