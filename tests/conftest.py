@@ -6,6 +6,8 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+import dask
+import distributed
 import pytest
 from hypothesis import settings
 
@@ -61,18 +63,25 @@ def device(request):
     return ShimGpu()
 
 
+@pytest.fixture(autouse=True)
+def _scheduler_follows_the_default_client():
+    """Clients restore Dask's setting as they close, which goes wrong when fixtures' lives do not nest."""
+    try:
+        distributed.default_client()
+        scheduler = "dask.distributed"
+    except ValueError:
+        scheduler = None
+    dask.config.set(scheduler=scheduler)
+
+
 def standing(device):
     """A cluster that is nobody's default, so that only tests which ask for it run there."""
-    import dask
-    import distributed
-
     from hpcflow.cluster import local_cluster
 
     apart, stack = contextvars.Context(), ExitStack()
     client = apart.run(stack.enter_context, local_cluster(workers=2, device=device, dashboard=False))
     distributed.client._del_global_client(client)
-    with dask.config.set(scheduler=None):
-        yield client
+    yield client
     apart.run(stack.close)
 
 
