@@ -1,4 +1,4 @@
-"""Every benchmark, in one table."""
+"""Every speed benchmark, in one table."""
 
 import sys
 
