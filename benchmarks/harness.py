@@ -22,6 +22,7 @@ from rich.table import Table
 from hpcflow.cluster import local_cluster
 from hpcflow.kernel import get_device
 from hpcflow.program import AllReduce, Block, Program, Repeat, Run, Survey, read, run, update
+from hpcflow.program.clock import clock
 
 COPY_BYTES = 256 * 2**20
 
@@ -83,14 +84,9 @@ def copy_bandwidth() -> float:
     return run(copying, "gang")
 
 
-def _clock(block: Block, start: float = 0.0) -> float:
-    block.device.synchronize()
-    return time.perf_counter() - start
-
-
 def timed(phases: Iterable) -> list:
     """The phases, with their time on each block left in the value "seconds"."""
-    return [Run(_clock, makes="start"), *phases, Run(_clock, read("start"), makes="seconds")]
+    return [Run(clock, makes="start"), *phases, Run(clock, read("start"), makes="seconds")]
 
 
 def gemm_rate(device: str = "cpu", n: int = 4096) -> float:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import platform
-import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 
@@ -27,6 +26,7 @@ from hpcflow.program import (
     job,
     read,
 )
+from hpcflow.program.clock import clock
 
 _PROCESS_BYTES = 96 * 2**20
 """What a worker holds before it has any data."""
@@ -89,15 +89,10 @@ def _key(resources: Resources) -> str:
 def _fastest(block: Block, action: Callable[[], object]) -> float:
     times = []
     for _ in range(_REPEATS):
-        start = _clock(block)
+        start = clock(block)
         action()
-        times.append(_clock(block) - start)
+        times.append(clock(block) - start)
     return min(times)
-
-
-def _clock(block: Block) -> float:
-    block.device.synchronize()
-    return time.perf_counter()
 
 
 def _alone(block: Block, side: int, size: int) -> tuple[float, ...]:
@@ -120,9 +115,9 @@ def _buffers(block: Block, size: int) -> tuple[Array, ...]:
 def _timed_exchanges(name: str, workers: int, size: int) -> list[Phase]:
     part = (slice(0, size),)
     ring = tuple(Message(Part(w, "out", part), Part((w + 1) % workers, "in", part)) for w in range(workers))
-    clocks = [Run(_clock, makes=f"{name}{k}") for k in range(_REPEATS + 1)]
-    phases: list[Phase] = [phase for clock in clocks for phase in (*Exchange(ring).phases, clock)]
-    return [*phases, Run(_typical, tuple(read(clock.makes[0]) for clock in clocks), makes=name)]
+    clocks = [Run(clock, makes=f"{name}{k}") for k in range(_REPEATS + 1)]
+    phases: list[Phase] = [phase for tick in clocks for phase in (*Exchange(ring).phases, tick)]
+    return [*phases, Run(_typical, tuple(read(tick.makes[0]) for tick in clocks), makes=name)]
 
 
 def _typical(block: Block, clocks: tuple[float, ...]) -> float:

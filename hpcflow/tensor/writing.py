@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from hpcflow.errors import InputError
+from hpcflow.field.field import value_of
 from hpcflow.kernel import Array, get_device, to_host
 from hpcflow.kernel.arrays import is_array, on_gpu
 from hpcflow.program import Job, Survey, run
@@ -88,7 +89,7 @@ def write_slabs(request: Request, out: Any) -> None:
         for number, block in enumerate(slab.blocks):
             spans = zip(box.values(), slab.distribution.region(number), strict=True)
             region = tuple(slice(outer.start + inner.start, outer.start + inner.stop) for outer, inner in spans)
-            out[region] = fit_for(out, block.result() if hasattr(block, "result") else block)
+            out[region] = fit_for(out, value_of(block))
 
     for box in tiles(sizes, _slab(sizes, units, limit)):
         write(box)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import platform
-import time
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -12,6 +11,7 @@ import numpy as np
 from hpcflow.kernel import Array
 from hpcflow.kernel.tuner import remember, remembered
 from hpcflow.program import Block, Job, Phase, Program, Repeat, Resources, Run, read, update
+from hpcflow.program.clock import clock
 from hpcflow.qcd.dirac.action import OVERLAPS
 from hpcflow.qcd.dirac.geometry import Sites
 from hpcflow.qcd.dirac.layout import EVEN, ODD
@@ -59,13 +59,8 @@ def _trials(operator: Operator, overlaps: list[str]) -> Iterator[Phase]:
     for overlap in overlaps:
         hop = replace(operator, overlap=overlap).hop(eliminate, ODD, "x", SINGLE, update("t"), np.float32(1), None)
         loop = Repeat(hop, limit=_HOPS, replayable=True)  # Its first run records it.
-        yield from (loop, Run(_clock, makes="start"), loop, Run(_clock, read("start"), makes=overlap))
+        yield from (loop, Run(clock, makes="start"), loop, Run(clock, read("start"), makes=overlap))
 
 
 def _no_links(block: Block, sites: Sites, components: int) -> Array:
     return block.device.zeros((sites.counts[ODD], sites.layout.reals(components)), SINGLE)
-
-
-def _clock(block: Block, start: float = 0.0) -> float:
-    block.device.synchronize()
-    return time.perf_counter() - start
