@@ -11,15 +11,18 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from dask.utils import parse_bytes, parse_timedelta
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic import ValidationInfo as Info
-from ruamel.yaml import YAML
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from hpcflow.contexts.rules.spec import suggestion
 from hpcflow.errors import InputError
+from hpcflow.formula import suggest
+from hpcflow.source import Source, SourceError
 
-MAX_BYTES = 64 << 10
-MAX_BRACKETS = 200
+TEXTS = ("queue", "account", "directives", "setup", "folder")  # as typed: the account 0042 is not 42
 QUEUES = {"slurm": "SLURM", "pbs": "PBS", "lsf": "LSF", "sge": "SGE", "moab": "Moab", "oar": "OAR"}
+
+
+class ProfileError(SourceError):
+    subject = "profile"
+    max_bytes = 64 << 10
 
 
 def _bytes(value: object) -> int:
@@ -69,7 +72,7 @@ File = Annotated[Place, AfterValidator(_exists)]
 
 
 class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+    model_config = ConfigDict(extra="forbid", frozen=True)
 
 
 class Local(_Section):
@@ -150,16 +153,20 @@ KINDS.update((queue, Batch) for queue in QUEUES)
 
 def read_profile(path: str | Path) -> Profile:
     """Every mistake is reported at once, with its line and column."""
-    data = _load(Path(path))
-    if not isinstance(data, dict) or not isinstance(kind := _word(data.get("kind")), str):
+    source = Source.read(path, ProfileError)
+    source.check()
+    if not isinstance(source.data, dict) or not isinstance(kind := _word(source.data.get("kind")), str):
         raise InputError(f"{path}: a profile starts with `kind:`, and one of {', '.join(KINDS)}")
     if kind not in KINDS:
-        raise InputError(f"{path}{_position(data, ('kind',))}: there is no kind {kind!r}. {suggestion(kind, KINDS)}")
+        source.complain(("kind",), f"there is no kind {kind!r}{suggest(kind, KINDS)}")
+        source.check()
+    typed = {key: source.as_typed((key,), source.data[key]) for key in TEXTS if source.data.get(key) is not None}
     try:
-        return KINDS[kind].model_validate({**data, "kind": kind}, context=Path(path).parent)
+        return KINDS[kind].model_validate({**source.data, **typed, "kind": kind}, context=Path(path).parent)
     except ValidationError as error:
-        lines = [f"{path}{_position(data, found['loc'])}: {_explain(KINDS[kind], found)}" for found in error.errors()]
-        raise InputError("\n".join(lines)) from None
+        for found in error.errors():
+            source.complain(found["loc"], _explain(KINDS[kind], found), at_key=found["type"] == "extra_forbidden")
+        raise ProfileError(source.problems) from None
 
 
 def resized(profile: P, **choices: object) -> P:
@@ -172,40 +179,11 @@ def resized(profile: P, **choices: object) -> P:
     return profile
 
 
-def _load(path: Path) -> Any:
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-        if len(content) > MAX_BYTES:
-            raise InputError(f"{path}: a profile has at most {MAX_BYTES >> 10} KiB")
-        if content.count(b"[") + content.count(b"{") > MAX_BRACKETS:  # deep nesting takes the parser seconds
-            raise InputError(f"{path}: a profile has at most {MAX_BRACKETS} brackets; put long setup in a script")
-        return YAML().load(content.decode("utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"{path}: cannot read the profile: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path}: the text is not UTF-8; save the file as UTF-8") from None
-    except MarkedYAMLError as error:
-        mark = error.problem_mark or error.context_mark
-        raise InputError(f"{path}:{mark.line + 1}:{mark.column + 1}: this is not YAML: {error.problem}") from None
-    except (YAMLError, RecursionError, ValueError, TypeError) as error:
-        raise InputError(f"{path}: this is not YAML: {str(error).splitlines()[0]}") from None
-
-
-def _position(data: Any, place: tuple[int | str, ...]) -> str:
-    position = ""
-    with suppress(LookupError, TypeError, AttributeError):
-        for word in place:
-            line, column = data.lc.data[word][:2]
-            data, position = data[word], f":{line + 1}:{column + 1}"
-    return position
-
-
 def _explain(model: type[Profile], found: Any) -> str:
     place, name = found["loc"], ".".join(map(str, found["loc"]))
     if found["type"] == "extra_forbidden":
         section: type[_Section] = model if len(place) == 1 else Tls if place[0] == "tls" else Jobs
-        return f"there is no setting {name!r}. {suggestion(place[-1], section.model_fields)}"
+        return f"there is no setting {name!r}{suggest(place[-1], section.model_fields)}"
     if found["type"] == "missing":
         return f"{name} is missing"
     message = found["msg"].removeprefix("Value error, ").replace("Input should be", "expected")

@@ -8,8 +8,9 @@ from typing import Any
 from distributed.system import MEMORY_LIMIT
 
 from hpcflow.cluster.gpus import Card, find_cards
-from hpcflow.cluster.topology import domains, teams, usable_cores
+from hpcflow.cluster.topology import domains, teams
 from hpcflow.errors import DeviceError, InputError
+from hpcflow.machine import usable_cores
 
 IDLE_WORKER = 64 << 20  # bytes, at the least
 

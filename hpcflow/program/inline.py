@@ -6,10 +6,9 @@ import os
 import sys
 from typing import Any, TypeVar
 
-import psutil
-
 from hpcflow.field.field import value_of
 from hpcflow.kernel import Device, get_device
+from hpcflow.machine import usable_cores
 from hpcflow.program.executor import Executor
 from hpcflow.program.jobs import Fetch, Job, Locate, Request, Resources, Survey
 from hpcflow.program.phases import Outcome, Program
@@ -25,8 +24,7 @@ def local_device() -> Device:
 
         if worker := this_worker():
             return get_device("gpu" if worker.state.total_resources.get("GPU") else "cpu")
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else psutil.cpu_count()
-    return get_device("cpu", None if "HPCFLOW_THREADS" in os.environ else cores)
+    return get_device("cpu", None if "HPCFLOW_THREADS" in os.environ else usable_cores())
 
 
 def run_inline(job: Job[T], device: Device | None = None) -> T:

@@ -35,20 +35,20 @@ def test_spellings_of_a_time(spelling, profile):
     ("text", "messages"),
     [
         ("", ["starts with `kind:`"]),
-        ("kind: slrum", ["site.yaml:1:1", "Did you mean 'slurm'"]),
-        ("kind: local\nworker: 2\nthreads: 0", [":2:1", "Did you mean 'workers'", ":3:1: threads is 0"]),
-        ("kind: local\nworkers: 1\nworkers: 2", [":3:1", "duplicate key"]),
+        ("kind: slrum", ["site.yaml:1:7", "did you mean 'slurm'"]),
+        ("kind: local\nworker: 2\nthreads: 0", [":2:1", "did you mean 'workers'", ":3:10: threads is 0"]),
+        ("kind: local\nworkers: 1\nworkers: 2", [":3:1", "given twice"]),
         ("kind: local\nworkers: true", ["whole number"]),
         ("kind: slurm\nwalltime: 30\nmemory: 64", ["hours:minutes:seconds", "240GB"]),
         (BATCH.replace("1h", "1:30"), ["hours:minutes:seconds"]),
         (BATCH + "jobs: {min: 3, max: 2}", ["min is 3, which is above max"]),
-        (BATCH + "jobs: {mx: 2}", [":4:8", "Did you mean 'max'"]),
+        (BATCH + "jobs: {mx: 2}", [":4:8", "did you mean 'max'"]),
         (BATCH + "lifetime: 2h", ["below the walltime"]),
         (BATCH + 'queue: "a\\nrm x"', ["queue is"]),
         ("kind: scheduler", ["address or its file"]),
         ("kind: scheduler\nfile: gone.json", ["there is no file"]),
         ("kind: local\n" + "#" * 70_000, ["at most 64 KiB"]),
-        ("kind: local\nworkers: " + "[" * 5000, ["at most 200 brackets"]),
+        ("kind: local\nworkers: " + "[" * 5000, ["nest at most"]),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -67,9 +67,9 @@ def test_the_gpu_profile_asks_slurm_for_its_gpus(tmp_path):
 @pytest.mark.filterwarnings("ignore:OAR Job memory")
 @pytest.mark.parametrize("kind", QUEUES)
 def test_every_queue_gets_its_name_and_account(kind, profile, tmp_path):
-    text = BATCH.replace("slurm", kind) + "queue: long\naccount: 4711"
+    text = BATCH.replace("slurm", kind) + "queue: long\naccount: 04711"
     header = make_job(read_profile(profile(text)), "tls://head:1", "job1", tmp_path).job_header
-    assert "long" in header and "4711" in header and "01:00" in header
+    assert "long" in header and "04711" in header and "01:00" in header
 
 
 def test_a_scheduler_by_address_and_tls_files(two_workers, profile, tmp_path):
