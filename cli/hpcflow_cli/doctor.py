@@ -24,7 +24,7 @@ def _machine() -> str:
 
     from distributed.system import MEMORY_LIMIT
 
-    from hpcflow.cluster.topology import usable_cores
+    from hpcflow.machine import usable_cores
 
     return f"{platform.system()} {platform.machine()}, {usable_cores()} usable cores, {size(MEMORY_LIMIT)} of memory"
 

@@ -125,7 +125,7 @@ def plan(
 
 
 def _values(assignments: list[str] | None) -> dict[str, Any]:
-    from hpcflow.workflow.source import Source
+    from hpcflow.source import Source
 
     values = {}
     for assignment in assignments or ():
@@ -140,11 +140,11 @@ def _values(assignments: list[str] | None) -> dict[str, Any]:
 
 @contextmanager
 def _mistakes_as_json(wanted: bool) -> Iterator[None]:
-    from hpcflow.workflow import WorkflowError
+    from hpcflow.source import SourceError
 
     try:
         yield
-    except WorkflowError as error:
+    except SourceError as error:
         if not wanted:
             raise
         show_json({"ok": False, "problems": [asdict(problem) for problem in error.problems]})

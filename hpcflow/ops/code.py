@@ -25,6 +25,7 @@ class Code:
 
     `digest` ignores comments, layout, docstrings, and the functions in the file that this one cannot reach.
     `signature` is the parameters that it needs and those that it accepts (None for any), where the text tells.
+    `literals` are the texts in what it can reach, with `*` for the values in an f-string.
     """
 
     module: str
@@ -32,6 +33,7 @@ class Code:
     sources: Mapping[str, tuple[Path, str]]
     digest: str
     signature: tuple[tuple[str, ...], tuple[str, ...] | None]
+    literals: str
 
     def __key__(self) -> str:
         return f"{self.function} {self.digest}"
@@ -61,9 +63,10 @@ def read_code(path: Path, function: str) -> Code:
             _drop_unreachable(trees[main], function)
         for tree in trees.values():
             _drop_docstrings(tree)
+    literals = "\n".join(f'"{text}"' for tree in trees.values() for text in _literals(tree))
     meaning = [ast.unparse(trees.pop(main)), *sorted((name, ast.unparse(tree)) for name, tree in trees.items())]
     digest = hashlib.sha256(repr([meaning, sorted(compiled.items())]).encode()).hexdigest()[:40]
-    return Code(main, function, sources, digest, signature)
+    return Code(main, function, sources, digest, signature, literals)
 
 
 def modules_beside(script: Path) -> list[Path]:
@@ -119,6 +122,14 @@ def _words(node: ast.AST) -> Iterator[str]:
             yield inner.id
         elif isinstance(inner, ast.Attribute):
             yield inner.attr
+
+
+def _literals(tree: ast.Module) -> Iterator[str]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.JoinedStr):
+            yield "".join(str(piece.value) if isinstance(piece, ast.Constant) else "*" for piece in node.values)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            yield node.value
 
 
 def _drop_unreachable(tree: ast.Module, function: str) -> None:

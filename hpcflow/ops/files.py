@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
@@ -45,6 +46,15 @@ def with_paths(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: with_paths(item) for name, item in value.items()}
     return value.path if isinstance(value, GivenFile) else value
+
+
+def items_in(value: Any) -> Iterator[Any]:
+    """All that nested lists and mappings hold."""
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from items_in(item)
+    else:
+        yield value
 
 
 UserValue: TypeAlias = Annotated[Any, AfterValidator(lambda value, info: mark_files(value, info))]

@@ -50,7 +50,7 @@ def signature_mistakes(code: Code, names: Mapping[str, str]) -> Iterator[Mistake
         yield Mistake(f"{code.function}() also needs {', '.join(missing)}, under `with`", ("with",))
 
 
-class Python(Op, name="python", runs="hpcflow.ops.running.functions:call_function"):
+class Python(Op, name="python", runs="hpcflow.ops.running.functions:call_function", version=2):
     """Call your own function, as one task.
 
     It gets a field gathered, as a read-only NumPy array, and a result with parts as a dict. It returns numbers,

@@ -18,7 +18,13 @@ from hpcflow.ops.sketch import Sketch, sketch_of
 
 
 class Shell(
-    Op, name="shell", runs="hpcflow.ops.running.commands:run_command", gives="record", words=("run",), stops_itself=True
+    Op,
+    name="shell",
+    runs="hpcflow.ops.running.commands:run_command",
+    gives="record",
+    version=2,
+    words=("run",),
+    stops_itself=True,
 ):
     """Run a program in an empty folder, as one task. The result is `.stdout` and the files that it wrote.
 
@@ -33,6 +39,7 @@ class Shell(
     """The files to keep: `[out.txt]` gives `$step.out.txt`, and `{table: out.txt}` gives `$step.table`."""
 
     _folder: Path = PrivateAttr()
+    _declared: list[Path] = PrivateAttr()
 
     def model_post_init(self, context: Surroundings | None, /) -> None:
         self._folder = context.folder if context else Path.cwd()
@@ -53,6 +60,7 @@ class Shell(
             if script not in surroundings.memo:
                 surroundings.memo[script] = modules_beside(script)
             surroundings.files += surroundings.memo[script]
+        self._declared = list(surroundings.files)
         return self
 
     @property
@@ -76,7 +84,8 @@ class Shell(
         return Sketch.record(stdout=Sketch("text"), **dict.fromkeys(self._named_files, Sketch("file")))
 
     def arguments(self) -> dict[str, Any]:
-        return {"run": list(_words(with_paths(self.run))), "files": self._named_files, "folder": self._folder}
+        run = list(_words(with_paths(self.run)))
+        return {"run": run, "files": self._named_files, "folder": self._folder, "declared": self._declared}
 
 
 def _names_a_file(word: Any, is_program: bool) -> bool:

@@ -4,6 +4,7 @@ from hpcflow.store.cleaning import Garbage, collect
 from hpcflow.store.files import Check, CorruptError, StoreError, adopt_file, read_array, replacing, verify, write_array
 from hpcflow.store.hashes import Hashes
 from hpcflow.store.locks import Locks
+from hpcflow.store.reads import Reads, stamp
 from hpcflow.store.store import Entry, Store
 
 __all__ = [
@@ -13,12 +14,14 @@ __all__ = [
     "Garbage",
     "Hashes",
     "Locks",
+    "Reads",
     "Store",
     "StoreError",
     "adopt_file",
     "collect",
     "read_array",
     "replacing",
+    "stamp",
     "verify",
     "write_array",
 ]

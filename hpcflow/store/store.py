@@ -2,6 +2,7 @@
 
 results/ab/KEY.json       an entry: its value in outline, its files' checksums and its provenance
 checkpoints/ab/KEY.json   the same, for a step that has not finished
+reads/ab/KEY.json         the files that a step used without declaring them
 data/ab/KEY-SUFFIX/       the arrays and files of one entry, written before it and never changed
 runs/NAME.json            the keys that an --out folder's last run had, which `clean` spares
 hashes.jsonl              input files' hashes
@@ -27,7 +28,7 @@ from hpcflow.store.files import Check, write_whole
 FORMAT = 1
 FOLDER = re.compile(r"[0-9a-f]{40}-[0-9a-f]{8}")
 
-Section: TypeAlias = Literal["results", "checkpoints"]
+Section: TypeAlias = Literal["results", "checkpoints", "reads"]
 Keys: TypeAlias = dict[str, dict[str, str]]
 """For each step, the key at each point."""
 

@@ -7,15 +7,15 @@ if TYPE_CHECKING:
     from hpcflow.workflow.plan import Plan, check_workflow, plan_workflow
     from hpcflow.workflow.report import write_report
     from hpcflow.workflow.run import Run, RunFailed, run_workflow
-    from hpcflow.workflow.source import WorkflowError
     from hpcflow.workflow.summary import Summary, read_summary
+    from hpcflow.workflow.workflow import WorkflowError
 
 # Loaded on first use: a worker needs few of these, and `status` none of the planner.
 _HOMES = {
     **dict.fromkeys(("Plan", "check_workflow", "plan_workflow"), "plan"),
     **dict.fromkeys(("Run", "RunFailed", "run_workflow"), "run"),
     **dict.fromkeys(("Summary", "read_summary"), "summary"),
-    "WorkflowError": "source",
+    "WorkflowError": "workflow",
     "write_report": "report",
 }
 

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from hpcflow.errors import InputError
 from hpcflow.ops import Op, Sketch
 from hpcflow.ops.arguments import Surroundings
+from hpcflow.store import Reads
 from hpcflow.workflow.keys import Canon, digest
 from hpcflow.workflow.layout import Settings
 from hpcflow.workflow.resolving import Point, Resolver, Unresolved, part_of, spots
@@ -93,8 +94,8 @@ class Recipe:
 class Graph:
     """Mistakes go to the workflow's source: of each one, only the first point that has it."""
 
-    def __init__(self, workflow: Workflow, hash_file: Callable[[Path], str]) -> None:
-        self.workflow, self.canon = workflow, Canon(hash_file)
+    def __init__(self, workflow: Workflow, hash_file: Callable[[Path], str], reads: Reads) -> None:
+        self.workflow, self.canon, self.reads = workflow, Canon(hash_file), reads
         self.nodes: dict[str, list[Node]] = {}
         self.inputs: set[Path] = set()
         self._memo: dict[Any, Any] = {}
@@ -192,7 +193,7 @@ class Graph:
         for node in nodes if step.op else ():
             try:
                 recipe = self.recipe(node)
-                mistakes, node.key, node.uses = recipe.instance.mistakes, recipe.key, recipe.uses
+                mistakes, node.key, node.uses = recipe.instance.mistakes, self.reads.key(recipe.key), recipe.uses
                 self.inputs.update(recipe.instance.files)
                 if not _same(recipe.instance.sketch, sketch):
                     sketch = recipe.instance.sketch

@@ -11,6 +11,7 @@ from typing import Any
 from hpcflow.errors import InputError
 from hpcflow.formula import suggest
 from hpcflow.ops import Op, Sketch, sketch_of
+from hpcflow.source import Place
 from hpcflow.store import CorruptError, Entry, Store
 from hpcflow.workflow.agenda import Unavailable
 from hpcflow.workflow.arranging import check_picks
@@ -18,7 +19,6 @@ from hpcflow.workflow.codec import decode, subtree
 from hpcflow.workflow.graph import Graph, Node, Use, point_at
 from hpcflow.workflow.leaves import read_leaf
 from hpcflow.workflow.resolving import Point, Unresolved, sound, spots
-from hpcflow.workflow.source import Place
 from hpcflow.workflow.summary import RECORD
 from hpcflow.workflow.sweeps import Axis
 from hpcflow.workflow.templates import Pick, Reference

@@ -109,8 +109,10 @@ class Performer:
             planned = set(recipe.instance.files)
             files = [path for path in instance.files if not path.is_relative_to(self.store.root)]
             late = [path for path in files if path not in planned] + instance.code[len(recipe.instance.code) :]
-            node.key = self.graph.canon([recipe.key, late, dropped]) if late or dropped else recipe.key
-            with self._claim(node.key):
+            if late or dropped:
+                recipe = replace(recipe, key=self.graph.canon([recipe.key, late, dropped]))
+            with self._claim(recipe.key):
+                node.key = self.graph.reads.key(recipe.key)
                 if (entry := self.store.read(node.key)) and self.agenda.is_enough(node, Result(entry)):
                     return Result(entry), False
                 return await self._compute(node, recipe, instance.op, files, dropped), True
@@ -181,6 +183,7 @@ class Performer:
             "point": node.label,
             "recipe": recipe.content,
             "inputs": dict(zip(map(str, files), hashes, strict=True)),
+            "reads": done.reads,
             "missing": list(dict.fromkeys([*inherited, *dropped])),
             "versions": _versions(),
             "hosts": done.hosts or [socket.gethostname()],
@@ -191,13 +194,14 @@ class Performer:
             "phases": follower.phases,
             "resumed": follower.resumed,
         }
-        entry = Entry(node.key, done.tree, done.folder, done.files, provenance)
         try:
             for path, before in zip(files, hashes, strict=True):
                 if self.graph.canon.hash_file(path) != before:
                     follower.forget()
                     raise StepError(f"'{path}' changed while the step was reading it; run again. {_OWN_FILES}")
-            self.store.write(entry)
+            if done.reads or node.key != recipe.key:
+                node.key = self.graph.reads.remember(recipe.key, done.reads)
+            self.store.write(entry := Entry(node.key, done.tree, done.folder, done.files, provenance))
         except BaseException:
             self.store.discard(done.folder)
             raise

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from hpcflow.errors import InputError
+from hpcflow.machine import usable_cores
 from hpcflow.ops import Cost
-from hpcflow.store import Hashes, Store
+from hpcflow.store import Hashes, Reads, Store
 from hpcflow.workflow.agenda import Agenda
 from hpcflow.workflow.graph import Graph, Node
 from hpcflow.workflow.outputs import expand_outputs
@@ -60,7 +61,7 @@ class Plan:
         self._expand()
 
     def _expand(self) -> None:
-        self.graph = Graph(self.workflow, self._hashes)
+        self.graph = Graph(self.workflow, self._hashes, Reads(self.store, self.workflow.folder))
         self.outputs = expand_outputs(self.graph, self.out, self.store)
         self.workflow.source.check()
 
@@ -159,6 +160,7 @@ class Plan:
         changes = [*_changes(old["arguments"], new["arguments"]), *_changes(old["scope"], new["scope"])]
         if not changes and old.get("code") != new["code"]:
             return "its code changed"
+        changes += [f"{name} changed" for name in self.graph.reads.changed(entry.provenance.get("reads", {}))]
         if entry.provenance["missing"]:
             return "points were missing last time"
         return ", ".join(changes[:3]) or "an input file changed, or its path comes from a step"
@@ -188,10 +190,6 @@ def signature(path: Path) -> str:
     except OSError:
         return "absent"
     return f"{sum(status.st_size for status in found)} {max((status.st_mtime_ns for status in found), default=0)}"
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def check_workflow(description: Description, values: Mapping[str, Any] | None = None) -> dict[str, int]:

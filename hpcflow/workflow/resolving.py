@@ -11,8 +11,8 @@ from hpcflow import formula
 from hpcflow.errors import InputError
 from hpcflow.ops import Sketch, sketch_of
 from hpcflow.ops.arguments import Found, Mention, Typed
+from hpcflow.source import Place
 from hpcflow.workflow.keys import Canon
-from hpcflow.workflow.source import Place
 from hpcflow.workflow.sweeps import Axis
 from hpcflow.workflow.templates import FUNCTIONS, Arithmetic, Broken, Container, Gather, Pick, Reference, Template, Text
 

@@ -11,17 +11,17 @@ from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
 from hpcflow.errors import HpcflowError, InputError
+from hpcflow.source import Source
 from hpcflow.workflow.agenda import Unavailable
 from hpcflow.workflow.options import Options
 from hpcflow.workflow.outputs import Output, Reader
 from hpcflow.workflow.plan import PathLike, Plan, plan_workflow
 from hpcflow.workflow.publishing import retire_outputs, write_output
 from hpcflow.workflow.resolving import nest
-from hpcflow.workflow.source import Source
 from hpcflow.workflow.summary import RECORD, StepState, Summary, locked, name_of, write_record
 from hpcflow.workflow.templates import compile_value
 from hpcflow.workflow.work import collecting_warnings, explain
-from hpcflow.workflow.workflow import Description
+from hpcflow.workflow.workflow import Description, WorkflowError
 
 if TYPE_CHECKING:
     from hpcflow.workflow.session import Session
@@ -56,7 +56,7 @@ class Run:
         """A stored result, such as "total" or "fit.mass", in nested lists over the axes that it varies along."""
         from hpcflow.ops.running.functions import as_plain
 
-        workflow, source = self.plan.workflow, Source("value")
+        workflow, source = self.plan.workflow, Source("value", error=WorkflowError)
         template = compile_value("$" + reference.removeprefix("$"), (), source, workflow.names)
         source.check()
         output = Output(reference, template, (), {}, workflow.axes_of(template))

@@ -9,7 +9,7 @@ from typing import Any
 
 from hpcflow import formula
 from hpcflow.formula import Expression, FormulaError
-from hpcflow.workflow.source import Place, Source
+from hpcflow.source import Place, Source
 
 _WHOLE = re.compile(r"\$([^\W\d]\w*(?:\.[\w-]+)*)")
 _PIECE = re.compile(r"\$(?:(\$)|\{([^{}:]*)(?::([^{}]*))?\}|(\(|\{|[^\W\d]\w*))")

@@ -14,7 +14,7 @@ from pydantic_core import ErrorDetails
 
 from hpcflow.formula import suggest
 from hpcflow.ops import Sketch, sketch_of
-from hpcflow.workflow.source import Place
+from hpcflow.source import Place
 
 _EXPECTED = {
     **dict.fromkeys(("int_type", "int_from_float", "int_parsing", "int_parsing_size"), "a whole number"),

@@ -57,10 +57,11 @@ class Done:
     files: Mapping[int, tuple[Check, ...]] = field(default_factory=dict)
     held: dict[int, Any] = field(default_factory=dict)
     folder: str = ""
-    failure: str | None = None
-    crashed: bool = False
     hosts: tuple[str, ...] = ()
     warnings: Sequence[str] = ()
+    reads: Mapping[str, str] = field(default_factory=dict)
+    failure: str | None = None
+    crashed: bool = False
 
 
 class _Crash(StepError):
@@ -127,7 +128,7 @@ def perform_all(parcels: Sequence[bytes], *blocks: Any) -> list[Done]:
 def perform(work: Work, folders: Sequence[Path] = ()) -> Done:
     """Each try names its own folders: Dask repeats a task whose worker is lost, and the first may still be writing."""
     folder, scratch = folders = folders or [work.store.data(Store.new_folder(work.key)) for _ in range(2)]
-    start, token = time.time(), TASK.set(task := Task(work.run, scratch, work.timeout))
+    start, token = time.time(), TASK.set(task := Task(work.run, work.store.root, scratch, work.timeout))
     try:
         if work.apart:
             return _perform_apart(work, task, folders)
@@ -136,9 +137,8 @@ def perform(work: Work, folders: Sequence[Path] = ()) -> Done:
         chosen = work.keeping.choose(tree)
         files = {number: write_leaf(folder, number, leaves[number], scratch) for number in chosen}
         held = {number: leaf for number, leaf in enumerate(leaves) if number not in chosen}
-        return Done(
-            start, time.time(), tree, files, held, folder.name, hosts=(socket.gethostname(),), warnings=warnings
-        )
+        hosts = (socket.gethostname(),)
+        return Done(start, time.time(), tree, files, held, folder.name, hosts, warnings, task.reads)
     except Exception as error:
         shutil.rmtree(folder, ignore_errors=True)
         return Done(start, time.time(), failure=explain(error), crashed=isinstance(error, _Crash))

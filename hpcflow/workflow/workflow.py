@@ -15,11 +15,11 @@ from hpcflow.errors import InputError
 from hpcflow.formula import suggest
 from hpcflow.ops import Arguments, Op, find_op
 from hpcflow.ops.arguments import Typed
+from hpcflow.source import MAX_DEPTH, MAX_VALUES, Place, Source, SourceError
 from hpcflow.workflow.arranging import limit_size, order_steps
 from hpcflow.workflow.keys import Canon
 from hpcflow.workflow.layout import Sections, Settings
 from hpcflow.workflow.resolving import Resolver, Unresolved
-from hpcflow.workflow.source import MAX_DEPTH, MAX_VALUES, Place, Source
 from hpcflow.workflow.sweeps import Axis, make_axis
 from hpcflow.workflow.templates import (
     Broken,
@@ -37,6 +37,12 @@ M = TypeVar("M", bound=Arguments)
 
 Description: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 """A workflow's file, or the mapping that the file would hold."""
+
+
+class WorkflowError(SourceError):
+    """Everything that is wrong with a workflow. Nothing has run."""
+
+    subject = "workflow"
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,9 +76,9 @@ class Workflow:
 
     def __init__(self, description: Description, values: Mapping[str, Any] | None = None) -> None:
         if isinstance(description, Mapping):
-            self.source, self.path = Source("workflow", {"hpcflow": 1, **description}), None
+            self.source, self.path = Source("workflow", {"hpcflow": 1, **description}, WorkflowError), None
         else:
-            self.source, self.path = Source.read(description), Path(description).absolute()
+            self.source, self.path = Source.read(description, WorkflowError), Path(description).absolute()
         self.name = self.path.stem if self.path else "workflow"
         self.folder = self.path.parent if self.path else Path.cwd()
         self.params: dict[str, Any] = {}

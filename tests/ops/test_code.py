@@ -1,8 +1,11 @@
+import contextvars
+
 import pytest
 
 from hpcflow.errors import InputError
 from hpcflow.ops.code import read_code
 from hpcflow.ops.running.functions import call_function
+from hpcflow.ops.running.task import TASK, Task
 
 FILES = {
     "main.py": '''
@@ -56,7 +59,9 @@ def test_everything_counts_where_functions_are_found_by_name(tmp_path):
 
 def test_the_code_that_was_hashed_is_the_code_that_runs(tmp_path):
     before, after = write(tmp_path), write(tmp_path, "N = 300", "N = 400")
-    assert [call_function(code, {}) for code in (before, after, before)] == [321, 421, 321]
+    context = contextvars.copy_context()
+    context.run(TASK.set, Task("run", tmp_path / "store", tmp_path / "store/scratch", None))
+    assert [context.run(call_function, code, {}) for code in (before, after, before)] == [321, 421, 321]
 
 
 def test_a_syntax_error_has_its_place(tmp_path):

@@ -160,18 +160,6 @@ def test_no_module_or_script_changes_unnoticed(project):
     assert "imported 'model'" in failure["message"]
 
 
-def test_a_python_step_cannot_read_the_users_files_undeclared(project, tmp_path_factory):
-    beside, elsewhere = project.folder / "data.txt", tmp_path_factory.mktemp("other") / "data.txt"
-    for path in (beside, elsewhere):
-        path.write_text("7")
-        os.utime(path, (1e9, 1e9))
-    project.write("g.py", f"def named(path): return open(path).read()\ndef fixed(): return open('{beside}').read()")
-    for call in ("g.py:fixed", f"g.py:named, with: {{path: {elsewhere}}}"):
-        [failure] = project.fail(f"steps: {{a: {{op: python, call: {call}}}}}").summary.failures
-        assert "data.txt', whose edits the store would miss" in failure["message"]
-    assert project.run("steps: {a: {op: python, call: g.py:named, with: {path: {file: data.txt}}}}").value("a") == "7"
-
-
 def test_equal_steps_are_computed_once(project):
     step = "{op: python, call: f.py:nap, with: {seconds: 0.05}}"
     assert sum(project.ran(f"steps: {{a: {step}, b: {step}}}").values()) == 1

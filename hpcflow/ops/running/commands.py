@@ -9,16 +9,19 @@ from tempfile import TemporaryFile
 from typing import Any
 
 from hpcflow.formula import suggest
+from hpcflow.ops.running.reads import Watch
 from hpcflow.ops.running.task import StepError, current_task, ending, supervise
 
 MAX_STDOUT = 16 << 20
 SHOWN_BYTES = 2000
 
 
-def run_command(run: Sequence[str], files: Mapping[str, str], folder: Path) -> dict[str, Any]:
-    """Run a program in an empty folder. `folder` is the workflow's, and only serves a message."""
+def run_command(run: Sequence[str], files: Mapping[str, str], folder: Path, declared: Sequence[Path]) -> dict[str, Any]:
+    """Run a program in an empty folder. `folder` is the workflow's, and `declared` are the files in the key."""
     task = current_task()
     (work := task.scratch).mkdir(parents=True)
+    watch = Watch(task, folder, declared)
+    watch.command(run)
     with TemporaryFile(dir=work) as stdout, TemporaryFile(dir=work) as stderr:
         try:
             code = supervise(run, task, cwd=work, stdout=stdout, stderr=stderr)
@@ -39,6 +42,7 @@ def run_command(run: Sequence[str], files: Mapping[str, str], folder: Path) -> d
             written = sorted(str(path.relative_to(work)) for path in work.rglob("*") if path.is_file())
             raise StepError(f"'{run[0]}' did not write the file '{name}'{suggest(name, written)}")
         result[part] = work / name
+    task.reads.update(watch.used())
     return result
 
 

@@ -7,8 +7,9 @@ import dataclasses
 import hashlib
 import linecache
 import sys
+import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
@@ -21,22 +22,27 @@ import numpy as np
 
 from hpcflow.errors import HpcflowError
 from hpcflow.ops.code import Code
-from hpcflow.ops.running.reads import only_declared_reads
-from hpcflow.ops.running.task import StepError
+from hpcflow.ops.files import items_in
+from hpcflow.ops.running.reads import Watch, current_watch, listening
+from hpcflow.ops.running.task import StepError, current_task
 
 
 def call_function(code: Code, given: Mapping[str, Any]) -> Any:
     arguments = as_plain(given)
-    with only_declared_reads(code.sources[code.module][0].parent, arguments), users_function(code) as function:
+    with users_function(code, list(items_in(arguments))) as function:
         return function(**arguments)
 
 
 @contextmanager
-def users_function(code: Code) -> Iterator[Callable[..., Any]]:
-    """The function. A failure inside comes out with its traceback from the user's first frame on."""
-    loaded = set(sys.modules)
+def users_function(code: Code, values: Sequence[Any] = ()) -> Iterator[Callable[..., Any]]:
+    """The function, to call with these values. A failure comes out with a traceback from the user's first frame on."""
+    task, folder, loaded = current_task(), code.sources[code.module][0].parent, set(sys.modules)
+    declared = [*(value for value in values if isinstance(value, Path)), *(path for path, _ in code.sources.values())]
+    watch, package = Watch(task, folder, declared), _Package.of(code, task.run)
+    watch.named([code.literals, *(value for value in values if isinstance(value, str))], [str(folder), str(Path.cwd())])
     try:
-        yield getattr(_Package.load(code), code.function)
+        with listening(watch):
+            yield getattr(import_module(f"{package.name}.{code.module}"), code.function)
     except (Exception, SystemExit) as error:
         files = {str(path) for path, _ in code.sources.values()}
         frames = error.__traceback__
@@ -47,7 +53,9 @@ def users_function(code: Code) -> Iterator[Callable[..., Any]]:
             raise StepError("".join([*traceback.format_list(own), str(error)])) from None
         raise StepError("".join(traceback.format_exception(type(error), error, frames)).rstrip()) from None
     finally:
-        folder = code.sources[code.module][0].parent
+        task.reads.update(watch.used())
+        if task.reads:  # Its globals could keep what it read, and the next step would use that unseen.
+            package.unload()
         unkeyed = [name for name in sys.modules.keys() - loaded if _is_users(name, folder)]
         for name in unkeyed:
             del sys.modules[name]
@@ -80,20 +88,31 @@ def as_plain(value: Any) -> Any:
     return value
 
 
+_packages: dict[str, _Package] = {}
+
+
 class _Package(MetaPathFinder, Loader):
     """One version of a user's modules, under a name of its own, so that a standing worker can hold several."""
 
     def __init__(self, name: str, sources: Mapping[str, tuple[Path, str]]) -> None:
-        self.name, self.sources = name, sources
+        self.name, self.sources, self.run = name, sources, ""
 
     @classmethod
-    def load(cls, code: Code) -> ModuleType:
-        name = "hpcflow_user_" + hashlib.sha256(repr(code.sources).encode()).hexdigest()[:16]
-        if name not in sys.modules:
-            sys.meta_path.insert(0, cls(name, code.sources))
+    def of(cls, code: Code, run: str) -> _Package:
+        """This thread's copy, with no globals left from another run, when its files may have held something else."""
+        name = "hpcflow_user_" + hashlib.sha256(repr([threading.get_ident(), code.sources]).encode()).hexdigest()[:16]
+        if (package := _packages.get(name)) is None:
+            sys.meta_path.insert(0, package := _packages.setdefault(name, cls(name, code.sources)))
             if (folder := str(code.sources[code.module][0].parent)) not in sys.path:
                 sys.path.append(folder)  # for compiled modules
-        return import_module(f"{name}.{code.module}")
+        if package.run != run:
+            package.unload()
+            package.run = run
+        return package
+
+    def unload(self) -> None:
+        for name in (self.name, *(f"{self.name}.{inner}" for inner in self.sources)):
+            sys.modules.pop(name, None)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         top, _, inner = name.partition(".")
@@ -111,6 +130,9 @@ class _Package(MetaPathFinder, Loader):
     def _import(self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
         top = name.partition(".")[0]
         if level or top not in self.sources:
-            return __import__(name, globals, locals, fromlist, level)
+            count, module = len(sys.modules), __import__(name, globals, locals, fromlist, level)
+            if not level and (watch := current_watch()):
+                watch.imported(top, list(sys.modules)[count:] if len(sys.modules) > count else ())
+            return module
         module = __import__(f"{self.name}.{name}", globals, locals, fromlist)
         return module if fromlist else sys.modules[f"{self.name}.{top}"]

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +24,16 @@ class StepError(HpcflowError):
 
 @dataclass(frozen=True)
 class Task:
-    """`scratch` is a folder in the store that does not exist yet, and is removed after the step."""
+    """`scratch` is a folder in the `store` that does not exist yet, and is removed after the step.
+
+    `reads` collects the stamps of the files that it uses without declaring them.
+    """
 
     run: str
+    store: Path
     scratch: Path
     timeout: float | None
+    reads: dict[str, str] = field(default_factory=dict)
 
 
 TASK: ContextVar[Task] = ContextVar("task")
