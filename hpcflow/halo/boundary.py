@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from numbers import Real
+from numbers import Integral, Real
 from typing import TypeAlias
 
 from hpcflow.errors import InputError
@@ -34,7 +34,7 @@ def _rule(given: object) -> Rule:
     if given is None or (isinstance(given, str) and given in RULES):
         return given
     if isinstance(given, Real) and not isinstance(given, bool):
-        return float(given)
+        return int(given) if isinstance(given, Integral) and abs(int(given)) > 2**53 else float(given)
     raise InputError(f"a boundary is a number or the name of a rule, not {given!r}{suggest(given, RULES)}")
 
 

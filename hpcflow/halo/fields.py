@@ -67,6 +67,7 @@ def pad(array: Any, shadow: WidthsLike, blocks: Sequence[int] | Distribution | N
 @job
 def crop(field: Shadowed) -> Job[Field]:
     """The field without its shadow."""
+    _require_shadow(field)
     made = yield from _run("crop", field.padded, [Run(field.shadow.crop, read("x"), makes="x")])
     return replace(made, distribution=field.shadow.distribution)
 
@@ -107,6 +108,7 @@ def reduce_shadow(
     orthogonal: bool = False,
 ) -> Job[Shadowed]:
     """Add each shadow cell to the cell that `reflect` would copy into it. The shadow keeps its values."""
+    _require_shadow(field)
     exchange = _schedule_for(field, width, periodic, boundary, orthogonal).reduction("x")
     if not exchange.messages:
         return field
@@ -118,6 +120,11 @@ def check_request(
 ) -> None:
     """Refuse what `reflect` would, without an array."""
     Schedule(Shadow(Distribution.even([1] * rank), shadow), width, _with_periodic(boundary, periodic, rank))
+
+
+def _require_shadow(field: object) -> None:
+    if not isinstance(field, Shadowed):
+        raise InputError(f"expected a field with a shadow, from pad or reflect, but found a {type(field).__name__}")
 
 
 def _with_periodic(boundary: BoundaryLike, periodic: bool | Sequence[bool], rank: int) -> Boundary:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -84,7 +84,7 @@ class Schedule:
         return Exchange(
             tuple(
                 Message(
-                    Part(t.target, name, t.here), Part(t.source, name, t.there), np.subtract if t.sign < 0 else np.add
+                    Part(t.target, name, t.here), Part(t.source, name, t.there), _subtract if t.sign < 0 else np.add
                 )
                 for name in names
                 for t in self.transfers
@@ -94,7 +94,7 @@ class Schedule:
     def fill(self, block: Block, padded: Array) -> None:
         """A phase that writes the values which a numeric boundary gives. No message touches those cells."""
         for region, value in self.values_outside(block.index):
-            if padded.dtype.kind in "biu" and not value.is_integer():
+            if not _holds(padded.dtype, value):
                 raise InputError(f"an array of {padded.dtype} cannot hold the boundary value {value}")
             padded[region] = value
 
@@ -112,7 +112,7 @@ class Schedule:
 
     def phases(self, *names: str) -> list[Phase]:
         """The whole update, with nothing to overlap it."""
-        numeric = any(isinstance(rule, float) for pair in self.boundary for rule in pair)
+        numeric = any(isinstance(rule, int | float) for pair in self.boundary for rule in pair)
         fills: list[Phase] = [Run(self.fill, update(name)) for name in names if numeric]
         return [*fills, *self.exchange(*names).phases] if self.transfers else fills
 
@@ -171,7 +171,7 @@ class Schedule:
         if (found := image(first, edges[-1], rules)) is None:
             rule = rules[first >= 0]
             count = (min(end, 0) if first < 0 else end) - first
-            return count, _Stretch(slice(0), True, value=rule if isinstance(rule, float) else None)
+            return count, _Stretch(slice(0), True, value=None if isinstance(rule, str) else rule)
         cell, sign = found
         owner = bisect_right(edges, cell) - 1
         step = -1 if image(first + 1, edges[-1], rules) == (cell - 1, sign) else 1
@@ -182,7 +182,24 @@ class Schedule:
         return count, _Stretch(slice(0), True, owner, slice(start, stop if stop >= 0 else None, step), sign)
 
 
+def _holds(dtype: np.dtype[Any], value: float) -> bool:
+    """Whole numbers must be exact. Others may be rounded, but not to infinity."""
+    if dtype.kind in "iu":
+        return value % 1 == 0 and np.iinfo(dtype).min <= value <= np.iinfo(dtype).max
+    if dtype.kind in "fc":
+        return not float(np.finfo(dtype).max) < abs(value) < math.inf
+    return dtype.kind != "b" or value in (0, 1)
+
+
 def _negate(target: Array, source: Array, out: Array) -> None:
-    if out.dtype.kind in "bu":
-        raise InputError(f"an antisymmetric boundary needs negative numbers, which {out.dtype} cannot hold")
-    np.negative(source, out=out)
+    np.negative(source, out=_signed(out))
+
+
+def _subtract(target: Array, source: Array, out: Array) -> None:
+    np.subtract(target, source, out=_signed(out))
+
+
+def _signed(array: Array) -> Array:
+    if array.dtype.kind in "bu":
+        raise InputError(f"an antisymmetric boundary needs negative numbers, which {array.dtype} cannot hold")
+    return array

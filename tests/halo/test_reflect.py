@@ -152,3 +152,22 @@ def test_every_block_has_one_message_for_each_neighbour():
 def test_bad_input_is_refused(arguments, message):
     with pytest.raises(InputError, match=message):
         halo.reflect(np.ones((3, 3), int), **arguments)
+
+
+@pytest.mark.parametrize(("dtype", "value"), [("u1", -1), ("i1", 300), ("?", 2), ("f4", 1e300), ("i8", float("nan"))])
+def test_a_boundary_value_that_the_array_cannot_hold_is_refused(dtype, value):
+    with pytest.raises(InputError, match="cannot hold the boundary value"):
+        halo.reflect(np.zeros(3, dtype), 1, boundary=value)
+
+
+@pytest.mark.parametrize(("dtype", "value"), [("i8", 2**62 + 1), ("i8", 2**63 - 1), ("f4", -np.inf), ("?", 1)])
+def test_a_boundary_value_arrives_exactly(dtype, value):
+    assert np.asarray(halo.reflect(np.zeros(1, dtype), 1, boundary=value)).tolist() == [value, 0, value]
+
+
+def test_the_adjoint_refuses_what_reflect_does():
+    with pytest.raises(InputError, match="needs negative numbers"):
+        halo.reduce_shadow(halo.pad(np.ones(3, "u1"), 1), boundary="antisymmetric")
+    for function in (halo.crop, halo.reduce_shadow):
+        with pytest.raises(InputError, match="expected a field with a shadow"):
+            function(np.ones(3))
