@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -27,16 +28,17 @@ def open_cluster(
 ) -> AbstractContextManager[Client]:
     """A client of a standing cluster's name, a profile's path, a scheduler's address or, for None, a new local cluster.
 
-    A cluster that is named decides its own device. Of those, only a local profile takes `workers` and `threads`.
+    Of the clusters that are named, only a local profile takes `workers`, `threads` and `device`.
     """
     if cluster is None:
         return local_cluster(workers, threads, device)
     # Profiles need pydantic and YAML, which a plain run should not wait for.
     from hpcflow.cluster import standing
-    from hpcflow.cluster.profile import resized
+    from hpcflow.cluster.profile import Local, resized
 
     profile = _profile(os.fspath(cluster))
-    sized = resized(profile, workers=workers, threads=threads)
+    chosen = device if isinstance(profile, Local) and device != "auto" else None
+    sized = resized(profile, workers=workers, threads=threads, device=chosen)
     return standing.reach(os.fspath(cluster)) if sized is None else from_profile(sized)
 
 
@@ -57,7 +59,7 @@ def from_profile(profile: Profile, wait: bool = True) -> AbstractContextManager[
     from hpcflow.cluster.profile import Batch, Local
 
     if isinstance(profile, Local):
-        device = "gpu" if profile.kind == "cuda" else profile.device
+        device = "gpu" if (profile.kind, profile.device) == ("cuda", "auto") else profile.device
         extras = profile.model_dump(include={"dashboard", "cpu_workers", "memory"})
         return local_cluster(profile.workers, profile.threads, device, **extras)
     return batch_cluster(profile, wait) if isinstance(profile, Batch) else _existing(profile)
@@ -89,6 +91,6 @@ def _profile(text: str) -> Profile | None:
     """None if the text is a standing cluster's name."""
     from hpcflow.cluster.profile import Existing, read_profile
 
-    if "://" in text:
+    if "://" in text or re.fullmatch(r"[^/]+:\d+", text):
         return Existing(kind="scheduler", address=text)
     return read_profile(text) if Path(text).suffix or Path(text).name != text else None

@@ -31,7 +31,10 @@ VANISHED = 10  # seconds without a worker, after which a job that left no mark c
 def make_job(profile: Batch, address: str, name: str, folder: Path) -> Any:
     """One of dask-jobqueue's jobs. Its script leaves a mark in `folder` as it ends, however it ends."""
     minutes, seconds = divmod(math.ceil(profile.walltime), 60)
-    walltime = f"{minutes // 60:02}:{minutes % 60:02}" + f":{seconds:02}" * (profile.kind != "lsf")
+    if profile.kind == "lsf":  # which counts in whole minutes
+        walltime = "{:02}:{:02}".format(*divmod(minutes + bool(seconds), 60))
+    else:
+        walltime = "{:02}:{:02}:{:02}".format(*divmod(minutes, 60), seconds)
     mark, log = (shlex.quote(str(path)) for path in (folder / f"{name}.ended", log_of(folder, name)))
     prologue = [f"trap {shlex.quote(f'touch {mark}')} EXIT", f"exec >>{log} 2>&1", "hpcflow_started=$(date +%s)"]
     account = {"project" if profile.kind in ("lsf", "sge", "oar") else "account": profile.account}

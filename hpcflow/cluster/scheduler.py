@@ -13,7 +13,7 @@ from distributed.utils import LoopRunner, sync
 from tornado.ioloop import IOLoop
 
 from hpcflow.cluster.gate import Gate
-from hpcflow.cluster.settings import DASK_SETTINGS, hasten, quiet_dask
+from hpcflow.cluster.settings import DASK_SETTINGS, RESTART, hasten, quiet_dask
 from hpcflow.contexts import connect, contexts
 from hpcflow.contexts.service import board_of, install
 
@@ -30,6 +30,12 @@ class Hosting(SchedulerPlugin):
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
         hasten(scheduler.stream_comms[worker])
+
+    def restart(self, scheduler: Scheduler) -> None:
+        """Dask would only shut down the workers that have no nanny, and the cluster would stay empty."""
+        for ws in scheduler.workers.values():
+            if not ws.nanny and "threads" in ws.extra.get("hpcflow", {}):
+                scheduler.worker_send(ws.address, {"op": RESTART})
 
     def update_graph(self, scheduler: Scheduler, *, client: str, **_: Any) -> None:
         if stream := scheduler.client_comms.get(client):  # which does not exist yet when a client is added

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 from distributed.system import MEMORY_LIMIT
@@ -52,10 +53,8 @@ def divide_machine(
     cards: list[Card], workers: int | None, threads: int | None, cpu_workers: int = 0, memory: int | None = None
 ) -> list[Seat]:
     """`workers` on the cards in turn, with `cpu_workers` beside them. Without cards, `workers` teams of cores."""
-    for name, count, least in (("workers", workers, 1), ("threads", threads, 1), ("cpu_workers", cpu_workers, 0)):
-        if count is not None and not (isinstance(count, int) and count >= least):
-            raise InputError(f"{name} is {count!r}; expected a whole number, {least} or more.")
-    threads, memory = threads or 1, memory or MEMORY_LIMIT
+    workers, cpu_workers = _count("workers", workers, 1), _count("cpu_workers", cpu_workers, 0)
+    threads, memory = _count("threads", threads, 1) or 1, _count("memory, in bytes,", memory, 1) or MEMORY_LIMIT
     on_gpus = (workers or len(cards)) if cards else 0
     on_cpus = cpu_workers if cards else workers or max(1, usable_cores() // threads)
     total = on_gpus + on_cpus
@@ -70,3 +69,12 @@ def divide_machine(
         share = cards[first].memory // len(range(first, on_gpus, len(cards)))
         seats.append(Seat(f"gpu{k}", memory // total, threads, (), (*cards[first:], *cards[:first]), share))
     return seats
+
+
+def _count(name: str, given: object, least: int) -> int:
+    """0 stands for none given."""
+    if given is None:
+        return 0
+    if not (isinstance(given, Integral) and int(given) >= least):
+        raise InputError(f"{name} is {given!r}; expected a whole number, {least} or more.")
+    return int(given)

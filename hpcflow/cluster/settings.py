@@ -28,6 +28,7 @@ DASK_SETTINGS: dict[str, Any] = {
     "distributed.scheduler.worker-ttl": None,
 }
 
+RESTART = "hpcflow-restart"  # the message on which a worker ends, for its keeper to replace it
 BATCHING = 0.001  # seconds. Dask's 2 to 10 ms on each of four legs would be a tenth of a short program.
 
 

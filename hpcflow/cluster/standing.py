@@ -12,7 +12,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,8 +23,8 @@ from filelock import FileLock, Timeout
 from hpcflow.cluster.keeper import on_sigterm
 from hpcflow.cluster.scheduler import describe, private_client
 from hpcflow.cluster.settings import quiet_dask, state_folder
-from hpcflow.contexts.rules.spec import suggestion
 from hpcflow.errors import HpcflowError, InputError
+from hpcflow.formula import suggest
 
 if TYPE_CHECKING:
     from hpcflow.cluster.profile import Profile
@@ -53,11 +53,10 @@ def start(name: str, profile: Profile) -> Record:
     log = _path(name, "log")
     with log.open("w") as output:
         process = subprocess.Popen(
-            [sys.executable, "-c", f"import {__name__} as module; module.serve()", name],
+            [sys.executable, "-P", "-c", f"import {__name__} as module; module.serve()", name],
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
-            cwd=log.parent,
             env=os.environ | {"HPCFLOW_STATE": str(log.parent.parent)},
             start_new_session=True,
         )
@@ -123,7 +122,7 @@ def find(name: str | None) -> Record:
         return records[wanted]
     if not records:
         raise InputError(f"No cluster{f' {name!r}' * bool(name)} is running. Start one with `hpcflow cluster start`.")
-    raise InputError(f"No cluster {wanted!r} is running. {suggestion(wanted, records)}")
+    raise InputError(f"No cluster {wanted!r} is running{suggest(wanted, records)}")
 
 
 @contextmanager
@@ -132,7 +131,12 @@ def reach(name: str | None) -> Iterator[Client]:
     if record.host != socket.gethostname() and "//127.0.0.1:" in record.address:
         raise InputError(f"The cluster {record.name!r} listens only on {record.host}. Use it from there.")
     security = Security(True, tls_ca_file=record.cert, tls_client_cert=record.cert, tls_client_key=record.key)
-    with quiet_dask(), private_client(record.address, security) as client:
+    with quiet_dask(), ExitStack() as stack:
+        try:
+            client = stack.enter_context(private_client(record.address, security))
+        except OSError:
+            log = _path(record.name, "log")
+            raise InputError(f"The cluster {record.name!r} does not answer. See {log}, or stop it.") from None
         yield client
 
 
@@ -146,7 +150,9 @@ def _running(name: str) -> bool:
     """Its process holds a lock, which the system frees however the process ends."""
     try:
         with FileLock(_path(name, "lock"), timeout=0):
-            _path(name, "json").unlink(missing_ok=True)
+            # On a shared file system, a lock may hold only on the host that took it.
+            if (record := _read(name)) and record.host == socket.gethostname():
+                _path(name, "json").unlink()
             return False
     except Timeout:
         return True

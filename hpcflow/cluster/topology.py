@@ -5,14 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from dask.system import CPU_COUNT
-
 SYSFS = Path("/sys/devices/system/cpu")
-
-
-def usable_cores() -> int:
-    """How many cores this process may keep busy, by its affinity and its control group."""
-    return int(CPU_COUNT)
 
 
 def domains(core: int, sysfs: Path = SYSFS) -> tuple[str, ...]:

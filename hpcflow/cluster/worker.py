@@ -14,7 +14,7 @@ import dask
 from distributed import Security, Worker
 
 from hpcflow.cluster.seats import Seat
-from hpcflow.cluster.settings import DASK_SETTINGS, hasten, quiet_dask
+from hpcflow.cluster.settings import DASK_SETTINGS, RESTART, hasten, quiet_dask
 from hpcflow.contexts.hardware import use_threads
 
 PR_SET_PDEATHSIG = 1
@@ -80,5 +80,6 @@ async def _work(seat: Seat, contact: Contact) -> None:
         startup_information={"hpcflow": seat.facts},
     )
     worker.http_server.stop()
+    worker.stream_handlers[RESTART] = lambda: os._exit(1)
     hasten(worker.batched_stream)
     await worker.finished()

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import asyncio
-import math
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar
+from numbers import Integral, Real
 from typing import Any, Self
 
 from dask.utils import funcname
 from distributed import Client, Future, get_client
 from distributed.comm import CommClosedError
 
-from hpcflow.contexts.annotations import annotate
+from hpcflow.contexts.annotations import annotate, as_flops
 from hpcflow.contexts.errors import ContextError
 from hpcflow.contexts.gang import submit_members
 from hpcflow.contexts.remote import ceiling, request
@@ -107,6 +107,8 @@ class Context:
 
     def wait(self, ready: bool = False, timeout: float | None = None) -> Any:
         """Wait until it and its children have no task left or, with `ready`, none that is ready or running."""
+        if not isinstance(ready, bool) or not isinstance(timeout, Real | None):
+            raise ContextError(f"Expected wait(ready=True or False, timeout=seconds); found {ready!r} and {timeout!r}.")
 
         async def wait() -> None:
             until = "ready" if ready else "all"
@@ -140,9 +142,7 @@ class Context:
 
     def account(self, remaining: float, finished: float = 0) -> Any:
         """For work whose tasks declare no flops: how many this client has still to do here, and has just finished."""
-        if not (0 <= remaining < math.inf and 0 <= finished < math.inf):
-            raise ContextError(f"Flops are finite and not negative; found {remaining} and {finished}.")
-        return self._ask("account", remaining=float(remaining), finished=float(finished))
+        return self._ask("account", remaining=as_flops(remaining), finished=as_flops(finished))
 
     def rebalance(self) -> Any:
         """Have the hypervisor resize now, from the demand that there is."""
@@ -153,9 +153,9 @@ class Context:
 
         A member finds its rank, its peers and its `aborted` event through `current_member()`.
         """
-        if not isinstance(size, int) or size < 1:
+        if not isinstance(size, Integral) or size < 1:
             raise ContextError(f"A gang's size is {size!r}; expected 1 or more.")
-        return self.client.sync(self._submit, function, arguments, size, device, False)
+        return self.client.sync(self._submit, function, arguments, int(size), device, False)
 
     def parallel(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Run `function(*arguments)` on all the context's cores on one host, while its other workers there sleep.

@@ -15,7 +15,7 @@ from tornado.ioloop import PeriodicCallback
 from hpcflow.contexts import protocol
 from hpcflow.contexts.bridge import Bridge
 from hpcflow.contexts.errors import ContextError
-from hpcflow.contexts.rules import demand, events, gangs, lifecycle
+from hpcflow.contexts.rules import checks, demand, events, gangs, lifecycle
 from hpcflow.contexts.rules.board import Board
 from hpcflow.contexts.rules.model import Fail, Gang, Needs, Recall, Start, Status, Task, Tell
 from hpcflow.contexts.rules.step import TICK, decide, tick
@@ -120,6 +120,8 @@ class ContextsPlugin(SchedulerPlugin):
                     task.context = lifecycle.find(board, annotations[protocol.SUBMITTED_IN], closed=True)
                 else:  # a collection remembers where it was built, perhaps long ago or on another cluster
                     task.context = board.contexts.get(annotations.get(protocol.CONTEXT, ""), board.default)
+                if device := annotations.get(protocol.DEVICE):
+                    checks.check_device(board, device)
                 task.flops = float(annotations.get(protocol.FLOPS, 0))
             except (TypeError, ValueError) as error:
                 self._refused[ts.key] = ContextError(str(error))
@@ -226,7 +228,8 @@ class ContextsPlugin(SchedulerPlugin):
 
     def _prepare(self, order: Start) -> TaskState:
         ts = self._state(order.task)
-        if order.worker.info.device == "gpu" and (part := lifecycle.gpu_part(self.board, order.task.context)):
+        part = lifecycle.gpu_part(order.task.context) if order.worker.info.device == "gpu" else None
+        if part != (ts.annotations or {}).get(protocol.GPU_PART):  # as it may be from an earlier start
             ts.annotations = {**(ts.annotations or {}), protocol.GPU_PART: part}
         return ts
 

@@ -21,7 +21,7 @@ from hpcflow.contexts.plugin import ContextsPlugin
 from hpcflow.contexts.rules import checks, demand, lifecycle
 from hpcflow.contexts.rules.board import Board
 from hpcflow.contexts.rules.hypervisor import rebalance
-from hpcflow.contexts.rules.model import DEVICES, Context, WorkerInfo
+from hpcflow.contexts.rules.model import DEVICES, WorkerInfo
 from hpcflow.contexts.status import Status, status_of, survey
 from hpcflow.contexts.worker import ContextsWorkerPlugin
 
@@ -161,7 +161,7 @@ class Service:
         def reached() -> bool:
             if until == "closed":
                 return context.successor is not None
-            counters = [member.counters for member in self._family(context)]
+            counters = [member.counters for member in self.board.family(context)]
             return not any(c.pending_tasks if until == "all" else c.ready_tasks + c.running_tasks for c in counters)
 
         with suppress(TimeoutError):
@@ -186,16 +186,13 @@ class Service:
             finally:
                 context.appetite.waiters -= 1
             return await self.workers(client, name)
-        return [worker.info for worker in sorted(context.workers, key=lambda worker: worker.number)]
+        return list(status_of(board, context).workers)
 
     async def _until(self, client: str, condition: Callable[[], bool]) -> None:
         while not condition():
             if client not in self.plugin.scheduler.clients:
                 raise ContextError("The client has gone.")
             await self.plugin.changed.wait()
-
-    def _family(self, context: Context) -> list[Context]:
-        return [context, *(member for child in self.board.children(context) for member in self._family(child))]
 
     def _note_ceiling(self, ceiling: float) -> None:
         """Take the client's word for how far its cluster object can scale. Another scaler has no known limit."""

@@ -54,11 +54,4 @@ def status_of(board: Board, context: Context) -> Status:
 
 def survey(board: Board) -> list[Status]:
     """Every open context, each after its parent."""
-    families: dict[Context | None, list[Context]] = {}
-    for context in board.contexts.values():
-        families.setdefault(context.parent, []).append(context)
-
-    def line(context: Context) -> list[Status]:
-        return [status_of(board, context), *(status for child in families.get(context, ()) for status in line(child))]
-
-    return line(board.default)
+    return [status_of(board, context) for context in board.family(board.default)]

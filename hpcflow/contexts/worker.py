@@ -17,7 +17,7 @@ from distributed.worker import Worker
 from distributed.worker_state_machine import FreeKeysEvent
 
 from hpcflow.contexts import protocol
-from hpcflow.contexts.hardware import on_part_of_gpu
+from hpcflow.contexts.green import on_part_of_gpu
 
 logger = logging.getLogger(__name__)
 

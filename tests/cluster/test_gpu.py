@@ -54,10 +54,10 @@ def test_contexts_own_separate_parts_of_a_gpu(mixed):
 
     with (
         hpcflow.context("first", client=mixed, multiprocessors=16),
-        hpcflow.context("second", client=mixed, multiprocessors=16),
+        hpcflow.context("second", client=mixed, multiprocessors=20),
         hpcflow.context("greedy", client=mixed, multiprocessors=10_000),
     ):
         first, second, whole = used("first"), used("second"), used("default")
-        assert len(first) == len(second) == 16 < len(whole) and not first & second
+        assert (len(first), len(second)) == (16, 24) and len(whole) > 40 and not first & second
         with pytest.raises(DeviceError, match="asks for 10000 multiprocessors"):
             used("greedy")

@@ -174,3 +174,17 @@ def test_teams_are_neighbours_and_pinned_only_on_a_full_machine(tmp_path, monkey
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
     assert teams(4, 2, tmp_path) == [(0, 4), (2, 6), (1, 5), (3, 7)]
     assert teams(2, 2, tmp_path) == [(), ()]
+
+
+def test_restart_brings_new_workers_even_while_one_is_busy(own, eventually):
+    (before,) = own.run(os.getpid).values()
+    busy = own.submit(signal.pause)
+    eventually(lambda: any(own.run(lambda dask_worker: dask_worker.state.executing_count).values()))
+    own.restart(timeout=20)
+    assert busy.cancelled() and own.submit(os.getpid).result() != before and not psutil.pid_exists(before)
+
+
+def test_counts_may_be_numpy_integers_and_memory_is_in_bytes():
+    assert len(divide_machine([], np.int64(3), None)) == 3
+    with pytest.raises(InputError, match="memory, in bytes, is '4GB'"):
+        divide_machine([], 1, 1, memory="4GB")

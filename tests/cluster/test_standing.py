@@ -20,7 +20,9 @@ def command(text):
 
 
 @pytest.fixture
-def started(state):
+def started(state, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "random.py").write_text("raise SystemExit('this shadows nothing')")
     facts = json.loads(command("cluster start night --workers 2 --device cpu --json"))
     yield facts
     with suppress(InputError):
@@ -37,6 +39,7 @@ def test_a_standing_cluster_and_its_contexts(started, state, hpcflow_command, tm
     command("ctx set bulk --priority -2")
     command("ctx pause bulk")
     with open_cluster("night") as client:
+        assert client.submit(os.getcwd).result() == str(tmp_path)  # and not among the keys, which get tidied away
         with annotate("part"):
             futures = client.map(abs, range(5))
         client.sync(client.scheduler.identity)
@@ -57,8 +60,8 @@ def test_a_standing_cluster_and_its_contexts(started, state, hpcflow_command, tm
         ("ctx resize bulk 3", "cannot grow beyond 2"),
         ("ctx resize bulk two", "such as 2 or 1:4"),
         ("ctx set bulk --parent part", "cycle"),
-        ("ctx pause blk", "Did you mean 'bulk'"),
-        ("ctx list --cluster nihgt", "Did you mean 'night'"),
+        ("ctx pause blk", "did you mean 'bulk'"),
+        ("ctx list --cluster nihgt", "did you mean 'night'"),
         ("cluster start night", "already running"),
         ("cluster start ../up", "letters, digits"),
     ]:
@@ -68,6 +71,7 @@ def test_a_standing_cluster_and_its_contexts(started, state, hpcflow_command, tm
     (tmp_path / "flow.yaml").write_text(
         "hpcflow: 1\nsteps:\n  said: {op: shell, run: [echo, hello]}\noutputs: {said.json: $said.stdout}\n"
     )
+    (tmp_path / "random.py").unlink()
     hpcflow_command("run", tmp_path / "flow.yaml", "--cluster", "night", "--out", tmp_path / "out")
     assert json.loads((tmp_path / "out/said.json").read_text()).strip() == "hello"
 

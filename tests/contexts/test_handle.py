@@ -200,7 +200,7 @@ class Broken(Policy):
 def test_mistakes_fail_visibly_and_the_scheduler_goes_on(plain):
     with hpcflow.context("a", policy=Broken), pytest.raises(PolicyError, match=r"Broken of context 'a'.*oops"):
         plain.submit(abs, plain.submit(abs, 1)).result()
-    with annotate("defualt"), pytest.raises(ContextError, match="Did you mean 'default'"):
+    with annotate("defualt"), pytest.raises(ContextError, match="did you mean 'default'"):
         plain.submit(abs, 2).result()
     with pytest.raises(ContextError, match="at least 3 CPU workers, but the cluster cannot grow beyond 2"):
         hpcflow.context("big", workers=3)
@@ -294,3 +294,24 @@ def test_the_scheduler_can_preload_the_plugin(tmp_path):
 def test_the_rules_import_without_dask():
     code = "import sys, hpcflow.contexts.rules.lifecycle; sys.exit('dask' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_scheduler_is_reached_by_host_and_port(plain):
+    with hpcflow.cluster.open_cluster(plain.scheduler.address.removeprefix("tcp://")) as client:
+        assert client is not plain and client.nthreads() == plain.nthreads()
+
+
+def test_mistaken_arguments_are_refused_before_they_reach_the_scheduler(plain):
+    handle = hpcflow.context("a")
+    for mistake, message in [
+        (lambda: annotate(handle), "found <Context 'a'>"),
+        (lambda: annotate("a", flops=float("nan")), "finite"),
+        (lambda: handle.account(-1), "0 or more"),
+        (lambda: handle.wait(5), "timeout=seconds"),
+        (lambda: handle.set(priority=10**400), "finite"),
+    ]:
+        with pytest.raises(ContextError, match=message):
+            mistake()
+    assert plain.gather(handle.gang(abs, -1, size=np.int64(2))) == [1, 1]
+    with annotate("a", device="gpu"), pytest.raises(ContextError, match="this cluster has none"):
+        plain.submit(abs, -2).result()

@@ -359,15 +359,15 @@ def test_the_clusters_target_respects_limits_and_pauses():
         ({"one": {"workers": 0}}, "'child' needs at least 1 CPU worker, but context 'one' may have at most 0"),
         ({"a": {"parent": "b"}, "b": {"parent": "a"}}, "parents form a cycle: a -> b -> a"),
         ({"a": {"inheritor": "a"}}, "inheritors form a cycle: a -> a"),
-        ({"a": {"parent": "onee"}}, "'onee', which is no context. Did you mean 'one'"),
+        ({"a": {"parent": "onee"}}, "'onee', which is no context; did you mean 'one'"),
         ({"a": {"addresses": ["nowhere"]}}, "no worker 'nowhere'"),
         ({"a": {"workers": (2, 1)}}, r"workers is \(2, 1\); expected"),
         ({"a": {"workers": 1.5}}, "whole numbers"),
         ({"a": {"workers": {"most": 1}}}, "expected a count"),
         ({"a": {"weight": 0}}, "weight is 0"),
         ({"a": {"priority": math.nan}}, "finite"),
-        ({"a": {"priorty": 1}}, "Did you mean 'priority'"),
-        ({"a": {"policy": "fifi"}}, "Did you mean 'fifo'"),
+        ({"a": {"priorty": 1}}, "did you mean 'priority'"),
+        ({"a": {"policy": "fifi"}}, "did you mean 'fifo'"),
         ({"a": {"policy": "math:pi"}}, "subclass"),
         ({"a\nb": {}}, "printable"),
         ({"default": {"workers": 1}}, "holds every worker"),
@@ -387,3 +387,14 @@ def test_a_gang_larger_than_its_context_is_refused():
     sim.define("a", workers=(0, 2))
     with pytest.raises(ContextError, match="needs 3 CPU workers, but context 'a' may have at most 2"):
         checks.check_gang(sim.board, "a", 3, None)
+
+
+@pytest.mark.parametrize(("gpus", "devices"), [(0, ["cpu"]), ((0, 2), ["cpu"]), (0, ["cpu", "gpu"])])
+def test_a_size_for_gpus_that_gives_none_leaves_the_cpus(gpus, devices):
+    sim = Simulation()
+    for device in devices:
+        sim.add_worker(device)
+    context = sim.define("a", gpus=gpus)
+    sim.submit("a", 3)
+    assert [worker.info.device for worker in context.workers] == ["cpu"]
+    assert demand.cluster_target(sim.board, 0.1) > 0

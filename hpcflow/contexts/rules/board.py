@@ -5,9 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 
 from hpcflow.contexts.errors import PolicyError
 from hpcflow.contexts.rules.model import (
@@ -16,8 +15,10 @@ from hpcflow.contexts.rules.model import (
     Context,
     Fail,
     Gang,
+    Measure,
     Order,
     Recall,
+    Resize,
     Start,
     Stretch,
     Task,
@@ -31,21 +32,6 @@ DEPTH = 8  # of nested contexts
 UNMEASURED = 0.5  # seconds expected of a kind of task that has not run yet
 OVERHEAD = 2e-4  # seconds that a worker spends on any task
 LINGER = 0.3  # seconds for which a context still counts as busy, to bridge the gap between two bursts
-
-
-@dataclass(slots=True)
-class Measure:
-    seconds: float
-    nbytes: float
-
-
-@dataclass(frozen=True)
-class Resize:
-    time: float
-    context: str
-    before: int
-    after: int
-    reason: str
 
 
 class Board:
@@ -266,6 +252,23 @@ class Board:
 
     def children(self, context: Context) -> list[Context]:
         return [other for other in self.contexts.values() if other.parent is context]
+
+    def families(self) -> defaultdict[Context, list[Context]]:
+        """Every context's children, in one pass."""
+        families = defaultdict(list)
+        for context in self.contexts.values():
+            if context.parent:
+                families[context.parent].append(context)
+        return families
+
+    def family(self, context: Context) -> list[Context]:
+        """The context and its descendants, each after its parent."""
+        families = self.families()
+
+        def line(member: Context) -> list[Context]:
+            return [member, *(descendant for child in families[member] for descendant in line(child))]
+
+        return line(context)
 
     def slots(self) -> int:
         """How many tasks a worker runs at once, going by the first."""

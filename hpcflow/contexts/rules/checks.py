@@ -9,7 +9,8 @@ from hpcflow.contexts.errors import ContextError
 from hpcflow.contexts.rules.board import DEPTH, Board
 from hpcflow.contexts.rules.demand import limits
 from hpcflow.contexts.rules.model import DEFAULT, DEVICES
-from hpcflow.contexts.rules.spec import Limits, Spec, suggestion
+from hpcflow.contexts.rules.spec import Limits, Spec
+from hpcflow.formula import suggest
 
 MOST_CONTEXTS = 10_000
 
@@ -27,7 +28,7 @@ def check(board: Board, specs: Mapping[str, Spec], changed: Mapping[str, Spec]) 
         old = board.contexts.get(spec.name)
         for address in set(spec.addresses or ()).difference((old and old.spec.addresses) or ()):
             if address not in board.workers:
-                raise ContextError(f"The cluster has no worker {address!r}. {suggestion(address, board.workers)}")
+                raise ContextError(f"The cluster has no worker {address!r}{suggest(address, board.workers)}")
     for spec in specs.values():
         line = _chain(specs, spec, "parent")
         if len(line) - (line[-1].name == DEFAULT) > DEPTH:
@@ -43,6 +44,11 @@ def check_gang(board: Board, name: str, size: int, device: str | None) -> None:
     line = _chain(specs, specs[name], "parent")
     device = device or max(DEVICES, key=lambda kind: _most(board, line, kind)[0])
     _require(board, line, device, size, f"A gang in context {name!r} needs {size}")
+
+
+def check_device(board: Board, device: str) -> None:
+    if board.ceiling and not (board.present[device] or board.ceiling.get(device)):
+        raise ContextError(f"The task needs a {device.upper()} worker, and this cluster has none. Leave out `device`.")
 
 
 def _size(spec: Spec) -> object:
@@ -76,9 +82,7 @@ def _chain(specs: Mapping[str, Spec], spec: Spec, link: str) -> list[Spec]:
     chain = {spec.name: spec}
     while (name := getattr(spec, link)) is not None:
         if name not in specs:
-            raise ContextError(
-                f"The {link} of {spec.name!r} is {name!r}, which is no context. {suggestion(name, specs)}"
-            )
+            raise ContextError(f"The {link} of {spec.name!r} is {name!r}, which is no context{suggest(name, specs)}")
         if name in chain:
             raise ContextError(f"The {link}s form a cycle: {' -> '.join([*chain, name])}. Remove one of the links.")
         chain[name] = spec = specs[name]

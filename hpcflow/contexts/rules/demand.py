@@ -21,6 +21,16 @@ def limits(board: Board, spec: Spec, device: str) -> Limits:
     return spec.gpus if device == "gpu" else spec.workers
 
 
+def _chosen_kinds(board: Board, spec: Spec) -> list[str]:
+    """The kinds of worker for which a context has a size. It gets another kind only for tasks that ask for it.
+
+    A size for GPUs is no choice of them if it is 0, or if the cluster is one of CPUs alone.
+    """
+    kinds = [kind for kind in DEVICES if limits(board, spec, kind) != Limits()]
+    cpus_alone = (board.present["cpu"] or board.ceiling) and not (board.present["gpu"] or board.ceiling.get("gpu"))
+    return [kind for kind in kinds if kind == "cpu" or not (cpus_alone or spec.gpus.max == 0)]
+
+
 def bursting(board: Board, context: Context) -> bool:
     appetite = context.appetite
     return bool(appetite.holders) or board.now() - appetite.burst_at < BURST_MEMORY
@@ -31,9 +41,7 @@ def wanted(board: Board, context: Context, device: str) -> float:
     if context.paused:
         return 0
     appetite, now = context.appetite, board.now()
-    # A context that limits only one kind of worker gets the other only for tasks that ask for it.
-    limited = {kind for kind in DEVICES if limits(board, context.spec, kind) != Limits()}
-    suits = (device, None) if device in limited or not limited else (device,)
+    suits = (device, None) if device in (_chosen_kinds(board, context.spec) or DEVICES) else (device,)
     tasks = context.running_on[device]
     tasks += sum(lane.size for lane in context.queue.lanes.values() if lane.device(board.workers) in suits)
     count: float = math.ceil(tasks / board.slots())
@@ -79,7 +87,7 @@ def remaining_seconds(context: Context, peers: list[Context]) -> float:
 def cluster_target(board: Board, seconds: float) -> int:
     """How many workers would get through the runnable tasks in about `seconds`, within every context's limits."""
     work = dict.fromkeys(board.contexts.values(), 0.0)
-    steps = dict.fromkeys(work, 0)
+    steps, families = dict.fromkeys(work, 0), board.families()
     for context in board.queued:
         work[context] += sum(lane.size * board.estimate(lane.heap[0][3], None) for lane in context.queue.lanes.values())
     for worker in board.workers.values():
@@ -94,10 +102,8 @@ def cluster_target(board: Board, seconds: float) -> int:
         held = sum(gang.size for gang in context.appetite.holders)
         own = max(math.ceil(min(tasks, work[context] / seconds) / board.slots()), steps[context], held)
         own = 0 if context.paused else max(own, bool(context.appetite.waiters))
-        total = own + sum(map(target, board.children(context)))
-        device = "gpu" if context.spec.workers == Limits() else "cpu"
-        bounds = context.spec.gpus if device == "gpu" else context.spec.workers
-        return bounds.clamp(total)
+        total = own + sum(map(target, families[context]))
+        return limits(board, context.spec, next(iter(_chosen_kinds(board, context.spec)), "cpu")).clamp(total)
 
     count = int(target(board.default))
     return count and count + sum(worker.expiring for worker in board.workers.values())

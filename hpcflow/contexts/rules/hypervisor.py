@@ -7,7 +7,6 @@ shared worker. The one that has too many gives up only those that another wants,
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 
 from hpcflow.contexts.rules import demand
 from hpcflow.contexts.rules.board import Board
@@ -23,10 +22,7 @@ COURTESY = 2.0  # seconds for which such a step then goes first on the workers t
 
 def rebalance(board: Board, reason: str | None = None) -> None:
     """Resize every context towards what is due to it. A `reason` means that somebody asked, so nothing waits."""
-    families: defaultdict[Context, list[Context]] = defaultdict(list)
-    for context in board.contexts.values():
-        if context.parent:
-            families[context.parent].append(context)
+    families = board.families()
     for device in DEVICES:
         if families and board.present[device]:
             wanted: dict[Context, float] = {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,10 +12,11 @@ from hpcflow.contexts.rules.board import DEPTH, Board
 from hpcflow.contexts.rules.checks import check
 from hpcflow.contexts.rules.demand import limits
 from hpcflow.contexts.rules.hypervisor import rebalance
-from hpcflow.contexts.rules.model import DEFAULT, DEVICES, Context
+from hpcflow.contexts.rules.model import DEFAULT, DEVICES, GPU_SLICE, Context
 from hpcflow.contexts.rules.policies import make_policy
 from hpcflow.contexts.rules.queue import Queue
-from hpcflow.contexts.rules.spec import Limits, named, suggestion
+from hpcflow.contexts.rules.spec import Limits, named
+from hpcflow.formula import suggest
 
 REMEMBERED = 1000  # closed contexts
 
@@ -25,7 +27,7 @@ def find(board: Board, name: str | None, closed: bool = False) -> Context:
     if context is None:
         if name in board.closed:
             raise ContextError(f"Context {name!r} has closed. Open it again, or make it with standing=True.")
-        raise ContextError(f"There is no context {name!r}. {suggestion(name, board.contexts)}")
+        raise ContextError(f"There is no context {name!r}{suggest(name, board.contexts)}")
     return context
 
 
@@ -45,6 +47,7 @@ def define(board: Board, settings: Mapping[str, Mapping[str, Any]], owner: str |
             board.closed.pop(name, None)
         context = board.contexts[name]
         context.spec = spec
+        _reserve_slices(board, context)
         if owner is not None:
             context.owners.append(owner)
             board.finishing.pop(context, None)
@@ -114,14 +117,23 @@ def close(board: Board, context: Context, why: str) -> None:
     board.unbalanced = True
 
 
-def gpu_part(board: Board, context: Context) -> tuple[int, int] | None:
-    """How many multiprocessors older contexts own, and how many this one or its nearest such ancestor does."""
-    while context.spec.multiprocessors is None:
-        if context.parent is None:
-            return None
-        context = context.parent
-    before = sum(other.spec.multiprocessors or 0 for other in board.contexts.values() if other.id < context.id)
-    return before, context.spec.multiprocessors
+def gpu_part(context: Context) -> tuple[int, int] | None:
+    """The first slice and the number of multiprocessors that it, or its nearest ancestor with any, owns of a GPU."""
+    if context.spec.multiprocessors:
+        return context.gpu_slices.start, context.spec.multiprocessors
+    return gpu_part(context.parent) if context.parent else None
+
+
+def _reserve_slices(board: Board, context: Context) -> None:
+    """The first gap that is large enough. A context stays there while others come and go, as its running steps do."""
+    count = math.ceil((context.spec.multiprocessors or 0) / GPU_SLICE)
+    if count == len(context.gpu_slices):
+        return
+    first, others = 0, (other.gpu_slices for other in board.contexts.values() if other is not context)
+    for taken in sorted(filter(None, others), key=lambda slices: slices.start):
+        if first + count > taken.start:
+            first = taken.stop
+    context.gpu_slices = range(first, first + count)
 
 
 def _inherit(board: Board, heir: Context, context: Context) -> None:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 DEFAULT = "default"
 DEVICES = ("cpu", "gpu")
+GPU_SLICE = 8  # multiprocessors: a multiple of every card's smallest part
 NEVER = -math.inf
 
 Standing = tuple[tuple[float, ...], float]  # a rank and a clock: the lowest goes first
@@ -188,6 +189,7 @@ class Context:
     running_on: Counter[str] = field(default_factory=Counter)  # its sent tasks, by device
     promised: dict[str, float] = field(default_factory=dict)  # flops that each client has yet to submit
     owners: list[str] = field(default_factory=list)  # a client for each time that it was opened
+    gpu_slices: range = range(0)  # that it owns, of each of its GPUs
     paused: bool = False  # by its own setting or an ancestor's
     successor: Context | None = None  # once closed: who takes its tasks
     fault: Exception | None = None  # of its policy
@@ -229,6 +231,21 @@ class Appetite:
     courtesy_until: float = NEVER
     declined: int = 0  # a gang of this size was offered more workers, and left them idle
     sample: tuple[float, float] = (NEVER, 0.0)  # a time, and the flops finished by then
+
+
+@dataclass(slots=True)
+class Measure:
+    seconds: float
+    nbytes: float
+
+
+@dataclass(frozen=True)
+class Resize:
+    time: float
+    context: str
+    before: int
+    after: int
+    reason: str
 
 
 @dataclass(frozen=True)

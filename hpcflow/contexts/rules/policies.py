@@ -8,7 +8,7 @@ from typing import Any
 
 from hpcflow.contexts.errors import ContextError
 from hpcflow.contexts.rules.model import Task, Worker
-from hpcflow.contexts.rules.spec import suggestion
+from hpcflow.formula import suggest
 
 BANDWIDTH = 200e6  # bytes a second between two workers, roughly
 
@@ -75,7 +75,7 @@ def make_policy(choice: object) -> Policy:
     """From a name, "module:Class", a class or an instance."""
     if isinstance(choice, str) and ":" not in choice:
         if choice not in POLICIES:
-            raise ContextError(f"There is no policy {choice!r}. {suggestion(choice, POLICIES)}")
+            raise ContextError(f"There is no policy {choice!r}{suggest(choice, POLICIES)}")
         return POLICIES[choice]()
     try:
         found = pkgutil.resolve_name(choice) if isinstance(choice, str) else choice

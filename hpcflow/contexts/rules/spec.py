@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
 from hpcflow.contexts.errors import ContextError
+from hpcflow.formula import suggest
 
 STRATEGIES = ("idle", "finish", "application")
 LONGEST_NAME = 200
@@ -55,12 +55,14 @@ class Spec:
         changes = {}
         for setting, value in settings.items():
             if setting not in _READERS:
-                raise ContextError(f"A context has no setting {setting!r}. {suggestion(setting, _READERS)}")
+                raise ContextError(f"A context has no setting {setting!r}{suggest(setting, _READERS)}")
             read, expected = _READERS[setting]
             try:
                 changes[setting] = read(value)
-            except (TypeError, ValueError):
-                raise ContextError(f"Context {self.name!r}: {setting} is {value!r}; expected {expected}.") from None
+            except (TypeError, ValueError, OverflowError):
+                raise ContextError(
+                    f"Context {self.name!r}: {setting} is {value!r:.200}; expected {expected}."
+                ) from None
         if changes.keys() & {"workers", "gpus"}:
             changes.setdefault("addresses", None)
         return dataclasses.replace(self, **changes)
@@ -70,12 +72,6 @@ def named(name: object) -> Spec:
     if not (isinstance(name, str) and name.strip() and name.isprintable() and len(name) <= LONGEST_NAME):
         raise ContextError(f"A context's name is 1 to {LONGEST_NAME} printable characters; found {name!r:.80}.")
     return Spec(name)
-
-
-def suggestion(word: object, known: Iterable[str]) -> str:
-    choices = sorted(known)
-    close = difflib.get_close_matches(str(word), choices, n=1)
-    return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(choices[:20])}."
 
 
 def _require(condition: bool, value: Any) -> Any:
@@ -127,7 +123,10 @@ _READERS: dict[str, tuple[Any, str]] = {
     "workers": _LIMITS,
     "gpus": _LIMITS,
     "addresses": (_addresses, "a list of workers' addresses"),
-    "multiprocessors": (lambda value: value if value is None else _require(value > 0, _count(value)), "1 or more"),
+    "multiprocessors": (
+        lambda value: value if value is None else _require(0 < value <= 10**6, _count(value)),
+        "a count from 1 to 1,000,000",
+    ),
     "parent": _NAME,
     "inheritor": _NAME,
     "policy": (lambda value: value, ""),
