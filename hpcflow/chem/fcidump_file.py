@@ -23,7 +23,10 @@ _LONGEST_HEADER = 2**20
 _LINES_AT_ONCE = 2**16
 _AGREEMENT = 1e-8
 _END = re.compile(r"[&$]\s*END\b|[/&$]\s*$", re.IGNORECASE)
-_FORTRAN = str.maketrans("Dd,;\N{MINUS SIGN}", "ee  -")
+_FORTRAN = str.maketrans("Dd,;!\N{MINUS SIGN}", "ee  #-")
+_BARE_EXPONENT = re.compile(r"-(?<=\d-)(?=\d{3}\s)")
+"""Fortran drops the E of an exponent with three digits."""
+_CORE_LINE = "line of the core energy, '0.0 0 0 0 0' if none,"
 _OPEN_SHELL = "only closed shells in restricted orbitals are supported"
 _REFUSED = {
     "MS2": _OPEN_SHELL,
@@ -111,14 +114,10 @@ def read_header(path: Path) -> Header:
 
 def _rows(text: str, orbitals: int) -> NDArray[np.float64]:
     """Raises a ValueError that says what is wrong with some line."""
-    text = text.translate(_FORTRAN)
+    text = _BARE_EXPONENT.sub("e-", text.translate(_FORTRAN))
     try:
         with warnings.catch_warnings(action="ignore"):
-            try:
-                rows = np.loadtxt(io.StringIO(text.replace("!", "#")), ndmin=2)
-            except ValueError:
-                # Fortran drops the E of an exponent with three digits.
-                rows = np.loadtxt(io.StringIO(re.sub(r"(?<=\d)(?=[+-]\d{3}\s)", "e", text.replace("!", "#"))), ndmin=2)
+            rows = np.loadtxt(io.StringIO(text), ndmin=2)
         rows = rows.reshape(len(rows), 5)
     except ValueError:
         raise ValueError("expected a real number, with a decimal point, and four orbitals") from None
@@ -158,6 +157,21 @@ def _symmetric(size: int, places: Any, values: Any, indices: Any) -> NDArray[np.
     return matrix
 
 
+def _require_chemists_order(system: Hamiltonian) -> None:
+    """Under any repulsion 0 <= (pq|pq) <= (pp|qq). Physicists' order swaps the two, and may break no symmetry."""
+    p, q = np.tril_indices(len(system.one), -1)
+    coulomb, exchange = system.two[pair(p, p), pair(q, q)], system.two[pair(p, q), pair(p, q)]
+    excess = exchange - coulomb
+    if excess.size and min(coulomb.min(), excess.min()) > -_AGREEMENT and excess.max() > 1e-3 * abs(exchange).max():
+        k = excess.argmax()
+        i, j = p[k] + 1, q[k] + 1
+        raise InputError(
+            f"has {exchange[k]:.6g} for {i} {j} {i} {j} but only {coulomb[k]:.6g} for {i} {i} {j} {j}, and so seems to "
+            "be in physicists' order: swap the second and the third orbital of each two-electron integral. "
+            "Give a model with such an attraction to chem.molecular_orbitals instead"
+        )
+
+
 def read_hamiltonian(path: Path) -> Hamiltonian:
     with _opened(path) as file:
         header = _header(file)
@@ -171,15 +185,17 @@ def read_hamiltonian(path: Path) -> Hamiltonian:
         value, indices = np.concatenate(values), np.concatenate(orbitals)
         del values, orbitals
         two, one, core = (np.count_nonzero(indices, axis=1) == count for count in (4, 2, 0))
-        if not (core.any() and one.any()):
-            lacking = "one-electron integrals" if not one.any() else "line of the core energy, '0.0 0 0 0 0' if none,"
-            raise InputError(f"has no {lacking} and so seems to be cut short")
+        needed = {"one-electron integrals": one, "two-electron integrals": two, _CORE_LINE: core}
+        if lacking := [name for name, found in needed.items() if not found.any()]:
+            raise InputError(f"has no {lacking[0]} and so seems to be cut short")
         if (absent := np.setdiff1d(np.arange(1, size + 1), indices[one | two])).size:
             raise InputError(f"has NORB={size}, but no integral of orbital {absent[0]}")
         p, q, r, s = indices[two].T - 1
-        return Hamiltonian(
+        system = Hamiltonian(
             header.electrons,
             _symmetric(1, indices[core].T[:2], value[core], indices[core]).item(),
             _symmetric(size, indices[one].T[:2] - 1, value[one], indices[one]),
             _symmetric(size * (size + 1) // 2, (pair(p, q), pair(r, s)), value[two], indices[two]),
         )
+        _require_chemists_order(system)
+        return system

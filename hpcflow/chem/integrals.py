@@ -85,14 +85,15 @@ def _lowest_filling(system: Hamiltonian) -> Orbitals:
 def check_choice(orbitals: int, electrons: int, frozen: int, occupied: Sequence[int] | None) -> None:
     if not (isinstance(frozen, Integral) and 0 <= frozen <= electrons // 2):
         raise InputError(f"frozen is {frozen}, but there are {electrons // 2} occupied orbitals to count")
-    if occupied is not None and not len(occupied) == len({*occupied} & {*range(1, orbitals + 1)}) == electrons // 2:
+    listed = np.ravel(np.array(occupied, object)).tolist()
+    if occupied is not None and not len(listed) == len({*listed} & {*range(1, orbitals + 1)}) == electrons // 2:
         wanted = f"{electrons // 2} different orbitals from 1 to {orbitals}"
-        raise InputError(f"occupied must list {wanted}, but it is {list(occupied)}")
+        raise InputError(f"occupied must list {wanted}, but it is {occupied!r:.200}")
 
 
 def _integrals(system: Hamiltonian, frozen: int, occupied: Sequence[int] | None) -> Integrals:
     check_choice(len(system.one), system.electrons, frozen, occupied)
-    full = _lowest_filling(system) if occupied is None else np.sort(np.array(occupied, np.intp)) - 1
+    full = _lowest_filling(system) if occupied is None else np.sort(np.array(occupied, np.intp), axis=None) - 1
     spaces, fock = {"o": full, "v": np.setdiff1d(np.arange(len(system.one)), full)}, _fock(system, full)
     between = fock[np.ix_(*spaces.values())]
     if occupied is None and (largest := abs(between).max(initial=0)) > _BRILLOUIN:
@@ -147,7 +148,7 @@ def molecular_orbitals(
         raise InputError(
             f"expected real arrays of shapes (n, n) and (n, n, n, n), but found {one.shape} and {two.shape}"
         )
-    if electrons % 2 or not 0 < electrons <= 2 * len(one):
+    if not isinstance(electrons, Integral) or electrons % 2 or not 0 < electrons <= 2 * len(one):
         raise InputError(f"expected an even number of electrons from 2 to {2 * len(one)}, but found {electrons}")
     if not all(np.isfinite(each).all() for each in (one, two, core)):
         raise InputError("expected finite integrals, but found a NaN or an infinity")

@@ -6,12 +6,14 @@ import math
 from copy import deepcopy
 from functools import cache
 from importlib.resources import files
+from numbers import Real
 from typing import Any
 
 from ruamel.yaml import YAML
 
+from hpcflow.chem.ground_state import require_ground_state
 from hpcflow.chem.integrals import Integrals
-from hpcflow.errors import ConvergenceError, InputError
+from hpcflow.errors import InputError
 from hpcflow.formula import suggest
 from hpcflow.program import Job, job
 from hpcflow.tensor import equations
@@ -47,21 +49,21 @@ def mp2(integrals: Integrals) -> Job[dict[str, Any]]:
 
 
 @job
-def ccsd(integrals: Integrals, tolerance: float = 1e-8, max_iterations: int = 100) -> Job[dict[str, Any]]:
+def ccsd(
+    integrals: Integrals, tolerance: float = 1e-8, max_iterations: int = 100, excited: bool = False
+) -> Job[dict[str, Any]]:
     """The correlation `energy`, the amplitudes `t1[i,a]` and `t2[i,j,a,b]`, and the number of `iterations`.
 
-    The loop ends when a pass changes the amplitudes by less than `tolerance`, in the 2-norm.
+    The loop ends when a pass changes the amplitudes by less than `tolerance`, in the 2-norm. A solution
+    with a lower state below it is an error, unless `excited` accepts it.
     """
+    if not (isinstance(tolerance, Real) and tolerance > 0):
+        raise InputError(f"tolerance must be a positive number, but it is {tolerance!r:.60}")
     system: dict[str, Any] = equations_of("ccsd") | {
         "max_iterations": max_iterations,
         "scope": {"tolerance": tolerance},
     }
     found = yield from equations.job(_checked(integrals), **system)
-    # DIIS finds any root of the equations, and the ground state lies below every determinant.
-    is_lowest = integrals.eo.max(initial=-math.inf) < integrals.ev.min(initial=math.inf)
-    if is_lowest and found["energy"] > tolerance:
-        raise ConvergenceError(
-            f"CCSD converged to an excited state, {found['energy']:.6g} above the reference: "
-            "the correlation is too strong for a start from MP2's amplitudes"
-        )
+    if not excited:
+        yield from require_ground_state(integrals, system, found)
     return found

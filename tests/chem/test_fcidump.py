@@ -122,3 +122,19 @@ def test_an_integral_on_the_headers_last_line_is_not_dropped(tmp_path):
     (path := tmp_path / "joined.fcidump").write_text("&FCI NORB=1,NELEC=2 &END 0.5 1 1 1 1\n-1 1 1 0 0\n0 0 0 0 0\n")
     with pytest.raises(InputError, match="after its header's end on line 1"):
         chem.fcidump(path)
+
+
+@pytest.mark.parametrize("orbitals", [2, 3])
+def test_physicists_order_is_refused_where_it_breaks_no_symmetry(read, orbitals):
+    one, (p, q), two = np.diag(np.arange(orbitals) - 2.0), np.indices((orbitals,) * 2), np.zeros((orbitals,) * 4)
+    two[p, q, p, q] = two[p, q, q, p] = 0.18
+    two[p, p, q, q] = 0.66
+    text = fcidump_text(one, two, 2)
+    assert read(text).hf == pytest.approx(1.25 - 4 + 0.66)
+    with pytest.raises(InputError, match="physicists' order"):
+        read(re.sub(r"([1-9]) ([1-9]) (\d)\n", r"\2 \1 \3\n", text))
+
+
+def test_a_file_without_two_electron_integrals_is_refused(read):
+    with pytest.raises(InputError, match="no two-electron integrals"):
+        read(HEADER + "/\n" + "".join(line for line in LINES if line.endswith(" 0 0\n")))

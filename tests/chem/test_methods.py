@@ -123,3 +123,19 @@ def test_ccsd_with_its_tensors_spread_over_worker_processes(client, monkeypatch)
         expected["iterations"],
     )
     assert len(found["t2"].blocks) == 3
+
+
+def test_an_excited_state_below_its_reference_is_refused_unless_asked_for():
+    """The reference fills the second of three orbitals, and the third lowers it more than the first raises it."""
+    one, (p, q), two = np.diag([-1.0, 0.0, 1.0]), np.indices((3, 3)), np.zeros((3,) * 4)
+    two[p, q, p, q] = two[p, q, q, p] = 0.05 * (p + q)
+    two[p, p, q, q] = 0.6
+    integrals = chem.molecular_orbitals(one, two, 2, occupied=[2])
+    exact = np.linalg.eigvalsh(hamiltonian(one, two, excitations(3, 1)))
+    found = chem.ccsd(integrals, excited=True)["energy"]
+    assert found < 0
+    assert abs(exact[1:] - integrals.hf - found).min() < 1e-7
+    with pytest.raises(
+        ConvergenceError, match=f"excited state, with another about {integrals.hf + found - exact[0]:.3g}"
+    ):
+        chem.ccsd(integrals)
