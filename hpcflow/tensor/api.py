@@ -21,7 +21,7 @@ from hpcflow.tensor.machine import Machine
 from hpcflow.tensor.operands import SMALL_BYTES, is_lazy, is_on_disk, locate, operand_of
 from hpcflow.tensor.planner import Wishes
 from hpcflow.tensor.plans import Plan, core_seconds, machine_for, resident
-from hpcflow.tensor.request import Request, SemiringLike
+from hpcflow.tensor.request import OPTIONS, Request, SemiringLike, check_keywords
 from hpcflow.tensor.spec import from_sublists
 from hpcflow.tensor.writing import check_out, fit_for, write_chunks, write_slabs
 
@@ -90,6 +90,7 @@ def _here(request: Request) -> Array:
 @job
 def contraction(spec: str, operands: Sequence[Any], into: Any = None, **options: Any) -> Job[Any]:
     """`contract` as a job, with the fastest lowering. It gives a `Field`, or a NumPy array if the result is small."""
+    check_keywords(options, ("into", *OPTIONS))
     request = Request(spec, list(map(operand_of, operands)), None if into is None else operand_of(into), **options)
     result = yield from request.job()
     return result if result.nbytes > SMALL_BYTES else (yield from gather.job(result))
@@ -115,6 +116,7 @@ def plan(
     is not given: `grid`, the number of cells along each index; `panels`, the width of each loop from the outermost;
     the `stationary` operand, "A", "B" or "C"; and its number of `layers`. The other options are those of `contract`.
     """
+    check_keywords(options, OPTIONS + tuple(plan.__kwdefaults__ or ()))
     counts = {"workers": workers, "memory": memory, "layers": layers}
     for name, by_index in (("grid", grid), ("panels", panels)):
         if unknown := [index for index in by_index or () if index not in set(spec)]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,6 +13,7 @@ from numpy.typing import DTypeLike
 
 from hpcflow.errors import InputError
 from hpcflow.field import Field
+from hpcflow.formula import suggest
 from hpcflow.program import Job
 from hpcflow.tensor.operands import locate
 from hpcflow.tensor.planner import Wishes
@@ -20,12 +22,40 @@ from hpcflow.tensor.semiring import Semiring, semiring_of
 from hpcflow.tensor.spec import Step, steps_of
 
 SemiringLike = str | Semiring | Mapping[str, Any]
+OPTIONS = ("semiring", "alpha", "beta", "dtype", "optimize")
 
 
 def _number(name: str, value: Any) -> Any:
     if value is not None and (np.ndim(value) or np.asarray(value).dtype.kind not in "biufc"):
         raise InputError(f"{name} must be a number, but it is {value!r:.60}")
     return value[()] if isinstance(value, np.ndarray) else value
+
+
+def _dtype(given: DTypeLike | None) -> np.dtype[Any] | None:
+    try:
+        return None if given is None else np.dtype(given)
+    except (TypeError, ValueError):
+        raise InputError(f"dtype must be a NumPy type, such as 'float32', but it is {given!r:.60}") from None
+
+
+def _method(optimize: Any) -> Any:
+    """As opt_einsum takes it, and fit for a cache's key."""
+    if optimize is None or isinstance(optimize, bool):
+        return "auto"
+    if isinstance(optimize, str) or callable(optimize):
+        return optimize
+    try:
+        return tuple(tuple(map(operator.index, step)) for step in optimize if step != "einsum_path")
+    except TypeError:
+        raise InputError(
+            f"optimize={optimize!r:.60} is neither a method of opt_einsum, such as 'greedy', "
+            "nor a path, such as [(0, 1), (0, 1)]"
+        ) from None
+
+
+def check_keywords(given: Iterable[str], known: Iterable[str]) -> None:
+    if unknown := sorted({*given} - {*known}):
+        raise InputError(f"unknown keyword '{unknown[0]}'{suggest(unknown[0], known)}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,9 +78,6 @@ class Request:
 
     @cached_property
     def steps(self) -> tuple[Step, ...]:
-        optimize = "auto" if isinstance(self.optimize, bool) else self.optimize
-        if isinstance(optimize, list):
-            optimize = tuple(tuple(step) for step in optimize if step != "einsum_path")
         return steps_of(
             self.spec,
             tuple((tuple(map(int, x.shape)), x.dtype) for x in self.operands),
@@ -58,8 +85,8 @@ class Request:
             _number("alpha", self.alpha),
             _number("beta", self.beta),
             None if self.into is None else (tuple(self.into.shape), self.into.dtype),
-            None if self.dtype is None else np.dtype(self.dtype),
-            optimize,
+            _dtype(self.dtype),
+            _method(self.optimize),
         )
 
     def job(self) -> Job[Field]:

@@ -169,7 +169,9 @@ def semiring_of(given: str | Semiring | Mapping[str, Any]) -> Semiring:
         return given
     if isinstance(given, Mapping) and set(given) == {"add", "multiply", "zero"}:
         add, multiply = (operation_of(f) if isinstance(f, str) else f for f in (given["add"], given["multiply"]))
-        return Semiring(add, multiply, given["zero"])
+        if not (callable(add) and callable(multiply) and isinstance(given["zero"], int | float | np.number | np.bool_)):
+            raise InputError(f"add and multiply are formulas or functions, and zero a number, but found {given!r:.200}")
+        return Semiring(add, multiply, np.asarray(given["zero"]).item())
     if not isinstance(given, Hashable) or given not in SEMIRINGS:
         raise InputError(f"unknown semiring {given!r}{suggest(given, SEMIRINGS)}, or give add, multiply and zero")
     return SEMIRINGS[given]

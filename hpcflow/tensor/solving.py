@@ -15,6 +15,7 @@ from hpcflow.tensor.lowering import CONVERGED, NOT_A_NUMBER, PASSES, VERDICT, Lo
 from hpcflow.tensor.machine import Machine, calibrate
 from hpcflow.tensor.network import Stage
 from hpcflow.tensor.operands import SMALL_BYTES, is_lazy, locate, operand_of
+from hpcflow.tensor.request import check_keywords
 from hpcflow.tensor.schedule import Placed
 from hpcflow.tensor.system import ITERATIONS, Compiled, Outline, System, real_type
 
@@ -84,6 +85,7 @@ def equations(
     `scope` names numbers, and `workers` overrides how many share the work. Each result is a number, a NumPy array or,
     if large, a `Field`. A loop also gives `iterations`, and raises `ConvergenceError` if it reaches its bound.
     """
+    check_keywords(system, ["scope", "workers", *(each.name for each in dataclasses.fields(System))])
     if workers is not None and not (isinstance(workers, int | np.integer) and workers > 0):
         raise InputError(f"workers must be a positive integer, but it is {workers!r}")
     solved, given = System(**system), {name: operand_of(value) for name, value in parts_of(tensors)}

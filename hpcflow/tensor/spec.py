@@ -121,15 +121,22 @@ def _path(inputs: Sequence[Term], output: Term, sizes: Sizes, optimize: Any) -> 
 
 def ordered(whole: Product, first: int, optimize: Any = "auto") -> list[Step]:
     """A product of any number of inputs as steps, which number their results from `first`."""
-    steps: list[Step] = []
+    empty = [index for index in whole.summed if not whole.sizes[index]]
+    if any(index not in term for index in empty for term in whole.inputs):
+        # Summed early, it would give a zero, which a NaN or an infinity of another operand then spoils.
+        terms = (*empty, *whole.output)
+        steps = ordered(replace(whole, output=terms, alpha=None), first, optimize)
+        total = replace(whole, inputs=(terms,), lengths=tuple((index, whole.sizes[index]) for index in terms))
+        return [*steps, Step(total, (steps[-1].result,), first + len(steps))]
+    steps = []
     sizes, live = whole.sizes, list(enumerate(whole.inputs))
 
     def make(operands: list[tuple[int, Term]], output: Term) -> tuple[int, Term]:
-        numbers, terms = zip(*operands, strict=True)
-        lengths = {index: sizes[index] for term in (output, *terms) for index in term}
+        numbers, inputs = zip(*operands, strict=True)
+        lengths = {index: sizes[index] for term in (output, *inputs) for index in term}
         if len(lengths) > 2 * MAX_AXES or len(output) > MAX_AXES:
             raise InputError(f"a result has at most {MAX_AXES} axes and a product {2 * MAX_AXES} indices: fuse some")
-        product = Product(terms, output, tuple(lengths.items()), whole.dtype, whole.semiring)
+        product = Product(inputs, output, tuple(lengths.items()), whole.dtype, whole.semiring)
         steps.append(Step(product, numbers, first + len(steps)))
         return steps[-1].result, output
 
@@ -161,6 +168,7 @@ def _same(xp: Any, x: Any) -> Any:
 
 
 def _factor(name: str, value: Any, semiring: Semiring) -> Any:
+    """None for one that changes no value. It still counts in the result's type, so True + 1 * True is 2."""
     if value is None or (semiring == PLUS_TIMES and type(value) in (int, float) and value == 1):
         return None
     if semiring == MAX_TIMES and np.real(value) < 0:
@@ -188,10 +196,11 @@ def steps_of(
         raise InputError(f"beta is {beta}, but there is no `into` for it to scale")
     if into is not None and into[0] != shape:
         raise InputError(f"`into` has the shape {list(into[0])}, but the result has {list(shape)}")
-    alpha, beta = _factor("alpha", alpha, semiring), None if ignored else _factor("beta", beta, semiring)
+    beta = None if ignored else beta
     types = [each for _, each in (*operands, *[into] * (into is not None))]  # type: ignore[misc]
     factors = [factor for factor in (alpha, beta) if factor is not None]
     natural = semiring.result_type(*types, *factors)
+    alpha, beta = _factor("alpha", alpha, semiring), _factor("beta", beta, semiring)
     result = natural if dtype is None else semiring.result_type(dtype)
     if not np.can_cast(natural, result, "same_kind"):
         raise InputError(f"these operands give {natural}, which dtype={result} cannot hold")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
@@ -83,16 +83,17 @@ class System:
     results: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
-        for name in ("statements", "repeat", "diis", "finish", "results"):
+        for name in ("statements", "repeat", "diis", "finish", *["results"] * (self.results is not None)):
             with _at(name):
-                if isinstance(texts := getattr(self, name), str) or len(texts or ()) > MAX_STATEMENTS:
+                texts = getattr(self, name)
+                if isinstance(texts, str) or not isinstance(texts, Collection) or len(texts) > MAX_STATEMENTS:
                     raise InputError(f"expected a list of at most {MAX_STATEMENTS} texts")
-                if others := [text for text in texts or () if not isinstance(text, str)]:
+                if others := [text for text in texts if not isinstance(text, str)]:
                     raise InputError(f"expected a list of texts, but found {others[0]!r:.60} in it")
-            object.__setattr__(self, name, None if texts is None else tuple(texts))
-        for name in ("times", "max_iterations", "history"):
+            object.__setattr__(self, name, tuple(texts))
+        for name in ("max_iterations", "history", *["times"] * (self.times is not None)):
             with _at(name):
-                if not isinstance(count := getattr(self, name), int | np.integer | None):
+                if not isinstance(count := getattr(self, name), int | np.integer):
                     raise InputError(f"expected a whole number, but found {count!r:.60}")
         with _at("until"):
             if not isinstance(self.until, str | None):

@@ -36,6 +36,26 @@ def test_booleans_stay_booleans(kind):
     assert_same(contract("ij,jk->ik", kind(true), kind(true)), true)
 
 
+@pytest.mark.parametrize("factors", [{"beta": 1}, {"alpha": 1}, {"beta": 1.0}])
+def test_a_factor_of_one_counts_in_the_type_like_any_other(kind, factors):
+    eye = np.eye(2, dtype=bool)
+    expected = factors.get("alpha", True) * (eye @ eye) + factors.get("beta", True) * eye
+    assert_same(contract("ij,jk->ik", kind(eye), kind(eye), into=kind(eye), **factors), expected)
+
+
+@pytest.mark.parametrize("make", [np.asarray, da.from_array, Field.from_numpy])
+def test_an_empty_sum_is_zero_whatever_multiplies_it(make):
+    empty, spoilt = make(np.ones((2, 0))), make(np.array([np.nan, np.inf]))
+    assert_same(contract("ij,k->ik", empty, spoilt), np.zeros((2, 2)))
+    assert_same(contract("ij,lj,k->k", empty, empty, spoilt, into=make(np.ones(2))), np.ones(2))
+    assert_same(contract("ij,k->k", empty, make(np.full(2, -np.inf)), semiring="min-plus"), np.full(2, np.inf))
+
+
+def test_a_misspelt_option_of_a_plan_is_named():
+    with pytest.raises(InputError, match="did you mean 'alpha'"):
+        tensor.plan("i", (2,), alpah=2)
+
+
 def test_mismatched_lengths_are_named_while_planning(kind):
     """dask 8948."""
     with pytest.raises(InputError, match="index j has length 2 in operand 1, but 3 in operand 2"):
@@ -171,6 +191,9 @@ def test_a_lazy_array_on_worker_processes(client):
         (("i", [1.5]), {"out": np.ones(1, int)}, "`out` is"),
         (("i", [1.5]), {"out": np.broadcast_to(0.0, 1)}, "read-only"),
         (("i,i,i", [1], [1], [1]), {"optimize": "fastest"}, "neither a method"),
+        (("i,i,i", [1], [1], [1]), {"optimize": [1, 2]}, "nor a path"),
+        (("i", [1]), {"dtype": "foo"}, "a NumPy type"),
+        (("i", [1]), {"semiring": {"add": 3, "multiply": "a * b", "zero": 0}}, "formulas or functions"),
     ],
 )
 def test_refusals(arguments, options, message):

@@ -203,6 +203,9 @@ def test_equations_that_cannot_fit_are_refused():
         ({"repeat": ["x = y"], "until": True}, "condition as text"),
         ({"statements": ["z = x"], "workers": -1}, "positive integer"),
         ({"statements": "z = x"}, "expected a list"),
+        ({"statements": None}, "expected a list"),
+        ({"statments": ["z = x"]}, "did you mean 'statements'"),
+        ({"statements": ["z = x"], "max_iterations": None}, "whole number"),
     ],
 )
 def test_mistakes(system, message):
