@@ -72,8 +72,8 @@ class Problem:
 
 def describe(
     *,
-    fields: Mapping[str, Any],
-    update: Update | Sequence[Update],
+    fields: Mapping[str, Any] | None = None,
+    update: Update | Sequence[Update] = (),
     shape: Sequence[int] | None = None,
     dtype: Any = None,
     interior: bool = False,
@@ -89,8 +89,15 @@ def describe(
 ) -> Problem:
     """Raises `Refused` with all the mistakes that it finds."""
     faults, scope, reduce, receivers, snapshots = Faults(), params or {}, reduce or {}, receivers or {}, snapshots or {}
-    declared = _declared(faults, fields)
-    _check_names(faults, scope, fields=fields, reduce=reduce, receivers=receivers, snapshots=snapshots)
+    for name, group in {"params": scope, "reduce": reduce, "receivers": receivers, "snapshots": snapshots}.items():
+        with faults.at(name):
+            if not isinstance(group, Mapping):
+                raise InputError(f"expected a mapping by name, but found {group!r:.60}")
+    with faults.at("sources"):
+        if not isinstance(sources, list | tuple):
+            raise InputError(f"expected a list, but found {sources!r:.60}")
+    declared = _declared(faults, fields or {})
+    _check_names(faults, scope, fields=declared, reduce=reduce, receivers=receivers, snapshots=snapshots)
     arrays = [each["init"] for each in declared.values() if each["shape"] != ()]
     with faults.at("shape"):
         shape = _shape(shape, declared)

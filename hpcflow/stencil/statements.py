@@ -112,9 +112,9 @@ class Step:
                     f"the function takes '{name}', which is no field or param{formula.suggest(name, self.names)}"
                 )
         result = function(**{name: self.names[name] for name in parameters if name in self.names})
-        if isinstance(result, Mapping):
+        if isinstance(result, Mapping) and all(isinstance(name, str) for name in result):
             return result
-        if result is None or isinstance(result, tuple | list) or not parameters:
+        if result is None or isinstance(result, tuple | list | Mapping) or not parameters:
             raise InputError(
                 "the function must return its first parameter's new value, or a dict of new values by name"
             )

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from hpcflow.formula.evaluation import Table
 from hpcflow.stencil.graph import Node, node, shifted
 
 MAX_ORDER = 32
+_REDUCE = "a sum, mean, max or min over all cells belongs in 'reduce'"
 
 ONE_ARGUMENT = (
     *("sqrt", "exp", "log", "log2", "log10", "abs", "sign", "floor", "ceil", "round"),
@@ -78,6 +79,10 @@ def _method(op: str, reflected: bool = False) -> Callable[..., Any]:
     return lambda *operands: apply(op, *(operands[::-1] if reflected else operands))
 
 
+class _NoAttribute(InputError, AttributeError):
+    """Python and NumPy probe for attributes, and go on only after an `AttributeError`."""
+
+
 @dataclass(frozen=True, eq=False)
 class Term:
     """A value in each cell. `term[1, 0]` is its value in a neighbour. NumPy's element-wise functions take it."""
@@ -97,6 +102,8 @@ class Term:
         raise InputError("a field is neither true nor false: use numpy.where, numpy.maximum, & and |")
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: object, **more: object) -> Term:
+        if ufunc is np.square and method == "__call__" and not more:
+            return self * self  # type: ignore[no-any-return]
         if ufunc.__name__ not in _UFUNCS or method != "__call__" or more:
             raise InputError(f"a stencil cannot use numpy.{ufunc.__name__}{formula.suggest(ufunc.__name__, _UFUNCS)}")
         return apply(_UFUNCS[ufunc.__name__], *operands)
@@ -109,7 +116,20 @@ class Term:
     def __pos__(self) -> Term:
         return self
 
-    __iter__ = None
+    def __round__(self) -> Term:
+        return apply("round", self)
+
+    def __getattr__(self, name: str) -> Any:
+        raise _NoAttribute(f"a stencil sees one cell at a time, so a field has no '{name}' in it; {_REDUCE}")
+
+    def _as_a_whole(self, *_: object, **__: object) -> NoReturn:
+        raise InputError(f"a stencil sees one cell at a time, and cannot run through a field; {_REDUCE}")
+
+    def _as_a_number(self) -> NoReturn:
+        raise InputError("a field is no Python number: use NumPy's functions, such as numpy.sin, and not those of math")
+
+    __iter__ = __len__ = __array__ = _as_a_whole
+    __float__ = __int__ = _as_a_number
     __add__, __radd__ = _method("+"), _method("+", True)
     __sub__, __rsub__ = _method("-"), _method("-", True)
     __mul__, __rmul__ = _method("*"), _method("*", True)

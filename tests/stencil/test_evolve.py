@@ -169,6 +169,12 @@ def test_a_nan_is_caught_even_if_the_next_step_hides_it():
         evolve(shape=[40], fields={"u": 0}, update="u = sqrt(abs(n - 5) + abs(i - 17) - 0.5)", steps=20)
 
 
+def test_a_function_may_square_and_round():
+    u = 3 * RNG.random(9)
+    found = evolve(fields={"u": u}, update=lambda u: np.square(u) - round(u), steps=1)
+    np.testing.assert_array_equal(found["u"], u * u - u.round())
+
+
 def test_a_decaying_field_skips_the_denormals():
     problem = {"shape": [40], "dtype": "float32", "fields": {"u": 1}, "update": "u = u / 2"}
     assert [np.asarray(evolve(**problem, steps=steps)["u"]).max() for steps in (126, 127)] == [2.0**-126, 0]
@@ -216,6 +222,11 @@ def test_a_run_that_lasts_tries_tilings_once_and_keeps_its_bits(monkeypatch, tmp
         ({"update": []}, "one or more statements"),
         ({"update": lambda u: max(u, 0)}, "neither true nor false"),
         ({"update": lambda u: np.roll(u, 1)}, "one cell at a time"),
+        ({"update": lambda u: u - u.mean()}, "no 'mean' in it; .* belongs in 'reduce'"),
+        ({"update": lambda u: u / sum(u)}, "belongs in 'reduce'"),
+        ({"update": lambda u: float(u)}, "NumPy's functions"),
+        ({"reduce": "sum(u)"}, "reduce: expected a mapping"),
+        ({"sources": {"at": [0, 0], "signal": 1}}, "sources: expected a list"),
         ({"update": lambda v: v}, "takes 'v'"),
         ({"update": lambda u: None}, "must return"),
         ({"update": "u = u * n", "params": {"n": 3}}, "named like an index"),
