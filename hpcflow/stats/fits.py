@@ -99,7 +99,8 @@ def _fit_one(model: _Model, samples: Numbers, bin: int, correlated: bool) -> Num
             rows.append(model.solve(data, kept * others, max(rows[0][0], 0.01)))
     except np.linalg.LinAlgError:
         raise InputError(
-            "the samples' covariance is singular, as it is when configurations repeat: give each its own seed or file"
+            "the samples' covariance is singular: either a time's real part never varies, "
+            "or configurations repeat, and each needs its own seed or file"
         ) from None
     return np.where(np.isfinite(rows).all(), rows, np.nan)
 

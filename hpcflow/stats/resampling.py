@@ -45,6 +45,8 @@ def with_errors(value: ArrayLike, error: ArrayLike) -> str:
 
 
 def as_samples(values: ArrayLike) -> Numbers:
+    if np.ma.is_masked(values):
+        raise InputError("some samples are masked: leave them out, or give them values with .filled()")
     try:
         samples = np.asarray(values)
     except ValueError:
@@ -57,9 +59,10 @@ def as_samples(values: ArrayLike) -> Numbers:
 
 
 def binned(samples: Numbers, bin: int) -> Numbers:
-    """The mean of each whole bin of consecutive samples."""
+    """The mean of each bin of consecutive samples. Those left over are shared out, so that all count in the error."""
     bins = count_bins(samples.shape, bin)
-    return samples[: bins * bin].reshape(bins, bin, *samples.shape[1:]).mean(axis=1)  # type: ignore[no-any-return]
+    edges = np.arange(bins + 1) * len(samples) // bins
+    return (np.add.reduceat(samples, edges[:-1]).T / np.diff(edges)).T
 
 
 def leave_one_out(bins: Numbers) -> Numbers:
@@ -75,10 +78,7 @@ def spread(resampled: Numbers) -> Numbers:
 
 
 def jackknife(function: Callable[[Numbers], ArrayLike], values: ArrayLike, bin: int = 1) -> Estimate:
-    """A function of the samples' mean, with its error.
-
-    Samples past the last whole bin count in the value, and not in the error.
-    """
+    """A function of the samples' mean, with its error."""
     return jackknife_at_once(lambda means: np.array([function(each) for each in means]), values, bin)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from numbers import Integral
 
 from hpcflow.errors import InputError
@@ -27,7 +27,7 @@ def count_bins(shape: Sequence[int], bin: int) -> int:
 def count_times(shape: Sequence[int], form: str) -> int:
     if form not in FORMS:
         raise InputError(f"the form is cosh or exp, not {form!r}")
-    if len(shape) < 2 or shape[-1] < 2:
+    if len(shape) < 2 or shape[-1] < 2 or 0 in shape[1:]:
         raise InputError(
             f"expected correlators as [sample, ..., t], but found the shape {list(shape)}: gather them with `over`"
         )
@@ -40,9 +40,14 @@ def fit_window(times: int, form: str, window: Sequence[int] | None) -> range:
     if window is None:
         first = max(1, times // 4 if form == "cosh" else times // 8)
         window = (first, max(first + 1, times // 2 if form == "cosh" else times // 4))
-    if len(window) != 2 or not all(isinstance(t, Integral) for t in window) or not 0 <= window[0] < window[1] <= end:
+    if (
+        not isinstance(window, Collection)
+        or len(window) != 2
+        or not all(isinstance(t, Integral) for t in window)
+        or not 0 <= window[0] < window[1] <= end
+    ):
         why = ", the middle about which a cosh is folded" * (form == "cosh")
-        raise InputError(f"a window is two integers, with 0 <= first < last <= {end}{why}, but got {list(window)}")
+        raise InputError(f"a window is two integers, with 0 <= first < last <= {end}{why}, but got {window!r:.60}")
     return range(window[0], window[1] + 1)
 
 

@@ -29,11 +29,19 @@ def test_the_error_of_a_mean_is_the_standard_error_of_each_part():
     assert_allclose(found.error, (values.real.std(0, ddof=1) + 1j * values.imag.std(0, ddof=1)) / 30**0.5, 1e-7)
 
 
-def test_binning_restores_the_error_of_repeated_samples_and_keeps_the_remainder_in_the_value():
+def test_binning_restores_the_error_of_repeated_samples():
     values = np.random.default_rng(0).normal(size=20)
-    found = stats.mean([*np.repeat(values, 5), 7.0], bin=5)
-    assert found.error == pytest.approx(stats.mean(values).error)
-    assert found.value == pytest.approx((5 * values.sum() + 7) / 101)
+    assert stats.mean(np.repeat(values, 5), bin=5).error == pytest.approx(stats.mean(values).error)
+
+
+def test_a_sample_past_the_last_whole_bin_counts_in_the_error():
+    found = stats.mean([1, 2, 3, 4, 100], bin=2)
+    assert (found.value, found.error) == pytest.approx((22, (107 / 3 - 3 / 2) / 2))
+
+
+def test_masked_samples_are_refused():
+    with pytest.raises(InputError, match="masked"):
+        stats.mean(np.ma.masked_greater([1, 2, 1e9], 10))
 
 
 def test_the_jackknife_of_a_ratio_matches_leaving_each_sample_out():
