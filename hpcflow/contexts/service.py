@@ -72,6 +72,16 @@ def mount_page(scheduler: Scheduler) -> None:
             return
 
 
+def _unpickled(arguments: bytes) -> Any:
+    try:
+        return pickle.loads(arguments)
+    except (ImportError, AttributeError) as error:
+        raise ContextError(
+            f"The scheduler cannot load the context's policy or data: {error}. "
+            "Install that code where the scheduler runs, or define it in your main script."
+        ) from None
+
+
 def board_of(scheduler: Scheduler) -> Board | None:
     plugin = scheduler.plugins.get(protocol.PLUGIN)
     return plugin.board if isinstance(plugin, ContextsPlugin) else None
@@ -90,7 +100,7 @@ class Service:
             await self._flushes[flush].wait()
             del self._flushes[flush]
         try:
-            result = await getattr(self, verb)(client, **pickle.loads(arguments))
+            result = await getattr(self, verb)(client, **_unpickled(arguments))
         except ContextError as error:
             result = ContextError(str(error))  # without its causes, which may not pickle
         self.plugin.act()

@@ -1,6 +1,7 @@
 """`hpcflow.context` on clusters that know nothing of it."""
 
 import asyncio
+import json
 import queue
 import subprocess
 import sys
@@ -301,6 +302,17 @@ def test_a_scheduler_is_reached_by_host_and_port(plain):
         assert client is not plain and client.nthreads() == plain.nthreads()
 
 
+def test_numpy_numbers_as_settings_can_be_shown_as_json(plain):
+    handle = hpcflow.context("a", priority=np.int64(2), weight=np.float32(0.5), task_priorities=np.arange(2))
+    shown = json.loads(json.dumps(handle.status().as_json()))
+    assert (shown["priority"], shown["weight"], shown["task_priorities"]) == (2, 0.5, [0, 1])
+
+
+class OnlyHere:
+    def __reduce__(self):
+        return __import__, ("only_on_the_client",)
+
+
 def test_mistaken_arguments_are_refused_before_they_reach_the_scheduler(plain):
     handle = hpcflow.context("a")
     for mistake, message in [
@@ -309,6 +321,7 @@ def test_mistaken_arguments_are_refused_before_they_reach_the_scheduler(plain):
         (lambda: handle.account(-1), "0 or more"),
         (lambda: handle.wait(5), "timeout=seconds"),
         (lambda: handle.set(priority=10**400), "finite"),
+        (lambda: handle.set(data=OnlyHere()), "scheduler cannot load .* 'only_on_the_client'"),
     ]:
         with pytest.raises(ContextError, match=message):
             mistake()

@@ -81,7 +81,9 @@ def _require(condition: bool, value: Any) -> Any:
 
 
 def _number(value: Any) -> Any:
-    return _require(isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value), value)
+    """As one of Python's own, since the settings are shown as JSON."""
+    _require(isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value), value)
+    return int(value) if isinstance(value, Integral) else float(value)
 
 
 def _count(value: Any) -> int:
@@ -110,8 +112,8 @@ def _addresses(value: Any) -> tuple[str, ...] | None:
 
 def _priorities(value: Any) -> tuple[float, float]:
     low, high = value
-    _require(float(low) <= float(high) and isinstance(low, Real) and isinstance(high, Real), value)
-    return low, high
+    _require(low <= high, value)
+    return (-math.inf if low == -math.inf else _number(low)), (math.inf if high == math.inf else _number(high))
 
 
 _LIMITS = (_limits, "a count, (min, max) or {'min': ..., 'max': ...}, in whole numbers with 0 <= min <= max")
@@ -119,7 +121,7 @@ _NAME = (lambda value: _require(value is None or isinstance(value, str), value),
 _FLAG = (lambda value: _require(isinstance(value, bool), value), "True or False")
 _READERS: dict[str, tuple[Any, str]] = {
     "priority": (_number, "a finite number"),
-    "weight": (lambda value: _require(1e-6 <= _number(value) <= 1e6, value), "a number from 1e-6 to 1e6"),
+    "weight": (lambda value: _require(1e-6 <= value <= 1e6, _number(value)), "a number from 1e-6 to 1e6"),
     "workers": _LIMITS,
     "gpus": _LIMITS,
     "addresses": (_addresses, "a list of workers' addresses"),
