@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -17,19 +16,13 @@ if TYPE_CHECKING:
 app = typer.Typer(help="A standing cluster that several runs share.", no_args_is_help=True, rich_markup_mode=None)
 
 
-class Device(StrEnum):
-    auto = "auto"
-    cpu = "cpu"
-    gpu = "gpu"
-
-
 @app.command()
 def start(
     name: Annotated[str, typer.Argument(help="What to give to --cluster later.")] = "default",
     profile: Annotated[Path | None, typer.Option(help="A profile, such as one for a batch queue.")] = None,
     workers: Annotated[int | None, typer.Option(min=1, help="Default: one for each core or GPU.")] = None,
     threads: Annotated[int | None, typer.Option(min=1, help="Cores in each worker's team.")] = None,
-    device: Annotated[Device | None, typer.Option(help="Default: auto.")] = None,
+    device: Annotated[Literal["auto", "cpu", "gpu"] | None, typer.Option(help="Default: auto.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Start a cluster that stays until it is stopped."""
@@ -39,7 +32,7 @@ def start(
     chosen = read_profile(profile) if profile else Local(kind="local")
     if isinstance(chosen, Existing):
         raise InputError(f"{profile} names a cluster that is already running. Give it to --cluster directly.")
-    record = standing.start(name, resized(chosen, workers=workers, threads=threads, device=device and device.value))
+    record = standing.start(name, resized(chosen, workers=workers, threads=threads, device=device))
     facts = _facts(record)
     if as_json:
         show_json(facts)

@@ -13,8 +13,6 @@ from hpcflow.errors import HpcflowError, InputError
 from hpcflow_cli.printing import AsJson, show_json, show_table
 
 if TYPE_CHECKING:
-    from distributed import Client
-
     from hpcflow.contexts import Context, Status
 
 app = typer.Typer(help="The scheduling contexts of a running cluster.", no_args_is_help=True, rich_markup_mode=None)
@@ -42,9 +40,10 @@ Hypervisor = Annotated[str | None, typer.Option(help="How its children are resiz
 @app.command("list")
 def list_contexts(cluster: Cluster = None, as_json: AsJson = False) -> None:
     """Show every context, with its workers and its queue."""
+    from hpcflow.cluster.opening import reach
     from hpcflow.contexts import contexts
 
-    with _reach(cluster) as client:
+    with reach(cluster) as client:
         _show(contexts(client), as_json)
 
 
@@ -134,19 +133,12 @@ def wait(
 
 
 @contextmanager
-def _reach(cluster: str | None) -> Iterator[Client]:
-    from hpcflow.cluster.opening import reach
-
-    with reach(cluster) as client:
-        yield client
-
-
-@contextmanager
 def _context(name: str, cluster: str | None, as_json: bool) -> Iterator[Context]:
     """The context to act on, whose status is shown afterwards."""
+    from hpcflow.cluster.opening import reach
     from hpcflow.contexts import Context
 
-    with _reach(cluster) as client:
+    with reach(cluster) as client:
         yield (context := Context(name, client))
         status = context.status()
     if as_json:

@@ -104,6 +104,8 @@ def show_summary(summary: Summary, brief: bool = False) -> None:
         say(f"\nfor the other failures: hpcflow status --json {summary.out}", err=True)
     where = f" on {summary.cluster}" if summary.cluster else ", with nothing to compute" * (summary.state == "done")
     again = "; the same command goes on from here" * (summary.state in ("interrupted", "killed"))
+    if summary.state == "done" and (failed := sum(step.failed for step in summary.steps.values())):
+        again = f", without {counted(failed, 'failed point')}; the same command tries those again"
     joint = {"done": "in", "running": "for"}.get(summary.state, "after")
     say(f"\n{summary.state} {joint} {duration(summary.seconds)}{where}{again}", fg=_COLOURS.get(summary.state, "red"))
 

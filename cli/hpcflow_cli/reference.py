@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import textwrap
 from dataclasses import asdict
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Annotated
 import typer
 
 from hpcflow.errors import InputError
+from hpcflow.store import writing
 from hpcflow_cli.printing import AsJson, say, show_json, show_table
 
 
@@ -71,8 +73,6 @@ def new(
     ] = None,
 ) -> None:
     """Write an example workflow or cluster profile here, with the files that it needs."""
-    import re
-
     from hpcflow.formula import suggest
 
     examples = _examples()
@@ -88,10 +88,11 @@ def new(
     ]
     contents = {Path(name): (source.parent / name).read_bytes() for name in [source.name, *siblings]}
     for path, content in contents.items():
-        if path.is_symlink() or (path.exists() and path.read_bytes() != content):
+        if path.is_symlink() or (path.exists() and not (path.is_file() and path.read_bytes() == content)):
             raise InputError(f"'{path}' is already here, and differs from the example; move it, or use another folder")
     for path, content in contents.items():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
     use = f"FILE --cluster {source.name}" if source.parent.name == "profiles" else source.name
     say(f"wrote {', '.join(map(str, contents))}; next: hpcflow run {use}")

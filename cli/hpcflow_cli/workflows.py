@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from hpcflow.errors import DeviceError, InputError
+from hpcflow.store import writing
 from hpcflow_cli.printing import AsJson, counted, duration, say, show_json, show_summary, show_table, size
 
 File = Annotated[Path, typer.Argument(metavar="FILE", help="The workflow.")]
@@ -94,7 +95,8 @@ def plan(
     if graph:
         from hpcflow.workflow.picture import picture
 
-        graph.write_text(picture(steps), encoding="utf-8")
+        with writing(graph):
+            graph.write_text(picture(steps), encoding="utf-8")
     if as_json:
         show_json({"steps": [asdict(step) for step in steps], "outputs": outputs})
         return

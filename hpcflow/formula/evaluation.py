@@ -8,10 +8,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from hpcflow.errors import HpcflowError
+from hpcflow.formula.integers import checked, exact, is_numpy_integer, total
 from hpcflow.formula.spelling import suggest
 from hpcflow.formula.syntax import Call, Expression, FormulaError, Index, Name, Number, Operation
-
-MAX_BITS = 4096
 
 Table = Mapping[str, Callable[..., Any]]
 
@@ -32,12 +31,12 @@ def _one(name: str) -> Callable[[Any], Any]:
 
 
 def _inexact(name: str) -> Callable[[Any], Any]:
-    """As `_one`, also of integers beyond 64 bits, which NumPy holds as objects."""
+    """As `_one`, of integers in fp64: NumPy takes short ones in fp16, and refuses those beyond 64 bits."""
 
     def call(x: Any, /) -> Any:
         import numpy
 
-        return _numpy(name)(array.astype(float) if (array := numpy.asarray(x)).dtype == object else x)
+        return _numpy(name)(array.astype(float) if (array := numpy.asarray(x)).dtype.kind in "biuO" else x)
 
     return call
 
@@ -45,8 +44,9 @@ def _inexact(name: str) -> Callable[[Any], Any]:
 def _extreme(whole: str, pair: str) -> Callable[..., Any]:
     def call(first: Any, *rest: Any) -> Any:
         for other in rest:
-            first = _numpy(pair)(first, other)
-        return first if rest else _numpy(whole)(first)
+            both = type(first) is int and type(other) is int
+            first = _numpy(whole)(exact([first, other])) if both else _numpy(pair)(first, other)
+        return first if rest else _numpy(whole)(exact(first))
 
     return call
 
@@ -56,17 +56,13 @@ def _whole(name: str) -> Callable[[Any], Any]:
     return lambda x, /: x if isinstance(x, int) else int(_one(name)(x)) if isinstance(x, float) else _one(name)(x)
 
 
-def _power(base: Any, exponent: Any) -> Any:
-    if type(base) is int and type(exponent) is int and (abs(base).bit_length() - 1) * exponent > MAX_BITS:
-        raise OverflowError(f"an integer has at most {MAX_BITS} bits")
-    return base**exponent
-
-
 CONSTANTS: Mapping[str, float] = {"pi": math.pi, "inf": math.inf}
 
 FUNCTIONS: Table = {
     **{name: _inexact(name) for name in ("sqrt", "exp", "log", "log2", "log10")},
-    **{name: _one(name) for name in ("abs", "sign", "real", "imag", "conj", "sum", "mean")},
+    **{name: _one(name) for name in ("sign", "real", "imag", "conj", "mean")},
+    "abs": lambda x, /: checked("abs", _one("abs"), [x]),
+    "sum": total,
     **{name: _inexact(name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
     **{f"a{name}": _inexact(f"arc{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
     **{name: _whole(name) for name in ("floor", "ceil", "round")},
@@ -86,7 +82,7 @@ OPERATORS: Table = {
     "neg": operator.neg,
     "//": operator.floordiv,
     "%": operator.mod,
-    "**": _power,
+    "**": operator.pow,
     "<": operator.lt,
     "<=": operator.le,
     ">": operator.gt,
@@ -101,8 +97,7 @@ OPERATORS: Table = {
 }
 """The default operators. Traced values need their own `and`, `or`, `not` and `if`."""
 
-_ARITHMETIC = frozenset({"+", "-", "*", "/", "//", "%", "**"})
-_GROWING = frozenset({"+", "-", "*", "**", "neg"})
+_ARITHMETIC = frozenset({"+", "-", "*", "/", "//", "%", "**", "neg"})
 
 
 def evaluate(
@@ -134,7 +129,7 @@ def evaluate(
                     result = _look_up(name, names)
                     for index in indices:
                         result = result[operator.index(value(index))]
-                    return result.item() if _is_numpy_integer(result) and not result.shape else result
+                    return result.item() if is_numpy_integer(result) and not result.shape else result
                 case Call(function, arguments, keywords):
                     if function not in functions:
                         raise LookupError(f"unknown function '{function}'{suggest(function, functions)}")
@@ -147,7 +142,7 @@ def evaluate(
                     return _operate(symbol, table[symbol], list(map(value, operands)))
         except FormulaError:
             raise
-        except (ArithmeticError, LookupError, TypeError, ValueError, HpcflowError) as error:
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, HpcflowError) as error:
             message = str(error.args[-1] if error.args else error)
             if isinstance(node, Call) and node.function in functions:
                 message = f"in {node.function}(): {message.rpartition('<lambda>() ')[2]}"
@@ -157,23 +152,12 @@ def evaluate(
 
 
 def _operate(symbol: str, function: Callable[..., Any], operands: list[Any]) -> Any:
-    if symbol in _ARITHMETIC:
-        for operand in operands:
-            if isinstance(operand, str | list | tuple):
-                raise TypeError(f"'{symbol}' needs numbers, but found {operand!r:.60}")
-    result = function(*operands)
-    if type(result) is int and result.bit_length() > MAX_BITS:
-        raise OverflowError(f"an integer has at most {MAX_BITS} bits")
-    if symbol in _GROWING and _is_numpy_integer(result):
-        error = abs(function(*(1.0 * operand for operand in operands)) - result)
-        if (error >= 2.0 ** (8 * result.itemsize - 1)).any():
-            raise OverflowError(f"the result does not fit {result.dtype}; multiply by 1.0 first, to use floats")
-    return result
-
-
-def _is_numpy_integer(value: Any) -> bool:
-    """Those wrap around in silence."""
-    return type(value).__module__ == "numpy" and value.dtype.kind in "iu"
+    if symbol not in _ARITHMETIC:
+        return function(*operands)
+    for operand in operands:
+        if isinstance(operand, str | list | tuple):
+            raise TypeError(f"'{symbol.replace('neg', '-')}' needs numbers, but found {operand!r:.60}")
+    return checked(symbol, function, operands)
 
 
 def _look_up(name: str, names: Mapping[str, Any]) -> Any:

@@ -157,8 +157,8 @@ class _Reader:
         self.indent = len(line) - len(line.lstrip())
         line = line.strip()
         self.shown = line if len(line) < 70 else line[:67] + "..."
-        self.source = line.encode()
         try:
+            self.source = line.encode()
             with warnings.catch_warnings(action="ignore"):
                 # lambda is a fine name for a coupling. Names are read back from the source, by position.
                 body = ast.parse(re.sub(r"\blambda\b", "lambd_", line)).body

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -13,7 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidat
 from pydantic_core import PydanticCustomError, core_schema
 
 from hpcflow.formula import suggest
-from hpcflow.ops.sketch import Sketch, sketch_of
+from hpcflow.ops.sketch import Sketch, shown, sketch_of
 
 T = TypeVar("T")
 
@@ -97,7 +96,13 @@ def _number(value: Any) -> Any:
     if getattr(value, "shape", None) == () and hasattr(value, "item"):
         value = value.item()
     if isinstance(value, bool | str):
-        raise ValueError(f"expected a number, but found {json.dumps(value, ensure_ascii=False):.60}")
+        raise ValueError(f"expected a number, but found {shown(value)}")
+    return value
+
+
+def _whole(value: Any) -> Any:
+    if isinstance(value := _number(value), int) and value.bit_length() > 128:
+        raise ValueError(f"expected a whole number of at most 128 bits, but found one of {value.bit_length()}")
     return value
 
 
@@ -130,7 +135,9 @@ class Takes:
         if self.kinds and found.kind not in (*self.kinds, "any"):
             hint = ""
             if found.kind == "text":
-                hint = f"; a step's result is written ${found.value}" if found.value else ""
+                hint = (
+                    f"; a step's result is written ${found.value}" if found.value and found.value.isprintable() else ""
+                )
             elif found.kind == "list" and "array" in self.kinds:
                 hint = "; an array holds numbers, in rows of one length"
             elif fitting := [name for name, part in (found.parts or {}).items() if part.kind in self.kinds]:
@@ -143,10 +150,10 @@ class Takes:
 Real: TypeAlias = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_number)]
 """A finite number. Unlike `float`, it refuses text and booleans."""
 Positive: TypeAlias = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
-Integer: TypeAlias = Annotated[int, BeforeValidator(_number)]
+Integer: TypeAlias = Annotated[int, BeforeValidator(_whole)]
 """A whole number: 7000.0 passes, and 6999.99 does not."""
-Natural: TypeAlias = Annotated[int, Field(ge=0), BeforeValidator(_number)]
-Count: TypeAlias = Annotated[int, Field(ge=1), BeforeValidator(_number)]
+Natural: TypeAlias = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
+Count: TypeAlias = Annotated[int, Field(ge=1), BeforeValidator(_whole)]
 
 Array: TypeAlias = Annotated[Sketch, Takes("array")]
 """The implementation gets a number, a NumPy array (also for nested lists) or a `Field`."""

@@ -17,6 +17,9 @@ from hpcflow.formula import suggest
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 _REFLECTION = frozenset({"globals", "locals", "vars", "eval", "exec", "modules", "__doc__", "__globals__", "inspect"})
+_TRANSPARENT = (sys.stdlib_module_names | {"h5py", "hpcflow", "matplotlib", "numpy", "scipy"}) - {
+    *("concurrent", "ctypes", "dbm", "multiprocessing", "shelve", "sqlite3")
+}
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,8 @@ class Code:
 
     `digest` ignores comments, layout, docstrings, and the functions in the file that this one cannot reach.
     `signature` is the parameters that it needs and those that it accepts (None for any), where the text tells.
-    `literals` are the texts in what it can reach, with `*` for the values in an f-string.
+    `literals` are the texts in what it can reach, with `*` for the values in an f-string. They are None if it
+    imports only libraries that open their files through Python.
     """
 
     module: str
@@ -33,7 +37,7 @@ class Code:
     sources: Mapping[str, tuple[Path, str]]
     digest: str
     signature: tuple[tuple[str, ...], tuple[str, ...] | None]
-    literals: str
+    literals: str | None
 
     def __key__(self) -> str:
         return f"{self.function} {self.digest}"
@@ -54,8 +58,7 @@ def read_code(path: Path, function: str) -> Code:
             continue
         text, trees[name] = _read(file)
         sources[name] = (file, text)
-        package = name if file.name == "__init__.py" else name.rpartition(".")[0]
-        waiting += [found for module in _imported(trees[name], package) for found in _beside(module, folder)]
+        waiting += _imported_beside(name, file, trees[name], folder)
     signature = _signature(trees[main], function, path)
     words = {word for tree in trees.values() for word in _words(tree)}
     if not words & _REFLECTION:
@@ -64,9 +67,12 @@ def read_code(path: Path, function: str) -> Code:
         for tree in trees.values():
             _drop_docstrings(tree)
     literals = "\n".join(f'"{text}"' for tree in trees.values() for text in _literals(tree))
+    libraries = {module.partition(".")[0] for tree in trees.values() for module in _imported(tree, "")}
     meaning = [ast.unparse(trees.pop(main)), *sorted((name, ast.unparse(tree)) for name, tree in trees.items())]
     digest = hashlib.sha256(repr([meaning, sorted(compiled.items())]).encode()).hexdigest()[:40]
-    return Code(main, function, sources, digest, signature, literals)
+    return Code(
+        main, function, sources, digest, signature, literals if libraries - sources.keys() - _TRANSPARENT else None
+    )
 
 
 def modules_beside(script: Path) -> list[Path]:
@@ -74,9 +80,7 @@ def modules_beside(script: Path) -> list[Path]:
     found = [(script.stem, script)]
     for name, file in found:
         with suppress(InputError):
-            package = name if file.name == "__init__.py" else name.rpartition(".")[0]
-            for module in _imported(_read(file)[1], package):
-                found += [pair for pair in _beside(module, script.parent) if pair not in found]
+            found += [pair for pair in _imported_beside(name, file, _read(file)[1], script.parent) if pair not in found]
     return [file for _, file in found[1:] if file.is_file()]
 
 
@@ -88,6 +92,11 @@ def _read(file: Path) -> tuple[str, ast.Module]:
         raise InputError(f"{file}:{error.lineno or 1}:{error.offset or 1}: {error.msg}") from None
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"cannot read '{file}' as Python: {getattr(error, 'strerror', error)}") from None
+
+
+def _imported_beside(name: str, file: Path, tree: ast.Module, folder: Path) -> list[tuple[str, Path]]:
+    package = name if file.name == "__init__.py" else name.rpartition(".")[0]
+    return list(dict.fromkeys(found for module in _imported(tree, package) for found in _beside(module, folder)))
 
 
 def _imported(tree: ast.Module, package: str) -> Iterator[str]:

@@ -15,6 +15,7 @@ and frozen dataclasses of those. The engine knows nothing else about the domains
 from __future__ import annotations
 
 import dataclasses
+import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -91,6 +92,24 @@ def sketch_of(value: Any) -> Sketch:
     return Sketch(
         kind, None if shape is None else tuple(shape), None if dtype is None else str(dtype), parts, value=value
     )
+
+
+def parts_of(value: Any) -> Mapping[str, Any] | None:
+    """The parts of a dict, or of a dataclass that does not stand for an array."""
+    if dataclasses.is_dataclass(value) and not hasattr(value, "__array__"):
+        return {part.name: getattr(value, part.name) for part in dataclasses.fields(value)}
+    return value if isinstance(value, Mapping) else None
+
+
+def shown(value: Any) -> str:
+    """A value as a user would have typed it, cut short."""
+    if value is None:
+        return "nothing"
+    try:
+        text = json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
+    except (TypeError, ValueError):
+        return str(sketch_of(value))
+    return text if len(text) <= 60 else text[:57] + "..."
 
 
 def _sketch_of_list(items: Sequence[Any]) -> Sketch:

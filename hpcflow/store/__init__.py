@@ -1,7 +1,17 @@
 """Results and checkpoints on disk, by key, in open formats. Nothing is trusted until its checksum matches."""
 
 from hpcflow.store.cleaning import Garbage, collect
-from hpcflow.store.files import Check, CorruptError, StoreError, adopt_file, read_array, replacing, verify, write_array
+from hpcflow.store.files import (
+    Check,
+    CorruptError,
+    StoreError,
+    adopt_file,
+    read_array,
+    replacing,
+    verify,
+    write_array,
+    writing,
+)
 from hpcflow.store.hashes import Hashes
 from hpcflow.store.locks import Locks
 from hpcflow.store.reads import Reads, stamp
@@ -24,4 +34,5 @@ __all__ = [
     "stamp",
     "verify",
     "write_array",
+    "writing",
 ]

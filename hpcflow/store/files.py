@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
-from hpcflow.errors import HpcflowError
+from hpcflow.errors import HpcflowError, InputError
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -68,6 +68,15 @@ def replacing(path: Path) -> Iterator[Path]:
     except BaseException:
         shutil.rmtree(partial) if partial.is_dir() else partial.unlink(missing_ok=True)
         raise
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """A place that the user chose, and that cannot be written to, is their mistake."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot write to '{path}': {error.strerror}") from None
 
 
 class _Summing:

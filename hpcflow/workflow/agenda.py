@@ -103,6 +103,10 @@ class Agenda:
         left = [spot for spot in spots(over) if spot not in lost]
         return (left, [f"{node}: {label}" for label in labels]) if left else None
 
+    def is_excused(self, node: Node) -> bool:
+        """Whether a node without a result was only wanted by other steps, which then either dropped it or failed."""
+        return bool(self._users.get(node))
+
     def finish(self, node: Node, result: Result, made: bool) -> None:
         self.results[node] = result
         for user, use in self._users.get(node, ()):

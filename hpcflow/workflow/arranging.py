@@ -52,10 +52,7 @@ def _sweep(workflow: Workflow, step: Step, sound: bool) -> Step:
             workflow.source.complain(place, f"'{name}' is no axis of the sweep{suggest(name, workflow.axes)}")
         elif name in step.scope or name in over[:index]:
             cause = "used in a formula" if name in step.scope else "named twice"
-            workflow.source.complain(
-                place,
-                f"'{name}' is {cause}, so it cannot be gathered",
-            )
+            workflow.source.complain(place, f"'{name}' is {cause}, so it cannot be gathered")
         elif (
             name not in varying
             and sound

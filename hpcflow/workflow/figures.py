@@ -183,4 +183,4 @@ def _series(axes: Any, x: Any, y: Any, error: Any, series: Series, part: str) ->
 
 def _literal(text: str) -> str:
     """Between two dollars, Matplotlib would read a formula."""
-    return text.replace("$", r"\$")
+    return text.encode(errors="backslashreplace").decode().replace("$", r"\$")

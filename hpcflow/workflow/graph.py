@@ -181,7 +181,7 @@ class Graph:
         except ValidationError as error:
             found = findings(error, step.op, given, also=tuple(Settings.model_fields))
             mistakes += [finding for finding in found if finding.at_key or finding.place[:1] not in unresolved]
-        except (InputError, OSError) as error:
+        except (InputError, OSError, OverflowError, UnicodeError) as error:
             mistakes.append(Finding((), str(error)))
         sketch = sketch or Sketch(step.op.declared.gives)
         return Instance(None if mistakes else op, given, scope, surroundings.files, surroundings.code, mistakes, sketch)

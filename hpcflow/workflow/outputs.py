@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -88,8 +89,8 @@ def expand_outputs(graph: Graph, out: Path, store: Store) -> dict[Output, tuple[
 def _inside(name: str, out: Path, store: Store, taken: dict[str, bool]) -> str:
     """The name in its normal form. `taken` says of each earlier one, and of its folders, whether it is a file."""
     path = PurePosixPath(os.path.normpath(name))
-    if "\0" in name or any(len(part.encode()) > 200 for part in path.parts):
-        raise InputError(f"'{name:.40}' cannot name a file, which takes at most 200 bytes")
+    if re.search("[\0\ud800-\udfff]", name) or any(len(part.encode()) > 200 for part in path.parts):
+        raise InputError(f"{name!r:.40} cannot name a file, which takes at most 200 bytes of text")
     if path.is_absolute() or path.parts[:1] in ((), ("..",)) or name.startswith("~"):
         raise InputError(f"the output '{name}' leaves --out; name a file inside it, and choose the folder with --out")
     folder = (out / path).parent.resolve()

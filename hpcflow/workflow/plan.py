@@ -14,12 +14,12 @@ from typing import Any
 from hpcflow.errors import InputError
 from hpcflow.machine import usable_cores
 from hpcflow.ops import Cost
+from hpcflow.ops.sketch import shown
 from hpcflow.store import Hashes, Reads, Store
 from hpcflow.workflow.agenda import Agenda
 from hpcflow.workflow.graph import Graph, Node
 from hpcflow.workflow.outputs import expand_outputs
 from hpcflow.workflow.summary import last_summary
-from hpcflow.workflow.validation import shown
 from hpcflow.workflow.workflow import Description, Workflow
 
 _SAMPLES = 16

@@ -16,7 +16,7 @@ from typing import Any
 import jinja2
 
 from hpcflow.errors import HpcflowError, InputError
-from hpcflow.store import Entry, Store, replacing
+from hpcflow.store import Entry, Store, replacing, writing
 from hpcflow.workflow.codec import leaves_of
 from hpcflow.workflow.figures import draw
 from hpcflow.workflow.outputs import Reader
@@ -50,8 +50,6 @@ def write_report(out: str | os.PathLike[str], to: str | os.PathLike[str] | None 
     summary, out = read_summary(out), Path(out)
     if to is not None and Path(to).suffix.lower() not in (".html", ".htm"):
         raise InputError(f"a report is HTML, so name a file such as report.html, and not '{to}'")
-    if to is not None and not Path(to).parent.is_dir():
-        raise InputError(f"there is no folder '{Path(to).parent}' for the report")
     store, described = Store(summary.store_root), read_record(out, "workflow.json") or {}
     sections: list[_Section] = []
     for name, keys in store.recall_run(out).items():
@@ -82,8 +80,8 @@ def write_report(out: str | os.PathLike[str], to: str | os.PathLike[str] | None 
         max_provenance=MAX_PROVENANCE,
     )
     path = Path(to) if to else out / "report.html"
-    with replacing(path) as partial:
-        partial.write_text(page, encoding="utf-8")
+    with writing(path), replacing(path) as partial:
+        partial.write_text(page, encoding="utf-8", errors="backslashreplace")
     return path
 
 

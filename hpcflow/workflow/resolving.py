@@ -12,9 +12,10 @@ from hpcflow.errors import InputError
 from hpcflow.ops import Sketch, sketch_of
 from hpcflow.ops.arguments import Found, Mention, Typed
 from hpcflow.source import Place
+from hpcflow.workflow.arithmetic import compute
 from hpcflow.workflow.keys import Canon
 from hpcflow.workflow.sweeps import Axis
-from hpcflow.workflow.templates import FUNCTIONS, Arithmetic, Broken, Container, Gather, Pick, Reference, Template, Text
+from hpcflow.workflow.templates import Arithmetic, Broken, Container, Gather, Pick, Reference, Template, Text
 
 T = TypeVar("T")
 
@@ -109,8 +110,7 @@ class Resolver:
         names = {
             ".".join((r.name, *r.parts)): _operand(value) for r, value in zip(template.references, values, strict=True)
         }
-        result = formula.evaluate(template.expression, names, FUNCTIONS)
-        return result.item() if getattr(result, "shape", None) == () else result
+        return compute(template.expression, names)
 
     def _text(self, template: Text, values: list[Any]) -> Any:
         if any(map(is_pending, values)):

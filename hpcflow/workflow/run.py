@@ -80,7 +80,7 @@ class Run:
             keys = self._remember(None)
             try:
                 self._work(stack)
-                summary.state = "failed" if plan.agenda.failed or self._troubles else "done"
+                summary.state = "done" if self._is_done() else "failed"
             except BaseException as error:
                 summary.state = "failed" if isinstance(error, Exception) else "interrupted"
                 raise
@@ -101,6 +101,12 @@ class Run:
             for output in self.plan.outputs:
                 if self.summary.outputs[output.name].state == "waiting":
                     self._publish(output, bool(repairs_left))
+
+    def _is_done(self) -> bool:
+        """Whether every output is there, and every failure ended in a step that was allowed to do without it."""
+        agenda = self.plan.agenda
+        written = all(output.state in ("written", "current") for output in self.summary.outputs.values())
+        return written and all(map(agenda.is_excused, [*agenda.failed, *agenda.blocked]))
 
     def _publish(self, output: Output, may_repair: bool) -> None:
         agenda, states = self.plan.agenda, self.summary.outputs
@@ -180,12 +186,13 @@ def run_workflow(
     """
     run = Run(plan_workflow(description, values, out=out, store=store), Options(**options), watch)
     run.execute()
+    failures = "\n".join(f"{name_of(failure)}: {failure['message']}" for failure in run.summary.failures[:10])
     for warning in run.summary.warnings:
         warnings.warn(warning, stacklevel=2)
     if run.summary.state != "done":
-        error = RunFailed(
-            "\n".join(f"{name_of(failure)}: {failure['message']}" for failure in run.summary.failures[:10])
-        )
+        error = RunFailed(failures)
         error.run = run
         raise error
+    if failures:
+        warnings.warn(f"failed points dropped out, as allow_missing lets them:\n{failures}", stacklevel=2)
     return run

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from hpcflow.errors import InputError
-from hpcflow.store import Locks, replacing
+from hpcflow.store import Locks, replacing, writing
 
 RECORD = ".hpcflow"
 """The folder under --out that holds the record of the last run."""
@@ -50,6 +50,8 @@ class OutputState:
 @dataclass
 class Summary:
     """`state` is "running", "done", "failed", "interrupted" or "killed". `store` starts at `out`.
+
+    A run is done, too, if its only failures are points that `allow_missing` let drop out.
 
     `running` has a step, a point and progress values for each job under way, and `failures` a step, a point and a
     message for each failure.
@@ -129,11 +131,9 @@ def read_summary(out: str | os.PathLike[str]) -> Summary:
 @contextmanager
 def locked(path: Path, complaint: str, shared: bool = False) -> Iterator[Locks]:
     """Holds lock 0 of a file, waiting a moment for one who only looks at it."""
-    try:
+    with writing(path.parent):
         path.parent.mkdir(parents=True, exist_ok=True)
         locks = Locks(path)
-    except OSError as error:
-        raise InputError(f"cannot write to '{path.parent}': {error.strerror}") from None
     with closing(locks):
         deadline = time.monotonic() + 0.5
         while not locks.take(shared=shared):

@@ -18,7 +18,7 @@ from typing import Any
 from hpcflow.errors import InputError
 from hpcflow.formula import suggest
 from hpcflow.ops.arguments import Found, Typed
-from hpcflow.workflow.validation import shown
+from hpcflow.ops.sketch import shown
 
 MAX_STEPS = 1_000_000
 
@@ -55,6 +55,7 @@ class Axis:
 
     def find(self, wanted: Any) -> int:
         """The one point that has this value, these parts, or this as its only capture."""
+        wanted = _listed(wanted)
         if (index := self._indices.get(Axis(self.name, [wanted]).label(0))) is not None:
             return index
         matches = [index for index, value in enumerate(self.values) if _matches(value, wanted)]
@@ -64,6 +65,15 @@ class Axis:
                 f"it has {shown(list(self.values[:20]))}"
             )
         return matches[0]
+
+
+def _listed(value: Any) -> Any:
+    """Arithmetic on lists gives arrays."""
+    if isinstance(value, list):
+        return list(map(_listed, value))
+    if isinstance(value, dict):
+        return {name: _listed(item) for name, item in value.items()}
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _parts(value: Any) -> Mapping[str, Any]:
@@ -77,7 +87,7 @@ def _matches(value: Any, wanted: Any) -> bool:
 
 
 def make_axis(name: str, given: Any, folder: Path) -> Axis:
-    if isinstance(given, dict):
+    if isinstance(given := _listed(given), dict):
         form = next((form for form in ("range", "glob") if form in given), None)
         allowed = {"range": ["range"], "glob": ["glob", "exclude"], None: ["range", "glob"]}[form]
         if unknown := [key for key in given if key not in allowed]:
@@ -127,9 +137,8 @@ def _glob(pattern: Any, exclude: Any, folder: Path) -> list[Found]:
         raise InputError(f"the glob '{pattern}' matches nothing in {start}")
     dropped: set[str] = set()
     for unwanted in exclude:
-        if not (matching := {file for file in found if _excludes(unwanted, file)}) and not glob.has_magic(
-            str(unwanted)
-        ):
+        matching = {file for file in found if _excludes(unwanted, file)}
+        if not matching and not glob.has_magic(str(unwanted)):
             raise InputError(f"exclude: {shown(unwanted)} is no file or capture of the glob '{pattern}'")
         dropped |= matching
     if len(dropped) == len(found):

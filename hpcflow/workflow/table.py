@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from hpcflow.errors import InputError
 from hpcflow.field import Field
+from hpcflow.ops.sketch import parts_of
 from hpcflow.workflow.codec import decode
 from hpcflow.workflow.sweeps import Axis
 
@@ -121,13 +122,6 @@ class Table:
                 raise InputError(f"'{name}' holds nothing, or integers beyond 64 bits; use .json or .csv")
             stacks[name] = Stack(self.lengths, arrays, np.result_type(*dtypes), first.dimensions)
         return stacks
-
-
-def parts_of(value: Any) -> Mapping[str, Any] | None:
-    """The parts of a dict, or of a dataclass that does not stand for an array."""
-    if dataclasses.is_dataclass(value) and not hasattr(value, "__array__"):
-        return {part.name: getattr(value, part.name) for part in dataclasses.fields(value)}
-    return value if isinstance(value, Mapping) else None
 
 
 def _as_array(value: Any, gathered: bool = True) -> Any:

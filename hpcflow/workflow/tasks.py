@@ -127,7 +127,9 @@ class Tasks:
         self._enqueue(step, items[len(done) :])
 
     async def _submit(self, step: Step, items: list[_Item]) -> list[Done]:
-        label = items[0].label[:100] + f" and {len(items) - 1} more" * (len(items) > 1)
+        label = items[0].label[:100].encode(errors="replace").decode() + f" and {len(items) - 1} more" * (
+            len(items) > 1
+        )
         key = (f"{step.name}-{uuid.uuid4().hex}", label)
         parcels: Any = [item.parcel for item in items]
         if len(parcels[0]) > _SMALL_PARCEL:

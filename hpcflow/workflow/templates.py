@@ -10,6 +10,7 @@ from typing import Any
 from hpcflow import formula
 from hpcflow.formula import Expression, FormulaError
 from hpcflow.source import Place, Source
+from hpcflow.workflow.arithmetic import FUNCTIONS
 
 _WHOLE = re.compile(r"\$([^\W\d]\w*(?:\.[\w-]+)*)")
 _PIECE = re.compile(r"\$(?:(\$)|\{([^{}:]*)(?::([^{}]*))?\}|(\(|\{|[^\W\d]\w*))")
@@ -149,9 +150,6 @@ def _formula(text: str, place: Place, offset: int, names: frozenset[str]) -> Tem
     if isinstance(expression, formula.Name) and references:
         return references[expression.name]
     return Arithmetic(place, offset, expression, tuple(references.values()))
-
-
-FUNCTIONS: dict[str, Any] = {**formula.FUNCTIONS, "float": float, "int": int}
 
 
 def children(value: Any) -> Iterator[Any]:

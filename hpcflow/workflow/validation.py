@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 import typing
 from collections.abc import Iterator
@@ -13,7 +12,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from hpcflow.formula import suggest
-from hpcflow.ops import Sketch, sketch_of
+from hpcflow.ops import Sketch
+from hpcflow.ops.sketch import shown
 from hpcflow.source import Place
 
 _EXPECTED = {
@@ -115,17 +115,6 @@ def _finding(place: Place, errors: list[ErrorDetails], model: type[BaseModel], a
     expected = " or ".join(dict.fromkeys(wanted))
     advice = "" if advice.startswith("; expected") else advice
     return Finding(place, f"{name}: " * bool(name) + f"expected {expected}, but found {shown(given)}{advice}")
-
-
-def shown(value: Any) -> str:
-    """A value as a user would have typed it, cut short."""
-    if value is None:
-        return "nothing"
-    try:
-        text = json.dumps(value, ensure_ascii=False)
-    except (TypeError, ValueError):
-        return str(sketch_of(value))
-    return text if len(text) <= 60 else text[:57] + "..."
 
 
 def _keys(annotation: Any, place: Place) -> Iterator[str]:

@@ -74,6 +74,8 @@ def explain(error: BaseException) -> str:
         return f"{error.strerror}. What was finished is kept: make room, as `hpcflow clean` can, and run again"
     if isinstance(error, OSError) and error.strerror:
         return error.strerror + f": '{error.filename}'" * bool(error.filename)
+    if isinstance(error, UnicodeEncodeError):
+        return f"the text {error.object!a:.80} is not valid Unicode, which this format needs; use .json"
     if isinstance(error, MemoryError):
         return f"out of memory: {error}"
     return str(error) if isinstance(error, HpcflowError) else "".join(traceback.format_exception(error)).rstrip()

@@ -15,6 +15,7 @@ from hpcflow.errors import InputError
 from hpcflow.formula import suggest
 from hpcflow.ops import Arguments, Op, find_op
 from hpcflow.ops.arguments import Typed
+from hpcflow.ops.sketch import shown
 from hpcflow.source import MAX_DEPTH, MAX_VALUES, Place, Source, SourceError
 from hpcflow.workflow.arranging import limit_size, order_steps
 from hpcflow.workflow.keys import Canon
@@ -31,7 +32,7 @@ from hpcflow.workflow.templates import (
     descendants,
     references,
 )
-from hpcflow.workflow.validation import findings, shown
+from hpcflow.workflow.validation import findings
 
 M = TypeVar("M", bound=Arguments)
 
@@ -258,7 +259,8 @@ def _fits(value: Any) -> bool:
     level, budget = [value], MAX_VALUES
     for _ in range(MAX_DEPTH):
         nested = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
-        if (budget := budget - sum(map(len, nested))) < 0:
+        arrays = sum(getattr(item, "size", 0) for item in level)
+        if (budget := budget - sum(map(len, nested)) - arrays) < 0:
             return False
         level = [inner for items in nested for inner in items]
     return not level

@@ -30,12 +30,13 @@ def _json(table: Table, path: Path, suffix: str) -> None:
     value = nest([plain(value) for value in table.values], table.lengths)
     if table.missing and isinstance(value, dict):
         value.setdefault("missing", list(table.missing))
-    path.write_text(strict_json(value, ensure_ascii=False, default=plain) + "\n", encoding="utf-8")
+    # A file's name that is not UTF-8 holds lone surrogates, and their escapes are JSON's own.
+    path.write_text(strict_json(value, ensure_ascii=False, default=plain) + "\n", "utf-8", "backslashreplace")
 
 
 def _text(table: Table, path: Path, suffix: str) -> None:
     texts = (v if isinstance(v, str) else json.dumps(plain(v), ensure_ascii=False) for v in table.values)
-    path.write_text("".join(text.removesuffix("\n") + "\n" for text in texts), encoding="utf-8", newline="")
+    path.write_text("".join(text.removesuffix("\n") + "\n" for text in texts), "utf-8", "backslashreplace", newline="")
 
 
 def _npy(table: Table, path: Path, suffix: str) -> None:
@@ -110,7 +111,7 @@ def _reader(column: Column | None, dimensions: list[str]) -> Callable[[tuple[int
 
 
 def _csv(table: Table, path: Path, suffix: str) -> None:
-    with path.open("w", encoding="utf-8", newline="") as file:
+    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
         csv.writer(file).writerows(map(_cell, row) for row in rows_of(table))
 
 

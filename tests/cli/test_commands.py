@@ -59,6 +59,7 @@ def ran(hpcflow, two_workers):
         (["run", "flow.yaml", "--workers", "0"], "--workers"),
         (["run", "flow.yaml", "--out", "flow.yaml"], "cannot write to"),
         (["plan", "flow.yaml", "--graph", "dag.png"], "draws SVG"),
+        (["plan", "flow.yaml", "--graph", "no/dag.svg"], "cannot write to"),
         (["status"], "none under results/"),
         (["clean", "."], "holds no run"),
         (["ops", "qcd.mesno"], "did you mean 'qcd.meson'?"),
@@ -68,6 +69,12 @@ def ran(hpcflow, two_workers):
 def test_refusals_exit_with_2_and_leave_nothing(hpcflow, arguments, words):
     code, said = hpcflow(*arguments)
     assert code == 2 and words in said and not Path("results").exists()
+
+
+def test_an_example_does_not_replace_a_folder(hpcflow):
+    Path("pion.yaml").mkdir()
+    code, said = hpcflow("new", "pion")
+    assert code == 2 and "already here" in said
 
 
 def test_check_points_at_the_mistake(hpcflow):

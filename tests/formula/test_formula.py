@@ -91,6 +91,10 @@ INTEGERS = {"v": np.array([2**62, 3]), "huge": np.array([2**70, 5], object), "pi
     [
         ("v[0] * 4", 2**64),
         ("sum(v + 1 - v)", 2),
+        ("sum([v, v, v])", 3 * 2**62 + 9),
+        ("sum([2 ** 63, -1])", 2**63 - 1),
+        ("max(2 ** 63 + 1, -1)", 2**63 + 1),
+        ("max(log(pixels + 1))", np.log(10.0)),
         ("sum(huge)", 2**70 + 5),
         ("max(huge)", 2**70),
         ("abs(-2 ** 70)", 2**70),
@@ -102,7 +106,19 @@ def test_large_integers_are_right(text, expected):
     assert evaluate(parse(text), INTEGERS) == expected
 
 
-@pytest.mark.parametrize("text", ["v * 2", "v + v", "pixels - 1", "pixels ** 3", "-pixels"])
+@pytest.mark.parametrize(
+    "text", ["v * 2", "v + v", "pixels - 1", "pixels ** 3", "-pixels", "abs(-v - v)", "(-v - v) // -1"]
+)
+@pytest.mark.filterwarnings("ignore:overflow")
 def test_arrays_of_integers_never_wrap_around(text):
     with pytest.raises(FormulaError, match="does not fit"):
+        evaluate(parse(text), INTEGERS)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [("huge ** 10 ** 9", "4096 bits"), ("2 ** huge", "4096 bits"), ("v // 0", "zero"), ("5 % pixels", "zero")],
+)
+def test_arrays_of_integers_refuse_what_numbers_do(text, words):
+    with pytest.raises(FormulaError, match=words):
         evaluate(parse(text), INTEGERS)

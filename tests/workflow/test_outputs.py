@@ -112,3 +112,11 @@ def test_each_row_of_a_mean_keeps_its_error_bars():
         Table("mean", [], [{"value": np.ones((2, 3)), "error": np.arange(6).reshape(2, 3), "samples": 9}])
     )
     assert [list(series.error) for series in plot.series] == [[0, 1, 2], [3, 4, 5]]
+
+
+def test_text_that_is_not_unicode(project):
+    project.write("g.py", "def f(): return 'caf\\udce9'")
+    run = project.fail("steps: {a: {op: python, call: g.py:f}}\noutputs: {a.json: $a, a.csv: $a, a.txt: $a, a.h5: $a}")
+    assert json.loads((project.out / "a.json").read_text()) == "caf\udce9"
+    [failure] = run.summary.failures
+    assert "a.h5" in failure["step"] and "Traceback" not in failure["message"]

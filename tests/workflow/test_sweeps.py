@@ -75,10 +75,12 @@ def test_failed_points_may_drop_out_and_are_listed(project):
         outputs: {after.json: $after}
         """
     for ran in (1, 0):
-        assert project.fail(text).summary.steps["both"].ran == ran
+        with pytest.warns(UserWarning, match=r"dropped out.*\ninverse\[x=0\]"):
+            assert project.run(text).summary.steps["both"].ran == ran
         assert json.loads((project.out / "after.json").read_text()) == {"values": [2, 4.25], "missing": ["both: x=0"]}
         assert json.loads((project.out / "after.json.missing.json").read_text()) == ["both: x=0"]
-    assert project.fail(values={"allowed": 0}).summary.steps["after"].blocked == 1
+    assert project.fail(text.replace("{after.json", "{all.json: $inverse, after.json")).summary.steps["both"].reused
+    assert project.fail(text, {"allowed": 0}).summary.steps["after"].blocked == 1
     assert not (project.out / "after.json").exists()
     project.run(values={"x": [1, 4]})
     assert {path.name for path in project.out.glob("after*")} == {"after.json"}

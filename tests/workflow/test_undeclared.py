@@ -9,21 +9,19 @@ import h5py
 from hpcflow.workflow import run_workflow
 
 CODE = """
-    import functools, os, subprocess
-    from concurrent.futures import ThreadPoolExecutor
+    import functools, os, subprocess, threading
     from pathlib import Path
-    HERE = Path(__file__).parent
     def unnamed(folder, suffix): return Path(folder, "".join(reversed("eulav"))).with_suffix(suffix)
     def plain(folder): return open(unnamed(folder, ".txt")).read()
-    def threaded(folder): return ThreadPoolExecutor().submit(plain, folder).result()
+    def threaded(folder):
+        found = []
+        (thread := threading.Thread(target=lambda: found.append(plain(folder)))).start()
+        return thread.join() or found[0]
     def program(folder): return subprocess.check_output(["cat", unnamed(folder, ".txt")], text=True)
     def listed(folder): return str(len(os.listdir(folder)) - 1)
     def hdf5(folder):
         import h5py
         with h5py.File(unnamed(folder, ".h5")) as file: return str(file["x"][()])
-    def compiled(n):
-        import sqlite3
-        return sqlite3.connect(HERE / "tables" / f"t.{n}.db").execute("pragma user_version").fetchone()[0]
     @functools.cache
     def cached(path): return path.read_text()
     """
@@ -32,6 +30,15 @@ CODE = """
 def test_an_edit_to_any_of_them_computes_again(project, tmp_path_factory, two_workers):
     far = tmp_path_factory.mktemp("far away")
     project.write("g.py", CODE)
+    project.write(
+        "db.py",
+        """
+        import pathlib, sqlite3
+        def compiled(n):
+            file = pathlib.Path(__file__).parent / "tables" / f"t.{n}.db"
+            return sqlite3.connect(file).execute("pragma user_version").fetchone()[0]
+        """,
+    )
     project.write("top.py", "N = open(__file__[:-6] + 'bes' + 'ide.txt').read()\ndef f(k): return N")
     project.write("outer.sh", 'sh "$(dirname "$0")/inner.sh"')
     project.write("inner.sh", "HERE=$(dirname $0); cat $HERE/beside.txt")
@@ -42,7 +49,7 @@ def test_an_edit_to_any_of_them_computes_again(project, tmp_path_factory, two_wo
         name: {"op": "python", "call": f"{project.folder}/g.py:{name}", "with": {"folder": str(far)}}
         for name in functions
     }
-    steps["compiled"] = {"op": "python", "call": f"{project.folder}/g.py:compiled", "with": {"n": 1}}
+    steps["compiled"] = {"op": "python", "call": f"{project.folder}/db.py:compiled", "with": {"n": 1}}
     beside = {"file": f"{project.folder}/beside.txt"}
     steps["cached"] = {"op": "python", "call": f"{project.folder}/g.py:cached", "with": {"path": beside}}
     steps |= {f"top{k}": {"op": "python", "call": f"{project.folder}/top.py:f", "with": {"k": k}} for k in range(3)}
@@ -82,9 +89,15 @@ def test_what_a_step_writes_does_not_count_and_a_copy_reads_its_own(project, tmp
             return Path(__file__).with_name("data.txt").read_text()
         """,
     )
-    log = f"{{op: shell, run: [sh, -c, 'echo >> {project.folder}/log.txt']}}"
+    scratch = tmp_path_factory.mktemp("scratch")
+    log = (
+        f"{{op: shell, run: [sh, -c, 'echo >> {project.folder}/log.txt; rm $(mktemp -p $1)', sh, {scratch}]}}".replace(
+            "$", "$$"
+        )
+    )
     assert project.ran(f"steps: {{a: {{op: python, call: g.py:f}}, b: {log}}}") == {"a": 1, "b": 1}
     project.write("log.txt", "")
+    (scratch / "other").touch()
     assert project.ran() == {}
     copy = shutil.copytree(project.folder, tmp_path_factory.mktemp("copy"), dirs_exist_ok=True)
     (copy / "data.txt").write_text("2")

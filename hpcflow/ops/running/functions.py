@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import dataclasses
 import hashlib
 import linecache
 import sys
@@ -25,6 +24,7 @@ from hpcflow.ops.code import Code
 from hpcflow.ops.files import items_in
 from hpcflow.ops.running.reads import Watch, current_watch, listening
 from hpcflow.ops.running.task import StepError, current_task
+from hpcflow.ops.sketch import parts_of
 
 
 def call_function(code: Code, given: Mapping[str, Any]) -> Any:
@@ -39,7 +39,9 @@ def users_function(code: Code, values: Sequence[Any] = ()) -> Iterator[Callable[
     task, folder, loaded = current_task(), code.sources[code.module][0].parent, set(sys.modules)
     declared = [*(value for value in values if isinstance(value, Path)), *(path for path, _ in code.sources.values())]
     watch, package = Watch(task, folder, declared), _Package.of(code, task.run)
-    watch.named([code.literals, *(value for value in values if isinstance(value, str))], [str(folder), str(Path.cwd())])
+    if code.literals is not None:
+        texts = [code.literals, *(value for value in values if isinstance(value, str))]
+        watch.named(texts, [str(folder), str(Path.cwd())])
     try:
         with listening(watch):
             yield getattr(import_module(f"{package.name}.{code.module}"), code.function)
@@ -79,10 +81,8 @@ def as_plain(value: Any) -> Any:
         array = np.asarray(value).view()
         array.flags.writeable = False
         return array
-    if dataclasses.is_dataclass(value):
-        value = {part.name: getattr(value, part.name) for part in dataclasses.fields(value)}
-    if isinstance(value, Mapping):
-        return {name: as_plain(item) for name, item in value.items()}
+    if (parts := parts_of(value)) is not None:
+        return {name: as_plain(item) for name, item in parts.items()}
     if isinstance(value, list | tuple):
         return (list if isinstance(value, list) else tuple)(map(as_plain, value))
     return value

@@ -9,12 +9,16 @@ from __future__ import annotations
 import glob
 import os
 import re
+import stat
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
 MAX_TEXT = 1 << 18
 """Anything longer is data."""
+_DEEPEST = 16
+"""A link may lead back to its own folder."""
 
 _COMMENT = re.compile(r"(?m)^[ \t]*#(?!!).*")
 _BUILT = re.compile(r"\$?\{[^{}\s/]*\}|\$\w+|%\d*[sd]")
@@ -36,10 +40,6 @@ def mentioned(texts: Iterable[str], folders: Iterable[str], run: str, counts: Ca
                 elif pattern not in starts and start.count("/") <= _DEEPEST:
                     starts.append(pattern)
     return found
-
-
-_DEEPEST = 16
-"""A link may lead back to its own folder."""
 
 
 def text_of(path: str) -> str:
@@ -69,12 +69,15 @@ def _matches(start: str, word: str, run: str) -> Iterator[tuple[str, bool]]:
     first = word.partition("/")[0]
     if "*" in word or "?" in word:
         pattern = os.path.normpath(f"{glob.escape(start.rstrip('/'))}/{word}")
-        if re.search(r"\.[^\W\d]|\w/|\w\.", word) and word.count("/") <= _DEEPEST and _fits(pattern, run):
+        # Such words as `/tmp/$name` and `${n}s` say too little.
+        if re.search(r"(\.[^\W\d]|\w\.|\w/[^/]*\w)[^/]*$", word) and _fits(pattern, run):
             yield pattern, False
     elif first in (".", "..") or first in _names(start, run):
         path = os.path.normpath(f"{start.rstrip('/')}/{word}")
-        if os.path.isfile(path) or (os.path.isdir(path) and ".." not in word):  # noqa: PTH112, PTH113 - never raise
-            yield path, os.path.isdir(path)  # noqa: PTH112
+        with suppress(OSError, ValueError):
+            found = Path(path).stat()
+            if ".." not in word if stat.S_ISDIR(found.st_mode) else found.st_size:  # A flag or a pipe holds nothing.
+                yield path, stat.S_ISDIR(found.st_mode)
 
 
 @lru_cache(64)

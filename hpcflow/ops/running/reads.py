@@ -9,6 +9,7 @@ import glob
 import os
 import shutil
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -40,6 +41,7 @@ class Watch:
         self.start, self.threads = time.time(), set(threading.enumerate())
         self.stamps: dict[str, str] = {}
         self.only_read: dict[str, bool] = {}
+        self.folders: dict[str, float] = {}
 
     def counts(self, name: str) -> bool:
         """Not what is in the key already, nor installed software, caches, settings and the store."""
@@ -66,6 +68,17 @@ class Watch:
         if flags & os.O_WRONLY or (flags & os.O_CREAT and not Path(name).exists()):
             self.stamps[pattern] = ""
         self.note(pattern)
+
+    def listed(self, folder: str) -> None:
+        if self.counts(f"{folder}/*") and folder not in ("", tempfile.gettempdir()) and self._is_still(folder):
+            self.note(f"{glob.escape(folder)}/*")
+
+    def _is_still(self, folder: str) -> bool:
+        """Whether it is a folder in which nothing was made or removed, as a program does in its scratch."""
+        if not os.path.isdir(folder):  # noqa: PTH112 - never raises
+            return False
+        changed = Path(folder).stat().st_ctime
+        return self.folders.setdefault(folder, changed) == changed <= self.start
 
     def imported(self, top: str, new: Iterable[str]) -> None:
         """A package that is being worked on, as on PYTHONPATH, and the `new` modules that came with it."""
@@ -97,8 +110,8 @@ class Watch:
         """A program, what its arguments name, and what the scripts and decks among those name in turn."""
         program, starts = shutil.which(words[0]) or "", [cwd] if cwd else []
         for folder in (word.rpartition("=")[2] for word in words[1:]):
-            if folder.startswith("/") and os.path.isdir(folder) and self.counts(folder):  # noqa: PTH112
-                self.note(f"{glob.escape(folder.rstrip('/'))}/*")
+            if folder.startswith("/"):
+                self.listed(folder.rstrip("/"))
         files = self.named([*words, program], starts) | self.declared.intersection(words)
         while files:
             texts = {file: text for file in files if (text := text_of(file))}
@@ -107,10 +120,11 @@ class Watch:
 
     def used(self) -> dict[str, str]:
         """What changed meanwhile is the step's own product, unless it is known only to have read it."""
+        busy = {f"{glob.escape(folder)}/*" for folder in list(self.folders) if not self._is_still(folder)}
         return {
             pattern: before
             for pattern, before in list(self.stamps.items())
-            if self.only_read.get(pattern) or before == stamp(pattern)
+            if self.only_read.get(pattern) or (pattern not in busy and before == stamp(pattern))
         }
 
 
@@ -162,8 +176,8 @@ def _tell(watch: Watch, event: str, args: tuple[Any, ...]) -> None:
         watch.command(list(map(os.fsdecode, args[1])), _absolute(args[2]))
     elif event == "open":
         watch.opened(_absolute(args[0]), args[2])
-    elif watch.counts(f"{(folder := _absolute(args[0]))}/*") and Path(folder).stat().st_ctime <= watch.start:
-        watch.note(f"{glob.escape(folder)}/*")
+    else:
+        watch.listed(_absolute(args[0]))
 
 
 def _absolute(name: Any) -> str:

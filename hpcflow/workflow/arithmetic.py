@@ -1,0 +1,49 @@
+"""What `$(...)` computes: formulas over numbers and whole arrays, which cannot grow past what their inputs explain."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import zip_longest
+from typing import Any
+
+from hpcflow import formula
+
+FUNCTIONS: dict[str, Any] = {**formula.FUNCTIONS, "float": float, "int": int}
+
+MAX_ITEMS = 10_000_000
+MAX_GROWTH = 16
+"""A value may have `MAX_ITEMS` items, or this many times those of the largest input."""
+
+
+def compute(expression: formula.Expression, names: Mapping[str, Any]) -> Any:
+    most = max([MAX_ITEMS, *(MAX_GROWTH * math.prod(_shape(value)) for value in names.values())])
+
+    def bounded(name: str, function: Callable[..., Any], *operands: Any, **keywords: Any) -> Any:
+        shape = _shape(list(operands))
+        if (items := math.prod(shape if name == "list" else shape[1:])) > most:
+            raise OverflowError(f"this would make {items:,} numbers; use a python step or tensor.contract")
+        if name in ("+", "-", "neg") and all(_is_truth(operand) for operand in operands):
+            operands = tuple(1 * operand for operand in operands)  # NumPy's sum of two truths is their `or`.
+        return function(*operands, **keywords)
+
+    functions, operators = (
+        {name: partial(bounded, name, function) for name, function in table.items()}
+        for table in (FUNCTIONS, formula.OPERATORS)
+    )
+    result = formula.evaluate(expression, names, functions, operators=operators)
+    return result.item() if getattr(result, "shape", None) == () else result
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    """Of a list, its length and then the shape that its items would broadcast to."""
+    if not isinstance(value, list | tuple):
+        return getattr(value, "shape", ())
+    items = {id(item): item for item in value}.values()
+    lengths = zip_longest(*(_shape(item)[::-1] for item in items), fillvalue=1)
+    return (len(value), *[max(along) for along in lengths][::-1])
+
+
+def _is_truth(value: Any) -> bool:
+    return isinstance(value, bool) or getattr(value, "dtype", None) == "bool"
