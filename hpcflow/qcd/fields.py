@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Field
 from hpcflow.kernel import get_device
+from hpcflow.qcd.rules import are_four_integers
 
 Coordinates: TypeAlias = tuple[int, ...]
 """Four integers in the order x, y, z, t."""
@@ -28,6 +30,8 @@ TIME_BOUNDARIES = {"antiperiodic": -1, "periodic": 1, "open": 0}
 def _as_field(values: Field | ArrayLike, cell: tuple[int, ...], name: str) -> Field:
     if isinstance(values, Field) and values.cell == cell and values.dtype == COMPLEX and values.shape[4:] == cell:
         return values
+    if isinstance(values, str | Path):
+        raise InputError(f"a {name} is made of an array, and not of '{values}': qcd.load reads a gauge file")
     array = np.array(values, COMPLEX, order="C")
     if array.shape[4:] != cell or not array.size:
         raise InputError(
@@ -141,8 +145,8 @@ def require(kind: type, **arguments: object) -> None:
 
 def site(at: Sequence[int], dims: Sequence[int]) -> Coordinates:
     """The coordinates of a site that is on the lattice."""
-    if len(at) != 4 or any(not 0 <= k < length or k != int(k) for k, length in zip(at, dims, strict=True)):
+    if not are_four_integers(at) or any(not 0 <= k < length for k, length in zip(at, dims, strict=True)):
         raise InputError(
-            f"{list(at)} is no site of the lattice {list(dims)}: give x, y, z and t, each from 0 to its extent less one"
+            f"{at!r:.60} is no site of the lattice {list(dims)}: give x, y, z and t, each from 0 to its extent less one"
         )
     return tuple(map(int, at))

@@ -40,7 +40,7 @@ def generate(
     seed: int | None = None,
     start: str | Gauge = "cold",
     beta: float | None = None,
-    sweeps: int = 0,
+    sweeps: int | None = None,
     overrelaxation: int = 4,
     blocks: Sequence[int] | None = None,
 ) -> Job[Gauge]:
@@ -60,7 +60,7 @@ def generate(
     else:
         # A chain that went on with the random numbers that it had already used would be no Markov chain.
         links, key, done = start.links, key_for("sweeps", str(seed), (yield from _fingerprint(start.links))), 0
-    while done < sweeps:
+    while sweeps and done < sweeps:
         links = yield from redistribute.job(links, (yield from cut(dims, blocks)))
         links, done = yield from _sweep(links, float(beta or 0), overrelaxation, key, done, sweeps)
         if done < sweeps:

@@ -13,7 +13,7 @@ from hpcflow.kernel.functions import arctan2, cbrt, cos, sin, sqrt
 from hpcflow.program import Block, Job, Phase, Program, Rename, Repeat, Run, job, read, update
 from hpcflow.qcd import su3
 from hpcflow.qcd.fields import Gauge, require
-from hpcflow.qcd.rules import check_counts, smeared_axes
+from hpcflow.qcd.rules import check_counts, is_within, smeared_axes
 from hpcflow.qcd.sites import Lattice, Site, each_site, launch_on_sites, link, link_at, staples
 
 Rule = Callable[..., su3.Matrix]
@@ -98,8 +98,8 @@ def _smeared(gauge: Gauge, steps: int, axes: Sequence[int], rule: Rule, *weights
 @job
 def stout(gauge: Gauge, rho: float, steps: int = 1, directions: str | Sequence[str | int] = "all") -> Job[Gauge]:
     """Morningstar and Peardon's smearing. Links and staples outside `directions` take no part."""
-    if not 0 <= rho <= 1:
-        raise InputError(f"rho is from 0 to 1, and usually near 0.1, but got {rho}")
+    if not is_within(rho, 0, 1):
+        raise InputError(f"rho is from 0 to 1, and usually near 0.1, but got {rho!r}")
     # Each of at most six staples adds at most 2/sqrt(3) to the norm of the exponent.
     terms = next(n for n in naturals(1) if (7 * rho) ** n / math.factorial(n) < 1e-17)
     return (yield from _smeared(gauge, steps, smeared_axes(directions), _stout, float(rho), terms))
@@ -108,7 +108,7 @@ def stout(gauge: Gauge, rho: float, steps: int = 1, directions: str | Sequence[s
 @job
 def ape(gauge: Gauge, alpha: float, steps: int = 1, directions: str | Sequence[str | int] = "all") -> Job[Gauge]:
     """Replace U by (1 - alpha) U plus alpha times the mean of its staples, projected to SU(3)."""
-    if not 0 <= alpha <= 1:
-        raise InputError(f"alpha is from 0 to 1, and usually near 0.5, but got {alpha}")
+    if not is_within(alpha, 0, 1):
+        raise InputError(f"alpha is from 0 to 1, and usually near 0.5, but got {alpha!r}")
     axes = smeared_axes(directions)
     return (yield from _smeared(gauge, steps, axes, _ape, 1.0 - alpha, alpha / (2 * len(axes) - 2)))

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
+import sys
+from collections.abc import Collection, Sequence
 from functools import reduce
 from numbers import Integral, Real
 from operator import xor
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -22,12 +24,20 @@ AXES = ("x", "y", "z", "t")
 MOST_SITES = 2**36
 
 
+def are_four_integers(given: object) -> bool:
+    return isinstance(given, Collection) and len(given) == 4 and all(isinstance(each, Integral) for each in given)
+
+
 def check_dims(dims: Sequence[int]) -> tuple[int, ...]:
-    if len(dims) != 4 or not all(isinstance(length, Integral) and length >= 1 for length in dims):
-        raise InputError(f"dims is four positive integers, x, y, z and t, but got {list(dims)}")
+    if not are_four_integers(dims) or min(dims) < 1:
+        raise InputError(f"dims is four positive integers, x, y, z and t, but got {dims!r:.60}")
     if math.prod(extents := tuple(map(int, dims))) > MOST_SITES:
         raise InputError(f"the lattice {list(dims)} has more than 2^36 sites, which is the limit")
     return extents
+
+
+def is_within(given: Any, least: float, most: float) -> bool:
+    return isinstance(given, Real) and least <= float(given) <= most
 
 
 def check_counts(least: int = 0, **counts: object) -> None:
@@ -37,8 +47,8 @@ def check_counts(least: int = 0, **counts: object) -> None:
 
 
 def check_blocks(blocks: Sequence[int], dims: Sequence[int]) -> None:
-    if len(blocks) != 4 or any(not 1 <= count <= length for count, length in zip(blocks, dims, strict=True)):
-        raise InputError(f"blocks needs a count from 1 to each of the extents {list(dims)}, but got {list(blocks)}")
+    if not are_four_integers(blocks) or any(not 1 <= n <= length for n, length in zip(blocks, dims, strict=True)):
+        raise InputError(f"blocks needs a count from 1 to each of the extents {list(dims)}, but got {blocks!r:.60}")
 
 
 def check_even(dims: Sequence[int], user: str) -> None:
@@ -51,7 +61,7 @@ def check_generation(
     seed: int | None,
     start: str | Sequence[int],
     beta: float | None,
-    sweeps: int,
+    sweeps: int | None,
     overrelaxation: int,
 ) -> tuple[int, ...]:
     """The extents of the new field. `start` is a name, or the extents of a field."""
@@ -64,10 +74,12 @@ def check_generation(
     elif dims is None:
         raise InputError(f"a {start} start needs dims, such as [8, 8, 8, 16]")
     extents = check_dims(dims)
-    check_counts(sweeps=sweeps, overrelaxation=overrelaxation)
+    if sweeps is None and beta is not None:
+        raise InputError("beta has no effect without sweeps: say how many, or 0 for the start alone")
+    check_counts(sweeps=sweeps or 0, overrelaxation=overrelaxation, seed=0 if seed is None else seed)
     if seed is None and (sweeps or start in ("hot", "weak")):
         raise InputError("a random field needs a seed: give each configuration its own")
-    if sweeps and (beta is None or not 0 <= beta < math.inf):
+    if sweeps and not is_within(beta, 0, sys.float_info.max):
         raise InputError(f"sweeps need a beta of 0 or more, such as 5.7, but got {'none' if beta is None else beta}")
     if sweeps:
         check_even(extents, "the heatbath")
@@ -77,6 +89,7 @@ def check_generation(
 def smeared_axes(directions: str | Sequence[str | int]) -> tuple[int, ...]:
     """From "all", "spatial", letters such as "xyz", or a list of letters or of numbers from 0 to 3."""
     named = {"all": "xyzt", "spatial": "xyz"}.get(directions, directions) if isinstance(directions, str) else directions
+    named = named if isinstance(named, Collection) else ()
     axes = [AXES.index(axis) if isinstance(axis, str) and axis in AXES else axis for axis in named]
     if len(set(axes)) != len(axes) or len(axes) < 2 or not set(axes) <= {0, 1, 2, 3}:
         raise InputError(f"directions is all, spatial, or two or more of x, y, z and t, but got {directions!r}")
@@ -86,8 +99,8 @@ def smeared_axes(directions: str | Sequence[str | int]) -> tuple[int, ...]:
 def check_smearing(width: float, steps: int) -> None:
     """Each step multiplies the shortest wave by 1 - 3 width^2 / steps."""
     check_counts(1, steps=steps)
-    if not 1e-6 <= width < 1e6:
-        raise InputError(f"smearing needs a width from 1e-6 to 1e6, but got {width}")
+    if not is_within(width, 1e-6, 1e6):
+        raise InputError(f"smearing needs a width from 1e-6 to 1e6, but got {width!r}")
     if (growth := 3 * width**2 / steps - 1) > 1 and (digits := steps * math.log10(growth)) > 1:
         raise InputError(
             f"{steps} steps of width {width:g} would amplify the shortest waves "
@@ -101,6 +114,7 @@ def check_source(kind: str, seed: int | None) -> None:
         raise InputError(f"a source's kind is point, wall or z2, not {kind!r}{suggest(kind, SOURCES)}")
     if (seed is None) == (kind == "z2"):
         raise InputError("a z2 source needs a seed" if seed is None else f"a {kind} source takes no seed: leave it out")
+    check_counts(seed=0 if seed is None else seed)
 
 
 def check_same_lattice(**dims: Sequence[int] | None) -> None:

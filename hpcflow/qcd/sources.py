@@ -72,8 +72,8 @@ def source(
     phases: list[Phase] = []
     inputs, home = {}, 0
     if smear is not None:
-        if set(smear) != {"width", "steps"}:
-            raise InputError(f"smear needs a width and steps, and nothing else, but got {dict(smear)}")
+        if not isinstance(smear, Mapping) or set(smear) != {"width", "steps"}:
+            raise InputError(f"smear needs a width and steps, and nothing else, but got {smear!r:.60}")
         check_smearing(**smear)
         inputs["links"] = links.blocks
     if smear is not None and len(links.blocks) > 1:

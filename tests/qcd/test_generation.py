@@ -139,6 +139,9 @@ def test_a_chain_resumes_from_any_checkpoint():
         ({"dims": (4, 4, 4)}, "four positive integers"),
         ({"dims": (2**20,) * 4}, "limit"),
         ({}, "needs dims"),
+        ({"dims": 4}, "four positive integers"),
+        ({"dims": DIMS, "seed": 1, "beta": 5.7}, "no effect without sweeps"),
+        ({"dims": DIMS, "seed": 1.0, "start": "hot"}, "seed is an integer"),
         ({"dims": DIMS, "blocks": (3, 1, 1, 1)}, "a count from 1"),
     ],
 )

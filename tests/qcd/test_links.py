@@ -49,7 +49,7 @@ def test_smearing_matches_its_twin(device, blocks, directions, axes, name, weigh
 
 @pytest.mark.parametrize("smear", [qcd.stout, qcd.ape])
 def test_smearing_is_covariant_and_smooths(smear):
-    g = twins.random_links(DIMS, 5, centre=0)[..., 0, :, :]
+    g = twins.random_su3(5, DIMS[::-1])
     plain, turned = smear(qcd.Gauge(LINKS), 0.1, 3), smear(qcd.Gauge(twins.transformed(LINKS, g)), 0.1, 3)
     assert_allclose(turned, twins.transformed(np.asarray(plain), g), atol=1e-12)
     assert qcd.plaquette(turned).mean == pytest.approx(qcd.plaquette(plain).mean, rel=1e-12)

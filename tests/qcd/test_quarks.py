@@ -89,7 +89,7 @@ def test_the_nucleon_matches_its_twin(device, blocks):
 
 
 def test_hadrons_do_not_see_a_gauge_transformation():
-    g = twins.random_links(DIMS, 5, centre=0)[..., 0, :, :]
+    g = twins.random_su3(5, DIMS[::-1])
     turned = g[..., None, None, :, :] @ QUARK @ twins.dagger(g[AT[::-1]])
 
     def hadrons(links, values):

@@ -153,7 +153,7 @@ def hadrons(gauge, at, **action):
 def test_moving_or_transforming_the_field_changes_no_hadron():
     """The source moves with the field, so that most of its times lie across the antiperiodic boundary."""
     links = twins.random_links((4, 2, 4, 6))
-    g = twins.random_links((4, 2, 4, 6), 5, centre=0)[..., 0, :, :]
+    g = twins.random_su3(5, links.shape[:4])
     moved = twins.transformed(np.roll(links, (4, 3, 1, 2), range(4)), g)
     expected = hadrons(qcd.Gauge(links), (0, 0, 0, 0), csw=1.2)
     assert_allclose(hadrons(qcd.Gauge(moved), (2, 1, 3, 4), csw=1.2), expected, 1e-6, 1e-12)

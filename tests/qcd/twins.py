@@ -28,8 +28,13 @@ def project(m):
     return unitary / np.linalg.det(unitary)[..., None, None] ** (1 / 3)
 
 
-def random_links(dims, seed=0, centre=2.0):
-    return project(centre * np.eye(3) + noise((*dims[::-1], 4, 3, 3), seed))
+def random_su3(seed, shape, spread=None):
+    """By the Haar measure, or with a `spread` about the identity."""
+    return project(noise((*shape, 3, 3), seed) + (np.eye(3) / spread if spread else 0))
+
+
+def random_links(dims, seed=0, spread=0.5):
+    return random_su3(seed, (*dims[::-1], 4), spread)
 
 
 def random_quark(dims, seed=1):

@@ -51,7 +51,7 @@ def save(
     The format is by default NERSC for a name that ends in .nersc, and else ILDG, which has three big-endian rows.
     """
     target = Path(path).absolute()
-    format = format or ("nersc" if target.suffix == ".nersc" else "ildg")
+    format = format or ("nersc" if target.suffix.lower() == ".nersc" else "ildg")
     if format not in _FRAMES or precision not in (32, 64) or rows not in (2, 3) or byte_order not in ("big", "little"):
         raise InputError(
             "expected the format ildg or nersc, precision 32 or 64, 2 or 3 rows and byte order big or little, "

@@ -3,25 +3,14 @@
 import numpy as np
 
 from hpcflow.qcd.gamma import GAMMA, GAMMA5
+from tests.qcd.twins import ahead as at
+from tests.qcd.twins import dagger, noise, random_su3
 
-
-def random_su3(rng, shape, spread=None):
-    noise = rng.normal(size=(*shape, 3, 3, 2)) @ [1, 1j]
-    q, r = np.linalg.qr(noise if spread is None else np.eye(3) + spread * noise)
-    q = q * np.sign(np.diagonal(r, axis1=-2, axis2=-1))[..., None, :]
-    return q / np.linalg.det(q)[..., None, None] ** (1 / 3)
+__all__ = ["at", "colour", "dagger", "dirac", "random_quark", "random_su3", "residuals"]
 
 
 def random_quark(rng, shape):
-    return rng.normal(size=(*shape, 4, 4, 3, 3, 2)) @ [1, 1j]
-
-
-def dagger(u):
-    return u.conj().swapaxes(-1, -2)
-
-
-def at(field, mu, step):
-    return np.roll(field, -step, 3 - mu)
+    return noise((*shape, 4, 4, 3, 3), rng)
 
 
 def spin(matrix, psi):
