@@ -51,7 +51,7 @@ def contract(
     request = Request(spec, given, addend, semiring, alpha, beta, dtype, optimize)
     last, arrays = request.steps[-1].product, request.arrays
     if out is not None:
-        check_out(out, last, operands)
+        check_out(out, last, [*operands, *[into] * is_lazy(into)])
     has_field = any(isinstance(x, Field) for x in arrays)
     if all(map(is_array, arrays)) and not is_on_disk(out):
         result = _here(request)

@@ -71,8 +71,16 @@ def write_chunks(lazy: Any, out: Any, at_once: int) -> None:
             out[region] = fit_for(out, chunk)
 
 
+def _apart(operand: Any, out: Any) -> Any:
+    """A copy, if writing one slab would change what a later one reads."""
+    in_memory = isinstance(operand, np.ndarray) and isinstance(out, np.ndarray)
+    return operand.copy() if in_memory and np.may_share_memory(operand, out) else operand
+
+
 def write_slabs(request: Request, out: Any) -> None:
     """The result is cut into slabs that the workers can hold, and each slab is a contraction of its own."""
+    into = request.into if request.into is out else _apart(request.into, out)
+    request = replace(request, operands=[_apart(x, out) for x in request.operands], into=into)
     inputs, output = parse(request.spec, [len(x.shape) for x in request.operands])
     sizes = dict(zip(output, out.shape, strict=True))
     units = dict(zip(output, getattr(out, "chunks", None) or [1] * len(output), strict=True))

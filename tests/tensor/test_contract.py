@@ -226,3 +226,16 @@ def test_workers_read_files_and_the_result_is_written_in_slabs(client, tmp_path,
 def test_a_semiring_that_divides_integers_gives_reals():
     ratio = {"add": "max(a, b)", "multiply": "a / b", "zero": -np.inf}
     assert contract("ik,kj->ij", np.array([[1, 3]]), np.array([[4], [2]]), semiring=ratio).tolist() == [[1.5]]
+
+
+def test_out_may_be_an_operand_in_memory_while_slabs_are_written(monkeypatch):
+    monkeypatch.setattr(writing, "_LARGEST_SLAB", 64)
+    a, b = RNG.integers(9, size=(2, 6, 6))
+    expected = a @ b + b.T
+    assert_same(contract("ik,kj->ij", zarr.array(a, chunks=(2, 2)), b, into=b.T, out=b), expected)
+
+
+def test_a_file_that_into_reads_lazily_is_not_overwritten(tmp_path):
+    square = zarr.create_array(tmp_path / "a.zarr", data=RNG.random((4, 4)), chunks=(2, 2))
+    with pytest.raises(InputError, match="overwritten while it is read"):
+        contract("ij->ij", np.ones((4, 4)), into=da.from_zarr(square).T, out=square)
