@@ -13,7 +13,7 @@ import numpy as np
 
 from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Region
-from hpcflow.formula import Expression, FormulaError, parse, suggest
+from hpcflow.formula import CONSTANTS, Expression, FormulaError, Name, parse, suggest, walk
 from hpcflow.halo.boundary import Boundary, as_boundary
 from hpcflow.stencil import probes
 from hpcflow.stencil.faults import Faults, settings, whole
@@ -273,6 +273,10 @@ def _reductions(
         _check_reach([root for _, root in step.reduced], shape)
         # NumPy's numbers, because these stand-ins may well divide by zero.
         numbers = dict.fromkeys((*map(str, range(len(step.reduced))), STEP, *known), np.ones(1))
+        for name in (each for each in walk(expression) if isinstance(each, Name)):
+            if not {name.name, name.name.partition(".")[0]} & {*numbers, *step.scope, *CONSTANTS}:
+                choices = suggest(name.name, [*known, STEP, *step.scope])
+                raise FormulaError(f"unknown name '{name.name}'{choices}", name.offset)
         if probes.real_shape(value_of(expression, {**step.scope, **numbers})) not in ((), (1,)):
             raise InputError("the formula must give one number")
         return expression

@@ -225,6 +225,7 @@ def test_a_run_that_lasts_tries_tilings_once_and_keeps_its_bits(monkeypatch, tmp
         ({"update": lambda u: u - u.mean()}, "no 'mean' in it; .* belongs in 'reduce'"),
         ({"update": lambda u: u / sum(u)}, "belongs in 'reduce'"),
         ({"update": lambda u: float(u)}, "NumPy's functions"),
+        ({"reduce": {"total": "sum(u)"}, "until": "foo"}, "expected one of total, n$"),
         ({"reduce": "sum(u)"}, "reduce: expected a mapping"),
         ({"sources": {"at": [0, 0], "signal": 1}}, "sources: expected a list"),
         ({"update": lambda v: v}, "takes 'v'"),
