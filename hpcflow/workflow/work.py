@@ -130,7 +130,7 @@ def perform_all(parcels: Sequence[bytes], *blocks: Any) -> list[Done]:
 def perform(work: Work, folders: Sequence[Path] = ()) -> Done:
     """Each try names its own folders: Dask repeats a task whose worker is lost, and the first may still be writing."""
     folder, scratch = folders = folders or [work.store.data(Store.new_folder(work.key)) for _ in range(2)]
-    start, token = time.time(), TASK.set(task := Task(work.run, work.store.root, scratch, work.timeout))
+    start, token = time.time(), TASK.set(task := Task(work.run, work.store.base, scratch, work.timeout))
     try:
         if work.apart:
             return _perform_apart(work, task, folders)

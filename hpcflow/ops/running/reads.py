@@ -19,12 +19,17 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import platformdirs
+
 from hpcflow.ops.running.mentions import mentioned, text_of
 from hpcflow.ops.running.task import StepError, Task
 from hpcflow.store import stamp
 
 _SYSTEM = tuple(f"/{name}/" for name in ("bin", "dev", "etc", "lib", "lib64", "proc", "run", "sbin", "sys", "usr"))
-_OWN = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[2]), os.environ.get("HPCFLOW_CACHE"))
+_INSTALLED = (
+    f"{top}/{name}" for top in (sys.prefix, sys.base_prefix) for name in ("bin", "etc", "lib", "lib64", "share", "ssl")
+)
+_OWN = (*_INSTALLED, platformdirs.user_cache_dir(), str(Path(__file__).parents[2]), os.environ.get("HPCFLOW_CACHE"))
 _EVENTS = frozenset({"open", "os.listdir", "os.scandir", "subprocess.Popen", "os.system"})
 
 _current: ContextVar[Watch | None] = ContextVar("watch", default=None)
