@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Annotated
 
+from pydantic import StrictBool
+
 from hpcflow.chem import equations_of
 from hpcflow.chem.fcidump_file import read_header
 from hpcflow.chem.integrals import BLOCKS, check_choice, check_sites
@@ -90,3 +92,5 @@ class Ccsd(_Method, name="chem.ccsd", runs="hpcflow.chem:ccsd", gives="record", 
     """The loop ends when a pass changes the amplitudes by less than this, in the 2-norm."""
     max_iterations: Unkeyed[Count] = 100
     """The step fails if it has not converged by then."""
+    excited: StrictBool = False
+    """Accept a solution with a lower state below it, which is otherwise an error."""

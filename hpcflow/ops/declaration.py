@@ -125,8 +125,11 @@ class Op(Arguments):
         return given | {"scope": dict(self.scope)} if self.declared.formulas else given
 
     @classmethod
-    def plot(cls, result: Any) -> Plot | None:
-        """How the whole result is drawn. By default an array is a line or a picture, labelled by the sketch's axes."""
+    def plot(cls, result: Any) -> Plot | str | None:
+        """How the whole result is drawn, or the name of the one part to draw.
+
+        By default an array is a line or a picture, labelled by the sketch's axes.
+        """
         return None
 
     @classmethod

@@ -20,10 +20,11 @@ class Series:
 
 @dataclass(frozen=True)
 class Plot:
-    """Some series, or a 2-D `picture` whose rows run down the page."""
+    """Some series, or a 2-D `picture` whose rows run down the page, with its `extent` as Matplotlib has it."""
 
     series: Sequence[Series] = ()
     picture: Any = None
+    extent: tuple[float, ...] | None = None
     x_label: str = ""
     y_label: str = ""
     log_y: bool = False

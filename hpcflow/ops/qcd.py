@@ -67,8 +67,8 @@ class Generate(GivesGauge, name="qcd.generate", runs="hpcflow.qcd:generate", giv
     """`cold` (identities), `hot` (random), `weak` (near the identity), or a gauge field to go on from."""
     beta: Real | None = None
     """The coupling, 6/g^2."""
-    sweeps: Natural = 0
-    """Each updates every link once by heatbath, and then `overrelaxation` times by reflection."""
+    sweeps: Natural | None = None
+    """Needed with `beta`. Each updates every link once by heatbath, and then `overrelaxation` times by reflection."""
     overrelaxation: Natural = 4
     blocks: Unkeyed[Four | None] = None
     """How many blocks to cut x, y, z and t into. The field does not depend on it."""
@@ -86,7 +86,7 @@ class Generate(GivesGauge, name="qcd.generate", runs="hpcflow.qcd:generate", giv
         return gauge_sketch(self.dims or dims_of(self.start))
 
     def cost(self, workers: int) -> Cost:
-        field, sweeps = self.sketch(), self.sweeps * (3 + self.overrelaxation)
+        field, sweeps = self.sketch(), (self.sweeps or 0) * (3 + self.overrelaxation)
         return Cost(sites_of(field) * (2 + 0.7 * sweeps) * 1e-6, field.nbytes * (3 if sweeps else 1))
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
@@ -12,9 +12,8 @@ import pydantic
 from pydantic import BeforeValidator, StrictBool
 
 from hpcflow.field import Field
-from hpcflow.ops.arguments import Arguments, Count, FormulaText, Natural, Takes, Unkeyed
+from hpcflow.ops.arguments import Arguments, Count, FormulaText, Natural, Positive, Real, Takes, Unkeyed
 from hpcflow.ops.declaration import Cost, Mistake, Op
-from hpcflow.ops.plots import Plot, Series
 from hpcflow.ops.sketch import Sketch, sketch_of
 from hpcflow.stencil.faults import Refused
 from hpcflow.stencil.problem import STEPS_TAKEN, Rules, describe
@@ -56,6 +55,19 @@ class Snapshot(Arguments):
     """A slice: an index for each axis to fix, and null for the others."""
 
 
+class Coordinate(Arguments):
+    name: Annotated[str, pydantic.Field(min_length=1)]
+    """What outputs call the axis, such as `depth (m)`."""
+    start: Real = 0.0
+    """Its value at index 0."""
+    step: Positive = 1.0
+    """The distance between two indices."""
+
+    def at(self, indices: Iterable[float]) -> list[float]:
+        """Without the noise of rounding, which would show in a table."""
+        return [float(f"{self.start + self.step * index:.14g}") for index in indices]
+
+
 class Evolve(
     Op,
     name="stencil.evolve",
@@ -91,6 +103,8 @@ class Evolve(
     receivers: dict[str, Receiver] = pydantic.Field(default={})
     """Each gives its points' values after every step."""
     snapshots: dict[str, Snapshot] = pydantic.Field(default={})
+    axes: dict[Literal["i", "j", "k", "l", "n", "receiver"], Coordinate] = pydantic.Field(default={})
+    """The coordinates that stand for indices in outputs and plots. Formulas and `at` still count cells."""
     blocks: Unkeyed[list[Count] | None] = None
     """How many blocks to cut each axis into."""
 
@@ -112,6 +126,7 @@ class Evolve(
     def arguments(self) -> dict[str, Any]:
         given = super().arguments()
         given["params"] = given.pop("scope")
+        del given["axes"]
         return given
 
     def mistakes(self) -> Iterator[Mistake]:
@@ -119,6 +134,9 @@ class Evolve(
             _ = self._rules
         except Refused as error:
             yield from (Mistake(*fault) for fault in error.faults)
+        names = [*(axis.name for axis in self.axes.values()), *{*INDICES, STEP, "receiver"} - self.axes.keys()]
+        if len(set(names)) < len(names):
+            yield Mistake("two axes have the same name", ("axes",))
 
     def sketch(self) -> Sketch:
         numbers = dict.fromkeys(self.reduce, Sketch.number()) | {STEPS_TAKEN: Sketch.number("int64")}
@@ -127,25 +145,24 @@ class Evolve(
                 **dict.fromkeys([*self.fields, *self.receivers, *self.snapshots], Sketch("array")), **numbers
             )
         settled = self.dtype or all(f.init.kind == "text" or f.init.dtype for f in self.fields.values())
-        dtype, axes = rules.dtype.name if settled else None, tuple(INDICES[: len(rules.shape)])
+        dtype, cells = rules.dtype.name if settled else None, dict(zip(INDICES, map(range, rules.shape), strict=False))
 
-        def series(every: int, shape: tuple[int, ...], across: tuple[str, ...]) -> Sketch:
-            if self.until is not None:
-                return Sketch("array", None, dtype, axes=(STEP, *across))
-            after = range(every, rules.steps + 1, every)
-            return Sketch("array", (len(after), *shape), dtype, axes=(STEP, *across), labels={STEP: after})
+        def array(along: Mapping[str, Sequence[float]], every: int | None = None) -> Sketch:
+            """`along` has the positions on each axis. With `every`, the steps come before those."""
+            if every:
+                along = {STEP: () if self.until else range(every, rules.steps + 1, every), **along}
+            shape = None if every and self.until else tuple(map(len, along.values()))
+            labels = {STEP: along[STEP]} if along.get(STEP) and STEP not in self.axes else {}
+            labels |= {axis.name: axis.at(along[index]) for index, axis in self.axes.items() if along.get(index)}
+            names = tuple(self.axes[index].name if index in self.axes else index for index in along)
+            return Sketch("array", shape, dtype, axes=names, labels=labels)
 
-        parts = dict.fromkeys(rules.names, Sketch("array", rules.shape, dtype, axes=axes))
+        parts = dict.fromkeys(rules.names, array(cells))
         for name, points in rules.receivers.items():
-            parts[name] = series(1, points.shape, ("receiver",) * len(points.shape))
+            parts[name] = array({"receiver": range(*points.shape)} if points.shape else {}, 1)
         for name, snapshot in rules.snapshots.items():
-            shape, free = (
-                snapshot.shape(rules.shape),
-                tuple(a for a, k in zip(axes, snapshot.at, strict=True) if k is None),
-            )
-            parts[name] = (
-                series(snapshot.every, shape, free) if snapshot.every else Sketch("array", shape, dtype, axes=free)
-            )
+            free = {index: cells[index] for index, k in zip(cells, snapshot.at, strict=True) if k is None}
+            parts[name] = array(free, snapshot.every)
         return Sketch.record(**parts, **numbers)
 
     def cost(self, workers: int) -> Cost:
@@ -161,12 +178,6 @@ class Evolve(
         )
 
     @classmethod
-    def plot(cls, result: Any) -> Plot:
-        """The first field, sliced through the middle of its leading axes."""
-        name, field = next((name, part) for name, part in result.items() if isinstance(part, Field | np.ndarray))
-        values, axes = np.asarray(field), INDICES[: len(field.shape)]
-        if values.ndim == 1:
-            return Plot([Series(values, style="line")], x_label=axes, y_label=name)
-        middle = tuple(length // 2 for length in values.shape[:-2])
-        title = ", ".join([name, *(f"{axis} = {index}" for axis, index in zip(axes, middle, strict=False))])
-        return Plot(picture=values[middle], x_label=axes[-1], y_label=axes[-2], title=title)
+    def plot(cls, result: Any) -> str:
+        """The first field."""
+        return next(str(name) for name, part in result.items() if isinstance(part, Field | np.ndarray))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
@@ -55,7 +56,9 @@ def plots_of(table: Table) -> list[Plot]:
 
 def _plots_of_value(table: Table, value: Any) -> dict[str, Plot]:
     if (op := table.fact(value, "op")) and (own := find_op(op).plot(value)):
-        return {"": own}
+        if isinstance(own, Plot):
+            return {"": own}
+        value = {own: value[own]}
     columns = {name: column for name, column in table.columns(value).items() if column.array.dtype.kind in "biufc"}
     error = None
     if columns.keys() >= {"value", "error"} and columns["value"].array.shape == columns["error"].array.shape:
@@ -66,14 +69,16 @@ def _plots_of_value(table: Table, value: Any) -> dict[str, Plot]:
 def _default(name: str, column: Column, error: Any) -> Plot:
     array, dimensions, title = column.array, list(column.dimensions), ""
     while array.ndim > 2:
-        middle, (along, _) = len(array) // 2, dimensions.pop(0)
+        middle, (along, labels) = len(array) // 2, dimensions.pop(0)
         error = None if error is None else error[middle]
-        array, title = array[middle], f"{title}, {along} = {middle}"
+        array, title = array[middle], f"{title}, {along} = {labels[middle] if labels else middle}"
     if array.ndim == 0:
         return Plot([Series(array, error=error)], y_label=name)
     curves = len(array) <= _PICTURE_ROWS and (dimensions[0][1] or len(array) * 4 < array.shape[-1])
     if array.ndim == 2 and error is None and not curves:
-        return Plot(picture=array, x_label=dimensions[1][0], y_label=dimensions[0][0], title=name + title)
+        (down, down_labels), (across, across_labels) = dimensions
+        extent = *_edges(across_labels, array.shape[1]), *_edges(down_labels, len(array))[::-1]
+        return Plot(picture=array, extent=extent, x_label=across, y_label=down, title=name + title)
     along, labels = dimensions[-1]
     x = None if labels is None else _positions(Axis(along, labels))[1]
     style: Literal["points", "line"] = "points" if array.shape[-1] <= _MARKED else "line"
@@ -90,6 +95,15 @@ def _default(name: str, column: Column, error: Any) -> Plot:
         y_label=name,
         log_y=bool(real.min() > 0 and real.max() > 50 * real.min() and along == "t"),
     )
+
+
+def _edges(labels: Sequence[Any] | None, length: int) -> tuple[float, float]:
+    """Where a picture's axis begins and ends: by its labels if they are evenly spaced numbers, or else by index."""
+    if labels and length > 1 and all(type(label) in (int, float) for label in labels):
+        step = (labels[-1] - labels[0]) / (length - 1)
+        if step and np.allclose(np.diff(labels), step, rtol=1e-6, atol=0):
+            return labels[0] - step / 2, labels[-1] + step / 2
+    return -0.5, length - 0.5
 
 
 def _combined(table: Table, by_point: dict[tuple[int, ...], Plot]) -> list[Plot]:
@@ -138,7 +152,7 @@ def _panel(figure: Figure, axes: Any, plot: Plot) -> None:
     axes.set(xlabel=_literal(plot.x_label), ylabel=_literal(plot.y_label))
     axes.set_title(_literal(plot.title), fontsize="medium")
     if plot.picture is not None:
-        _picture(figure, axes, np.asarray(plot.picture))
+        _picture(figure, axes, np.asarray(plot.picture), plot.extent)
         return
     whole = True
     for series in plot.series:
@@ -158,7 +172,7 @@ def _panel(figure: Figure, axes: Any, plot: Plot) -> None:
         axes.legend(fontsize="small", frameon=False)
 
 
-def _picture(figure: Figure, axes: Any, picture: Any) -> None:
+def _picture(figure: Figure, axes: Any, picture: Any, extent: tuple[float, ...] | None) -> None:
     """Values of both signs are drawn about zero. A few spikes, as at a wave's source, do not set their scale."""
     values = np.abs(picture) if picture.dtype.kind == "c" else picture.astype(float)
     finite, scale, extend = values[np.isfinite(values)], {}, "neither"
@@ -166,7 +180,9 @@ def _picture(figure: Figure, axes: Any, picture: Any) -> None:
         if 1e-3 * most < (bulk := np.quantile(np.abs(finite), 0.995)) < 0.2 * most:
             most, extend = bulk, "both"
         scale = {"cmap": "RdBu_r", "vmin": -most, "vmax": most}
-    image = axes.imshow(values, aspect="equal" if max(values.shape) <= 2 * min(values.shape) else "auto", **scale)
+    image = axes.imshow(values, aspect="auto", extent=extent, **scale)
+    if max(values.shape) <= 2 * min(values.shape):
+        axes.set_box_aspect(values.shape[0] / values.shape[1])
     figure.colorbar(image, label="magnitude" if picture.dtype.kind == "c" else "", extend=extend)
 
 
