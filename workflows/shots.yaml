@@ -14,7 +14,6 @@ params:                       # In metres, seconds and hertz
   sponge: 400                 # The thickness of the absorbing edges
   source_depth: 15
   receiver_depth: 10
-  clip: 0.01                  # In the picture, so that the direct wave does not drown the reflections
 
 sweep:
   shot_x: [1000, 2000, 3000]
@@ -24,6 +23,11 @@ steps:
     op: stencil.evolve
     shape: [$(round(depth / h)), $(round(width / h))]
     dtype: float32
+    axes:
+      i: {name: depth (m), start: $(h / 2), step: $h}
+      j: {name: x (m), step: $h}
+      n: {name: time (s), step: $dt}
+      receiver: {name: receiver x (m), start: $sponge, step: $((width - 2 * sponge) / 320)}
     fields:
       p: {boundary: [[antisymmetric, 0], 0]}
       old: 0
@@ -50,5 +54,5 @@ steps:
 
 outputs:
   records.h5: $shot.record
-  record.png: {from: "$(max(-clip, min(shot.record, clip)))", at: {shot_x: 2000}}
+  record.png: {from: $shot.record, at: {shot_x: 2000}}
   speed.png: {from: $shot.speed, at: {shot_x: 2000}}

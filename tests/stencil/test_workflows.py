@@ -39,11 +39,24 @@ def test_the_sea_floor_echoes_on_time_and_the_edges_do_not(run, tmp_path):
     run(ROOT / "workflows/shots.yaml", shot_x=[2000], h=10.0, dt=0.001, frequency=10, depth=900, sediment=flat)
     with h5py.File(tmp_path / "records.h5") as file:
         [records] = [each[...] for each in file.values() if each.ndim == 3]
-    trace, seconds = abs(records[0, :, 160]), np.arange(1, 1801) * 0.001 - 0.15
+        assert file["receiver x (m)"][160] == 2000
+        trace, seconds = abs(records[0, :, 160]), file["time (s)"][...] - 0.15
     assert seconds[seconds > 0.25][trace[seconds > 0.25].argmax()] == pytest.approx(2 * 300 / 1500, abs=0.03)
     # The bottom's echo would come at 0.9 s, between the sea floor's first multiple and its second.
     assert trace[(seconds > 0.95) & (seconds < 1.08)].max() < 0.03 * trace[seconds > 0.25].max()
     assert (tmp_path / "record.png").stat().st_size > 10_000
+
+
+def test_pictures_and_tables_have_the_axes_coordinates(run, tmp_path):
+    axes = {"i": {"name": "depth", "start": 700, "step": 10}, "n": {"name": "time", "step": 0.1}}
+    step = {"op": "stencil.evolve", "shape": [20, 20], "fields": {"u": "i"}, "update": "u = u + 1", "steps": 3}
+    step |= {"receivers": {"trace": {"at": [2, 0]}}}
+    outputs = {"u.svg": "$s", "trace.csv": "$s.trace"}
+    run({"hpcflow": 1, "steps": {"s": step | {"axes": axes}}, "outputs": outputs})
+    assert all(f"<!-- {text} -->" in (tmp_path / "u.svg").read_text() for text in ("depth", "800", "j"))
+    assert (tmp_path / "trace.csv").read_text().split() == ["time,trace", "0.1,3.0", "0.2,4.0", "0.3,5.0"]
+    with pytest.raises(WorkflowError, match="same name"):
+        check_workflow({"hpcflow": 1, "steps": {"s": step | {"axes": {"i": {"name": "j"}}}}})
 
 
 def test_arrays_flow_in_and_pictures_out(run, tmp_path):
