@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from hpcflow import qcd, stats
-from hpcflow.workflow import RunFailed, WorkflowError, check_workflow, run_workflow
+from hpcflow.workflow import WorkflowError, check_workflow, run_workflow
 from tests.qcd import twins
 
 WORKFLOWS = Path(__file__).parents[2] / "workflows"
@@ -131,7 +131,7 @@ def test_the_campaign_goes_on_without_a_corrupt_file(client, tmp_path):
         "meson_window": [2, 4],
         "nucleon_window": [1, 3],
     }
-    with pytest.warns(match="uncorrelated"), pytest.raises(RunFailed, match=r"cfg\.2\.lime.*checksum"):
+    with pytest.warns(match="uncorrelated"), pytest.warns(match=r"(?s)dropped out.*cfg\.2\.lime.*checksum"):
         run_workflow(WORKFLOWS / "spectrum.yaml", values, out=tmp_path / "out", client=client)
     fits = {
         name: json.loads((tmp_path / f"out/{name}.json").read_text()) for name in ("pion", "kaon", "rho", "nucleon")
