@@ -1,9 +1,12 @@
-"""Every speed benchmark, in one table."""
+"""Every speed benchmark: the targets in one table, and then each op beside its peer."""
 
+import subprocess
 import sys
 
 from benchmarks.harness import run_each, show
 
 rows, broken = run_each(["lattice", "spectroscopy", "stencil", "tensor", "contexts", "workflow"])
 show(rows)
+if subprocess.run([sys.executable, "-m", "benchmarks.ops"]).returncode:
+    broken.append("ops")
 sys.exit(f"these benchmarks broke: {', '.join(broken)}" if broken else 0)

@@ -1,94 +1,18 @@
-"""Everything around the solver: each lattice op beside its NumPy twin, the solver's share, and the main job."""
+"""Whole lattice commands: the solver's share of one, and the main job."""
 
 import json
-import math
-import subprocess
-import sys
 import tempfile
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
-from time import perf_counter
 
 import numpy as np
 
-from benchmarks.harness import Row, cluster, interleaved, main, seconds
-from hpcflow import qcd, stats
-from hpcflow.qcd.field_strength import field_strength
-from hpcflow.qcd.gamma import GAMMA5
+from benchmarks.harness import Row, cluster, main
+from benchmarks.ops.ways import command
+from hpcflow import qcd
 from hpcflow.workflow import plan_workflow
-from tests.qcd import twins
 
-SMALL, LARGE = (6, 6, 6, 12), (14, 14, 14, 28)
 MOMENTA = [[0, 0, 0], [1, 0, 0], [1, 1, 0], [1, 1, 1]]
-SMEAR = {"width": 2.0, "steps": 10}
-
-
-def operations(gauge: qcd.Gauge, quark: qcd.Propagator, file: Path) -> dict[str, Callable[[], object]]:
-    return {
-        "save ILDG": lambda: qcd.save(gauge, file),
-        "load ILDG": lambda: qcd.load(file),
-        "hot start": lambda: qcd.generate(gauge.dims, 1, "hot"),
-        "2 sweeps": lambda: qcd.generate(None, 1, gauge, 6.0, 2),
-        "plaquette": lambda: qcd.plaquette(gauge),
-        "field strength": lambda: field_strength(gauge),
-        "stout": lambda: qcd.stout(gauge, 0.1),
-        "APE": lambda: qcd.ape(gauge, 0.5),
-        "smeared source": lambda: qcd.source(gauge, smear=SMEAR),
-        "sink smearing, 10 steps": lambda: qcd.smear(gauge, quark, **SMEAR),
-        "pion": lambda: qcd.meson(quark),
-        "16 mesons, 4 momenta": lambda: qcd.meson(quark, None, "all", MOMENTA),
-        "nucleon, 4 momenta": lambda: qcd.nucleon(quark, MOMENTA),
-    }
-
-
-def in_numpy(links: np.ndarray, quark: np.ndarray) -> dict[str, Callable[[], object]]:
-    return {
-        "plaquette": lambda: twins.plaquettes(links),
-        "field strength": lambda: twins.field_strength(links),
-        "stout": lambda: twins.stout(links, 0.1, range(4)),
-        "APE": lambda: twins.ape(links, 0.5, range(4)),
-        "sink smearing, 10 steps": lambda: twins.smeared(links, quark, **SMEAR),
-        "pion": lambda: twins.meson(quark, quark, GAMMA5),
-        "nucleon, 4 momenta": lambda: twins.nucleon(quark),
-    }
-
-
-def timers(functions: dict[str, Callable[[], object]]) -> dict[str, Callable[[], float]]:
-    return {name: partial(seconds, function) for name, function in functions.items()}
-
-
-def ops(device: str, dims: tuple[int, ...]) -> Iterator[Row]:
-    """Through the workers, so that a small lattice shows the cost of a call."""
-    with cluster(device), tempfile.TemporaryDirectory() as folder:
-        gauge = qcd.generate(dims, 1, "weak", 6.0, 1)
-        quark = qcd.dslash(gauge, qcd.source(gauge, kind="z2", seed=1), qcd.Action(kappa=0.1))
-        ours = interleaved(timers(operations(gauge, quark, Path(folder, "cfg"))), 3)
-        theirs = interleaved(timers(in_numpy(np.asarray(gauge), np.asarray(quark))), 1) if dims == SMALL else {}
-    for name, time in ours.items():
-        note = f"{1e6 * time / math.prod(dims):.2f} us a site"
-        note += f"; NumPy takes {theirs[name] / time:.1f} times as long" if name in theirs else ""
-        yield Row(f"{name}, {'x'.join(map(str, dims))}", 1e3 * time, "ms", note=note)
-
-
-def analysis(device: str) -> Iterator[Row]:
-    t = np.arange(64)
-    for samples in (50, 1000):
-        noise = np.random.default_rng(0).normal(1, 0.05, (samples, 64))
-        correlators = np.cosh(0.3 * (t - 32)) * noise
-        functions = {f.__name__: partial(f, correlators) for f in (stats.mean, stats.effective_mass)}
-        for name, time in interleaved(
-            timers(functions | {"fit": partial(stats.fit, correlators, (16, 28))}), 3
-        ).items():
-            yield Row(f"stats.{name}, {samples} correlators", 1e3 * time, "ms")
-
-
-def command(file: Path, out: Path, device: str, *options: str) -> float:
-    arguments = [sys.executable, "-m", "hpcflow_cli", "run", file, "--out", out, "--device", device, *options]
-    start, done = perf_counter(), subprocess.run(arguments, capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise RuntimeError(done.stdout + done.stderr)
-    return perf_counter() - start
 
 
 def share(device: str) -> Iterator[Row]:
@@ -127,5 +51,5 @@ def pion(device: str) -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    lattice = {"small": partial(ops, dims=SMALL), "large": partial(ops, dims=LARGE), "share": share, "pion": pion}
-    main(lattice | {"analysis": analysis}, on_gpu=lattice)
+    sections = {"share": share, "pion": pion}
+    main(sections, on_gpu=sections)

@@ -1,0 +1,19 @@
+"""What the steps that run users' own code call."""
+
+import numpy as np
+
+
+def top_eigenvalue(seed):
+    noise = np.random.default_rng(seed).normal(size=(131, 131))
+    return np.linalg.eigvalsh(noise + noise.T)[-1]
+
+
+def smooth(thread, x, n, y):
+    for i in thread.partition(n):
+        y[i] = 0.25 * x[i] + 0.5 * x[i + 1] + 0.25 * x[i + 2]
+
+
+def read_quark(path):
+    from hpcflow import qcd
+
+    return qcd.Propagator(np.load(path))
