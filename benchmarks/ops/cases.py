@@ -20,7 +20,7 @@ LINKS = (6, 4, 6, 10), (12, 10, 14, 20), (20, 18, 22, 44)
 QUARKS = (6, 4, 6, 10), (12, 10, 10, 20), (20, 18, 22, 28)
 MOMENTA = [[0, 0, 0], [1, 0, 0], [1, -1, 0], [1, 1, 2]]
 SMEARING = {"width": 1.9, "steps": 7}
-HEAT_STEPS = 23
+HEAT_STEPS = 13
 SPEC = "iak,kjb->ijab"
 
 PRODUCT, HOP = 198, 1320
@@ -140,7 +140,7 @@ CHEMISTRY = {
         work=lambda sites: (sites * (sites + 1)) ** 2,
     ),
     "chem.hubbard": Case(
-        (6, 42, 74),
+        (6, 50, 90),
         lambda sites: {"sites": sites, "u": inputs.REPULSION},
         chem.hubbard,
         chem_peers.hubbard,
@@ -148,7 +148,7 @@ CHEMISTRY = {
         work=lambda sites: sites**4,
     ),
     "chem.mp2": Case(
-        (6, 42, 74),
+        (6, 50, 90),
         lambda sites: {"integrals": inputs.hubbard(sites, chem_peers.hubbard_integrals)},
         chem.mp2,
         chem_peers.mp2,
@@ -211,7 +211,7 @@ LATTICE = {
     ),
     # An iteration hops twice over the lattice, in fp32, whose flops count half.
     "qcd.propagator": Case(
-        ((6, 4, 6, 6), (8, 10, 6, 12), (16, 14, 10, 28)),
+        ((4, 4, 6, 6), (8, 10, 6, 12), (16, 14, 10, 28)),
         lambda dims: {"gauge": inputs.gauge(dims), "source": inputs.point_source(dims), "kappa": 0.103},
         lambda gauge, source, kappa: qcd.propagator(gauge, source, qcd.Action(kappa=kappa)),
         quarks.propagator,

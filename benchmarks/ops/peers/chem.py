@@ -59,6 +59,10 @@ def hubbard_reference(sites, u):
 
 
 def ccsd(integrals, tolerance):
+    from threadpoolctl import threadpool_limits
+
     solver, blocks = integrals
     solver.set(conv_tol=tolerance, conv_tol_normt=tolerance, max_cycle=200)
-    return solver.kernel(*solver.init_amps(blocks)[1:], blocks)[0]
+    # PySCF has OpenMP threads of its own, which BLAS's spinning ones would hold up.
+    with threadpool_limits(1, "blas"):
+        return solver.kernel(*solver.init_amps(blocks)[1:], blocks)[0]
