@@ -43,6 +43,9 @@ class MemoryWriter(ValueWriter):
         narrow, wide, size = scalar_type(dtype), self.type(dtype), dtype.itemsize
         if stride == 0 or (stride == 1 and not self.mask):
             return self.emit(f"load {wide if stride else narrow}, {self._address(op, offset)}, align {size}")
+        if not self.mask and 0 < (period := self.strides.period(op.args[1])) < self.lanes:
+            run = self.emit(f"load <{period} x {narrow}>, {self._address(op, offset)}, align {size}")
+            return self._shuffle(run, "poison", period, [k % period for k in range(self.lanes)], narrow)
         if not self.mask and self.lanes <= _UNROLLED_LANES:
             return self.by_lane(
                 dtype, lambda k: self.emit(f"load {narrow}, {self._address(op, offset, k)}, align {size}")
@@ -55,9 +58,9 @@ class MemoryWriter(ValueWriter):
         whole = not self.mask and self.lanes in (2, 4, 8, 16) and self.strides[op.args[1]] not in (0, 1)
         return whole and op.attr.length == 2 and op.type == np.float64
 
-    def _shuffle(self, a: str, b: str, length: int, picks: Sequence[int]) -> str:
+    def _shuffle(self, a: str, b: str, length: int, picks: Sequence[int], element: str = "double") -> str:
         mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {k}' for k in picks)}>"
-        return self.emit(f"shufflevector <{length} x double> {a}, <{length} x double> {b}, {mask}")
+        return self.emit(f"shufflevector <{length} x {element}> {a}, <{length} x {element}> {b}, {mask}")
 
     def _unpack(self, a: str, b: str) -> list[str]:
         """Transpose each 2 x 2 square of two vectors."""

@@ -110,6 +110,10 @@ class ValueWriter:
 
     def in_lane(self, op: Op, lane: int) -> str:
         stride = self.strides[op]
+        if period := self.strides.period(op):
+            if op.name == "and":
+                return str(lane % period)
+            return self.emit(f"add {scalar_type(op.type)} {', '.join(self.in_lane(arg, lane) for arg in op.args)}")
         if stride is None:
             return self.emit(f"extractelement {self.typed(op, True)}, i32 {lane}")
         return self.emit(f"add {self.typed(op, False)}, {lane * stride}") if lane * stride else self.name(op)

@@ -18,6 +18,7 @@ class Buffer:
 
     A complex array gives and takes `Complex` values. On a CPU an access is one vector instruction when
     consecutive lanes touch consecutive reals, so build such an index from ranks with +, - and constant factors.
+    So is a load in which they repeat a short run, as with `start + (rank & 3)`.
     """
 
     op: Op

@@ -29,6 +29,15 @@ class Strides:
         """Whether lanes may part ways in this loop or condition."""
         return any(self[arg] != 0 for arg in op.args)
 
+    def period(self, op: Op) -> int:
+        """n if a value is a uniform one plus `lane & (n - 1)`, so that the lanes repeat one short run, and else 0."""
+        match op.name, op.args:
+            case "and", (Op(name="lane"), Op(name="const", attr=mask)) if mask >= 0 and (mask + 1).bit_count() == 1:
+                return int(mask) + 1
+            case "add", (a, b) if 0 in (self[a], self[b]):
+                return self.period(b if self[a] == 0 else a)
+        return 0
+
     def _sweep(self, ops: Sequence[Op], depth: int) -> None:
         for op in ops:
             if op.name == "var":

@@ -131,11 +131,17 @@ class Thread:
         lane = as_index(source) + (self._ranks[-2] * width if width != self._mapping.lanes else 0)
         return Value(emit("permute", moved.dtype, moved.op, lane.astype(I32).op)) if width > 1 else moved
 
-    def reduce(self, value: Operand, combine: Callable[[Value, Value], Value] = operator.add) -> Value:
-        """Combine a value over the innermost level, in a fixed order, and give all its threads the result."""
-        width, total = self._lanes(), as_value(value)
+    def reduce(self, value: Operand, combine: Callable[[Value, Value], Value] = operator.add, width: int = 0) -> Value:
+        """Combine a value over the innermost level, in a fixed order, and give all its threads the result.
+
+        With a `width`, each run of that many threads has a result of its own.
+        """
+        width, total = width or self._lanes(), as_value(value)
+        if self._lanes() % width:
+            raise TraceError(f"{self._lanes()} threads do not divide into runs of {width}")
         if width.bit_count() > 1:
-            total = reduce(combine, (self.permute(total, lane) for lane in range(width)))
+            first = self._ranks[-1] // width * width
+            total = reduce(combine, (self.permute(total, first + lane) for lane in range(width)))
         else:
             for bit in reversed(range(width.bit_length() - 1)):
                 total = combine(total, self.permute(total, self._ranks[-1] ^ (1 << bit)))

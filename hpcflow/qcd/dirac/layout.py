@@ -1,8 +1,11 @@
 """How the solver's fields lie in memory.
 
-A block is cut into equal sub-lattices, one for each lane, so that a *site* here is the same point of all of them
-and its neighbour is another whole site. Only a hop that wraps around a sub-lattice moves data between lanes. The
-two parities are separate arrays, each [site][column][component][lane].
+A block is cut into equal sub-lattices, so that a *site* here is the same point of all of them and its neighbour is
+another whole site. A vector has a lane for each sub-lattice of each of a *group* of columns. Only a hop that wraps
+around a sub-lattice moves data between lanes. The two parities are separate arrays:
+
+    a quark field                          [site][group][component][column of the group][sub-lattice]
+    a field that all columns share         [site][component][sub-lattice]
 """
 
 from __future__ import annotations
@@ -43,19 +46,25 @@ LEGS = tuple(Leg(axis, step) for axis in (3, 2, 1, 0) for step in (1, -1))
 class Layout:
     """`lane_grid` counts the sub-lattices along each axis, and `split` says which axes leave the block.
 
-    With `interleaved`, a lane's real and imaginary parts are adjacent, so that a GPU thread loads both at once.
+    A group has `abreast` columns. With `interleaved`, a lane's real and imaginary parts are adjacent, so that a GPU
+    thread loads both at once.
     """
 
     lane_grid: tuple[int, ...]
     split: tuple[bool, ...]
     columns: int
     interleaved: bool
+    abreast: int = 1
 
     @classmethod
     def choose(cls, distribution: Distribution, columns: int, resources: Resources) -> Layout:
-        """The widest vectors that every block can fill, with the fewest hops between lanes."""
+        """The widest vectors that every block can fill, with the fewest hops between lanes.
+
+        A CPU fills them with columns first: a site is then smaller, and more of its neighbours are still in cache.
+        """
         on_gpu, split = resources.device == "gpu", tuple(count > 1 for count in distribution.grid)
-        widest = _GPU_LANES if on_gpu else resources.vector_bytes // 4
+        abreast = 1 if on_gpu else math.gcd(columns, resources.vector_bytes // 4)
+        widest = _GPU_LANES if on_gpu else resources.vector_bytes // 4 // abreast
 
         def counts(lengths: tuple[int, ...]) -> list[int]:
             # All lanes of a site must have one parity, so sub-lattices have even extents.
@@ -67,19 +76,27 @@ class Layout:
             return -math.prod(grid), shared, max(grid), wraps
 
         grids = (grid for grid in product(*map(counts, distribution.chunks)) if math.prod(grid) <= widest)
-        return cls(min(grids, key=cost), split, columns, on_gpu)
+        return cls(min(grids, key=cost), split, columns, on_gpu, abreast)
+
+    @property
+    def sublattices(self) -> int:
+        return math.prod(self.lane_grid)
 
     @property
     def lanes(self) -> int:
-        return math.prod(self.lane_grid)
+        return self.sublattices * self.abreast
+
+    @property
+    def groups(self) -> int:
+        return self.columns // self.abreast
 
     @property
     def split_axes(self) -> tuple[int, ...]:
         return tuple(axis for axis, leaves in enumerate(self.split) if leaves)
 
     def reals(self, components: int) -> int:
-        """The reals that this many complex components take at a site."""
-        return 2 * components * self.lanes
+        """The reals that this many complex components of one column take at a site."""
+        return 2 * components * self.sublattices
 
     def spinor_shape(self, sites: int, components: int = SPINOR) -> tuple[int, ...]:
-        return sites, self.columns, self.reals(components)
+        return sites, self.groups, self.reals(components) * self.abreast

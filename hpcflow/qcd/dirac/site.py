@@ -22,28 +22,29 @@ Lines = Sequence[Buffer]
 
 @dataclass(frozen=True, eq=False)
 class Components:
-    """The complex components that a field has at one site."""
+    """The complex components that a field has at one site, each `width` lanes wide."""
 
     site: Site
     buffer: Buffer
     count: int
+    width: int
 
     def __getitem__(self, k: int) -> Complex:
-        layout = self.site.layout
-        if layout.interleaved:
-            return Complex(*self.buffer.load(layout.reals(k), 2))
-        return Complex(self.buffer[layout.reals(k)], self.buffer[layout.reals(k) + layout.lanes])
+        start = 2 * k * self.width
+        if self.site.layout.interleaved:
+            return Complex(*self.buffer.load(start, 2))
+        return Complex(self.buffer[start], self.buffer[start + self.width])
 
     def __setitem__(self, k: int, value: Complex) -> None:
         self.store(k, value, stream=False)
 
     def store(self, k: int, value: Complex, stream: bool) -> None:
-        layout = self.site.layout
-        if layout.interleaved:
-            self.buffer.store(layout.reals(k), [value.re, value.im])
+        start = 2 * k * self.width
+        if self.site.layout.interleaved:
+            self.buffer.store(start, [value.re, value.im])
         else:
-            self.buffer.store(layout.reals(k), [value.re], stream)
-            self.buffer.store(layout.reals(k) + layout.lanes, [value.im], stream)
+            self.buffer.store(start, [value.re], stream)
+            self.buffer.store(start + self.width, [value.im], stream)
 
     def overwrite(self, values: Iterable[Complex]) -> None:
         """Store every component of a field that this kernel does not read."""
@@ -54,52 +55,63 @@ class Components:
         """The cache lines of the first components, or of those that follow in memory `ahead` times."""
         if not self.site.schedule.prefetch:
             return []
-        reals = self.site.layout.reals
-        offsets = range(0, reals(self.count if count is None else count), _CACHE_LINE // self.buffer.dtype.itemsize)
-        return [self.buffer.at(reals(ahead * self.count) + offset) for offset in offsets]
+        first, length = (2 * self.width * n for n in (ahead * self.count, self.count if count is None else count))
+        return [self.buffer.at(k) for k in range(first, first + length, _CACHE_LINE // self.buffer.dtype.itemsize)]
 
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    """One row of a table, for one column. Each thread is one lane of it."""
+    """One row of a table, for one group of columns. Each thread is one lane of it."""
 
     thread: Thread
     layout: Layout
     schedule: Schedule
     number: Value
     row: Buffer
-    column: Value
+    group: Value
     lane_offsets: Buffer
 
     @property
     def lane(self) -> Value:
         return self.thread.rank
 
+    @property
+    def sublattice(self) -> Value:
+        return self.lane & (self.layout.sublattices - 1) if self.layout.abreast > 1 else self.lane
+
+    @property
+    def column(self) -> Value:
+        layout = self.layout
+        return self.group * layout.abreast + self.lane // layout.sublattices if layout.abreast > 1 else self.group
+
     def plain_index(self) -> Value:
         """This lane's site, counted in the block's plain layout."""
-        return self.row[PLAIN] + self.lane_offsets[self.lane]  # type: ignore[no-any-return]
+        return self.row[PLAIN] + self.lane_offsets[self.sublattice]  # type: ignore[no-any-return]
 
     def time(self) -> Value:
         """This lane's time within the block."""
-        return self.row[TIME] + self.lane_offsets[self.layout.lanes + self.lane]  # type: ignore[no-any-return]
+        return self.row[TIME] + self.lane_offsets[self.layout.sublattices + self.sublattice]  # type: ignore[no-any-return]
 
-    def shared(self, field: Buffer, count: int, index: Value | None = None, lane: Value | None = None) -> Components:
+    def shared(self, field: Buffer, count: int, index: Value | None = None) -> Components:
         """A field that all columns share, by default at this site."""
-        index, lane = self.row[SITE] if index is None else index, self.lane if lane is None else lane
-        start = index.astype(np.int64) * self.layout.reals(count) + lane * (1 + self.layout.interleaved)
-        return Components(self, field.at(start), count)
+        index = self.row[SITE] if index is None else index
+        return self._components(field, count, index, self.sublattice, self.layout.sublattices)
 
     def next_lines(self, field: Buffer, count: int) -> Lines:
-        """This column's share of what the next site has of a field that all columns share."""
-        share = -(-count // self.layout.columns)
-        return self.shared(field.at(self.column * self.layout.reals(share)), count, self.row[NEXT]).lines(share)
+        """This group's share of what the next site has of a field that all columns share."""
+        share = -(-count // self.layout.groups)
+        return self.shared(field.at(self.group * self.layout.reals(share)), count, self.row[NEXT]).lines(share)
 
     def spinor(
         self, field: Buffer, count: int = SPINOR, index: Value | None = None, lane: Value | None = None
     ) -> Components:
         """This column of a field, by default at this site."""
-        index = self.row[SITE] if index is None else index
-        return self.shared(field, count, index.astype(np.int64) * self.layout.columns + self.column, lane)
+        index = (self.row[SITE] if index is None else index).astype(np.int64) * self.layout.groups + self.group
+        return self._components(field, count, index, self.lane if lane is None else lane, self.layout.lanes)
+
+    def _components(self, field: Buffer, count: int, index: Value, lane: Value, width: int) -> Components:
+        start = index.astype(np.int64) * (2 * count * width) + (2 * lane if self.layout.interleaved else lane)
+        return Components(self, field.at(start), count, width)
 
 
 class Sum:
@@ -144,8 +156,8 @@ def sweep(
     """
     table, layout, schedule = sites.tables[parity, part], sites.layout, sites.schedule
     if len(table):
-        columns = layout.columns if per_column else 1
-        items = -(-len(table) // schedule.together) * schedule.together * columns
+        layout = layout if per_column else replace(layout, columns=1, abreast=1)
+        items = -(-len(table) // schedule.together) * schedule.together * layout.groups
         groups = -(-items // schedule.slots) if block.device.kind == "gpu" else 0
         block.device.launch(
             _kernel_of(at_site),
@@ -158,7 +170,6 @@ def sweep(
             args,
             layout=layout,
             schedule=replace(schedule, tiles=()),
-            columns=columns,
             **static,
         )
 
@@ -176,20 +187,20 @@ def _kernel_of(at_site: SiteFunction) -> Callable[..., None]:
         *,
         layout: Layout,
         schedule: Schedule,
-        columns: int,
         **static: Hashable,
     ) -> None:
         flush_denormals()
         for tile in thread.tiles(items):
-            item, together = tile.astype(np.uint32), schedule.together
-            number = (item // (together * columns) * together + item % together).astype(np.int64)
-            column = (item // together % columns).astype(np.int64)
+            item, together, groups = tile.astype(np.uint32), schedule.together, layout.groups
+            number = (item // (together * groups) * together + item % together).astype(np.int64)
+            group = (item // together % groups).astype(np.int64)
             with when(number < rows):
-                site = Site(thread.innermost, layout, schedule, number, table.at(number * ROW), column, lane_offsets)
+                site = Site(thread.innermost, layout, schedule, number, table.at(number * ROW), group, lane_offsets)
                 sums = at_site(site, *args, **static) or ()
                 for k, total in enumerate(sums):
                     assert partials is not None
-                    partials[(site.row[SITE] * columns + column) * len(sums) + k] = site.thread.reduce(total.value())
+                    place = (site.row[SITE] * layout.columns + site.column) * len(sums) + k
+                    partials[place] = site.thread.reduce(total.value(), width=layout.sublattices)
 
     kernel.__name__ = at_site.__name__.lstrip("_")
     return kernel
