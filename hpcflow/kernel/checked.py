@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, fields, replace
 from functools import lru_cache, wraps
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from hpcflow.errors import HpcflowError
+from hpcflow.errors import HpcflowError, InputError
 from hpcflow.kernel.arrays import is_array, on_gpu, to_host
 from hpcflow.kernel.device import Device, get_device
 from hpcflow.kernel.form import Op
@@ -18,11 +19,11 @@ from hpcflow.kernel.hierarchy import Spec
 from hpcflow.kernel.memory import Buffer
 from hpcflow.kernel.recorder import TraceError
 from hpcflow.kernel.scopes import outer_values
-from hpcflow.kernel.statements import choose
+from hpcflow.kernel.statements import choose, step_check, when
 from hpcflow.kernel.thread import Thread
 from hpcflow.kernel.tracer import Kernel
 from hpcflow.kernel.tuner import tune
-from hpcflow.kernel.values import Operand, Value, constant, select
+from hpcflow.kernel.values import Operand, Value, as_index, constant, select
 
 _WIDTHS = (256, 128, 512)
 _TUNED_BYTES = 2**28
@@ -117,8 +118,17 @@ def _checking(kernel: Kernel, _outer: Hashable) -> Kernel:
             number, size = next(arrays)
             return _guarded(buffer, size * (1 + buffer.is_complex), faults.at(2 * number))
 
+        def positive(step: Value) -> Value:
+            """A step that would never end its loop is noted, and ends it at once."""
+            note, step = faults.at(2 * (1 + len(sizes))), as_index(step)
+            with when(step < 1):
+                note[0], note[1] = 1, step
+            return select(step < 1, 2**62, step)
+
         guarded = _GuardedThread(*(getattr(thread, field.name) for field in fields(thread)), faults=faults)
-        kernel(guarded, *_each_array(args, guard), **static)
+        with ExitStack() as stack:
+            stack.callback(step_check.reset, step_check.set(positive))
+            kernel(guarded, *_each_array(args, guard), **static)
 
     return checked
 
@@ -131,13 +141,13 @@ def launch(kernel: Kernel, spec: Spec, /, *args: Any, **static: Hashable) -> Non
 
 
 def launch_on(device: Device, kernel: Kernel, spec: Spec, /, *args: Any, **static: Hashable) -> None:
-    """As `Device.launch`, but raises `OutOfBounds`, and on a GPU tunes an innermost width of 0."""
+    """As `Device.launch`, but checks indices and loops' steps, and on a GPU tunes an innermost width of 0."""
     arrays: list[Any] = []
     _each_array(args, arrays.append)
     for name, value in static.items():
         if not isinstance(value, Hashable):
             raise TraceError(f"keywords are fixed while tracing, but {name} can change: pass it by position")
-    faults, sizes = device.zeros((1 + len(arrays), 2), np.int64), [array.size for array in arrays]
+    faults, sizes = device.zeros((2 + len(arrays), 2), np.int64), [array.size for array in arrays]
 
     def run(shaped: Spec, given: Sequence[Any]) -> None:
         device.launch(_checking(kernel, outer_values(kernel)), shaped, faults, sizes, *given, **static)
@@ -151,11 +161,14 @@ def launch_on(device: Device, kernel: Kernel, spec: Spec, /, *args: Any, **stati
         )
         faults.fill(0)
     run(spec, args)
-    for number, (reached, index) in enumerate(to_host(faults)):
+    name, (*accesses, (stuck, step)) = getattr(kernel, "__name__", "the kernel"), to_host(faults)
+    if stuck:
+        raise InputError(f"a loop's step must be positive, but one in {name} was {step}")
+    for number, (reached, index) in enumerate(accesses):
         if reached:
             where = (
                 f"its array {number} of {len(arrays)}, which has {sizes[number - 1]} elements"
                 if number
                 else "its scratch memory"
             )
-            raise OutOfBounds(f"{getattr(kernel, '__name__', 'the kernel')} used index {index} of {where}")
+            raise OutOfBounds(f"{name} used index {index} of {where}")

@@ -10,6 +10,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 import numpy as np
@@ -22,6 +23,9 @@ from hpcflow.kernel.scopes import guarding
 from hpcflow.kernel.values import Operand, Value, as_index, as_value
 
 N = TypeVar("N", Value, Complex)
+
+step_check: ContextVar[Callable[[Value], Value] | None] = ContextVar("step_check", default=None)
+"""Replaces the step of each loop that has a traced one."""
 
 
 def _in_place(function: Callable[[Value, Operand], Value]) -> Callable[[Var, Operand], Var]:
@@ -114,6 +118,8 @@ def loop(start: Operand, stop: Operand | None = None, step: Operand = 1) -> Iter
     """`for i in loop(...)` counts up as `range` does."""
     if isinstance(step, int | np.integer) and step < 1:
         raise TraceError(f"a loop's step must be positive, but it is {step}")
+    if isinstance(step, Value) and (check := step_check.get()):
+        step = check(step)
     bounds = (0, start, step) if stop is None else (start, stop, step)
     op = emit("for", I64, *(as_index(bound).op for bound in bounds))
     op.body = body = begin()

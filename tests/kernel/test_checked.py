@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from hpcflow.kernel import OutOfBounds, con, launch, mem, par, to_host
+from hpcflow.errors import InputError
+from hpcflow.kernel import OutOfBounds, con, launch, loop, mem, par, to_host
 from hpcflow.kernel.checked import launch_on
 from tests.kernel.test_language import total
 
@@ -36,3 +37,13 @@ def test_scratch_memory_is_checked(device):
     assert to_host(out) == 100
     with pytest.raises(OutOfBounds, match="index 7 of its scratch memory"):
         launch_on(device, total, con(2, con(8, mem(56)), mem(16)), out, x, 100)
+
+
+@pytest.mark.parametrize("step", [0, -2])
+def test_a_loop_that_would_never_end_is_an_error(device, step):
+    def every(thread, out, step):
+        for i in loop(0, 10, step):
+            out[i] = 1
+
+    with pytest.raises(InputError, match=f"one in every was {step}"):
+        launch_on(device, every, par(1, par(1)), device.zeros(10, "f8"), step)

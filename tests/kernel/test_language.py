@@ -262,3 +262,25 @@ def test_pick_chooses_among_arrays_as_the_kernel_runs(device):
     device.launch(copy, con(8), arrays, 2, 0)
     device.launch(copy, con(8), arrays, 1, 2)
     assert [set(to_host(array)) for array in arrays] == [{2}, {1}, {1}]
+
+
+@pytest.mark.parametrize(("lanes", "run"), [(8, 2), (8, 1), (16, 4), (6, 3)])
+def test_runs_of_lanes_reduce_apart(device, lanes, run):
+    def sums(thread, out, x):
+        out[thread.rank] = thread.reduce(x[thread.rank], width=run)
+
+    x, out = np.arange(lanes) ** 2.0, device.zeros(lanes, "f8")
+    device.launch(sums, con(lanes), out, device.copy(x))
+    np.testing.assert_array_equal(to_host(out), x.reshape(-1, run).sum(1).repeat(run))
+
+
+@pytest.mark.parametrize("mask", [0, 1, 3, 2, 15])
+def test_lanes_may_repeat_a_run(device, mask):
+    def repeat(thread, out, x, start):
+        out[thread.rank] = x[start + (thread.rank & mask) + 1]
+        out[8 + start + (thread.rank & mask)] = 1
+
+    x, out = np.arange(20, dtype="f4") ** 2, device.zeros(20, "f4")
+    device.launch(repeat, con(8), out, device.copy(x), 3)
+    expected = np.r_[x[4 + (np.arange(8) & mask)], np.isin(np.arange(12), 3 + (np.arange(8) & mask))]
+    np.testing.assert_array_equal(to_host(out), expected)
