@@ -13,7 +13,7 @@ from hpcflow.program.driver import Driver
 from hpcflow.program.observer import Observer
 from hpcflow.qcd.dirac import stages
 from hpcflow.qcd.dirac.layout import EVEN, ODD, Layout
-from hpcflow.qcd.dirac.operator import SINGLE, Operator, decompose, gauge_inputs, make_spinor
+from hpcflow.qcd.dirac.operator import Operator, decompose, gauge_inputs, inner_precision, make_spinor
 from hpcflow.qcd.dirac.policy import with_policy
 
 HOP_FLOPS = 1320
@@ -43,17 +43,18 @@ def hop_rate(gauge: qcd.Gauge, columns: int):
     """A job that gives the GFlop/s of the solver's own hop, with its exchange, alternating between two fields."""
     resources = yield Survey()
     distribution = decompose(gauge.dims, None, resources, columns)
-    operator = Operator(distribution, Layout.choose(distribution, columns, resources), WILSON)
+    inner = inner_precision(distribution, columns, resources)
+    operator = Operator(distribution, Layout.choose(distribution, columns, resources), WILSON, inner)
     operator, transport = yield from with_policy(operator, "auto", resources)
-    factor = operator.half_inverse(SINGLE)
+    factor = operator.half_inverse(inner)
     pair = [
-        *operator.hop(stages.eliminate, ODD, "x", SINGLE, update("t"), factor, None),
-        *operator.hop(stages.eliminate, EVEN, "t", SINGLE, update("x"), factor, None),
+        *operator.hop(stages.eliminate, ODD, "x", inner, update("t"), factor, None),
+        *operator.hop(stages.eliminate, EVEN, "t", inner, update("x"), factor, None),
     ]
     pairs = (4 if columns == 12 else 20) * (10 if resources.device == "gpu" else 1)
     loop = Repeat(pair, limit=pairs, replayable=True)
-    fields = [make_spinor("x", SINGLE, EVEN), make_spinor("t", SINGLE, ODD), Run(_randomise, update("x"))]
-    phases = [*operator.prepare(SINGLE), *fields, *pair, *timed([loop])]
+    fields = [make_spinor("x", inner, EVEN), make_spinor("t", inner, ODD), Run(_randomise, update("x"))]
+    phases = [*operator.prepare(inner), *fields, *pair, *timed([loop])]
     inputs = yield from gauge_inputs(gauge, WILSON, distribution)
     outcome = yield Program("hop", len(distribution), phases, inputs, scalars=["seconds"], transport=transport)
     return 1e-9 * HOP_FLOPS * math.prod(gauge.dims) * columns * pairs / max(outcome.scalars["seconds"])

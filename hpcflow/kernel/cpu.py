@@ -97,7 +97,7 @@ class Cpu(Device):
         super().__init__()
         features = host().features.split(",")
         self.name, self.threads = host().model, threads
-        self.vector_bytes = 64 if "+avx512f" in features else 32 if "+avx" in features else 16
+        self.vector_bytes = 64 if "+avx512f" in features else 32 if "+avx2" in features else 16
         self.default_lanes = self.lanes(np.float32)
         self.pool = ThreadPoolExecutor(max(threads - 1, 1), "hpcflow-team")
         self._aside = ThreadPoolExecutor(1, "hpcflow-aside")

@@ -124,11 +124,11 @@ class Site:
         return self._row[mu + 4]  # type: ignore[no-any-return]
 
 
-def link_at(links: Buffer, position: Value, mu: Value) -> Buffer:
+def link_at(links: Buffer, position: Value, mu: Value | int) -> Buffer:
     return links.at(position * 36 + mu * 9)
 
 
-def link(links: Buffer, position: Value, mu: Value) -> su3.Matrix:
+def link(links: Buffer, position: Value, mu: Value | int) -> su3.Matrix:
     return su3.load(link_at(links, position, mu))
 
 

@@ -93,7 +93,7 @@ def linear_operator(gauge: Gauge, action: Action) -> LinearOperator:
         operator = Operator(distribution, Layout.choose(distribution, 1, resources), action)
         inputs = yield from gauge_inputs(gauge, action, distribution)
         phases = list(operator.prepare(DOUBLE))
-        made = [name for phase in phases if isinstance(phase, Run) for name in phase.makes if name != "padded"]
+        made = [name for phase in phases if isinstance(phase, Run) for name in phase.makes if name != "padded gauge"]
         return operator, dict((yield Program("prepare", 1, phases, inputs, made)).outputs)
 
     operator, prepared = run_inline(prepare())

@@ -16,9 +16,9 @@ from hpcflow.kernel import Array, Buffer, Complex, Value, select
 from hpcflow.program import Block, Phase, Run, read, update
 from hpcflow.qcd.dirac.diagonal import Diagonal
 from hpcflow.qcd.dirac.geometry import Sites
-from hpcflow.qcd.dirac.hop import Links
 from hpcflow.qcd.dirac.layout import EVEN, SPINOR
 from hpcflow.qcd.dirac.ledger import Column, settle
+from hpcflow.qcd.dirac.links import Links
 from hpcflow.qcd.dirac.operator import SINGLE, SITES, Operator, make_spinor
 from hpcflow.qcd.dirac.reliable import PARTIALS, Method, count_iteration, kept, on_even, schur
 from hpcflow.qcd.dirac.site import Site, Sum, sweep
@@ -39,9 +39,9 @@ class _Dot:
         self.parts[1].add_imaginary_part(a, b)
 
 
-def _prepare() -> Iterator[Phase]:
-    yield from (make_spinor(name, SINGLE, EVEN) for name in "uv")
-    yield Run(_shadow, SITES, makes="w", label="prepare")
+def _prepare(operator: Operator) -> Iterator[Phase]:
+    yield from (make_spinor(name, operator.inner, EVEN) for name in "uv")
+    yield Run(_shadow, SITES, operator.shared(operator.inner), makes="w", label="prepare")
 
 
 def _resume() -> Iterator[Phase]:
@@ -59,9 +59,9 @@ def _iterate(operator: Operator, most: int) -> Iterator[Phase]:
     yield from settle(_bicgstab_count, 1, EVEN, most, flag="done")
 
 
-def _shadow(block: Block, sites: Sites) -> Array:
-    w = block.device.empty((sites.counts[EVEN], sites.layout.reals(SPINOR)), SINGLE)
-    sweep(block, sites, w, np.uint64(block.index), at_site=_noise, parity=EVEN, per_column=False)
+def _shadow(block: Block, sites: Sites, precision: str) -> Array:
+    w = block.device.empty((sites.counts[EVEN], sites.layout.reals(SPINOR)), precision)
+    sweep(block, sites, w, np.uint64(block.index), at_site=_noise, parity=EVEN, precision=None)
     return w
 
 
@@ -106,7 +106,7 @@ def _bicgstab_halfway(site: Site, r: Buffer, v: Buffer, ledger: Buffer) -> None:
     residual, moved, alpha = (
         site.spinor(r),
         site.spinor(v),
-        Column(ledger, site.column).complex("alpha").astype(r.dtype),
+        Column(ledger, site.column).complex("alpha").astype(SINGLE),
     )
     for k in range(SPINOR):
         residual[k] = residual[k].plus(-alpha, moved[k])
@@ -138,7 +138,7 @@ def _bicgstab_second(
 def _bicgstab_step(site: Site, e: Buffer, r: Buffer, p: Buffer, u: Buffer, v: Buffer, ledger: Buffer) -> list[Sum]:
     solution, residual, direction, second, first = map(site.spinor, (e, r, p, u, v))
     alpha, beta, omega = (
-        Column(ledger, site.column).complex(name).astype(e.dtype) for name in ("alpha", "beta", "omega")
+        Column(ledger, site.column).complex(name).astype(SINGLE) for name in ("alpha", "beta", "omega")
     )
     norm = Sum()
     for k in range(SPINOR):

@@ -12,10 +12,10 @@ from collections.abc import Iterator, Sequence
 from hpcflow.kernel import Buffer, Complex, Value, constant
 from hpcflow.program import Phase, read, update
 from hpcflow.qcd.dirac.diagonal import Diagonal
-from hpcflow.qcd.dirac.hop import Links
 from hpcflow.qcd.dirac.layout import EVEN, SPINOR
 from hpcflow.qcd.dirac.ledger import Column, settle
-from hpcflow.qcd.dirac.operator import Operator
+from hpcflow.qcd.dirac.links import Links
+from hpcflow.qcd.dirac.operator import SINGLE, Operator
 from hpcflow.qcd.dirac.reliable import Method, count_iteration, kept, on_even, schur
 from hpcflow.qcd.dirac.site import Site, Sum
 from hpcflow.qcd.dirac.stages import Inputs, applied
@@ -31,7 +31,7 @@ def _iterate(operator: Operator, most: int) -> Iterator[Phase]:
 def _cg_direction(
     site: Site, inputs: Inputs, diagonal: Diagonal, ledger: Buffer, p: Buffer, r: Buffer, *, links: Links, dagger: bool
 ) -> list[Sum]:
-    direction, norm, beta = site.spinor(p), Sum(), Column(ledger, site.column)["beta"].astype(p.dtype)
+    direction, norm, beta = site.spinor(p), Sum(), Column(ledger, site.column)["beta"].astype(SINGLE)
     for k, z in enumerate(applied(site, inputs, r, diagonal, links, dagger, direction)):
         direction[k] = new = z.plus(beta, direction[k])
         norm.add_real_part(new, new)
@@ -51,7 +51,7 @@ def _cg_step(
     dagger: bool,
 ) -> list[Sum]:
     solution, residual, direction = site.spinor(e), site.spinor(r), site.spinor(p)
-    norm, alpha = Sum(), Column(ledger, site.column)["alpha"].astype(p.dtype)
+    norm, alpha = Sum(), Column(ledger, site.column)["alpha"].astype(SINGLE)
     for k, z in enumerate(applied(site, inputs, p, diagonal, links, dagger, solution, residual)):
         solution[k] = solution[k].plus(alpha, direction[k])
         residual[k] = new = residual[k].plus(-alpha, z)
@@ -71,9 +71,9 @@ def _cg_beta(column: Column, sums: Sequence[Value], most: Value) -> Value:
 
 
 def _cg_resume(site: Site, p: Buffer, ledger: Buffer) -> None:
-    direction, zero = site.spinor(p), constant(0, p.dtype)
+    direction, zero = site.spinor(p), constant(0, SINGLE)
     for k in range(SPINOR):
         direction[k] = kept(site, ledger, direction[k], Complex(zero, zero))
 
 
-CG = Method("cg", lambda: iter(()), lambda: iter([on_even(_cg_resume, update("p"), read("ledger"))]), _iterate)
+CG = Method("cg", lambda _: iter(()), lambda: iter([on_even(_cg_resume, update("p"), read("ledger"))]), _iterate)

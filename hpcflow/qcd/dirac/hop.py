@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import product
 
@@ -19,37 +18,9 @@ from hpcflow.kernel import Buffer, Complex, Value, choose, limit_registers, sele
 from hpcflow.qcd import su3
 from hpcflow.qcd.dirac.geometry import GHOST, NEIGHBOUR
 from hpcflow.qcd.dirac.layout import HALF_SPINOR, LEGS, SPINOR, Layout, Leg
+from hpcflow.qcd.dirac.links import Links
 from hpcflow.qcd.dirac.site import Components, Lines, Site
 from hpcflow.qcd.gamma import GAMMA
-
-
-@dataclass(frozen=True)
-class Links:
-    """How a site stores the links of its eight legs, each already times its factor from the action.
-
-    With two rows stored the third is rebuilt. A cross product has the factor twice, so it is corrected by
-    `1 / spatial_hop` in space and by the boundary's -1, 0 or 1 in time, which follow the links as one component.
-    """
-
-    rows: int = 3
-    spatial_hop: float = 1.0
-
-    @property
-    def components(self) -> int:
-        return len(LEGS) * 3 * self.rows + (self.rows == 2)
-
-    def span(self, leg: Leg) -> range:
-        return range(leg.number * 3 * self.rows, (leg.number + 1) * 3 * self.rows)
-
-    def stored_rows(self, stored: Components, leg: Leg) -> su3.Matrix:
-        return [[stored[k] for k in self.span(leg)[3 * a : 3 * a + 3]] for a in range(self.rows)]
-
-    def missing_rows(self, stored: Components, leg: Leg, rows: su3.Matrix) -> su3.Matrix:
-        if self.rows == 3:
-            return []
-        boundary = stored[self.components - 1] if leg.axis == 0 else None
-        factor = 1 / self.spatial_hop if boundary is None else boundary.re if leg.step > 0 else boundary.im
-        return [[z * factor for z in su3.third_row(*rows)]]
 
 
 def _partner(leg: Leg, dagger: bool, spin: int) -> tuple[int, complex]:
@@ -73,15 +44,19 @@ def pack(site: Site, faces: Buffer, psi: Buffer, first: Value, *, leg: Leg, dagg
 
 
 def hop(site: Site, inputs: Sequence[Buffer], links: Links, dagger: bool, soon: Sequence[Lines] = ()) -> list[Complex]:
-    """D psi, from the links, psi on the other parity, and each split axis's ghosts. `soon` is read afterwards."""
-    stored, psi, *faces = inputs
-    limit_registers(site.schedule.registers * psi.dtype.itemsize // 4)
+    """D psi, from the links' two fields, psi on the other parity, and each split axis's ghosts.
+
+    `soon` is what the caller will read.
+    """
+    stored, (psi, *faces) = inputs[:2], inputs[2:]
+    limit_registers(site.schedule.registers * (2 if psi.dtype == np.float64 else 1))
     ghosts = dict(zip(site.layout.split_axes, faces, strict=True))
     passes = [(0, 1)] if site.layout.interleaved else [(0,), (1,)]  # One spin at a time fits a CPU's registers.
-    rebuilt: dict[Leg, su3.Matrix] = {}
+    rebuilt: dict[Leg, su3.Vector] = {}
     total: dict[int, Complex] = {}
-    wanted = [*soon, site.next_lines(stored, links.components), *_upcoming(site, psi, ghosts)]
+    wanted = [*soon, *links.next_lines(site, stored), *_upcoming(site, psi, ghosts)]
     turns = len(passes) * len(LEGS)
+
     for turn, (spins, leg) in enumerate(product(passes, LEGS)):
         # A core has few slots for cache misses, so a little of each stream is asked for at every turn.
         for k, lines in enumerate(wanted):
@@ -89,26 +64,28 @@ def hop(site: Site, inputs: Sequence[Buffer], links: Links, dagger: bool, soon: 
             for line in lines[share * len(lines) // turns : (share + 1) * len(lines) // turns]:
                 line.prefetch(0)
         half = _neighbour(site, leg, psi, ghosts.get(leg.axis), dagger, spins)
-        here = site.shared(stored.afresh(), links.components)
-        rows = links.stored_rows(here, leg)
-        if 0 in spins:
-            rebuilt[leg] = links.missing_rows(here, leg, rows)
-        for colour, row in enumerate([*rows, *rebuilt[leg]]):
-            for n, spin in enumerate(spins):
-                lower, phase = _partner(leg, dagger, spin)
-                moved = su3.dot(row, half[3 * n : 3 * n + 3])
-                for k, term in ((3 * spin + colour, moved), (3 * lower + colour, moved * phase.conjugate())):
-                    total[k] = total[k] + term if k in total else term
+        if links.framed and leg.axis == 0:
+            moved = choose(_wraps(site, leg), partial(links.times, site, stored, leg, half, {}), half.copy)
+        else:
+            moved = links.times(site, stored, leg, half, rebuilt)
+        for colour, (n, spin) in product(range(3), enumerate(spins)):
+            (lower, phase), z = _partner(leg, dagger, spin), moved[3 * n + colour]
+            for k, term in ((3 * spin + colour, z), (3 * lower + colour, z * phase.conjugate())):
+                total[k] = total[k] + term if k in total else term
     return [total[k] for k in range(SPINOR)]
 
 
 def _upcoming(site: Site, psi: Buffer, ghosts: dict[int, Buffer]) -> Iterator[Lines]:
-    """The neighbours of the next column, or of the next site along x. A recent site brought in the one behind."""
+    """The neighbours of the next group, or of the next site along x. A recent site brought in the one behind."""
     for leg in LEGS:
         if leg != Leg(3, -1):
             yield site.spinor(psi, SPINOR, site.row[NEIGHBOUR + leg.number] >> 1).lines(ahead=1)
         if leg.axis in ghosts:
             yield site.spinor(ghosts[leg.axis], HALF_SPINOR, site.row[GHOST + leg.number]).lines(ahead=1)
+
+
+def _wraps(site: Site, leg: Leg) -> Value:
+    return (site.row[NEIGHBOUR + leg.number] & 1) == 1  # type: ignore[no-any-return]
 
 
 def _source_lane(layout: Layout, lane: Value, leg: Leg) -> tuple[Value, Value]:
@@ -123,7 +100,7 @@ def _neighbour(
 ) -> list[Complex]:
     """The projected spinor at the end of a leg."""
     layout, entry = site.layout, site.row[NEIGHBOUR + leg.number]
-    wraps, has_lanes = (entry & 1) == 1, layout.lane_grid[leg.axis] > 1
+    wraps, has_lanes = _wraps(site, leg), layout.lane_grid[leg.axis] > 1
     source, leaves = _source_lane(layout, site.lane, leg)
     # A GPU thread simply loads from the other lane. A CPU loads whole vectors, and permutes them.
     lane = select(wraps, source, site.lane) if has_lanes and layout.interleaved else site.lane

@@ -11,9 +11,12 @@ around a sub-lattice moves data between lanes. The two parities are separate arr
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
 
 from hpcflow.field import Distribution
 from hpcflow.program import Resources
@@ -98,5 +101,9 @@ class Layout:
         """The reals that this many complex components of one column take at a site."""
         return 2 * components * self.sublattices
 
+    def of(self, precision: DTypeLike) -> Layout:
+        """The layout of a field, or of a kernel, in some precision: half as many doubles fill a vector."""
+        return replace(self, abreast=max(self.abreast // 2, 1)) if np.dtype(precision) == np.float64 else self
+
     def spinor_shape(self, sites: int, components: int = SPINOR) -> tuple[int, ...]:
-        return sites, self.groups, self.reals(components) * self.abreast
+        return sites, self.columns * self.reals(components)

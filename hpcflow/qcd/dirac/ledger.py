@@ -27,6 +27,8 @@ ENTRIES = (
     "norm",  # The iterated |r|^2, in those units.
     "start",  # Its value at the last reliable update.
     "goal",  # The value that calls for the next.
+    "easing",  # The factor on that at each iteration.
+    "final",  # The value that meets the tolerance.
     "floor",  # The value at which the column rests until then.
     "lowest",  # Its lowest value since then,
     "idle",  # and the iterations since that.
@@ -36,6 +38,7 @@ ENTRIES = (
     "true",  # That of the even sites, at the last reliable update.
     "best",  # The lowest of those,
     "stalls",  # and the updates since that.
+    "coarse",  # 1 if 16-bit fields have proved too coarse.
     "iterations",
     *(f"{name}{part}" for name in ("alpha", "beta", "omega", "rho") for part in ("", ".im")),
 )
@@ -83,7 +86,8 @@ class Column:
 
 
 Rule = Callable[..., Value | None]
-"""`rule(column, sums, *args)` advances a column, and may return whether it wants the loop to go on."""
+"""`rule(column, sums, *args)` advances a column, and may return whether it wants the loop to go on, or `STOP_ALL`."""
+STOP_ALL = 2
 
 
 def accounts() -> Phase:
@@ -157,7 +161,7 @@ def _kernel_of(rule: Rule) -> Callable[..., None]:
             relative = sqrt(column["norm"] / column["source"]) * column["scale"]
             shown = (goes_on, select(column["source"] > 0, relative, 0.0), column["iterations"])
             largest = [thread.reduce(select(thread.rank < columns, value, 0.0), maximum) for value in shown]
-            report[0][0], report[1][0], report[2][0] = largest[0] == 0, *largest[1:]
+            report[0][0], report[1][0], report[2][0] = largest[0] != 1, *largest[1:]
 
     kernel.__name__ = rule.__name__.lstrip("_")
     return kernel

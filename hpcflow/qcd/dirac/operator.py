@@ -26,21 +26,23 @@ from hpcflow.program import (
     redistribute,
     update,
 )
-from hpcflow.qcd.dirac import diagonal, plain
+from hpcflow.qcd.dirac import diagonal, frames, plain
 from hpcflow.qcd.dirac.action import Action
 from hpcflow.qcd.dirac.geometry import Sites
-from hpcflow.qcd.dirac.hop import Links, pack
+from hpcflow.qcd.dirac.hop import pack
 from hpcflow.qcd.dirac.layout import EVEN, HALF_SPINOR, ODD, Layout, Leg
+from hpcflow.qcd.dirac.links import FRAME_SHADOW, GAUGE_SHADOW, Links, read_links
 from hpcflow.qcd.dirac.schedules import tuned_sites
 from hpcflow.qcd.dirac.site import SiteFunction, sweep
 from hpcflow.qcd.field_strength import field_strength
 from hpcflow.qcd.fields import TIME_BOUNDARIES, Gauge
 from hpcflow.qcd.rules import check_blocks, check_even
 
-SINGLE, DOUBLE = "float32", "float64"
+HALF, SINGLE, DOUBLE = "float16", "float32", "float64"
 SITES = read("sites")
 _SMALLEST_SHARE = 8**4 * 6
 """Sites times columns below which a worker would spend more on exchanges than it saves."""
+_SMALLEST_IN_HALF = 2**18
 
 
 def decompose(dims: Sequence[int], blocks: Sequence[int] | None, resources: Resources, columns: int) -> Distribution:
@@ -53,6 +55,12 @@ def decompose(dims: Sequence[int], blocks: Sequence[int] | None, resources: Reso
     return Distribution.even(dims[::-1], blocks[::-1], unit=2)
 
 
+def inner_precision(distribution: Distribution, columns: int, resources: Resources) -> str:
+    """16 bits pay once fields leave the cache, on CPUs whose vectors convert them as they load."""
+    large = np.prod(distribution.block_shape(0)) * columns >= _SMALLEST_IN_HALF
+    return HALF if large and resources.device == "cpu" and resources.vector_bytes >= 32 else SINGLE
+
+
 def gauge_inputs(gauge: Gauge, action: Action, distribution: Distribution) -> Job[dict[str, Sequence[Any]]]:
     """The inputs that `Operator.prepare` needs."""
     links: Field = yield from redistribute.job(gauge.links, distribution)
@@ -63,39 +71,66 @@ def gauge_inputs(gauge: Gauge, action: Action, distribution: Distribution) -> Jo
 
 @dataclass(frozen=True)
 class Operator:
-    """`overlap` is how a hop waits for its faces."""
+    """`inner` is how a Krylov method stores its fields, and `overlap` is how a hop waits for its faces."""
 
     distribution: Distribution
     layout: Layout
     action: Action
+    inner: str = SINGLE
     overlap: str = "fused"
+
+    def shared(self, precision: str) -> str:
+        """How links and clover terms are stored. Where many columns share them, 16 bits would save little."""
+        return SINGLE if precision == HALF and self.layout.columns > 2 else precision
 
     def links(self, precision: str) -> Links:
         """Rebuilding the third row pays where few columns share it.
 
-        Double precision keeps it, so that the true residual is that of the field as it was given.
+        Double precision keeps it, and the gauge too, so that the true residual is that of the field as it was given.
         """
-        rebuilds = precision == SINGLE and (self.layout.columns <= 2 or self.layout.interleaved)
-        return Links(2 if rebuilds else 3, self.action.spatial_hop)
+        rebuilds = self.shared(precision) == SINGLE and (self.layout.columns <= 2 or self.layout.interleaved)
+        framed = precision != DOUBLE and not self.layout.interleaved
+        return Links(2 if rebuilds else 3, self.action.spatial_hop, framed)
+
+    def frames(self, parity: int) -> object:
+        """The frames of the Krylov method's gauge, or None, as an argument of a phase."""
+        return read(f"frames {parity}") if self.links(self.inner).framed else None
 
     def find_sites(self) -> Phase:
-        return Run(tuned_sites, self.distribution, self.layout, self.links(SINGLE), makes="sites", label="prepare")
+        stored = self.links(self.inner), self.inner, self.shared(self.inner)
+        return Run(tuned_sites, self.distribution, self.layout, *stored, makes="sites", label="prepare")
 
     def prepare(self, *precisions: str) -> Iterator[Phase]:
         """Lay out the links and the clover term."""
-        shadow = Shadow(self.distribution, [(1, 0)] * 4)
-        yield self.find_sites()
-        yield Run(shadow.pad, read("gauge"), makes="padded", label="prepare")
-        yield from Schedule(shadow, boundary="periodic", orthogonal=True).phases("padded")
-        for precision in precisions:
+        yield from (self.find_sites(), *self._padded("gauge", GAUGE_SHADOW))
+        if any(self.links(precision).framed for precision in precisions):
+            yield from (Run(frames.find, read("gauge"), makes="frames"), *self._padded("frames", FRAME_SHADOW))
             for parity in (EVEN, ODD):
-                yield Run(self._links, SITES, read("padded"), precision, parity, makes=f"links {precision} {parity}")
+                yield _shared_field(f"frames {parity}", frames.FRAME, SINGLE, parity, frames.lay_out, read("frames"))
+        for precision in precisions:
+            padded = read("padded gauge"), read("padded frames") if self.links(precision).framed else None
+            for parity in (EVEN, ODD):
+                yield Run(self._links, SITES, *padded, precision, parity, makes=link_names(precision, parity))
             yield from self.make_faces(precision)
         if any(self.action.clover):
-            names = tuple(f"{which} {DOUBLE}" for which in ("diagonal 0", "diagonal 1", "half inverse"))
-            yield Run(self._clover, SITES, read("strength"), makes=names)
-            for which in ("diagonal 0", "half inverse") if SINGLE in precisions else ():
-                yield Run(_single, read(f"{which} {DOUBLE}"), makes=f"{which} {SINGLE}", label="clover")
+            yield from self._clover(precisions)
+
+    def _padded(self, name: str, widths: tuple[int, int]) -> Iterator[Phase]:
+        shadow = Shadow(self.distribution, [widths] * 4)
+        yield Run(shadow.pad, read(name), makes=f"padded {name}", label="prepare")
+        yield from Schedule(shadow, boundary="periodic", orthogonal=True).phases(f"padded {name}")
+
+    def _clover(self, precisions: Sequence[str]) -> Iterator[Phase]:
+        def made(name: str, precision: str, parity: int, *how: Any, **static: Any) -> Phase:
+            return _shared_field(
+                f"{name} {precision}", diagonal.MATRICES, self.shared(precision), parity, *how, **static
+            )
+
+        terms = read("strength"), self._mass, tuple(map(float, self.action.clover))
+        yield from (made(f"diagonal {parity}", DOUBLE, parity, diagonal.clover, *terms) for parity in (EVEN, ODD))
+        yield made("half inverse", DOUBLE, ODD, diagonal.invert, read(f"diagonal 1 {DOUBLE}"), scale=0.5)
+        for name, parity in (("diagonal 0", EVEN), ("half inverse", ODD)) if self.inner in precisions else ():
+            yield made(name, self.inner, parity, frames.turn_diagonal, read(f"{name} {DOUBLE}"), self.frames(parity))
 
     def make_faces(self, precision: str) -> Iterator[Phase]:
         for axis in self.layout.split_axes:
@@ -122,8 +157,9 @@ class Operator:
     ) -> list[Phase]:
         """Run `at_site(site, inputs, *args)` on one parity, where `inputs` let it hop from `psi`, on the other."""
         axes = self.layout.split_axes
-        inputs = (read(f"links {precision} {parity}"), read(psi), *(read(f"ghosts {precision} {a}") for a in axes))
+        inputs = tuple(map(read, (*link_names(precision, parity), psi, *(f"ghosts {precision} {a}" for a in axes))))
         common = {"at_site": at_site, "parity": parity, "links": self.links(precision), "dagger": dagger, **more}
+        common["precision"] = precision
 
         def on(part: Hashable, label: str, aside: bool = False) -> Run:
             return Run(sweep, SITES, inputs, *args, part=part, label=label, aside=aside, **common)
@@ -166,48 +202,37 @@ class Operator:
         return complex(self.action.diagonal, self.action.twisted_mass)
 
     def _number(self, precision: str, factor: float, power: int) -> Any:
-        number, dtype = factor * self._mass**power, np.dtype(precision)
+        number, dtype = factor * self._mass**power, np.result_type(precision, SINGLE)
         return np.result_type(dtype, 1j).type(number) if number.imag else dtype.type(number.real)
 
-    def _links(self, block: Block, sites: Sites, padded: Array, precision: str, parity: int) -> Array:
-        links, first = self.links(precision), sites.origin[0]
-        out = block.device.empty((sites.counts[parity], self.layout.reals(links.components)), precision)
-        ends, boundary = (
-            (self.distribution.shape[0] - 1 - first, -first),
-            float(TIME_BOUNDARIES[self.action.time_boundary]),
-        )
-        sweep(
-            block,
-            sites,
-            out,
-            padded,
-            sites.shape,
-            ends,
-            boundary,
-            at_site=plain.read_links,
-            parity=parity,
-            per_column=False,
-            links=links,
-        )
+    def _links(
+        self, block: Block, sites: Sites, gauge: Array, frames: Array | None, precision: str, parity: int
+    ) -> tuple[Array, ...]:
+        links, first, dtype = self.links(precision), sites.origin[0], self.shared(precision)
+        out = tuple(block.device.empty((sites.counts[parity], self.layout.reals(n)), dtype) for n in links.components)
+        ends = self.distribution.shape[0] - 1 - first, -first
+        args = out, gauge, frames, sites.shape, ends, float(TIME_BOUNDARIES[self.action.time_boundary])
+        sweep(block, sites, *args, at_site=read_links, parity=parity, precision=None, links=links)
         return out
 
-    def _clover(self, block: Block, sites: Sites, strength: Array) -> tuple[Array, ...]:
-        width, coefficients = self.layout.reals(diagonal.MATRICES), tuple(map(float, self.action.clover))
-        even, odd, inverse = (block.device.empty((sites.counts[parity], width), DOUBLE) for parity in (EVEN, ODD, ODD))
-        for parity, out in enumerate((even, odd)):
-            sweep(
-                block,
-                sites,
-                out,
-                strength,
-                self._mass,
-                coefficients,
-                at_site=diagonal.clover,
-                parity=parity,
-                per_column=False,
-            )
-        sweep(block, sites, inverse, odd, at_site=diagonal.invert, parity=ODD, per_column=False, scale=0.5)
-        return even, odd, inverse
+
+def link_names(precision: str, parity: int) -> tuple[str, ...]:
+    return tuple(f"links in {which} {precision} {parity}" for which in ("space", "time"))
+
+
+def _shared_field(
+    name: str, count: int, precision: str, parity: int, at_site: SiteFunction, *args: Any, **static: Hashable
+) -> Phase:
+    """A phase in which `at_site(site, out, *args)` makes a field that all columns share."""
+    return Run(_shared, SITES, count, precision, parity, at_site, static, *args, makes=name, label="prepare")
+
+
+def _shared(
+    block: Block, sites: Sites, count: int, precision: str, parity: int, at_site: SiteFunction, static: Any, *args: Any
+) -> Array:
+    out = block.device.empty((sites.counts[parity], sites.layout.reals(count)), precision)
+    sweep(block, sites, out, *args, at_site=at_site, parity=parity, precision=None, **static)
+    return out
 
 
 def make_spinor(name: str, precision: str, parity: int) -> Phase:
@@ -229,7 +254,9 @@ def to_plain(
     dtype = np.result_type(parities[0].dtype, np.complex64)
     out = make(sites.shape + cell, dtype) if whole or others is None else block.device.copy(others)
     for parity, field in enumerate(parities):
-        sweep(block, sites, out, field, first, at_site=plain.write_spinor, parity=parity, cell=cell)
+        sweep(
+            block, sites, out, field, first, at_site=plain.write_spinor, parity=parity, precision=field.dtype, cell=cell
+        )
     return out
 
 
@@ -241,14 +268,8 @@ def _from_plain(
     block: Block, sites: Sites, field: Array, precision: str, parity: int, first: int, cell: plain.Cell
 ) -> Array:
     out = block.device.empty(sites.layout.spinor_shape(sites.counts[parity]), precision)
-    sweep(block, sites, out, field, first, at_site=plain.read_spinor, parity=parity, cell=cell)
+    sweep(block, sites, out, field, first, at_site=plain.read_spinor, parity=parity, precision=precision, cell=cell)
     return out
-
-
-def _single(block: Block, double: Array) -> Array:
-    single = block.device.empty(double.shape, SINGLE)
-    single[...] = double
-    return single
 
 
 def _faces(block: Block, sites: Sites, axis: int, precision: str) -> tuple[Array, ...]:
@@ -259,4 +280,16 @@ def _faces(block: Block, sites: Sites, axis: int, precision: str) -> tuple[Array
 def _pack(block: Block, sites: Sites, faces: Array, psi: Array, axis: int, parity: int, dagger: bool) -> None:
     for side, leg in enumerate((Leg(axis, 1), Leg(axis, -1))):
         first = side * sites.face_sites[axis]
-        sweep(block, sites, faces, psi, first, at_site=pack, parity=parity, part=leg, leg=leg, dagger=dagger)
+        sweep(
+            block,
+            sites,
+            faces,
+            psi,
+            first,
+            at_site=pack,
+            parity=parity,
+            precision=psi.dtype,
+            part=leg,
+            leg=leg,
+            dagger=dagger,
+        )

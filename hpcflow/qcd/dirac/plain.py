@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 
 from hpcflow.kernel import Buffer, Complex, Value, choose, constant, select
-from hpcflow.qcd import su3
-from hpcflow.qcd.dirac.hop import Links
-from hpcflow.qcd.dirac.layout import LEGS, SPINOR
+from hpcflow.qcd.dirac.layout import SPINOR
 from hpcflow.qcd.dirac.site import Site, Sum
 
 Cell = tuple[int, ...]
@@ -56,29 +54,3 @@ def source_norm(site: Site, source: Sequence[Any], *, cell: Cell) -> list[Sum]:
         norm.add_real_part(value, value)
         nonzero.add(select((value.re != 0) | (value.im != 0), 1.0, 0.0), constant(1, np.float64))
     return [norm, nonzero]
-
-
-def read_links(
-    site: Site,
-    out: Buffer,
-    padded: Buffer,
-    shape: Sequence[Value],
-    ends: Sequence[Value],
-    boundary: Value,
-    *,
-    links: Links,
-) -> None:
-    """From a gauge field with a lower shadow of one. `ends` are the lattice's last and first time, in the block's."""
-    rest, index = site.plain_index(), constant(0, np.int64)
-    strides, stride = {}, constant(1, np.int64)
-    for axis in reversed(range(4)):
-        rest, point = rest // shape[axis], rest % shape[axis]
-        index, strides[axis], stride = index + (point + 1) * stride, stride, stride * (shape[axis] + 1)
-    stored, in_time = site.shared(out, links.components), [select(site.time() == end, boundary, 1.0) for end in ends]
-    for leg in LEGS:
-        matrix = su3.load(padded.at((index - (strides[leg.axis] if leg.step < 0 else 0)) * 36 + 9 * leg.mu))
-        entries = [z for row in (matrix if leg.step > 0 else su3.dagger(matrix)) for z in row]
-        for k, z in zip(links.span(leg), entries, strict=False):
-            stored[k] = z * (links.spatial_hop if leg.axis else in_time[leg.step < 0])
-    if links.rows == 2:
-        stored[links.components - 1] = Complex(*in_time)

@@ -15,7 +15,7 @@ from hpcflow.program.clock import clock
 from hpcflow.qcd.dirac.action import OVERLAPS
 from hpcflow.qcd.dirac.geometry import Sites
 from hpcflow.qcd.dirac.layout import EVEN, ODD
-from hpcflow.qcd.dirac.operator import SINGLE, SITES, Operator, make_spinor
+from hpcflow.qcd.dirac.operator import SITES, Operator, link_names, make_spinor
 from hpcflow.qcd.dirac.stages import eliminate
 
 _WORTH_TUNING = 16**4 * 6
@@ -38,7 +38,7 @@ def _fastest(operator: Operator, resources: Resources) -> Job[str]:
     overlaps = [overlap for overlap in OVERLAPS if overlap != "by-dimension" or len(layout.split_axes) > 1]
     # A GPU's default transport is CUDA IPC where that works. Within a host, Dask's connections never win.
     transports = ["", "/shared-memory"] if resources.device == "gpu" else [""]
-    key = ("policy", platform.node(), replace(resources, memory=0), distribution, layout)
+    key = ("policy", platform.node(), replace(resources, memory=0), distribution, layout, operator.inner)
     candidates = [overlap + transport for transport in transports for overlap in overlaps]
     if (best := remembered(key, candidates)) is None:
         seconds: dict[str, float] = {}
@@ -53,14 +53,15 @@ def _fastest(operator: Operator, resources: Resources) -> Job[str]:
 
 
 def _trials(operator: Operator, overlaps: list[str]) -> Iterator[Phase]:
+    inner = operator.inner
     yield operator.find_sites()
-    yield Run(_no_links, SITES, operator.links(SINGLE).components, makes=f"links {SINGLE} {ODD}")
-    yield from (*operator.make_faces(SINGLE), make_spinor("x", SINGLE, EVEN), make_spinor("t", SINGLE, ODD))
+    yield Run(_no_links, SITES, operator.links(inner).components, operator.shared(inner), makes=link_names(inner, ODD))
+    yield from (*operator.make_faces(inner), make_spinor("x", inner, EVEN), make_spinor("t", inner, ODD))
     for overlap in overlaps:
-        hop = replace(operator, overlap=overlap).hop(eliminate, ODD, "x", SINGLE, update("t"), np.float32(1), None)
+        hop = replace(operator, overlap=overlap).hop(eliminate, ODD, "x", inner, update("t"), np.float32(1), None)
         loop = Repeat(hop, limit=_HOPS, replayable=True)  # Its first run records it.
         yield from (loop, Run(clock, makes="start"), loop, Run(clock, read("start"), makes=overlap))
 
 
-def _no_links(block: Block, sites: Sites, components: int) -> Array:
-    return block.device.zeros((sites.counts[ODD], sites.layout.reals(components)), SINGLE)
+def _no_links(block: Block, sites: Sites, components: tuple[int, int], precision: str) -> tuple[Array, ...]:
+    return tuple(block.device.zeros((sites.counts[ODD], sites.layout.reals(n)), precision) for n in components)

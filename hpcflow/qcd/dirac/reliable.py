@@ -1,41 +1,55 @@
 """Reliable updates: a Krylov method runs in single precision, between true residuals in double precision.
 
 Each time its residual has fallen far enough, its solution is added to x and its residual is replaced by
-b - M x. The search direction is kept unless the two residuals have drifted apart.
+b - M x. The search direction is kept unless the two residuals have drifted apart. If a cycle gains little while the
+method stores its fields in 16 bits, the loop ends, and the solve goes on in 32.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from hpcflow.kernel import Array, Buffer, Complex, Value, constant, select
 from hpcflow.kernel.functions import isfinite, maximum, minimum, sqrt
 from hpcflow.program import Block, Phase, Repeat, Run, read, update
 from hpcflow.qcd.dirac import plain, stages
 from hpcflow.qcd.dirac.diagonal import Diagonal
-from hpcflow.qcd.dirac.hop import Links
-from hpcflow.qcd.dirac.layout import EVEN, ODD, SPINOR
-from hpcflow.qcd.dirac.ledger import Column, settle
-from hpcflow.qcd.dirac.operator import DOUBLE, SINGLE, SITES, Operator
+from hpcflow.qcd.dirac.frames import turned
+from hpcflow.qcd.dirac.layout import EVEN, ODD
+from hpcflow.qcd.dirac.ledger import STOP_ALL, Column, settle
+from hpcflow.qcd.dirac.links import Links
+from hpcflow.qcd.dirac.operator import DOUBLE, HALF, SINGLE, SITES, Operator
 from hpcflow.qcd.dirac.site import Site, SiteFunction, Sum, sweep
 from hpcflow.qcd.fields import QUARK_CELL
 
-FALL = 1e-3
-"""The fall of the residual between two updates."""
-DEEPEST = 1e-6
-"""The fall beyond which single precision has nothing to add."""
+START = 2.0**6
+"""The norm of a cycle's first residual in its own units, which leaves 16-bit reals room both above and below."""
 MARGIN = 0.9
 """The share of the tolerance that the iterated residual aims for."""
 DRIFT = 2.0
 """The factor between the true and the iterated residual beyond which the method starts afresh."""
 STALLS = 3
 """Updates in a row without progress, after which the method has failed."""
+SLOW = 0.3
+"""The fall of the true residual that a cycle in 16 bits must at least bring."""
 
 PARTIALS = update("partials")
+
+
+class Cycle(NamedTuple):
+    """The `fall` of the residual between two updates. Beyond its square, the precision has nothing to add.
+
+    A long cycle gathers more rounding, and an update costs less beside it. So each iteration asks for less of a
+    fall, by the factor `easing`.
+    """
+
+    fall: float
+    easing: float
+
+
+CYCLES = {HALF: Cycle(3e-3, 1.05), SINGLE: Cycle(1e-3, 1.0)}
 
 
 @dataclass(frozen=True)
@@ -43,7 +57,7 @@ class Method:
     """A Krylov method for S e = r, on the fields "e", "r", "p" and "t" and those that `prepare` makes."""
 
     name: str
-    prepare: Callable[[], Iterator[Phase]]
+    prepare: Callable[[Operator], Iterator[Phase]]
     resume: Callable[[], Iterator[Phase]]
     iterate: Callable[[Operator, int], Iterator[Phase]]
 
@@ -55,11 +69,12 @@ def on_even(at_site: SiteFunction, *args: Any, **more: Any) -> Phase:
 
 def schur(operator: Operator, at_site: SiteFunction, x: str, *args: Any, dagger: bool = False) -> Iterator[Phase]:
     """The two hops of S x. The second runs `at_site(site, inputs, diagonal, ledger, *args)`, which returns sums."""
+    inner = operator.inner
     yield from operator.hop(
-        stages.eliminate, ODD, x, SINGLE, update("t"), operator.half_inverse(SINGLE), None, dagger=dagger
+        stages.eliminate, ODD, x, inner, update("t"), operator.half_inverse(inner), None, dagger=dagger
     )
-    first = operator.diagonal(SINGLE, EVEN), read("ledger")
-    yield from operator.hop(at_site, EVEN, "t", SINGLE, *first, *args, dagger=dagger, partials=PARTIALS)
+    first = operator.diagonal(inner, EVEN), read("ledger")
+    yield from operator.hop(at_site, EVEN, "t", inner, *first, *args, dagger=dagger, partials=PARTIALS)
 
 
 def kept(site: Site, ledger: Buffer, direction: Complex, afresh: Complex) -> Complex:
@@ -94,7 +109,7 @@ def solve(
     source, ledger = (read("slices"), read("shifts"), first), read("ledger")
 
     def residual(parity: int, r: Any) -> list[Phase]:
-        args = r, read(f"x {parity}"), operator.diagonal(DOUBLE, parity), source, ledger
+        args = r, r and operator.frames(parity), read(f"x {parity}"), operator.diagonal(DOUBLE, parity), source, ledger
         return operator.hop(_residual, parity, f"x {1 - parity}", DOUBLE, *args, partials=PARTIALS)
 
     odd = update("x 1"), operator.half_inverse(DOUBLE), source
@@ -102,14 +117,14 @@ def solve(
         *method.resume(),
         Run(_lower, update("done"), label="reduce"),
         Repeat([*method.iterate(operator, most)] * unrolled, until="done", replayable=True),
-        on_even(_accumulate, update("x 0"), update("e"), ledger),
+        on_even(_accumulate, update("x 0"), update("e"), operator.frames(EVEN), ledger, precision=DOUBLE),
         *settle(_rescale, 0, EVEN),
     ]
     yield Repeat(
         [
             *operator.hop(stages.eliminate, ODD, "x 0", DOUBLE, *odd, cell=QUARK_CELL),
             *residual(EVEN, update("r")),
-            *settle(_judge, 1, EVEN, tolerance, most, flag="finished"),
+            *settle(_judge, 1, EVEN, tolerance, most, *CYCLES[operator.inner], operator.inner == HALF, flag="finished"),
             Repeat(cycle, until="finished", limit=1),
         ],
         until="finished",
@@ -125,7 +140,8 @@ def count_iteration(column: Column, norm: Value, most: Value) -> Value:
     column["norm"] = norm = select(moving, norm, column["norm"])
     column["iterations"] += moving
     column["moving"] = moving & (norm > column["floor"]) & isfinite(norm) & (column["iterations"] < most)
-    return column.moving & (norm > column["goal"])
+    column["goal"] *= column["easing"]
+    return column.moving & (norm > maximum(column["goal"], column["final"]))
 
 
 def _lower(block: Block, flag: Array) -> None:
@@ -136,6 +152,7 @@ def _residual(
     site: Site,
     inputs: stages.Inputs,
     r: Buffer | None,
+    frames: Buffer | None,
     x: Buffer,
     diagonal: Diagonal,
     source: Sequence[Any],
@@ -144,14 +161,14 @@ def _residual(
     links: Links,
     dagger: bool,
 ) -> list[Sum]:
-    """r = (b - M x) / scale."""
+    """r = g (b - M x) / scale."""
     norm, inverse = Sum(), 1 / Column(ledger, site.column)["scale"]
     applied = stages.applied(site, inputs, x, diagonal, links, dagger)
     values = [(b - z) * inverse for b, z in zip(plain.read_source(site, source, QUARK_CELL), applied, strict=True)]
     for value in values:
         norm.add_real_part(value, value)
     if r is not None:
-        site.spinor(r).overwrite(values)
+        site.spinor(r).overwrite(turned(site, frames, values))
     return [norm]
 
 
@@ -160,11 +177,10 @@ def _usable(column: Column) -> Value:
     return column["norm"] < column["start"] * 1e4
 
 
-def _accumulate(site: Site, x: Buffer, e: Buffer, ledger: Buffer) -> None:
+def _accumulate(site: Site, x: Buffer, e: Buffer, frames: Buffer | None, ledger: Buffer) -> None:
     column, total, correction = Column(ledger, site.column), site.spinor(x), site.spinor(e)
     usable, scale, zero = _usable(column), column["scale"], constant(0, e.dtype)
-    for k in range(SPINOR):
-        z = correction[k].astype(np.float64)
+    for k, z in enumerate(turned(site, frames, correction, back=True)):
         total[k] = total[k].plus(scale, Complex(select(usable, z.re, 0), select(usable, z.im, 0)))
         correction[k] = Complex(zero, zero)
 
@@ -172,33 +188,37 @@ def _accumulate(site: Site, x: Buffer, e: Buffer, ledger: Buffer) -> None:
 def _add_to_source(column: Column, sums: Sequence[Value]) -> None:
     column["source"] += sums[0]
     column["entries"] += sums[1]
-    column["scale"] = select(column["source"] > 0, sqrt(column["source"]), 1.0)
+    column["scale"] = select(column["source"] > 0, sqrt(column["source"]) / START, 1.0)
 
 
 def _rescale(column: Column, sums: Sequence[Value]) -> None:
-    """Choose the next cycle's units, in which its residual is expected to start at one."""
+    """Choose the next cycle's units, in which its residual is expected to start at `START`."""
     usable = _usable(column) & (column["norm"] > 0)
-    shrink = select(usable, sqrt(maximum(column["norm"], column["start"] * DEEPEST**4)), 1.0)
+    shrink = select(usable, sqrt(maximum(column["norm"], column["start"] * 1e-24)) / START, 1.0)
     column["scale"] *= shrink
     column["keep"] = select(usable & column.moving, 1 / shrink, 0.0)
     column["norm"] /= shrink * shrink
 
 
-def _judge(column: Column, sums: Sequence[Value], tolerance: Value, most: Value) -> Value:
+def _judge(
+    column: Column, sums: Sequence[Value], tolerance: Value, most: Value, fall: Value, easing: Value, half: Value
+) -> Value:
     """Take a true residual, and set the next cycle's goals."""
     norm, unit = sums[0], column["source"] / (column["scale"] * column["scale"])
     true = select(norm == 0, 0.0, sqrt(norm / unit))
     column["stalls"] = select(true < MARGIN * column["best"], 0.0, column["stalls"] + 1)
+    slow = ~(true < SLOW * column["best"]) & (~(true < 10 * tolerance) | (column["stalls"] > 0))
     column["true"], column["best"] = true, minimum(true, column["best"])
     column["keep"] = select(norm < DRIFT**2 * column["norm"], column["keep"], 0.0)
-    final = (MARGIN * tolerance) ** 2 * unit
-    column["goal"], column["floor"] = (maximum(norm * fall**2, final) for fall in (FALL, DEEPEST))
+    column["final"] = (MARGIN * tolerance) ** 2 * unit
+    column["goal"], column["floor"] = norm * fall**2, maximum(norm * fall**4, column["final"])
     column["norm"] = column["start"] = column["lowest"] = norm
-    column["idle"] = 0.0
+    column["idle"], column["easing"] = 0.0, easing * easing
     column["moving"] = (
         (true > (1 + MARGIN) / 2 * tolerance) & (column["stalls"] < STALLS) & (column["iterations"] < most)
     )
-    return column.moving
+    column["coarse"] = coarse = half & column.moving & slow
+    return select(coarse, STOP_ALL, column.moving)
 
 
 def _note_odd(column: Column, sums: Sequence[Value]) -> None:

@@ -12,8 +12,8 @@ from hpcflow.field import Distribution
 from hpcflow.kernel import tune
 from hpcflow.program import Block
 from hpcflow.qcd.dirac.geometry import Schedule, Sites, sites_of
-from hpcflow.qcd.dirac.hop import Links
 from hpcflow.qcd.dirac.layout import HALF_SPINOR, ODD, Layout
+from hpcflow.qcd.dirac.links import Links
 from hpcflow.qcd.dirac.site import sweep
 from hpcflow.qcd.dirac.stages import eliminate
 
@@ -35,12 +35,14 @@ def candidates(kind: str, layout: Layout, shape: tuple[int, ...]) -> list[Schedu
         return found[: 1 if small else None]
     if small:
         return [Schedule()]
-    orders = [((0, 4, 4, 0),), ((0, 6, 0, 0),), ((0, 3, 3, 0),), ((0, 6, 6, 0), (2, 2, 2, 0))]
+    orders = [((0, 6, 0, 0),), (), ((0, 3, 0, 0),), ((0, 6, 8, 0),)]
     return [Schedule(tiles, prefetch=True, stream=True) for tiles in orders]
 
 
 @lru_cache(4)
-def tuned_sites(block: Block, distribution: Distribution, layout: Layout, links: Links) -> Sites:
+def tuned_sites(
+    block: Block, distribution: Distribution, layout: Layout, links: Links, quarks: str, shared: str
+) -> Sites:
     """A phase that makes a block's sites, in the order that is fastest here. An ensemble's solves all share them."""
     device, shape = block.device, distribution.block_shape(block.index)
     ordered = lru_cache(lambda tiles: sites_of(device, distribution, block.index, layout, Schedule(tiles)))
@@ -50,9 +52,9 @@ def tuned_sites(block: Block, distribution: Distribution, layout: Layout, links:
 
     @lru_cache
     def scratch(count: int, faces: tuple[int, ...]) -> tuple[object, ...]:
-        shapes = [layout.spinor_shape(count), (count, layout.reals(links.components)), layout.spinor_shape(count)]
-        shapes += [layout.spinor_shape(2 * faces[axis], HALF_SPINOR) for axis in layout.split_axes]
-        return tuple(device.zeros(each, np.float32) for each in shapes)
+        ghosts = [layout.spinor_shape(2 * faces[axis], HALF_SPINOR) for axis in layout.split_axes]
+        out, *spinors = (device.zeros(each, quarks) for each in (*[layout.spinor_shape(count)] * 2, *ghosts))
+        return out, *(device.zeros((count, layout.reals(n)), shared) for n in links.components), *spinors
 
     def trial(schedule: Schedule) -> None:
         sites = sites_for(schedule)
@@ -70,5 +72,5 @@ def tuned_sites(block: Block, distribution: Distribution, layout: Layout, links:
             dagger=False,
         )
 
-    best = tune(device, ("hop", shape, layout, links), candidates(device.kind, layout, shape), trial)
+    best = tune(device, ("hop", shape, layout, links, quarks), candidates(device.kind, layout, shape), trial)
     return sites_for(best)

@@ -8,8 +8,10 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from hpcflow.kernel import Array, Buffer, Complex, Thread, Value, con, flush_denormals, fma, par, when
+from hpcflow.kernel.values import real
 from hpcflow.program import Block
 from hpcflow.qcd.dirac.geometry import NEXT, PLAIN, ROW, SITE, TIME, Part, Schedule, Sites
 from hpcflow.qcd.dirac.layout import SPINOR, Layout
@@ -32,8 +34,8 @@ class Components:
     def __getitem__(self, k: int) -> Complex:
         start = 2 * k * self.width
         if self.site.layout.interleaved:
-            return Complex(*self.buffer.load(start, 2))
-        return Complex(self.buffer[start], self.buffer[start + self.width])
+            return Complex(*map(real, self.buffer.load(start, 2)))
+        return Complex(real(self.buffer[start]), real(self.buffer[start + self.width]))
 
     def __setitem__(self, k: int, value: Complex) -> None:
         self.store(k, value, stream=False)
@@ -49,7 +51,7 @@ class Components:
     def overwrite(self, values: Iterable[Complex]) -> None:
         """Store every component of a field that this kernel does not read."""
         for k, value in enumerate(values):
-            self.store(k, value, self.site.schedule.stream)
+            self.store(k, value, self.site.schedule.stream and self.width == self.site.layout.lanes)
 
     def lines(self, count: int | None = None, ahead: int = 0) -> Lines:
         """The cache lines of the first components, or of those that follow in memory `ahead` times."""
@@ -61,10 +63,14 @@ class Components:
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    """One row of a table, for one group of columns. Each thread is one lane of it."""
+    """One row of a table, for one group of columns. Each thread is one lane of it.
+
+    `layout` is the kernel's own, in its precision, and `fields` is the one from which each field's follows.
+    """
 
     thread: Thread
     layout: Layout
+    fields: Layout
     schedule: Schedule
     number: Value
     row: Buffer
@@ -106,8 +112,10 @@ class Site:
         self, field: Buffer, count: int = SPINOR, index: Value | None = None, lane: Value | None = None
     ) -> Components:
         """This column of a field, by default at this site."""
-        index = (self.row[SITE] if index is None else index).astype(np.int64) * self.layout.groups + self.group
-        return self._components(field, count, index, self.lane if lane is None else lane, self.layout.lanes)
+        stored, lane = self.fields.of(field.dtype), self.lane if lane is None else lane
+        parts = stored.abreast // self.layout.abreast
+        index = (self.row[SITE] if index is None else index).astype(np.int64) * stored.groups + self.group // parts
+        return self._components(field, count, index, lane + self.group % parts * self.layout.lanes, stored.lanes)
 
     def _components(self, field: Buffer, count: int, index: Value, lane: Value, width: int) -> Components:
         start = index.astype(np.int64) * (2 * count * width) + (2 * lane if self.layout.interleaved else lane)
@@ -147,16 +155,17 @@ def sweep(
     parity: int,
     part: Part = "all",
     partials: Array | None = None,
-    per_column: bool = True,
+    precision: DTypeLike | None = np.float32,
     **static: Hashable,
 ) -> None:
     """Run `at_site(site, *args, **static)` on some sites of one parity.
 
+    `precision` is that of the widest quark field that it touches. With none, it runs once for all columns.
     The sums that it returns go to `partials` as [site][column][sum], so they do not depend on the schedule.
     """
     table, layout, schedule = sites.tables[parity, part], sites.layout, sites.schedule
     if len(table):
-        layout = layout if per_column else replace(layout, columns=1, abreast=1)
+        layout = replace(layout, columns=1, abreast=1) if precision is None else layout.of(precision)
         items = -(-len(table) // schedule.together) * schedule.together * layout.groups
         groups = -(-items // schedule.slots) if block.device.kind == "gpu" else 0
         block.device.launch(
@@ -169,6 +178,7 @@ def sweep(
             items,
             args,
             layout=layout,
+            fields=sites.layout,
             schedule=replace(schedule, tiles=()),
             **static,
         )
@@ -186,6 +196,7 @@ def _kernel_of(at_site: SiteFunction) -> Callable[..., None]:
         args: tuple[Any, ...],
         *,
         layout: Layout,
+        fields: Layout,
         schedule: Schedule,
         **static: Hashable,
     ) -> None:
@@ -195,7 +206,9 @@ def _kernel_of(at_site: SiteFunction) -> Callable[..., None]:
             number = (item // (together * groups) * together + item % together).astype(np.int64)
             group = (item // together % groups).astype(np.int64)
             with when(number < rows):
-                site = Site(thread.innermost, layout, schedule, number, table.at(number * ROW), group, lane_offsets)
+                site = Site(
+                    thread.innermost, layout, fields, schedule, number, table.at(number * ROW), group, lane_offsets
+                )
                 sums = at_site(site, *args, **static) or ()
                 for k, total in enumerate(sums):
                     assert partials is not None

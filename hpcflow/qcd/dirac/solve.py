@@ -41,6 +41,7 @@ from hpcflow.qcd.dirac.operator import (
     decompose,
     from_plain,
     gauge_inputs,
+    inner_precision,
     make_spinor,
     to_plain,
 )
@@ -60,6 +61,7 @@ class _Progress:
 
     first: int = 0
     attempt: int = 0
+    needs_single: bool = False
     iterations: int = 0
     residual: float = 0.0
     solution: Field | None = None
@@ -102,7 +104,13 @@ def propagator(
                 yield from source_inputs(source, distribution)
             )
         columns = progress.columns or _batch(action, distribution, resources, COLUMNS - progress.first)
-        operator = Operator(distribution, Layout.choose(distribution, columns, resources), action)
+        inner = inner_precision(distribution, columns, resources)
+        operator = Operator(
+            distribution,
+            Layout.choose(distribution, columns, resources),
+            action,
+            SINGLE if progress.needs_single else inner,
+        )
         operator, transport = yield from with_policy(operator, policy, resources)
         method = methods[progress.attempt]
         progress = yield from _fitted(progress, operator)
@@ -156,21 +164,23 @@ def _fitted(progress: _Progress, operator: Operator) -> Job[_Progress]:
 
 
 def _beginning(operator: Operator, method: reliable.Method, progress: _Progress) -> Iterator[Phase]:
-    yield from operator.prepare(DOUBLE, SINGLE)
-    yield from (make_spinor("x 1", DOUBLE, ODD), make_spinor("t", SINGLE, ODD), accounts())
-    yield from (*(make_spinor(name, SINGLE, EVEN) for name in "er"), *method.prepare())
+    yield from operator.prepare(DOUBLE, operator.inner)
+    yield from (make_spinor("x 1", DOUBLE, ODD), make_spinor("t", operator.inner, ODD), accounts())
+    yield from (make_spinor("e", SINGLE, EVEN), make_spinor("r", operator.inner, EVEN), *method.prepare(operator))
     if progress.direction is None:
-        yield from (make_spinor("x 0", DOUBLE, EVEN), make_spinor("p", SINGLE, EVEN))
+        yield from (make_spinor("x 0", DOUBLE, EVEN), make_spinor("p", operator.inner, EVEN))
         yield from reliable.measure_source(progress.first)
     else:
         yield from_plain("x 0", DOUBLE, EVEN, "solution", progress.first, QUARK_CELL)
-        yield from_plain("p", SINGLE, EVEN, "direction", progress.first, QUARK_CELL)
+        yield from_plain("p", operator.inner, EVEN, "direction", progress.first, QUARK_CELL)
 
 
 def _collect(program: Program, operator: Operator, progress: _Progress) -> Job[_Progress]:
     """Run a batch, and bring what it found into the plain layout."""
     outcome: Outcome = yield program
-    ledger, paused = outcome.scalars["ledger"][0], outcome.paused
+    ledger = outcome.scalars["ledger"][0]
+    coarse = bool(entry(ledger, "coarse")[: operator.layout.columns].any())
+    paused = outcome.paused or coarse
     inputs = {name: blocks for name, blocks in outcome.outputs.items() if name != "p" or paused}
     del outcome
     if progress.solution is not None:
@@ -189,6 +199,7 @@ def _collect(program: Program, operator: Operator, progress: _Progress) -> Job[_
         solution=fields["solution"],
         direction=fields.get("direction"),
         ledger=ledger,
+        needs_single=progress.needs_single or coarse,
         columns=operator.layout.columns,
         layout=_signature(operator),
     )
@@ -206,7 +217,7 @@ def _conclude(progress: _Progress, tolerance: float, most: int, methods: Sequenc
     if residual <= tolerance:
         return replace(progress, first=progress.first + len(counts), residual=max(progress.residual, residual))
     if progress.attempt + 1 < len(methods):
-        return replace(progress, attempt=progress.attempt + 1)
+        return replace(progress, attempt=progress.attempt + 1, needs_single=True)
     if iterations >= most:
         cause = "it ran out of iterations: raise max_iterations, or check that the mass is above its critical value"
     elif residual < 1e-12:

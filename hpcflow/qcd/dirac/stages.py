@@ -11,7 +11,8 @@ from typing import Any
 
 from hpcflow.kernel import Buffer, Complex
 from hpcflow.qcd.dirac.diagonal import Diagonal, multiply, next_lines
-from hpcflow.qcd.dirac.hop import Links, hop
+from hpcflow.qcd.dirac.hop import hop
+from hpcflow.qcd.dirac.links import Links
 from hpcflow.qcd.dirac.plain import Cell, read_source
 from hpcflow.qcd.dirac.site import Components, Site
 
@@ -41,7 +42,9 @@ def applied(
 ) -> Iterator[Complex]:
     """The components of A x - D t / 2, one by one, for a caller that uses each as it comes, with those of `soon`."""
     here = site.spinor(x)
-    total = hop(site, inputs, links, dagger, [next_lines(site, diagonal), *(field.lines() for field in (here, *soon))])
+    total = hop(
+        site, inputs, links, dagger, [next_lines(site, diagonal), *(field.lines(ahead=1) for field in (here, *soon))]
+    )
     return (own.plus(-0.5, z) for own, z in zip(multiply(site, diagonal, here, dagger), total, strict=True))
 
 

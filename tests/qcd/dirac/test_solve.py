@@ -12,7 +12,7 @@ from hpcflow.program import Survey, member, run
 from hpcflow.program.driver import Driver
 from hpcflow.program.inline import run_inline
 from hpcflow.program.observer import Observer
-from hpcflow.qcd.dirac import POLICIES, Action, propagator, schedules
+from hpcflow.qcd.dirac import POLICIES, Action, operator, propagator, schedules, solve
 from hpcflow.qcd.dirac.action import solve_bytes
 from hpcflow.qcd.dirac.layout import Layout
 from hpcflow.qcd.fields import Gauge, Propagator, Source
@@ -43,6 +43,40 @@ def check(found, source, action=WILSON, links=LINKS, tolerance=1e-10):
 @pytest.mark.parametrize(("solver", "action"), [("cg", EVERYTHING), ("bicgstab", WILSON)], ids=["cg", "bicgstab"])
 def test_true_residual(device, solver, action):
     check(run_inline(solving(action=action, solver=solver), device), point(SHAPE), action)
+
+
+@pytest.fixture
+def precisions(monkeypatch):
+    """Lets even a tiny lattice start in 16 bits, and lists the storage of each program of a solve."""
+    found, collect = [], solve._collect
+    monkeypatch.setattr(operator, "_SMALLEST_IN_HALF", 0)
+    monkeypatch.setattr(solve, "_collect", lambda *args: found.append(args[1].inner) or collect(*args))
+    monkeypatch.setattr(get_device(), "vector_bytes", 32)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("solver", "action", "columns"), [("cg", EVERYTHING, 12), ("bicgstab", WILSON, 2)], ids=["cg", "bicgstab"]
+)
+def test_16_bits_reach_the_tolerance_in_few_more_iterations(precisions, monkeypatch, solver, action, columns):
+    monkeypatch.setattr(solve, "BATCHES", [columns])
+    found = run_inline(solving(action=action, solver=solver, blocks=(1, 1, 1, 2)), get_device())
+    check(found, point(SHAPE), action)
+    assert set(precisions) == {"float16"}
+    monkeypatch.undo()
+    assert found.iterations < 1.3 * run_inline(solving(action=action, solver=solver)).iterations
+
+
+@pytest.mark.parametrize("action", [{"kappa": 5e-5}, {"kappa": 1e5, "twisted_mass": 0.01}], ids=["heavy", "no mass"])
+def test_a_solve_that_overflows_16_bits_goes_on_in_32(precisions, action):
+    found = run_inline(solving(action=action, solver="cg", tolerance=1e-8), get_device())
+    assert twin.residuals(LINKS, np.asarray(found), np.asarray(point(SHAPE)), **action).max() <= 1e-8
+    assert precisions == ["float16", "float32"]
+
+
+def test_links_that_are_barely_unitary_are_solved_as_given():
+    links = LINKS + 1e-5 * np.random.default_rng(2).standard_normal(LINKS.shape)
+    check(run_inline(solving(links=links)), point(SHAPE), links=links)
 
 
 def test_free_field():
@@ -138,7 +172,7 @@ def test_bits_do_not_depend_on_the_schedule(device, monkeypatch):
         schedules.tuned_sites.cache_clear()
         return np.asarray(run_inline(solving(tolerance=1e-4), device))
 
-    usual = schedules.candidates(device.kind, Layout((2, 1, 1, 2), (False,) * 4, 12, False), SHAPE)[0]
+    usual = schedules.candidates(device.kind, Layout((2, 1, 1, 1), (False,) * 4, 12, False, 4), SHAPE)[0]
     tuned = replace(usual, tiles=((1, 0, 1, 0),), prefetch=device.kind == "cpu", stream=device.kind == "cpu")
     np.testing.assert_array_equal(solved(tuned), solved(usual))
 
