@@ -84,6 +84,14 @@ class Writer:
         """Whether all the rows of a brick are in the box."""
         return self._has_row(leading, [size - 1 for size in self.brick])
 
+    def fronts(self, lead: int) -> list[Buffer]:
+        """Each buffer's layers that a brick is the first to touch, `lead` cells on, as views from the brick's corner."""
+        reach = dict.fromkeys((write.slot for write in self.stage.writes), 0)
+        for slot, offset in sorted(self.stage.tape.loads):
+            reach[slot] = offset[0]
+        layers, stride = range(self.brick[0]), self.reader.geometry.strides[0]
+        return [self.reader.buffers[slot].at((far + k) * stride + lead) for slot, far in reach.items() for k in layers]
+
     def whole(self, corner: Sequence[Value], known: Known | None = None) -> list[list[Value]]:
         """Update a brick that is all in the box, and give the values of each write."""
         geometry, results = self.reader.geometry, self._results(corner, known)

@@ -51,7 +51,7 @@ def compact(block: Block, layout: Layout, buffer: Array) -> Array:
     owned = buffer[layout.shadow.owned(block.index)]
     plain = buffer.reshape(-1)[: owned.size].reshape(owned.shape)
     for slab in _slabs(block, owned.shape):
-        plain[slab] = owned[slab].copy()
+        plain[slab] = owned[slab]  # NumPy buffers the slabs that overlap.
     return plain
 
 

@@ -60,6 +60,7 @@ def sweep(
     scheme: Scheme,
     geometry: Geometry,
     brick: Offset,
+    lead: int,
 ) -> None:
     """`frames` says which buffer each slot has in each step. Each thread has its own row of `failures`."""
     flush_denormals()
@@ -72,7 +73,7 @@ def sweep(
                 frame = frames.at(row[STEP] * len(buffers))
                 slots = [pick(buffers, frame[s]) if s in scheme.changing else b for s, b in enumerate(buffers)]
                 writer = Writer(Reader(geometry, slots, origin, step), stage, brick, box[:rank], box[rank:])
-                ahead = pick(buffers, row[SLOT]).at(row[AHEAD])
+                ahead = writer.fronts(lead) if lead else [pick(buffers, row[SLOT]).at(row[AHEAD])]
                 _update_box(writer, thread.inner, ahead, failures.at(team * len(scheme.boundaries)))
         with when(row[TASK] == Task.COPY.value):
             *lower, first = box[: len(brick)]
@@ -184,8 +185,8 @@ def reduce_box(
         partials[thread.index() * len(kinds) + number] = thread.reduce(total, COMBINE[kind][0])
 
 
-def _update_box(writer: Writer, vector: Thread, ahead: Buffer, failures: Buffer) -> None:
-    """Meanwhile fetch the same box of `ahead`.
+def _update_box(writer: Writer, vector: Thread, ahead: Sequence[Buffer], failures: Buffer) -> None:
+    """Meanwhile fetch the same box of each of `ahead`.
 
     A sum of products of the results costs half an operation for each, and is finite unless some are huge or worse.
     Only if it is not are they looked at one by one.
@@ -205,7 +206,8 @@ def _update_box(writer: Writer, vector: Thread, ahead: Buffer, failures: Buffer)
         for _ in loop_while(partial(operator.lt, start, end)):
             with when((start >= first) & (start <= last_whole)):
                 for column in loop(start.get(), last_whole + 1, lanes):
-                    ahead.prefetch(reader.geometry.position([*leading, column]))
+                    for buffer in ahead:
+                        buffer.prefetch(reader.geometry.position([*leading, column]))
                     watch(writer.whole([*leading, column + lane], known))
                 start.set(end & -lanes)
             with otherwise():

@@ -117,6 +117,7 @@ class Stepper:
             scheme=scheme,
             geometry=self.geometry,
             brick=tiling.brick,
+            lead=tiling.lead,
         )
 
     def _on_gpu(

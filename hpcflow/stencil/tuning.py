@@ -25,7 +25,8 @@ _CELLS_A_BLOCK = {"cpu": 2**16, "gpu": 2**24}
 _UPDATES_A_BLOCK = {"cpu": 2**25, "gpu": 2**32}
 _CELLS_A_PASS = {"cpu": 2**19, "gpu": 2**25}
 _UPDATES_A_THREAD = 2**19
-_LAYER_BYTES, _ROW_BYTES, _SHORT_ROW_BYTES, _BOX_CELLS = 24 * 1024, 4096, 512, 8000
+_LAYER_BYTES, _ROW_BYTES, _SHORT_ROW_BYTES, _BOX_CELLS = 48 * 1024, 4096, 512, 8000
+_IN_CACHE, _LEAD_BYTES = 2**22, 3200
 _MAX_DEPTH, _POINTS_A_PASS = 64, 2**18
 
 
@@ -52,7 +53,7 @@ def choose_layout(rules: Rules, distribution: Distribution, resources: Resources
     # In steps: a pass's Python and, on a CPU, its one trip to memory, which a wide stencil hardly notices.
     cost, cells = max(1, *rules.scheme.radius), max(1, math.prod(lengths))
     python = _CELLS_A_PASS[resources.device] / (cost * cells)
-    fixed = python + (resources.device == "cpu") * 1.3 / cost
+    fixed = python + (resources.device == "cpu") * 1.3 / cost**2
     depth = round(math.sqrt(fixed / waste) if waste else max(16, 32 * python))
     depth = min(depth, _MAX_DEPTH, _POINTS_A_PASS // max(points, 1), rules.steps, *rules.intervals)
     return Layout(rules, distribution, max(depth, 1), vector)
@@ -70,7 +71,10 @@ def tilings(layout: Layout, block: int, kind: str) -> list[Tiling]:
 
 
 def _on_cpu(layout: Layout, block: int) -> Iterator[Tiling]:
-    """A tile is a thin layer of long rows, so wide that the layers which its steps have in hand stay in cache."""
+    """A tile is a thin layer of long rows, so wide that the layers which its steps have in hand stay in cache.
+
+    A wide stencil's layers outgrow the nearest caches anyway, so it takes few steps at once and prefetches just ahead.
+    """
     *leading, row = (max(length, 1) for length in layout.distribution.block_shape(block))
     size, radius = layout.rules.dtype.itemsize, max(1, *layout.rules.scheme.radius)
     if not leading:
@@ -79,16 +83,18 @@ def _on_cpu(layout: Layout, block: int) -> Iterator[Tiling]:
     flat = len(leading) == 1
     longest = (4 * _ROW_BYTES if flat else _ROW_BYTES) // size
     piece = longest if row > 2 * longest else 0
-    sweeps = -(-layout.depth // (16 if flat else max(4, 8 // radius)))
     bricks = [(2, 1), (4, 1), (2, 2), (3, 1), (1, 1)]
     usual = bricks[1 if flat else 0 if row * size > _SHORT_ROW_BYTES else 2 if radius == 1 else 1]
-    variants = [(usual, 1, sweeps), (usual, 1, 1), (usual, 2, sweeps), (usual, 0.5, sweeps)]
-    for brick, wider, parts in variants + [(other, 1, sweeps) for other in bricks]:
+    streams = not flat and radius > 1 and math.prod(leading) * row * size > _IN_CACHE
+    deep, lead = (2, _LEAD_BYTES // size) if streams else (16 // (1 if flat else radius), 0)
+    variants = [(usual, 1, deep), (usual, 1, max(deep // 2, 4)), (usual, 2, deep), (usual, 0.5, deep)]
+    for brick, wider, depth in variants + [(other, 1, deep) for other in bricks]:
         rows = round_up(max(4 * radius, int(wider * radius * _LAYER_BYTES) // ((piece or row) * size)), 2)
         across = [min(rows if len(leading) == 2 else max(4 * radius, math.isqrt(rows)), n) for n in leading[1:]]
         thickness = round_up(1 + int(wider * _BOX_CELLS) // (math.prod(across) * (piece or row)), brick[0])
-        across = [width * (width < length) for width, length in zip(across, leading[1:], strict=True)]
-        yield Tiling(-(-layout.depth // parts), (thickness, *across, piece), (*(*brick, 1)[: len(leading)], 1))
+        across = [width * (4 * width < 3 * length) for width, length in zip(across, leading[1:], strict=True)]
+        depth = -(-layout.depth // -(-layout.depth // max(depth, 1)))
+        yield Tiling(depth, (thickness, *across, piece), (*(*brick, 1)[: len(leading)], 1), lead=lead)
 
 
 def _on_gpu(layout: Layout) -> Iterator[Tiling]:

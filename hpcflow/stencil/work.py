@@ -48,6 +48,7 @@ AHEAD = SIGN
 class Tiling(NamedTuple):
     """`depth` steps cross a `tile`, where 0 is a whole axis. A thread holds a `brick` of cells in its registers.
 
+    A CPU prefetches the next tile meanwhile or, with a `lead`, what its bricks will need that many cells on.
     On a GPU there are no tiles, and `team` is the rows and the lanes of a block of threads.
     """
 
@@ -55,6 +56,7 @@ class Tiling(NamedTuple):
     tile: tuple[int, ...]
     brick: tuple[int, ...]
     team: tuple[int, int] = (1, 0)
+    lead: int = 0
 
 
 class Wave(NamedTuple):
