@@ -24,7 +24,7 @@ from hpcflow.kernel.form import Form
 from hpcflow.kernel.llvm import ENTRY, llvm_source
 from hpcflow.kernel.recorder import TraceError
 
-_LINE = 64
+_LINE, _HUGE_PAGE = 64, 2**21
 _MAX_SCRATCH = 256 * 1024
 _llvm_lock = threading.Lock()
 
@@ -104,8 +104,10 @@ class Cpu(Device):
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike) -> Array:
         size = math.prod(np.atleast_1d(shape).astype(int).tolist()) * np.dtype(dtype).itemsize
-        raw = np.empty(size + _LINE, np.uint8)
-        return np.ndarray(shape, dtype, raw, -raw.ctypes.data % _LINE)
+        # Small pages are several times slower to touch first, so a large array takes whole huge ones where it can.
+        unit = _HUGE_PAGE if size >= _HUGE_PAGE else _LINE
+        raw = np.empty(size + unit + (-size % unit if -size % unit <= size // 8 else 0), np.uint8)
+        return np.ndarray(shape, dtype, raw, -raw.ctypes.data % unit)
 
     def asarray(self, array: Array) -> Array:
         return np.asarray(to_host(array), order="C")

@@ -17,13 +17,14 @@ from hpcflow.errors import InputError
 from hpcflow.program.jobs import Checkpoint, Fetch, Job, Locate, Request, Resources, Restore, Survey
 from hpcflow.program.lowerings import Setting, finished, owners_of, results, run_as_gang, run_as_graph
 from hpcflow.program.observer import Observer
-from hpcflow.program.phases import Outcome, Program, Repeat, flatten, written_in_place
+from hpcflow.program.phases import Outcome, Program, written_in_place
 from hpcflow.program.workers import Traits, introduce, this_worker
 
 T = TypeVar("T")
 
 LOWERINGS = ("auto", "graph", "gang")
 _RESTARTS = 3
+_FRESH_SECONDS = 0.05
 
 
 @dataclass
@@ -32,6 +33,15 @@ class _Cluster:
 
     traits: dict[str, Traits] = field(default_factory=dict)
     load: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass
+class _Known:
+    """What a job has asked since its last program, which placing the next one need not ask again."""
+
+    workers: list[WorkerInfo] = field(default_factory=list)
+    holders: dict[Any, list[str]] = field(default_factory=dict)
+    since: float = field(default_factory=time.monotonic)
 
 
 _clusters: WeakKeyDictionary[Client, _Cluster] = WeakKeyDictionary()
@@ -91,9 +101,10 @@ class _Run:
         self.name, self.context, self.observer, self.share = name, context, observer, share
         self.losses = 0
         self.surveyed: Resources | None = None
+        self.known = _Known()
 
     async def drive(self, job: Job[T]) -> T:
-        self.surveyed = answer = None
+        self.surveyed, self.known, answer = None, _Known(), None
         while True:
             try:
                 request = job.send(answer)
@@ -115,7 +126,7 @@ class _Run:
                 return [next(fetched) if isinstance(block, Future) else block for block in blocks]
             case Locate(blocks):
                 await finished(futures := [block for block in blocks if isinstance(block, Future)])
-                holders = await self.client.who_has(futures) if futures else {}
+                holders = await self._holders(futures, self.known)
                 return [sorted(holders.get(block.key, ())) if isinstance(block, Future) else [] for block in blocks]
             case Restore():
                 return await self.observer.load()
@@ -132,6 +143,11 @@ class _Run:
             raise WorkerLost(f"{self.name} was planned for {kind.upper()} workers, and its context has none left")
         return alike
 
+    async def _holders(self, futures: list[Future[Any]], known: _Known) -> dict[Any, list[str]]:
+        if unknown := [future for future in futures if future.key not in known.holders]:
+            known.holders |= await self.client.who_has(unknown)
+        return known.holders
+
     async def _traits(self, workers: list[WorkerInfo]) -> dict[str, Traits]:
         known = self.cluster.traits
         if new := [worker.address for worker in workers if worker.address not in known]:
@@ -145,7 +161,7 @@ class _Run:
         return max(1, len(workers) // max(1, self.share()))
 
     async def _survey(self) -> Resources:
-        workers = await self._workers()
+        self.known = _Known(workers := await self._workers())
         traits = (await self._traits(workers)).values()
         return Resources(
             self._offer(workers),
@@ -164,16 +180,17 @@ class _Run:
         return resized or not {worker.address for worker in workers}.issuperset(team)
 
     async def _execute(self, program: Program) -> Outcome:
-        workers, team, start = await self._workers(), list[str](), time.time()
+        known, self.known = self.known if time.monotonic() - self.known.since < _FRESH_SECONDS else _Known(), _Known()
+        workers, team, start = known.workers or await self._workers(), list[str](), time.time()
         setting = Setting(
             self.client, self.name, self.context, workers[0].device, self.observer, partial(self._should_pause, team)
         )
-        changes = written_in_place(program.phases) or any(isinstance(p, Repeat) for p in flatten(program.phases))
+        changes = written_in_place(program.phases) or program.loops
         if self.lowering == "graph" or (self.lowering == "auto" and not changes):
             outcome = await run_as_graph(program, setting)
         else:
             traits = await self._traits(workers)
-            team += await self._place(program, list(traits), min(program.blocks, self._offer(workers)))
+            team += await self._place(program, list(traits), min(program.blocks, self._offer(workers)), known)
             self.cluster.load.update(team)
             try:
                 outcome = await run_as_gang(program, setting, {address: traits[address] for address in team})
@@ -182,13 +199,13 @@ class _Run:
         self.observer.ran(program.name, tuple(team), start, time.time(), outcome.seconds)
         return outcome
 
-    async def _place(self, program: Program, addresses: list[str], members: int) -> list[str]:
+    async def _place(self, program: Program, addresses: list[str], members: int, known: _Known) -> list[str]:
         """A worker for each member: among the least busy, the one that already holds most of its inputs."""
         owners = owners_of(program.blocks, members)
         inputs = [
             (owners[b], x) for blocks in program.inputs.values() for b, x in enumerate(blocks) if isinstance(x, Future)
         ]
-        holders = await self.client.who_has([x for _, x in inputs]) if inputs and len(addresses) > 1 else {}
+        holders = await self._holders([x for _, x in inputs], known) if len(addresses) > 1 else {}
         holds = Counter((rank, address) for rank, x in inputs for address in holders.get(x.key, ()))
         team: list[str] = []
         for rank in range(members):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import uuid
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import count, zip_longest
+from itertools import count, product, zip_longest
 from typing import Any
 
 from distributed import Client, Future
@@ -109,26 +109,31 @@ async def run_as_gang(program: Program, setting: Setting, team: Mapping[str, Tra
     def inputs(blocks: Sequence[int]) -> dict[str, dict[int, Any]]:
         return {name: {b: each[b] for b in blocks if each[b] is not None} for name, each in program.inputs.items()}
 
+    def hand_over(generation: int) -> dict[str, list[Any]]:
+        outputs: dict[str, list[Any]] = {name: [None] * program.blocks for name in program.outputs}
+        for (name, each), row in product(outputs.items(), zip_longest(*held)):
+            blocks = [block for block in row if block is not None]
+            calls = [(token, generation, name, block) for block in blocks]
+            submitted = submit(member.hand_over, calls, [workers[owners[block]] for block in blocks])
+            for block, future in zip(blocks, submitted, strict=True):
+                each[block] = future
+        return outputs
+
     holders = futures = submit(
         member.first_burst, [(token, assignment, inputs(b)) for b in held], workers, holds_state=True
     )
     try:
+        await finished(futures)
+        outputs = None if program.loops else hand_over(1)  # With no loop it has ended, whatever it reports.
         for generation in count(1):
             reports: list[member.Report] = await results(setting.client, futures)
             if reports[0].done:
+                outputs = outputs or hand_over(generation)
                 break
             watched = {name: values[0] for name, values in reports[0].scalars.items() if values[0] is not None}
             setting.observer.progress(program.name, watched)
             futures = submit(member.burst, [(token, generation, await setting.should_pause())] * len(workers), workers)
-        outputs: dict[str, list[Any]] = {name: [None] * program.blocks for name in program.outputs}
-        for name, each in outputs.items():
-            for row in zip_longest(*held):
-                blocks = [block for block in row if block is not None]
-                calls = [(token, generation, name, block) for block in blocks]
-                for block, future in zip(
-                    blocks, submit(member.hand_over, calls, [workers[owners[b]] for b in blocks]), strict=True
-                ):
-                    each[block] = future
+        assert outputs is not None
         await finished(future for each in outputs.values() for future in each)
     finally:
         for future in (*holders, *futures):

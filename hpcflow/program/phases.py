@@ -208,6 +208,10 @@ class Program:
     watch: Sequence[str] = ()
     transport: str | None = None
 
+    @property
+    def loops(self) -> bool:
+        return any(isinstance(phase, Repeat) for phase in self.phases)
+
 
 @dataclass(frozen=True)
 class Outcome:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import pairwise, product
 
@@ -42,7 +42,7 @@ class Strategy:
     owners: tuple[int, ...]
     loops: Loops
     home: Layout
-    tree: Level
+    tree: Level = field(hash=False)
 
     def boxes(self, cell: int) -> list[Box]:
         """A cell's steps. Cells start at different panels, so that no worker has to serve all others at once."""
@@ -52,8 +52,10 @@ class Strategy:
         cuts = [spans(box[index], width) for index, width in self.loops]
         if cuts:
             places = zip(self.grid.cut.position(cell), self.grid.cut.grid, strict=True)
-            start = sum(place * len(cuts[-1]) // count for place, count in places) % len(cuts[-1])
-            cuts[-1] = cuts[-1][start:] + cuts[-1][:start]
+            # A short panel stays last, where it makes no cell wait for another.
+            whole = max((box[self.loops[-1][0]].stop - cuts[-1][0].start) // self.loops[-1][1], 1)
+            start = sum(place * whole // count for place, count in places) % whole
+            cuts[-1][:whole] = cuts[-1][start:whole] + cuts[-1][:start]
         return [
             {**box, **{index: span for (index, _), span in zip(self.loops, cut, strict=True)}} for cut in product(*cuts)
         ]

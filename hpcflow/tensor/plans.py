@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 from hpcflow.errors import InputError
@@ -83,17 +84,25 @@ class Plan:
         return run(start, lowering, "contract")
 
     def job(self, operands: Sequence[tuple[Layout, Sequence[Any]]]) -> Job[Field]:
-        workers, inputs, phases = self.machine.workers, dict[str, list[Any]](), list[Phase]()
-        values = {k: Placed(f"x{k}", layout) for k, (layout, _) in enumerate(operands)}
-        for k in {number for step in self.steps for number in step.operands}.intersection(values):
-            inputs |= values[k].inputs(operands[k][1], workers)
-        for number, (step, strategy) in enumerate(zip(self.steps, self.strategies, strict=True)):
-            out = values[step.result] = Placed(f"x{step.result}", strategy.home)
-            made = schedule(strategy, [values[k] for k in step.operands], out, workers, step.accumulate, f"s{number}")
-            phases += _stretches(made.steps, strategy.tree.total_seconds)
+        workers, inputs = self.machine.workers, dict[str, list[Any]]()
+        for k in {number for step in self.steps for number in step.operands}.intersection(range(len(operands))):
+            inputs |= Placed(f"x{k}", operands[k][0]).inputs(operands[k][1], workers)
+        phases, out = _lowered(self, tuple(layout for layout, _ in operands))
         if out.layout.nbytes <= SMALL_BYTES:  # Coming back with the report saves a round of tasks.
             return out.field((yield Program("contract", workers, phases, inputs, scalars=out.values)).scalars)
         return out.field((yield Program("contract", workers, phases, inputs, outputs=out.values)).outputs)
+
+
+@lru_cache(16)
+def _lowered(plan: Plan, layouts: tuple[Layout, ...]) -> tuple[list[Phase], Placed]:
+    """A plan's phases for operands that lie so, and its result."""
+    phases, values = list[Phase](), {k: Placed(f"x{k}", layout) for k, layout in enumerate(layouts)}
+    for number, (step, strategy) in enumerate(zip(plan.steps, plan.strategies, strict=True)):
+        out = values[step.result] = Placed(f"x{step.result}", strategy.home)
+        given = [values[k] for k in step.operands]
+        made = schedule(strategy, given, out, plan.machine.workers, step.accumulate, f"s{number}")
+        phases += _stretches(made.steps, strategy.tree.total_seconds)
+    return phases, out
 
 
 def _stretches(steps: Sequence[list[Phase]], seconds: float) -> Iterator[Phase]:
