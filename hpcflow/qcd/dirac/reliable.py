@@ -11,6 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from hpcflow.kernel import Array, Buffer, Complex, Value, constant, select
 from hpcflow.kernel.functions import isfinite, maximum, minimum, sqrt
 from hpcflow.program import Block, Phase, Repeat, Run, read, update
@@ -18,7 +21,7 @@ from hpcflow.qcd.dirac import plain, stages
 from hpcflow.qcd.dirac.diagonal import Diagonal
 from hpcflow.qcd.dirac.frames import turned
 from hpcflow.qcd.dirac.layout import EVEN, ODD
-from hpcflow.qcd.dirac.ledger import STOP_ALL, Column, settle
+from hpcflow.qcd.dirac.ledger import STOP_ALL, Column, entry, new_ledger, settle
 from hpcflow.qcd.dirac.links import Links
 from hpcflow.qcd.dirac.operator import DOUBLE, HALF, SINGLE, SITES, Operator
 from hpcflow.qcd.dirac.site import Site, SiteFunction, Sum, sweep
@@ -99,17 +102,28 @@ def measure_source(first: int) -> Iterator[Phase]:
         yield from settle(_add_to_source, 2, parity)
 
 
+def restarted(iterations: NDArray[Any], norms: NDArray[Any]) -> NDArray[np.float64]:
+    """The ledger of another round, whose residuals are relative to these norms, or to what `measure_source` adds."""
+    ledger = new_ledger()
+    entries = {"iterations": iterations, "source": norms**2, "scale": np.where(norms > 0, norms / START, 1)}
+    for name, values in entries.items():
+        entry(ledger, name)[: len(values)] = values
+    return ledger
+
+
 def solve(
-    operator: Operator, method: Method, first: int, tolerance: float, most: int, unrolled: int
+    operator: Operator, method: Method, first: int, tolerance: float, most: int, unrolled: int, partly: bool
 ) -> Iterator[Phase]:
     """Improve "x 0" and "x 1" until the ledger's true residuals meet the tolerance, or stop falling.
 
     A pause comes just before a true residual, so the even sites, "p" and the ledger are all that a resumption needs.
+    With `partly`, each column's residual counts only on the time slices that "watched" has a one for.
     """
     source, ledger = (read("slices"), read("shifts"), first), read("ledger")
+    watched = read("watched") if partly else None
 
     def residual(parity: int, r: Any) -> list[Phase]:
-        args = r, r and operator.frames(parity), read(f"x {parity}"), operator.diagonal(DOUBLE, parity), source, ledger
+        args = r, r and operator.frames(parity), read(f"x {parity}"), operator.diagonal(DOUBLE, parity), source, watched, ledger
         return operator.hop(_residual, parity, f"x {1 - parity}", DOUBLE, *args, partials=PARTIALS)
 
     odd = update("x 1"), operator.half_inverse(DOUBLE), source
@@ -156,6 +170,7 @@ def _residual(
     x: Buffer,
     diagonal: Diagonal,
     source: Sequence[Any],
+    watched: Buffer | None,
     ledger: Buffer,
     *,
     links: Links,
@@ -163,6 +178,8 @@ def _residual(
 ) -> list[Sum]:
     """r = g (b - M x) / scale."""
     norm, inverse = Sum(), 1 / Column(ledger, site.column)["scale"]
+    if watched is not None:
+        inverse *= watched[site.time() * site.layout.columns + site.column]
     applied = stages.applied(site, inputs, x, diagonal, links, dagger)
     values = [(b - z) * inverse for b, z in zip(plain.read_source(site, source, QUARK_CELL), applied, strict=True)]
     for value in values:

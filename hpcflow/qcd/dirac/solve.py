@@ -26,7 +26,7 @@ from hpcflow.program import (
     read,
     redistribute,
 )
-from hpcflow.qcd.dirac import reliable
+from hpcflow.qcd.dirac import faint, reliable
 from hpcflow.qcd.dirac.action import BATCHES, SOLVERS, Action, solve_bytes
 from hpcflow.qcd.dirac.apply import check_arguments
 from hpcflow.qcd.dirac.bicgstab import BICGSTAB
@@ -57,7 +57,11 @@ _GPU_UNROLLED = 4
 
 @dataclass(frozen=True)
 class _Progress:
-    """All that a checkpoint holds. Columns before `first` are solved, and a `ledger` belongs to a paused batch."""
+    """All that a checkpoint holds. Columns before `first` are solved, and a `ledger` belongs to the batch in hand.
+
+    A `direction` belongs to a paused one. A round on faint slices has `watched` and `fall`, and after the last of
+    those a batch is `clear`.
+    """
 
     first: int = 0
     attempt: int = 0
@@ -69,6 +73,9 @@ class _Progress:
     direction: Field | None = None
     ledger: NDArray[Any] | None = None
     layout: str = ""
+    watched: NDArray[Any] | None = None
+    fall: float = 0.0
+    clear: bool = False
 
 
 @job
@@ -85,6 +92,7 @@ def propagator(
 ) -> Job[Propagator]:
     """Solve M x = b until the true |M x - b| / |b| of every column, in double precision, is within `tolerance`.
 
+    Where a heavy quark is fainter than such a residual, it goes on until each time slice stands well above it.
     "auto" takes BiCGStab and falls back on CG, or with a twisted mass takes CG at once.
     """
     check_arguments(gauge, source, action, policy)
@@ -115,12 +123,15 @@ def propagator(
         method = methods[progress.attempt]
         progress = yield from _fitted(progress, operator)
         unrolled = _GPU_UNROLLED if resources.device == "gpu" else 1
+        goal, partly = progress.fall or float(tolerance), progress.watched is not None
         phases = [
             *_beginning(operator, method, progress),
-            *reliable.solve(operator, method, progress.first, float(tolerance), int(max_iterations), unrolled),
+            *reliable.solve(operator, method, progress.first, goal, int(max_iterations), unrolled, partly),
         ]
         ledger = new_ledger() if progress.ledger is None else progress.ledger
         carried = {name: field.blocks for name, field in vars(progress).items() if isinstance(field, Field)}
+        if progress.watched is not None:
+            carried["watched"] = tuple(progress.watched[distribution.region(b)[0]] for b in range(len(distribution)))
         program = Program(
             method.name,
             len(distribution),
@@ -133,7 +144,7 @@ def propagator(
         )
         progress = yield from _collect(program, operator, progress)
         if progress.direction is None:
-            progress = _conclude(progress, tolerance, max_iterations, methods)
+            progress = yield from _conclude(progress, action, tolerance, max_iterations, methods)
         if progress.first < COLUMNS:
             yield Checkpoint({name: value for name, value in vars(progress).items() if value is not None})
     assert progress.solution is not None
@@ -167,12 +178,14 @@ def _beginning(operator: Operator, method: reliable.Method, progress: _Progress)
     yield from operator.prepare(DOUBLE, operator.inner)
     yield from (make_spinor("x 1", DOUBLE, ODD), make_spinor("t", operator.inner, ODD), accounts())
     yield from (make_spinor("e", SINGLE, EVEN), make_spinor("r", operator.inner, EVEN), *method.prepare(operator))
-    if progress.direction is None:
-        yield from (make_spinor("x 0", DOUBLE, EVEN), make_spinor("p", operator.inner, EVEN))
+    for name, field, precision, resumes in (
+        ("x 0", "solution", DOUBLE, progress.ledger is not None),
+        ("p", "direction", operator.inner, progress.direction is not None),
+    ):
+        empty = make_spinor(name, precision, EVEN)
+        yield from_plain(name, precision, EVEN, field, progress.first, QUARK_CELL) if resumes else empty
+    if progress.direction is None and progress.watched is None:
         yield from reliable.measure_source(progress.first)
-    else:
-        yield from_plain("x 0", DOUBLE, EVEN, "solution", progress.first, QUARK_CELL)
-        yield from_plain("p", operator.inner, EVEN, "direction", progress.first, QUARK_CELL)
 
 
 def _collect(program: Program, operator: Operator, progress: _Progress) -> Job[_Progress]:
@@ -205,16 +218,25 @@ def _collect(program: Program, operator: Operator, progress: _Progress) -> Job[_
     )
 
 
-def _conclude(progress: _Progress, tolerance: float, most: int, methods: Sequence[reliable.Method]) -> _Progress:
-    """After a batch has ended: go on to the next batch or the next method, or fail."""
-    assert progress.ledger is not None
-    even, odd, counts = (entry(progress.ledger, name)[: progress.columns] for name in ("true", "odd", "iterations"))
-    norms = entry(progress.ledger, "source")[entry(progress.ledger, "entries") > 0]
-    if not ((norms > 1e-240) & (norms < 1e240)).all():
+def _conclude(
+    progress: _Progress, action: Action, tolerance: float, most: int, methods: Sequence[reliable.Method]
+) -> Job[_Progress]:
+    """After a round has ended: go on to the next round, batch or method, or fail."""
+    assert progress.ledger is not None and progress.solution is not None
+    names = "true", "odd", "iterations", "source", "entries"
+    even, odd, counts, norms, entries = (entry(progress.ledger, name)[: progress.columns] for name in names)
+    if not ((entries == 0) | ((norms > 1e-240) & (norms < 1e240))).all():
         raise InputError("the norm of a source's column must be zero or from 1e-120 to 1e120: rescale the source")
-    residual, iterations = float(np.hypot(even, odd).max()), int(counts.max())
-    progress = replace(progress, ledger=None, columns=0, layout="", iterations=max(progress.iterations, iterations))
-    if residual <= tolerance:
+    residual, iterations, goal = float(np.hypot(even, odd).max()), int(counts.max()), progress.fall or tolerance
+    if residual <= goal and tolerance <= faint.LOOSEST and not progress.clear:
+        left = np.hypot(even, odd) * np.sqrt(norms)
+        if more := (yield from faint.next_round(progress.solution, action, progress.first, left)):
+            return replace(progress, ledger=reliable.restarted(counts, left), **more._asdict())
+        if progress.fall:  # Convergence is claimed on all slices, as they are now.
+            return replace(progress, ledger=reliable.restarted(counts, 0 * left), watched=None, fall=0.0, clear=True)
+    progress = replace(progress, ledger=None, columns=0, layout="", watched=None, fall=0.0, clear=False)
+    progress = replace(progress, iterations=max(progress.iterations, iterations))
+    if residual <= goal:
         return replace(progress, first=progress.first + len(counts), residual=max(progress.residual, residual))
     if progress.attempt + 1 < len(methods):
         return replace(progress, attempt=progress.attempt + 1, needs_single=True)
@@ -228,5 +250,6 @@ def _conclude(progress: _Progress, tolerance: float, most: int, methods: Sequenc
         )
     raise ConvergenceError(
         f"the solve did not converge: after {iterations} iterations of {methods[-1].name} the residual is "
-        f"{residual:.1e}, not {tolerance:g}, and {cause}"
+        f"{residual:.1e}, not {goal:g}{' of its last value on the faintest time slices' * (goal != tolerance)}, "
+        f"and {cause}"
     )

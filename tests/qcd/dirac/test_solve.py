@@ -79,6 +79,21 @@ def test_links_that_are_barely_unitary_are_solved_as_given():
     check(run_inline(solving(links=links)), point(SHAPE), links=links)
 
 
+@pytest.mark.parametrize(("solver", "blocks"), [("bicgstab", None), ("cg", (1, 1, 1, 2))])
+def test_a_heavy_quark_is_right_far_from_its_source(solver, blocks):
+    """The hopping expansion is right to rounding on every slice, however faint."""
+    shape, action = (48, 2, 2, 2), {"kappa": 0.05}
+    links, source = twin.random_su3(np.random.default_rng(3), (*shape, 4), spread=0.3), point(shape, 5)
+    expected = np.zeros(source.shape, complex)
+    for _ in range(70):
+        expected += 2 * action["kappa"] * (np.asarray(source) - twin.dirac(links, expected, **action))
+    found = run_inline(solving(source, action, links, solver=solver, blocks=blocks))
+    check(found, source, action, links)
+    errors, sizes = (np.linalg.norm(x.reshape(48, -1), axis=1) for x in (np.asarray(found) - expected, expected))
+    assert sizes.min() < 1e-20
+    assert (errors < 1e-3 * sizes).all()
+
+
 def test_free_field():
     shape, kappa = (8, 4, 2, 4), 0.12
     found = run_inline(solving(point(shape, 0), {"kappa": kappa}, np.broadcast_to(np.eye(3), (*shape, 4, 3, 3))))
