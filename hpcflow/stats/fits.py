@@ -17,6 +17,7 @@ from hpcflow.stats.rules import fit_window, is_correlated
 _log = logging.getLogger("hpcflow.stats")
 _MASSES = (1e-4, 10.0)
 """Data that do not decay, or that change sign, drive a fit to zero or to infinity, with a small error."""
+_MOST_STEPS, _SETTLED = 300, 1e-11
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,27 +56,40 @@ class _Model:
     times: Numbers
     period: int | None
 
-    def shape(self, mass: float) -> Numbers:
-        distances = [self.times] if self.period is None else [self.times, self.period - self.times]
-        return np.exp(-mass * (np.array(distances) - self.times[0])).sum(axis=0)  # type: ignore[no-any-return]
+    def shape_and_slope(self, mass: Numbers) -> Numbers:
+        """As two columns."""
+        distances = np.array([self.times] if self.period is None else [self.times, self.period - self.times])
+        terms = np.exp(-np.multiply.outer(mass, distances := distances - self.times[0]))
+        return np.stack([terms.sum(axis=-2), -(distances * terms).sum(axis=-2)], axis=-1)
 
-    def solve(self, data: Numbers, covariance: Numbers, guess: float) -> tuple[float, float, float]:
-        """The mass, the amplitude and chi-squared. The amplitude is linear, so only the mass is searched for."""
-        from scipy.optimize import least_squares
+    def solve(self, data: Numbers, covariance: Numbers, guess: float) -> Numbers:
+        """The mass, the amplitude and chi-squared along a last axis, for each of a stack of data; or NaN.
 
+        The amplitude is linear, so Gauss-Newton steps move the mass alone. One that raises chi-squared is halved.
+        """
         whiten = np.linalg.inv(np.linalg.cholesky(covariance))
-        target = whiten @ data
+        target = (whiten @ data[..., None])[..., 0]
 
-        def best(mass: float) -> tuple[float, Numbers]:
-            column = whiten @ self.shape(mass)
-            height = column @ target / (column @ column)
-            return height, height * column - target
+        def along(vector: Numbers, axis: Numbers) -> Numbers:
+            return np.vecdot(vector, axis)[..., None] / np.vecdot(axis, axis)[..., None]  # type: ignore[no-any-return]
+
+        def at(mass: Numbers) -> Numbers:
+            shape, slope = np.moveaxis(whiten @ self.shape_and_slope(mass), -1, 0)
+            rest = target - (height := along(target, shape)) * shape
+            step = along(rest, height * (slope - along(slope, shape) * shape))
+            return np.stack([mass, height[..., 0], np.vecdot(rest, rest), step[..., 0]])
 
         with np.errstate(all="ignore"):
-            found = least_squares(lambda x: best(x[0])[1], [guess], method="lm", xtol=1e-13, ftol=1e-13, gtol=1e-13)
-            mass = float(found.x[0] if self.period is None else abs(found.x[0]))
-            result = mass, best(mass)[0] * np.exp(mass * self.times[0]), 2 * found.cost
-        return result if found.success else (np.nan, np.nan, np.nan)
+            mass, height, chi2, step = best = at(np.full(data.shape[:-1], guess))
+            for _ in range(_MOST_STEPS):
+                if not (abs(step) > _SETTLED).any():
+                    break
+                trial, best[3] = at(mass + step), step / 2
+                mass, height, chi2, step = best = np.where(trial[2] <= chi2 * (1 + _SETTLED), trial, best)
+            if self.period is not None:  # A cosh with the mass's sign turned differs only by a factor.
+                mass, height, chi2, _ = at(abs(mass))
+            found = np.stack([mass, height * np.exp(mass * self.times[0]), chi2], axis=-1)
+        return np.where((abs(step) <= _SETTLED)[..., None], found, np.nan)
 
 
 def _fit_one(model: _Model, samples: Numbers, bin: int, correlated: bool) -> Numbers:
@@ -91,12 +105,11 @@ def _fit_one(model: _Model, samples: Numbers, bin: int, correlated: bool) -> Num
     try:
         # Strong correlations give chi-squared false minima, which the uncorrelated fit does not have.
         guess = model.solve(centre, np.diag(scatter.diagonal()), max(np.log(ratio), 0.05))[0]
-        rows = [model.solve(centre, kept * scatter / (count * (count - 1)), np.fmax(guess, 0.01))]
-        if not _MASSES[0] < rows[0][0] < _MASSES[1]:
+        whole = model.solve(centre, kept * scatter / (count * (count - 1)), np.fmax(guess, 0.01))
+        if not _MASSES[0] < whole[0] < _MASSES[1]:
             return np.full((count + 1, 3), np.nan)
-        for data, own in zip(leave_one_out(bins), deviations, strict=True):
-            others = scatter - np.outer(own, own) * count / (count - 1) if count > 2 else scatter
-            rows.append(model.solve(data, kept * others, max(rows[0][0], 0.01)))
+        own = deviations[:, :, None] * deviations[:, None, :] * (count / (count - 1) * (count > 2))
+        rows = np.vstack([whole, model.solve(leave_one_out(bins), kept * (scatter - own), max(whole[0], 0.01))])
     except np.linalg.LinAlgError:
         raise InputError(
             "the samples' covariance is singular: either a time's real part never varies, "

@@ -9,6 +9,8 @@ from hpcflow.errors import InputError
 from hpcflow.stats.resampling import Estimate, Numbers, as_samples, jackknife_at_once, mean
 from hpcflow.stats.rules import count_times
 
+_MOST_STEPS, _SETTLED = 60, 1e-8
+
 
 def prepared(correlator: ArrayLike, form: str) -> Numbers:
     """The real part. For a cosh, C(t) and C(T - t) are averaged, and t runs to T/2."""
@@ -24,11 +26,12 @@ def prepared(correlator: ArrayLike, form: str) -> Numbers:
 
 def _require_symmetry(forward: Numbers, backward: Numbers) -> None:
     """Refuse halves that differ in sign or threefold, beyond doubt. Folding a baryon would give a wrong mass."""
+    difference = mean(forward - backward)
+    if not (large := abs(difference.value) > abs((forward + backward).mean(axis=0)) / 2).any():
+        return
     from scipy.special import stdtrit
 
-    difference = mean(forward - backward)
-    noise = stdtrit(len(forward) - 1, 1 - 1e-5) * difference.error
-    if (abs(difference.value) > np.maximum(noise, abs((forward + backward).mean(axis=0)) / 2)).any():
+    if (large & (abs(difference.value) > stdtrit(len(forward) - 1, 1 - 1e-5) * difference.error)).any():
         raise InputError("C(t) and C(T - t) differ, so this is no cosh: baryons and open boundaries need `form: exp`")
 
 
@@ -39,15 +42,20 @@ def local_masses(means: Numbers, times: int, form: str) -> Numbers:
     decay[~np.isfinite(decay)] = np.nan
     if form == "exp":
         return decay
-    from scipy.optimize.elementwise import find_root
-
-    def excess(mass: Numbers, distance: Numbers, decay: Numbers) -> Numbers:
-        near, far = mass * distance, mass * (distance - 1)
-        return np.logaddexp(near, -near) - np.logaddexp(far, -far) - decay  # type: ignore[no-any-return]
-
+    # The log of cosh(m d) / cosh(m (d - 1)) rises with m from zero. It is concave in m^2 where d is 1 or more, so
+    # Newton's steps in m^2 climb to the root from any start below it.
+    distance = times / 2 - np.arange(decay.shape[-1])
+    decay[decay < 0] = np.nan
+    mass = np.maximum(decay, np.sqrt(decay / (distance - 0.5)))
     with np.errstate(invalid="ignore"):
-        found = find_root(excess, (0.0, np.abs(decay) + 1), args=(times / 2 - np.arange(decay.shape[-1]), decay))
-    return np.where(found.success, found.x, np.nan)
+        for _ in range(_MOST_STEPS):
+            near, far = mass * distance, mass * (distance - 1)
+            excess = mass + np.log1p(np.exp(-2 * near)) - np.log1p(np.exp(-2 * far)) - decay
+            step = np.where(decay == 0, 0, -2 * excess / (distance * np.tanh(near) - (distance - 1) * np.tanh(far)))
+            mass = np.sqrt(mass * (mass + step))
+            if not (abs(step) > _SETTLED).any():
+                break
+    return mass
 
 
 def effective_mass(correlator: ArrayLike, bin: int = 1, form: str = "cosh") -> Estimate:

@@ -61,6 +61,8 @@ def as_samples(values: ArrayLike) -> Numbers:
 def binned(samples: Numbers, bin: int) -> Numbers:
     """The mean of each bin of consecutive samples. Those left over are shared out, so that all count in the error."""
     bins = count_bins(samples.shape, bin)
+    if bins == len(samples):
+        return samples
     edges = np.arange(bins + 1) * len(samples) // bins
     return (np.add.reduceat(samples, edges[:-1]).T / np.diff(edges)).T
 
@@ -92,4 +94,5 @@ def jackknife_at_once(function: Callable[[Numbers], Numbers], values: ArrayLike,
 
 def mean(values: ArrayLike, bin: int = 1) -> Estimate:
     """The mean along the first axis, with its standard error from bins of `bin` consecutive samples."""
-    return jackknife_at_once(lambda means: means, values, bin)
+    bins = binned(samples := as_samples(values), bin)
+    return Estimate(samples.mean(axis=0), spread(bins) / (len(bins) - 1), len(samples))
