@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -46,13 +46,22 @@ class Shadowed:
         whole = np.asarray(self.padded, dtype)
         for axis, (edges, (lower, upper)) in enumerate(zip(self.padded.distribution.edges, self.widths, strict=True)):
             inner = [index for edge in edges[1:-1] for index in range(edge - upper, edge + lower)]
-            whole = np.delete(whole, inner, axis)
+            whole = np.delete(whole, inner, axis) if inner else whole
         return whole
 
 
 @job
 def pad(array: Any, shadow: WidthsLike, blocks: Sequence[int] | Distribution | None = None) -> Job[Shadowed]:
     """An array or a field with a shadow of zeros. `blocks` cuts it anew, by a count for each axis."""
+    return (yield from _padded(array, shadow, blocks, lambda _: ()))
+
+
+def _padded(
+    array: Any,
+    shadow: WidthsLike,
+    blocks: Sequence[int] | Distribution | None,
+    then: Callable[[Shadow], Sequence[Phase]],
+) -> Job[Shadowed]:
     field = yield from as_field.job(array)
     if blocks is not None:
         cut = blocks if isinstance(blocks, Distribution) else Distribution.even(field.distribution.shape, blocks)
@@ -60,8 +69,9 @@ def pad(array: Any, shadow: WidthsLike, blocks: Sequence[int] | Distribution | N
     layout = Shadow(field.distribution, shadow)
     sides = zip(field.distribution.chunks, layout.widths, strict=True)
     padded = Distribution(tuple(tuple(n + sum(pair) for n in chunks) for chunks, pair in sides))
-    made = yield from _run("pad", field, [Run(layout.pad, read("x"), makes="x")])
-    return Shadowed(replace(made, distribution=padded), layout.widths)
+    phases = [Run(layout.pad, read("plain"), makes="x"), *then(layout)]
+    outcome = yield Program("pad", len(field.blocks), phases, {"plain": field.blocks}, ["x"])
+    return Shadowed(replace(field, distribution=padded, blocks=outcome.outputs["x"]), layout.widths)
 
 
 @job
@@ -89,12 +99,16 @@ def reflect(
     """
     if shadow is None and (blocks is not None or not isinstance(array, Shadowed)):
         raise InputError("say how wide the shadow is to be, as in reflect(array, shadow=1)")
+
+    def reflecting(layout: Shadow) -> Sequence[Phase]:
+        return _schedule_for(layout, width, periodic, boundary, orthogonal).phases("x")
+
     if shadow is not None:
         rank = len(array.distribution.shape) if isinstance(array, Field) else np.ndim(array)
         check_request(rank, shadow, width, periodic, boundary)
-        array = yield from pad.job(array, shadow, blocks)
+        return (yield from _padded(array, shadow, blocks, reflecting))
     field: Shadowed = array
-    phases = _schedule_for(field, width, periodic, boundary, orthogonal).phases("x")
+    phases = reflecting(field.shadow)
     return replace(field, padded=(yield from _run("reflect", field.padded, phases))) if phases else field
 
 
@@ -109,7 +123,7 @@ def reduce_shadow(
 ) -> Job[Shadowed]:
     """Add each shadow cell to the cell that `reflect` would copy into it. The shadow keeps its values."""
     _require_shadow(field)
-    exchange = _schedule_for(field, width, periodic, boundary, orthogonal).reduction("x")
+    exchange = _schedule_for(field.shadow, width, periodic, boundary, orthogonal).reduction("x")
     if not exchange.messages:
         return field
     return replace(field, padded=(yield from _run("reduce_shadow", field.padded, exchange.phases)))
@@ -140,11 +154,11 @@ _schedule = lru_cache(32)(Schedule)
 
 
 def _schedule_for(
-    field: Shadowed, width: WidthsLike | None, periodic: bool | Sequence[bool], boundary: BoundaryLike, orthogonal: bool
+    shadow: Shadow, width: WidthsLike | None, periodic: bool | Sequence[bool], boundary: BoundaryLike, orthogonal: bool
 ) -> Schedule:
-    rank = len(field.widths)
+    rank = len(shadow.widths)
     widths = None if width is None else as_widths(width, rank)
-    return _schedule(field.shadow, widths, _with_periodic(boundary, periodic, rank), orthogonal)
+    return _schedule(shadow, widths, _with_periodic(boundary, periodic, rank), orthogonal)
 
 
 def _run(name: str, field: Field, phases: Sequence[Phase]) -> Job[Field]:
