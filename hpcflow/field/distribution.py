@@ -61,6 +61,15 @@ class Distribution:
         fitting = (list(grids(0, total)) for total in range(blocks, 0, -1))
         return cls.even(shape, min(next(filter(None, fitting)), key=surface), unit)
 
+    @classmethod
+    def slabs(cls, shape: Sequence[int], blocks: int) -> Distribution:
+        """Cut along the first axes that are long enough, so that a block is a few long runs of the whole."""
+        counts, left = [], blocks
+        for length in shape:
+            counts.append(left if length >= 4 * left else math.gcd(left, length or 1))
+            left //= counts[-1]
+        return cls.even(shape, counts) if left == 1 else cls.balanced(shape, blocks)
+
     @cached_property
     def edges(self) -> tuple[tuple[int, ...], ...]:
         """Where each block starts along each axis, and where the last one ends."""

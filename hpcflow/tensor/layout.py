@@ -37,12 +37,8 @@ class Layout:
 
     @classmethod
     def even(cls, shape: tuple[int, ...], dtype: np.dtype[Any], workers: int) -> Layout:
-        """One block for each worker, cut along the first axes that are long enough."""
-        counts, left = [], workers
-        for length in shape:
-            counts.append(left if length >= 4 * left else math.gcd(left, length or 1))
-            left //= counts[-1]
-        cut = Distribution.even(shape, counts) if left == 1 else Distribution.balanced(shape, workers)
+        """One block for each worker."""
+        cut = Distribution.slabs(shape, workers)
         return cls("spread", cut, dtype, tuple(range(len(cut))))
 
     @property

@@ -46,7 +46,7 @@ def _make(
     *arguments: Any,
 ) -> Job[Field]:
     count = min((yield Survey()).workers, 1 + math.prod(shape) * dtype.itemsize // SMALLEST_BLOCK)
-    cut = Distribution.even(shape, blocks) if blocks is not None else Distribution.balanced(shape, count)
+    cut = Distribution.even(shape, blocks) if blocks is not None else Distribution.slabs(shape, count)
     phase = Run(_block, cut, dtype, fill, *arguments, makes="array", label=name)
     outcome = yield Program(name, len(cut), [phase], outputs=["array"])
     return Field(cut, outcome.outputs["array"], dtype)
@@ -83,4 +83,4 @@ def _draw(values: NDArray[Any], region: Region, shape: tuple[int, ...], seed: in
 
                 part[...] = ndtri(((words >> 12) + 0.5) * 2.0**-52)
             else:
-                part[...] = (words >> 64 - bits) * 2.0**-bits
+                np.multiply((words >> 64 - bits).view(np.int64), 2.0**-bits, out=part)
