@@ -117,15 +117,15 @@ def _priced(work: _Work, finest: Grid, machine: Machine) -> tuple[float, _Work]:
     seconds += 2 * reduced / rates.copy + (layers > 1) * (rounds / 2 + math.log(layers, _FAN_IN)) * _TASK_SECONDS
     if not machine.one_host:
         # A task goes to the worker that holds its largest chunk, if that is all it needs of that operand.
-        needed = [
-            min(rounds * piece, math.prod(cut.shape) * size) for piece, cut in zip(pieces, work.cuts, strict=False)
-        ]
-        largest = max(range(len(needed)), key=pieces.__getitem__)
+        # An operand that it needs whole draws it nowhere.
+        totals = [math.prod(cut.shape) * size for cut in work.cuts]
+        needed = [min(rounds * piece, total) for piece, total in zip(pieces, totals, strict=False)]
+        largest = max(range(len(needed)), key=lambda k: pieces[k] * (pieces[k] < totals[k]))
         if work.cuts[largest].chunks == tuple(_lengths(grid.edges(index)) for index in terms[largest]):
             needed[largest] *= len(work.cuts[largest]) < workers
         seconds += (sum(needed) + reduced / 2) * (1 - 1 / workers) / _DASK_BANDWIDTH
     least = sum(volume(term, finest.extents) for term in whole.inputs) * size
-    budget = max(least, _LEAST_BUDGET, min(8 * pieces[-1], machine.memory / 4))
+    budget = max(1.25 * least, _LEAST_BUDGET, min(8 * pieces[-1], machine.memory / 4))
     excess = max(sum(pieces[:-1]) / budget, pieces[-1] / min(_MOST_RESULT, machine.memory / 8), 1)
     return seconds * excess**4, replace(work, piecewise=by_chunk <= joined)
 
