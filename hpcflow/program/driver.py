@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from distributed import Client, Future
 
 from hpcflow.contexts import GangAborted, WorkerInfo, WorkerLost, connect, current_context, workers_of
 from hpcflow.errors import InputError
+from hpcflow.program.inline import execute, local_device
 from hpcflow.program.jobs import Checkpoint, Fetch, Job, Locate, Request, Resources, Restore, Survey
 from hpcflow.program.lowerings import Setting, finished, owners_of, results, run_as_gang, run_as_graph
 from hpcflow.program.observer import Observer
@@ -99,6 +101,7 @@ class _Run:
             _clusters.setdefault(driver.client, _Cluster()),
         )
         self.name, self.context, self.observer, self.share = name, context, observer, share
+        self.unattended = (self.lowering, context, type(observer)) == ("auto", None, Observer)
         self.losses = 0
         self.surveyed: Resources | None = None
         self.known = _Known()
@@ -182,6 +185,9 @@ class _Run:
     async def _execute(self, program: Program) -> Outcome:
         known, self.known = self.known if time.monotonic() - self.known.since < _FRESH_SECONDS else _Known(), _Known()
         workers, team, start = known.workers or await self._workers(), list[str](), time.time()
+        held = not any(isinstance(block, Future) for blocks in program.inputs.values() for block in blocks)
+        if program.brief and held and self.unattended and workers[0].device == "cpu":
+            return await asyncio.to_thread(execute, program, local_device())
         setting = Setting(
             self.client, self.name, self.context, workers[0].device, self.observer, partial(self._should_pause, team)
         )

@@ -41,7 +41,7 @@ def run_inline(job: Job[T], device: Device | None = None) -> T:
 def _answer(request: Request, device: Device) -> Any:
     match request:
         case Program():
-            return _execute(request, device)
+            return execute(request, device)
         case Survey():
             return Resources(1, device.kind, device.threads, device.memory(), device.vector_bytes)
         case Fetch(blocks):
@@ -51,7 +51,7 @@ def _answer(request: Request, device: Device) -> Any:
     return None
 
 
-def _execute(program: Program, device: Device) -> Outcome:
+def execute(program: Program, device: Device) -> Outcome:
     inputs = {
         name: {index: value_of(block) for index, block in enumerate(blocks) if block is not None}
         for name, blocks in program.inputs.items()

@@ -197,6 +197,7 @@ class Program:
     `inputs` has a value for each block, or None where a block has none; arrays arrive on the block's device.
     `outputs` stay on the workers and `scalars` come back. `watch` names scalars to show as progress.
     A value is freed after the last top-level phase that mentions it. `transport` overrides a gang's default.
+    A `brief` program takes less time than a trip to a worker, so a caller that holds its inputs may run it itself.
     """
 
     name: str
@@ -207,6 +208,7 @@ class Program:
     scalars: Sequence[str] = ()
     watch: Sequence[str] = ()
     transport: str | None = None
+    brief: bool = False
 
     @property
     def loops(self) -> bool:

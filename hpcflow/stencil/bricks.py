@@ -85,7 +85,7 @@ class Writer:
         return self._has_row(leading, [size - 1 for size in self.brick])
 
     def fronts(self, lead: int) -> list[Buffer]:
-        """Each buffer's layers that a brick is the first to touch, `lead` cells on, as views from the brick's corner."""
+        """Each buffer's layers that a brick is the first to touch, `lead` cells on, as views from its corner."""
         reach = dict.fromkeys((write.slot for write in self.stage.writes), 0)
         for slot, offset in sorted(self.stage.tape.loads):
             reach[slot] = offset[0]

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from hpcflow.errors import ConvergenceError, DeviceError, InputError
+from hpcflow.kernel.arrays import is_array
 from hpcflow.program import Checkpoint, Job, Outcome, Program, Restore, Survey, job
 from hpcflow.tensor.layout import Layout
 from hpcflow.tensor.lowering import CONVERGED, NOT_A_NUMBER, PASSES, VERDICT, Lowering
-from hpcflow.tensor.machine import Machine, calibrate
+from hpcflow.tensor.machine import Machine, Rates, calibrate
 from hpcflow.tensor.network import Stage
 from hpcflow.tensor.operands import SMALL_BYTES, is_lazy, locate, operand_of
 from hpcflow.tensor.request import check_keywords
@@ -62,18 +65,33 @@ def seconds_of(lowering: Lowering) -> float:
     return sum(lowering.seconds(stage) * (passes if stage == Stage.LOOP else 1) for stage in Stage)
 
 
-def _machine(system: System, compiled: Compiled) -> Job[Machine]:
+@lru_cache(16)
+def _compiled(system: System, shapes: tuple[Any, ...], numbers: tuple[Any, ...], _spelt: str) -> Compiled:
+    """As text, 1 and 1.0 differ."""
+    return system.compile(dict(shapes), dict(numbers))
+
+
+@lru_cache(16)
+def _seconds_alone(system: System, compiled: Compiled, one: Machine) -> float:
+    """Of the longest stage."""
+    try:
+        return max(map(estimate(system, compiled, one).seconds, Stage))
+    except DeviceError:
+        return math.inf
+
+
+def _worth_sending(given: Mapping[str, Any]) -> float:
+    """The seconds of work that repay a trip to the workers, with the tensors that are in this process."""
+    blocks = (block for each in given.values() for block in getattr(each, "blocks", [each]))
+    return _WORTH_SHARING + sum(block.nbytes for block in blocks if is_array(block)) / Rates.read
+
+
+def _machine(system: System, compiled: Compiled, worth: float) -> Job[Machine]:
     """All the workers, unless the equations are small enough that one is as fast."""
     machine = Machine.of((yield Survey()))
-    if machine.workers > 1:
-        try:
-            alone = estimate(system, compiled, one := dataclasses.replace(machine, workers=1))
-            if max(map(alone.seconds, Stage)) < _WORTH_SHARING:
-                return one
-        except DeviceError:
-            pass
-        return (yield from calibrate.job())
-    return machine
+    if (one := dataclasses.replace(machine, workers=1)) == machine or _seconds_alone(system, compiled, one) < worth:
+        return one
+    return (yield from calibrate.job())
 
 
 @job
@@ -100,10 +118,11 @@ def equations(
     given |= {
         name: np.asarray(x, shapes[name][1]) for name, x in given.items() if isinstance(x, np.ndarray) and not x.shape
     }
-    compiled = solved.compile(shapes, numbers_of(scope or {}))
+    numbers = numbers_of(scope or {})
+    compiled = _compiled(solved, tuple(shapes.items()), tuple(numbers.items()), repr(numbers))
     state = dict((yield Restore()) or {})
     while True:
-        machine = yield from _machine(solved, compiled)
+        machine = yield from _machine(solved, compiled, _WORTH_SHARING if solved.repeat else _worth_sending(given))
         machine = dataclasses.replace(machine, workers=workers or machine.workers)
         passes = int(state.pop(ITERATIONS, 0))
         lowering, outcome = yield from _run(solved, compiled, machine, given, state, passes)
@@ -155,8 +174,13 @@ def _run(
     scalars = [each.value() for each in results if _comes_back(each)]
     scalars += [PASSES, VERDICT, *compiled.watched] if system.repeat else []
     outputs = list(dict.fromkeys(name for each in kept for name in each.values))
-    program = Program("equations", workers, lowering.phases, inputs, outputs, scalars, watch=list(compiled.watched))
-    return lowering, (yield program)
+    watch, brief = (
+        list(compiled.watched),
+        workers == 1 and not system.until and seconds_of(lowering) < _worth_sending(given),
+    )
+    return lowering, (
+        yield Program("equations", workers, lowering.phases, inputs, outputs, scalars, watch, brief=brief)
+    )
 
 
 def _result(placed: Placed, outcome: Outcome) -> Any:

@@ -53,7 +53,7 @@ class Variable:
     final: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Compiled:
     """`live` numbers the values that are needed, and `watched` the scalars that `test` reads."""
 

@@ -123,7 +123,15 @@ def solve(
     watched = read("watched") if partly else None
 
     def residual(parity: int, r: Any) -> list[Phase]:
-        args = r, r and operator.frames(parity), read(f"x {parity}"), operator.diagonal(DOUBLE, parity), source, watched, ledger
+        args = (
+            r,
+            r and operator.frames(parity),
+            read(f"x {parity}"),
+            operator.diagonal(DOUBLE, parity),
+            source,
+            watched,
+            ledger,
+        )
         return operator.hop(_residual, parity, f"x {1 - parity}", DOUBLE, *args, partials=PARTIALS)
 
     odd = update("x 1"), operator.half_inverse(DOUBLE), source
