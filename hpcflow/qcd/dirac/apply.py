@@ -16,19 +16,11 @@ from hpcflow.program import Job, Phase, Program, Run, Survey, job, read, update
 from hpcflow.program.inline import run_inline
 from hpcflow.qcd.dirac import stages
 from hpcflow.qcd.dirac.action import POLICIES, Action
-from hpcflow.qcd.dirac.layout import EVEN, ODD, Layout
-from hpcflow.qcd.dirac.operator import (
-    DOUBLE,
-    SITES,
-    Operator,
-    decompose,
-    from_plain,
-    gauge_inputs,
-    make_spinor,
-    to_plain,
-)
-from hpcflow.qcd.dirac.plain import Cell
+from hpcflow.qcd.dirac.layout import DOUBLE, EVEN, ODD, Layout
+from hpcflow.qcd.dirac.operator import Operator, decompose, gauge_inputs, make_spinor
+from hpcflow.qcd.dirac.plain import Cell, from_plain, to_plain
 from hpcflow.qcd.dirac.policy import with_policy
+from hpcflow.qcd.dirac.site import SITES
 from hpcflow.qcd.dirac.slices import dense
 from hpcflow.qcd.fields import COMPLEX, QUARK_CELL, Gauge, Propagator, Source, require
 from hpcflow.qcd.rules import check_same_lattice

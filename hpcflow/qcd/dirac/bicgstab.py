@@ -16,12 +16,12 @@ from hpcflow.kernel import Array, Buffer, Complex, Value, select
 from hpcflow.program import Block, Phase, Run, read, update
 from hpcflow.qcd.dirac.diagonal import Diagonal
 from hpcflow.qcd.dirac.geometry import Sites
-from hpcflow.qcd.dirac.layout import EVEN, SPINOR
+from hpcflow.qcd.dirac.krylov import PARTIALS, Method, count_iteration, kept, on_even, schur
+from hpcflow.qcd.dirac.layout import EVEN, SINGLE, SPINOR
 from hpcflow.qcd.dirac.ledger import Column, settle
 from hpcflow.qcd.dirac.links import Links
-from hpcflow.qcd.dirac.operator import SINGLE, SITES, Operator, make_spinor
-from hpcflow.qcd.dirac.reliable import PARTIALS, Method, count_iteration, kept, on_even, schur
-from hpcflow.qcd.dirac.site import Site, Sum, sweep
+from hpcflow.qcd.dirac.operator import Operator, make_spinor
+from hpcflow.qcd.dirac.site import SITES, Site, Sum, sweep
 from hpcflow.qcd.dirac.stages import Inputs, applied
 
 PATIENCE = 200

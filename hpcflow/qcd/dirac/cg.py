@@ -12,11 +12,11 @@ from collections.abc import Iterator, Sequence
 from hpcflow.kernel import Buffer, Complex, Value, constant
 from hpcflow.program import Phase, read, update
 from hpcflow.qcd.dirac.diagonal import Diagonal
-from hpcflow.qcd.dirac.layout import EVEN, SPINOR
+from hpcflow.qcd.dirac.krylov import Method, count_iteration, kept, on_even, schur
+from hpcflow.qcd.dirac.layout import EVEN, SINGLE, SPINOR
 from hpcflow.qcd.dirac.ledger import Column, settle
 from hpcflow.qcd.dirac.links import Links
-from hpcflow.qcd.dirac.operator import SINGLE, Operator
-from hpcflow.qcd.dirac.reliable import Method, count_iteration, kept, on_even, schur
+from hpcflow.qcd.dirac.operator import Operator
 from hpcflow.qcd.dirac.site import Site, Sum
 from hpcflow.qcd.dirac.stages import Inputs, applied
 

@@ -7,6 +7,7 @@ looks at the residual on the faint slices alone, where rounding is as small as t
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,8 @@ LOOSEST = 1e-8
 CLARITY = 1e3
 """How far a slice of A x must stand above the residual."""
 _DEEPEST_FALL, _SMALLEST = 1e-10, 1e-125
+_CANCELLED = 0.1
+"""The share of what hops into a slice that counts as its size, however much of that cancels."""
 
 
 class Round(NamedTuple):
@@ -39,16 +42,29 @@ def next_round(solution: Field, action: Action, first: int, residuals: NDArray[A
     squares = np.zeros((distribution.shape[0], 12))
     for block, norms in enumerate(outcome.scalars["norms"]):
         squares[distribution.region(block)[0]] += norms
-    sizes = np.sqrt(squares[:, first : first + len(residuals)]) * max(abs(action.diagonal), 1)
+    sizes = _sizes(np.sqrt(squares[:, first : first + len(residuals)]), action)
     clarity = sizes / np.maximum(residuals, _SMALLEST)
     if not (faint := (clarity < CLARITY) & (residuals > _SMALLEST)).any():
         return None
     return Round(faint.astype(float), max(float(clarity[faint].min()) / (10 * CLARITY), _DEEPEST_FALL))
 
 
+def _sizes(norms: NDArray[Any], action: Action) -> NDArray[Any]:
+    """About |A x| by time and column, from |x|.
+
+    Where hops cancel, as behind a projected wall in a free field, x is only their rounding, and no round can get below
+    that. An even site's residual has the rounding of two hops.
+    """
+    diagonal, reached = max(math.hypot(action.diagonal, action.twisted_mass), 1), norms
+    for _ in range(2):
+        padded = np.pad(reached, ((1, 1), (0, 0)), "constant" if action.time_boundary == "open" else "wrap")
+        reached = np.maximum(reached, np.maximum(padded[:-2], padded[2:]) / diagonal)
+    return diagonal * np.maximum(norms, _CANCELLED * reached)  # type: ignore[no-any-return]
+
+
 def _slice_norms(block: Block, x: Array) -> Array:
     """|x|^2 by time and column."""
     xp = block.device.xp
-    slices = (each.view(np.float64).reshape(-1, 2 * np.prod(QUARK_CELL)) for each in x)
+    slices = (each.view(np.float64).reshape(-1, 2 * math.prod(QUARK_CELL)) for each in x)
     squares = xp.stack([xp.einsum("nk,nk->k", reals, reals) for reals in slices])
     return squares.reshape(-1, *QUARK_CELL, 2).sum((1, 3, 5)).reshape(-1, 12)

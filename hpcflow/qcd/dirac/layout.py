@@ -22,6 +22,7 @@ from hpcflow.field import Distribution
 from hpcflow.program import Resources
 
 EVEN, ODD = 0, 1
+HALF, SINGLE, DOUBLE = "float16", "float32", "float64"
 SPINOR, HALF_SPINOR = 12, 6
 _GPU_LANES = 16
 

@@ -14,6 +14,7 @@ from hpcflow.kernel import Array, Buffer, Complex, Thread, Value, Var, con, loop
 from hpcflow.kernel.functions import maximum, sqrt
 from hpcflow.program import AllReduce, Block, Phase, Run, read, update
 from hpcflow.qcd.dirac.geometry import Sites
+from hpcflow.qcd.dirac.site import SITES
 
 WIDTH = 16
 """Room for this many columns."""
@@ -94,7 +95,7 @@ def accounts() -> Phase:
     """A phase that makes the room for sums, and the flags that loops test."""
     return Run(
         _accounts,
-        read("sites"),
+        SITES,
         makes=("partials", "folds", "sums", "residual", "iterations", "done", "finished"),
         label="prepare",
     )
@@ -106,12 +107,10 @@ def settle(rule: Rule, sums: int, parity: int, *args: Any, flag: str | None = No
     `flag` is raised once no column wants to go on, and the progress is then reported too.
     """
     if sums:
-        yield Run(
-            _add_up, read("sites"), update("sums"), update("folds"), read("partials"), sums, parity, label="reduce"
-        )
+        yield Run(_add_up, SITES, update("sums"), update("folds"), read("partials"), sums, parity, label="reduce")
         yield AllReduce("sums")
     report = flag and tuple(map(update, (flag, "residual", "iterations")))
-    yield Run(_advance, read("sites"), update("ledger"), read("sums"), report, args, rule, sums, label="reduce")
+    yield Run(_advance, SITES, update("ledger"), read("sums"), report, args, rule, sums, label="reduce")
 
 
 def _accounts(block: Block, sites: Sites) -> tuple[Array, ...]:

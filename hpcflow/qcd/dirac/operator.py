@@ -13,36 +13,29 @@ from hpcflow.halo import Schedule, Shadow
 from hpcflow.kernel import Array
 from hpcflow.program import (
     Block,
-    Exchange,
-    Finish,
     Job,
-    Message,
-    Part,
     Phase,
     Resources,
     Run,
-    Start,
     read,
     redistribute,
-    update,
 )
-from hpcflow.qcd.dirac import diagonal, frames, plain
+from hpcflow.qcd.dirac import diagonal, frames
 from hpcflow.qcd.dirac.action import Action
+from hpcflow.qcd.dirac.faces import Faces
 from hpcflow.qcd.dirac.geometry import Sites
-from hpcflow.qcd.dirac.hop import pack
-from hpcflow.qcd.dirac.layout import EVEN, HALF_SPINOR, ODD, Layout, Leg
+from hpcflow.qcd.dirac.layout import DOUBLE, EVEN, HALF, ODD, SINGLE, Layout
 from hpcflow.qcd.dirac.links import FRAME_SHADOW, GAUGE_SHADOW, Links, read_links
 from hpcflow.qcd.dirac.schedules import tuned_sites
-from hpcflow.qcd.dirac.site import SiteFunction, sweep
+from hpcflow.qcd.dirac.site import SITES, SiteFunction, sweep
 from hpcflow.qcd.field_strength import field_strength
 from hpcflow.qcd.fields import TIME_BOUNDARIES, Gauge
 from hpcflow.qcd.rules import check_blocks, check_even
 
-HALF, SINGLE, DOUBLE = "float16", "float32", "float64"
-SITES = read("sites")
 _SMALLEST_SHARE = 8**4 * 6
 """Sites times columns below which a worker would spend more on exchanges than it saves."""
 _SMALLEST_IN_HALF = 2**18
+"""Sites times columns from which a block's fields no longer fit in the cache."""
 
 
 def decompose(dims: Sequence[int], blocks: Sequence[int] | None, resources: Resources, columns: int) -> Distribution:
@@ -111,7 +104,7 @@ class Operator:
             padded = read("padded gauge"), read("padded frames") if self.links(precision).framed else None
             for parity in (EVEN, ODD):
                 yield Run(self._links, SITES, *padded, precision, parity, makes=link_names(precision, parity))
-            yield from self.make_faces(precision)
+            yield from self.faces(precision).make()
         if any(self.action.clover):
             yield from self._clover(precisions)
 
@@ -132,10 +125,8 @@ class Operator:
         for name, parity in (("diagonal 0", EVEN), ("half inverse", ODD)) if self.inner in precisions else ():
             yield made(name, self.inner, parity, frames.turn_diagonal, read(f"{name} {DOUBLE}"), self.frames(parity))
 
-    def make_faces(self, precision: str) -> Iterator[Phase]:
-        for axis in self.layout.split_axes:
-            names = (f"faces {precision} {axis}", f"ghosts {precision} {axis}")
-            yield Run(_faces, SITES, axis, precision, makes=names, label="prepare")
+    def faces(self, precision: str) -> Faces:
+        return Faces(self.distribution, self.layout.split_axes, precision)
 
     def diagonal(self, precision: str, parity: int) -> object:
         """A, as an argument of a phase."""
@@ -156,46 +147,15 @@ class Operator:
         **more: Any,
     ) -> list[Phase]:
         """Run `at_site(site, inputs, *args)` on one parity, where `inputs` let it hop from `psi`, on the other."""
-        axes = self.layout.split_axes
-        inputs = tuple(map(read, (*link_names(precision, parity), psi, *(f"ghosts {precision} {a}" for a in axes))))
+        faces = self.faces(precision)
+        inputs = tuple(map(read, (*link_names(precision, parity), psi, *map(faces.ghosts, faces.axes))))
         common = {"at_site": at_site, "parity": parity, "links": self.links(precision), "dagger": dagger, **more}
         common["precision"] = precision
 
         def on(part: Hashable, label: str, aside: bool = False) -> Run:
             return Run(sweep, SITES, inputs, *args, part=part, label=label, aside=aside, **common)
 
-        def packing(axis: int) -> Run:
-            return Run(_pack, SITES, update(f"faces {precision} {axis}"), read(psi), axis, 1 - parity, dagger)
-
-        if not axes:
-            return [on("all", "interior")]
-        if self.overlap == "by-dimension":
-            each = {axis: self._exchange(precision, [axis]) for axis in axes}
-            starts: list[Phase] = [phase for axis in axes for phase in (packing(axis), Start(each[axis]))]
-            ends: list[Phase] = [phase for axis in axes for phase in (Finish(each[axis]), on(axis, "exterior"))]
-            return [*starts, on("interior", "interior"), *ends]
-        exchange = self._exchange(precision, axes)
-        if self.overlap == "blocking":
-            return [*map(packing, axes), *exchange.phases, on("all", "interior")]
-        interior, sending = (
-            on("interior", "interior", aside=self.overlap == "threaded"),
-            [*map(packing, axes), Start(exchange)],
-        )
-        overlapped: list[Any] = [interior, *sending] if interior.aside else [*sending, interior]
-        return [*overlapped, Finish(exchange), on("exterior", "exterior")]
-
-    def _exchange(self, precision: str, axes: Sequence[int]) -> Exchange:
-        return Exchange(
-            tuple(
-                Message(
-                    Part(self.distribution.neighbour(block, axis, step), f"faces {precision} {axis}", (side,)),
-                    Part(block, f"ghosts {precision} {axis}", (side,)),
-                )
-                for block in range(len(self.distribution))
-                for axis in axes
-                for step, side in ((1, slice(0, 1)), (-1, slice(1, 2)))
-            )
-        )
+        return faces.around(on, self.overlap, psi, 1 - parity, dagger)
 
     @property
     def _mass(self) -> complex:
@@ -240,56 +200,5 @@ def make_spinor(name: str, precision: str, parity: int) -> Phase:
     return Run(_spinor, SITES, precision, parity, makes=name, label="prepare")
 
 
-def from_plain(name: str, precision: str, parity: int, field: str, first: int, cell: plain.Cell) -> Phase:
-    """A phase that makes a field from one parity of a plain one, and its columns from `first` on."""
-    return Run(_from_plain, SITES, read(field), precision, parity, first, cell, makes=name, label="layout")
-
-
-def to_plain(
-    block: Block, sites: Sites, parities: Sequence[Array], first: int, cell: plain.Cell, others: Array | None = None
-) -> Array:
-    """A phase that makes a plain field from the even and the odd part, with the other columns from `others` or zero."""
-    whole = len(parities) == 2 and sites.layout.columns == cell[1] * cell[3]
-    make = block.device.empty if whole else block.device.zeros
-    dtype = np.result_type(parities[0].dtype, np.complex64)
-    out = make(sites.shape + cell, dtype) if whole or others is None else block.device.copy(others)
-    for parity, field in enumerate(parities):
-        sweep(
-            block, sites, out, field, first, at_site=plain.write_spinor, parity=parity, precision=field.dtype, cell=cell
-        )
-    return out
-
-
 def _spinor(block: Block, sites: Sites, precision: str, parity: int) -> Array:
     return block.device.zeros(sites.layout.spinor_shape(sites.counts[parity]), precision)
-
-
-def _from_plain(
-    block: Block, sites: Sites, field: Array, precision: str, parity: int, first: int, cell: plain.Cell
-) -> Array:
-    out = block.device.empty(sites.layout.spinor_shape(sites.counts[parity]), precision)
-    sweep(block, sites, out, field, first, at_site=plain.read_spinor, parity=parity, precision=precision, cell=cell)
-    return out
-
-
-def _faces(block: Block, sites: Sites, axis: int, precision: str) -> tuple[Array, ...]:
-    shape = (2, *sites.layout.spinor_shape(sites.face_sites[axis], HALF_SPINOR))
-    return block.device.zeros(shape, precision), block.device.zeros(shape, precision)
-
-
-def _pack(block: Block, sites: Sites, faces: Array, psi: Array, axis: int, parity: int, dagger: bool) -> None:
-    for side, leg in enumerate((Leg(axis, 1), Leg(axis, -1))):
-        first = side * sites.face_sites[axis]
-        sweep(
-            block,
-            sites,
-            faces,
-            psi,
-            first,
-            at_site=pack,
-            parity=parity,
-            precision=psi.dtype,
-            part=leg,
-            leg=leg,
-            dagger=dagger,
-        )

@@ -1,4 +1,4 @@
-"""Between the solver's layout and the plain one, at one site."""
+"""Between the solver's layout and the plain one."""
 
 from __future__ import annotations
 
@@ -7,12 +7,38 @@ from typing import Any
 
 import numpy as np
 
-from hpcflow.kernel import Buffer, Complex, Value, choose, constant, select
+from hpcflow.kernel import Array, Buffer, Complex, Value, choose, constant, select
+from hpcflow.program import Block, Phase, Run, read
+from hpcflow.qcd.dirac.geometry import Sites
 from hpcflow.qcd.dirac.layout import SPINOR
-from hpcflow.qcd.dirac.site import Site, Sum
+from hpcflow.qcd.dirac.site import SITES, Site, Sum, sweep
 
 Cell = tuple[int, ...]
 """The shape of a quark field at a site: sink spin, source spins, sink colour, source colours."""
+
+
+def from_plain(name: str, precision: str, parity: int, field: str, first: int, cell: Cell) -> Phase:
+    """A phase that makes a field from one parity of a plain one, and its columns from `first` on."""
+    return Run(_from_plain, SITES, read(field), precision, parity, first, cell, makes=name, label="layout")
+
+
+def to_plain(
+    block: Block, sites: Sites, parities: Sequence[Array], first: int, cell: Cell, others: Array | None = None
+) -> Array:
+    """A phase that makes a plain field from the even and the odd part, with the other columns from `others` or zero."""
+    whole = len(parities) == 2 and sites.layout.columns == cell[1] * cell[3]
+    make = block.device.empty if whole else block.device.zeros
+    dtype = np.result_type(parities[0].dtype, np.complex64)
+    out = make(sites.shape + cell, dtype) if whole or others is None else block.device.copy(others)
+    for parity, field in enumerate(parities):
+        sweep(block, sites, out, field, first, at_site=_write_spinor, parity=parity, precision=field.dtype, cell=cell)
+    return out
+
+
+def _from_plain(block: Block, sites: Sites, field: Array, precision: str, parity: int, first: int, cell: Cell) -> Array:
+    out = block.device.empty(sites.layout.spinor_shape(sites.counts[parity]), precision)
+    sweep(block, sites, out, field, first, at_site=_read_spinor, parity=parity, precision=precision, cell=cell)
+    return out
 
 
 def _column(site: Site, plain: Buffer, index: Value, first: Value, cell: Cell) -> tuple[Buffer, list[int]]:
@@ -23,12 +49,12 @@ def _column(site: Site, plain: Buffer, index: Value, first: Value, cell: Cell) -
     return plain.at(start), [(3 * spins * s + c) * colours for s in range(4) for c in range(3)]
 
 
-def read_spinor(site: Site, out: Buffer, plain: Buffer, first: Value, *, cell: Cell) -> None:
+def _read_spinor(site: Site, out: Buffer, plain: Buffer, first: Value, *, cell: Cell) -> None:
     here, offsets = _column(site, plain, site.plain_index(), first, cell)
     site.spinor(out).overwrite([here[k].astype(out.dtype) for k in offsets])
 
 
-def write_spinor(site: Site, plain: Buffer, field: Buffer, first: Value, *, cell: Cell) -> None:
+def _write_spinor(site: Site, plain: Buffer, field: Buffer, first: Value, *, cell: Cell) -> None:
     (here, offsets), spinor = _column(site, plain, site.plain_index(), first, cell), site.spinor(field)
     for k, offset in enumerate(offsets):
         here[offset] = spinor[k]

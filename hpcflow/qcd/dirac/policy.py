@@ -15,7 +15,8 @@ from hpcflow.program.clock import clock
 from hpcflow.qcd.dirac.action import OVERLAPS
 from hpcflow.qcd.dirac.geometry import Sites
 from hpcflow.qcd.dirac.layout import EVEN, ODD
-from hpcflow.qcd.dirac.operator import SITES, Operator, link_names, make_spinor
+from hpcflow.qcd.dirac.operator import Operator, link_names, make_spinor
+from hpcflow.qcd.dirac.site import SITES
 from hpcflow.qcd.dirac.stages import eliminate
 
 _WORTH_TUNING = 16**4 * 6
@@ -56,7 +57,7 @@ def _trials(operator: Operator, overlaps: list[str]) -> Iterator[Phase]:
     inner = operator.inner
     yield operator.find_sites()
     yield Run(_no_links, SITES, operator.links(inner).components, operator.shared(inner), makes=link_names(inner, ODD))
-    yield from (*operator.make_faces(inner), make_spinor("x", inner, EVEN), make_spinor("t", inner, ODD))
+    yield from (*operator.faces(inner).make(), make_spinor("x", inner, EVEN), make_spinor("t", inner, ODD))
     for overlap in overlaps:
         hop = replace(operator, overlap=overlap).hop(eliminate, ODD, "x", inner, update("t"), np.float32(1), None)
         loop = Repeat(hop, limit=_HOPS, replayable=True)  # Its first run records it.

@@ -1,4 +1,4 @@
-"""Reliable updates: a Krylov method runs in single precision, between true residuals in double precision.
+"""Reliable updates: a Krylov method runs in 16 or 32 bits, between true residuals in double precision.
 
 Each time its residual has fallen far enough, its solution is added to x and its residual is replaced by
 b - M x. The search direction is kept unless the two residuals have drifted apart. If a cycle gains little while the
@@ -7,8 +7,7 @@ method stores its fields in 16 bits, the loop ends, and the solve goes on in 32.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,11 +19,12 @@ from hpcflow.program import Block, Phase, Repeat, Run, read, update
 from hpcflow.qcd.dirac import plain, stages
 from hpcflow.qcd.dirac.diagonal import Diagonal
 from hpcflow.qcd.dirac.frames import turned
-from hpcflow.qcd.dirac.layout import EVEN, ODD
+from hpcflow.qcd.dirac.krylov import PARTIALS, Method, on_even
+from hpcflow.qcd.dirac.layout import DOUBLE, EVEN, HALF, ODD, SINGLE
 from hpcflow.qcd.dirac.ledger import STOP_ALL, Column, entry, new_ledger, settle
 from hpcflow.qcd.dirac.links import Links
-from hpcflow.qcd.dirac.operator import DOUBLE, HALF, SINGLE, SITES, Operator
-from hpcflow.qcd.dirac.site import Site, SiteFunction, Sum, sweep
+from hpcflow.qcd.dirac.operator import Operator
+from hpcflow.qcd.dirac.site import SITES, Site, Sum, sweep
 from hpcflow.qcd.fields import QUARK_CELL
 
 START = 2.0**6
@@ -37,8 +37,6 @@ STALLS = 3
 """Updates in a row without progress, after which the method has failed."""
 SLOW = 0.3
 """The fall of the true residual that a cycle in 16 bits must at least bring."""
-
-PARTIALS = update("partials")
 
 
 class Cycle(NamedTuple):
@@ -53,37 +51,6 @@ class Cycle(NamedTuple):
 
 
 CYCLES = {HALF: Cycle(3e-3, 1.05), SINGLE: Cycle(1e-3, 1.0)}
-
-
-@dataclass(frozen=True)
-class Method:
-    """A Krylov method for S e = r, on the fields "e", "r", "p" and "t" and those that `prepare` makes."""
-
-    name: str
-    prepare: Callable[[Operator], Iterator[Phase]]
-    resume: Callable[[], Iterator[Phase]]
-    iterate: Callable[[Operator, int], Iterator[Phase]]
-
-
-def on_even(at_site: SiteFunction, *args: Any, **more: Any) -> Phase:
-    """A phase of vector arithmetic."""
-    return Run(sweep, SITES, *args, at_site=at_site, parity=EVEN, label="vectors", **more)
-
-
-def schur(operator: Operator, at_site: SiteFunction, x: str, *args: Any, dagger: bool = False) -> Iterator[Phase]:
-    """The two hops of S x. The second runs `at_site(site, inputs, diagonal, ledger, *args)`, which returns sums."""
-    inner = operator.inner
-    yield from operator.hop(
-        stages.eliminate, ODD, x, inner, update("t"), operator.half_inverse(inner), None, dagger=dagger
-    )
-    first = operator.diagonal(inner, EVEN), read("ledger")
-    yield from operator.hop(at_site, EVEN, "t", inner, *first, *args, dagger=dagger, partials=PARTIALS)
-
-
-def kept(site: Site, ledger: Buffer, direction: Complex, afresh: Complex) -> Complex:
-    """A component of the search direction after a reliable update."""
-    keep = Column(ledger, site.column)["keep"].astype(direction.re.dtype)
-    return Complex(select(keep == 0, afresh.re, keep * direction.re), select(keep == 0, afresh.im, keep * direction.im))
 
 
 def measure_source(first: int) -> Iterator[Phase]:
@@ -123,18 +90,13 @@ def solve(
     watched = read("watched") if partly else None
 
     def residual(parity: int, r: Any) -> list[Phase]:
-        args = (
-            r,
-            r and operator.frames(parity),
-            read(f"x {parity}"),
-            operator.diagonal(DOUBLE, parity),
-            source,
-            watched,
-            ledger,
-        )
+        frames, x, diagonal = r and operator.frames(parity), read(f"x {parity}"), operator.diagonal(DOUBLE, parity)
+        args = r, frames, x, diagonal, source, watched, ledger
         return operator.hop(_residual, parity, f"x {1 - parity}", DOUBLE, *args, partials=PARTIALS)
 
     odd = update("x 1"), operator.half_inverse(DOUBLE), source
+    # A residual that has lost its other slices is no longer the one that the search direction was made for.
+    terms = tolerance, most, *CYCLES[operator.inner], 0.0 if partly else DRIFT, operator.inner == HALF
     cycle = [
         *method.resume(),
         Run(_lower, update("done"), label="reduce"),
@@ -146,7 +108,7 @@ def solve(
         [
             *operator.hop(stages.eliminate, ODD, "x 0", DOUBLE, *odd, cell=QUARK_CELL),
             *residual(EVEN, update("r")),
-            *settle(_judge, 1, EVEN, tolerance, most, *CYCLES[operator.inner], operator.inner == HALF, flag="finished"),
+            *settle(_judge, 1, EVEN, *terms, flag="finished"),
             Repeat(cycle, until="finished", limit=1),
         ],
         until="finished",
@@ -154,16 +116,6 @@ def solve(
     )
     # The odd sites' equations hold by construction, unless A is nearly singular. Convergence is claimed on all sites.
     yield from (*residual(ODD, None), *settle(_note_odd, 1, ODD))
-
-
-def count_iteration(column: Column, norm: Value, most: Value) -> Value:
-    """Take the iterated |r|^2 after an iteration, and say whether the column still wants more before an update."""
-    moving = column.moving
-    column["norm"] = norm = select(moving, norm, column["norm"])
-    column["iterations"] += moving
-    column["moving"] = moving & (norm > column["floor"]) & isfinite(norm) & (column["iterations"] < most)
-    column["goal"] *= column["easing"]
-    return column.moving & (norm > maximum(column["goal"], column["final"]))
 
 
 def _lower(block: Block, flag: Array) -> None:
@@ -206,7 +158,9 @@ def _accumulate(site: Site, x: Buffer, e: Buffer, frames: Buffer | None, ledger:
     column, total, correction = Column(ledger, site.column), site.spinor(x), site.spinor(e)
     usable, scale, zero = _usable(column), column["scale"], constant(0, e.dtype)
     for k, z in enumerate(turned(site, frames, correction, back=True)):
-        total[k] = total[k].plus(scale, Complex(select(usable, z.re, 0), select(usable, z.im, 0)))
+        # A column at rest adds zero times its fields, which is not a number where they have overflowed 16 bits.
+        sound = usable & isfinite(z.re + z.im)
+        total[k] = total[k].plus(scale, Complex(select(sound, z.re, 0), select(sound, z.im, 0)))
         correction[k] = Complex(zero, zero)
 
 
@@ -226,7 +180,14 @@ def _rescale(column: Column, sums: Sequence[Value]) -> None:
 
 
 def _judge(
-    column: Column, sums: Sequence[Value], tolerance: Value, most: Value, fall: Value, easing: Value, half: Value
+    column: Column,
+    sums: Sequence[Value],
+    tolerance: Value,
+    most: Value,
+    fall: Value,
+    easing: Value,
+    drift: Value,
+    half: Value,
 ) -> Value:
     """Take a true residual, and set the next cycle's goals."""
     norm, unit = sums[0], column["source"] / (column["scale"] * column["scale"])
@@ -234,7 +195,7 @@ def _judge(
     column["stalls"] = select(true < MARGIN * column["best"], 0.0, column["stalls"] + 1)
     slow = ~(true < SLOW * column["best"]) & (~(true < 10 * tolerance) | (column["stalls"] > 0))
     column["true"], column["best"] = true, minimum(true, column["best"])
-    column["keep"] = select(norm < DRIFT**2 * column["norm"], column["keep"], 0.0)
+    column["keep"] = select(norm < drift * drift * column["norm"], column["keep"], 0.0)
     column["final"] = (MARGIN * tolerance) ** 2 * unit
     column["goal"], column["floor"] = norm * fall**2, maximum(norm * fall**4, column["final"])
     column["norm"] = column["start"] = column["lowest"] = norm

@@ -12,10 +12,11 @@ from numpy.typing import DTypeLike
 
 from hpcflow.kernel import Array, Buffer, Complex, Thread, Value, con, flush_denormals, fma, par, when
 from hpcflow.kernel.values import real
-from hpcflow.program import Block
+from hpcflow.program import Block, read
 from hpcflow.qcd.dirac.geometry import NEXT, PLAIN, ROW, SITE, TIME, Part, Schedule, Sites
 from hpcflow.qcd.dirac.layout import SPINOR, Layout
 
+SITES = read("sites")
 _CACHE_LINE = 64
 
 Lines = Sequence[Buffer]

@@ -12,7 +12,7 @@ from hpcflow.program import Survey, member, run
 from hpcflow.program.driver import Driver
 from hpcflow.program.inline import run_inline
 from hpcflow.program.observer import Observer
-from hpcflow.qcd.dirac import POLICIES, Action, operator, propagator, schedules, solve
+from hpcflow.qcd.dirac import POLICIES, Action, operator, progress, propagator, schedules, solve
 from hpcflow.qcd.dirac.action import solve_bytes
 from hpcflow.qcd.dirac.layout import Layout
 from hpcflow.qcd.fields import Gauge, Propagator, Source
@@ -48,9 +48,9 @@ def test_true_residual(device, solver, action):
 @pytest.fixture
 def precisions(monkeypatch):
     """Lets even a tiny lattice start in 16 bits, and lists the storage of each program of a solve."""
-    found, collect = [], solve._collect
+    found, collect = [], progress._collect
     monkeypatch.setattr(operator, "_SMALLEST_IN_HALF", 0)
-    monkeypatch.setattr(solve, "_collect", lambda *args: found.append(args[1].inner) or collect(*args))
+    monkeypatch.setattr(progress, "_collect", lambda *args: found.append(args[1].inner) or collect(*args))
     monkeypatch.setattr(get_device(), "vector_bytes", 32)
     return found
 
@@ -92,6 +92,16 @@ def test_a_heavy_quark_is_right_far_from_its_source(solver, blocks):
     errors, sizes = (np.linalg.norm(x.reshape(48, -1), axis=1) for x in (np.asarray(found) - expected, expected))
     assert sizes.min() < 1e-20
     assert (errors < 1e-3 * sizes).all()
+
+
+@pytest.mark.parametrize("solver", ["cg", "bicgstab"])
+def test_slices_on_which_the_hops_cancel_do_not_hold_up_a_solve(precisions, solver):
+    """In a free field, nothing goes backwards from a projected wall."""
+    shape, action = (32, 2, 2, 2), {"kappa": 0.11, "time_boundary": "open"}
+    links, wall = np.broadcast_to(np.eye(3), (*shape, 4, 3, 3)), np.zeros((*shape, 4, 4, 3, 3), complex)
+    wall[16] = 0.37 * np.multiply.outer(np.eye(4) + GAMMA[3], np.eye(3))
+    found = run_inline(solving(Propagator(wall), action, links, solver=solver, max_iterations=400), get_device())
+    check(found, wall, action, links)
 
 
 def test_free_field():
