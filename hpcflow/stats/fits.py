@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +17,7 @@ from hpcflow.stats.rules import fit_window, is_correlated
 _log = logging.getLogger("hpcflow.stats")
 _MASSES = (1e-4, 10.0)
 """Data that do not decay, or that change sign, drive a fit to zero or to infinity, with a small error."""
-_MOST_STEPS, _SETTLED = 300, 1e-11
+_MOST_STEPS, _SETTLED, _ROUNDING = 300, 1e-11, 1e-15
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +65,7 @@ class _Model:
     def solve(self, data: Numbers, covariance: Numbers, guess: float) -> Numbers:
         """The mass, the amplitude and chi-squared along a last axis, for each of a stack of data; or NaN.
 
-        The amplitude is linear, so Gauss-Newton steps move the mass alone. One that raises chi-squared is halved.
+        The amplitude is linear, so only the mass is searched for.
         """
         whiten = np.linalg.inv(np.linalg.cholesky(covariance))
         target = (whiten @ data[..., None])[..., 0]
@@ -74,22 +74,38 @@ class _Model:
             return np.vecdot(vector, axis)[..., None] / np.vecdot(axis, axis)[..., None]  # type: ignore[no-any-return]
 
         def at(mass: Numbers) -> Numbers:
+            """Chi-squared, half its slope, half its curvature by Gauss and Newton, and the height."""
             shape, slope = np.moveaxis(whiten @ self.shape_and_slope(mass), -1, 0)
-            rest = target - (height := along(target, shape)) * shape
-            step = along(rest, height * (slope - along(slope, shape) * shape))
-            return np.stack([mass, height[..., 0], np.vecdot(rest, rest), step[..., 0]])
+            rest = (height := along(target, shape)) * shape - target
+            change = height * (slope - along(slope, shape) * shape)
+            return np.stack([np.vecdot(rest, rest), np.vecdot(rest, change), np.vecdot(change, change), height[..., 0]])
 
         with np.errstate(all="ignore"):
-            mass, height, chi2, step = best = at(np.full(data.shape[:-1], guess))
-            for _ in range(_MOST_STEPS):
-                if not (abs(step) > _SETTLED).any():
-                    break
-                trial, best[3] = at(mass + step), step / 2
-                mass, height, chi2, step = best = np.where(trial[2] <= chi2 * (1 + _SETTLED), trial, best)
+            # A resample with no signal may run off to infinity. It should widen the error, and not overflow.
+            mass = np.minimum(_minimum(at, np.full(data.shape[:-1], guess)), 2 * _MASSES[1])
             if self.period is not None:  # A cosh with the mass's sign turned differs only by a factor.
-                mass, height, chi2, _ = at(abs(mass))
-            found = np.stack([mass, height * np.exp(mass * self.times[0]), chi2], axis=-1)
-        return np.where((abs(step) <= _SETTLED)[..., None], found, np.nan)
+                mass = abs(mass)
+            chi2, _, _, height = at(mass)
+            return np.stack([mass, height * np.exp(mass * self.times[0]), chi2], axis=-1)
+
+
+def _minimum(at: Callable[[Numbers], Numbers], x: Numbers) -> Numbers:
+    """The minimum downhill from each `x`, or NaN. `at` gives a value, half its slope and about half its curvature.
+
+    After the first step the curvature comes from the last two slopes. That of Gauss and Newton is far too small
+    where the residuals are large, and where a cosh is flattest at a mass of zero, as in a noisy resample.
+    """
+    value, slope, curvature = at(x)[:3]
+    step = np.clip(-slope / curvature, -1, 1)
+    for _ in range(_MOST_STEPS):
+        if not (moving := (abs(step) > _SETTLED) & (abs(slope * step) > _ROUNDING * value)).any():
+            break
+        new_value, new_slope = at(x + step)[:2]
+        curvature, better = (new_slope - slope) / step, moving & (new_value < value)
+        x, value, slope = np.where(better, [x + step, new_value, new_slope], [x, value, slope])
+        reach = abs(step) * np.where(better, 2, 0.5)
+        step = -np.sign(slope) * np.where(curvature > 0, np.minimum(abs(slope) / curvature, reach), reach) * moving
+    return np.where(moving | np.isnan(step), np.nan, x)
 
 
 def _fit_one(model: _Model, samples: Numbers, bin: int, correlated: bool) -> Numbers:
@@ -140,7 +156,9 @@ def fit(
     model, batch = _Model(np.array(times), period if form == "cosh" else None), samples.shape[1:-1]
     each = samples[..., times].reshape(len(samples), -1, len(times)).swapaxes(0, 1)
     rows = np.stack([_fit_one(model, one, bin, full) for one in each], axis=-1).reshape(bins + 1, 3, *batch)
-    (mass, amplitude, chi2), (error, amplitude_error), dof = rows[0], spread(rows[1:, :2]), len(times) - 2
+    (mass, amplitude, chi2), dof = rows[0], len(times) - 2
+    with np.errstate(over="ignore"):
+        error, amplitude_error = spread(rows[1:, :2])
     advice = f"from t = {times[0]} to {times[-1]}: choose a window where the effective mass shows a signal"
     if np.isnan(mass).all():
         raise ConvergenceError(f"no mass fits {advice}")

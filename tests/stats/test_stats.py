@@ -175,3 +175,20 @@ def test_only_the_first_axis_of_over_counts_samples(client, tmp_path):
 def test_axes_that_run_together_are_refused():
     with pytest.raises(WorkflowError, match="would count as independent"):
         check_workflow(gathering(allow_missing=1))
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_a_light_mass_fits_although_some_resamples_prefer_none(seed):
+    times, noise = np.arange(4, 9), np.random.default_rng(seed).normal(size=(12, 16))
+    samples = cosh(T, 3.0, 0.01) + 0.3 * (noise - noise.mean(axis=0))
+    folded = (samples[:, times] + samples[:, -times]) / 2
+    masses = np.linspace(0, 0.3, 30001)
+
+    def by_search(rows):
+        shapes, target = (each / rows.std(axis=0) for each in (cosh(times, 1, masses[:, None]), rows.mean(axis=0)))
+        return masses[np.argmax((shapes @ target) ** 2 / (shapes**2).sum(axis=1))]
+
+    resampled = [by_search(np.delete(folded, k, axis=0)) for k in range(12)]
+    found = stats.fit(samples, (4, 8), correlated=False)
+    assert min(resampled) == 0
+    assert (found.mass, found.error) == pytest.approx((0.01, np.std(resampled) * 11**0.5), abs=5e-5)
