@@ -32,6 +32,7 @@ class Field:
     @classmethod
     def from_numpy(cls, array: ArrayLike, distribution: Distribution | None = None) -> Field:
         """View an array as a field, by default of one block. Nothing is copied, so leave the array as it is."""
+        require_unmasked(array)
         whole = np.asarray(array)
         cut = distribution or Distribution.even(whole.shape)
         if whole.shape[: len(cut.shape)] != cut.shape:
@@ -47,6 +48,8 @@ class Field:
 
         if any(math.isnan(length) for length in array.shape):
             raise InputError("the sizes of the array's chunks are unknown: call compute_chunk_sizes() on it first")
+        if isinstance(array._meta, np.ma.MaskedArray):
+            raise InputError("the array's chunks are masked arrays: give them values with dask.array.ma.filled")
         try:
             persisted = Client.current().persist(array)
         except ValueError:
@@ -62,8 +65,13 @@ class Field:
 
         name, distribution = f"field-{uuid.uuid4().hex}", self.distribution
         graph = {(name, *distribution.position(k), *[0] * len(self.cell)): block for k, block in enumerate(self.blocks)}
-        chunks = (*distribution.chunks, *((length,) for length in self.cell))
+        chunks = self.full_cut.chunks
         return dask.array.Array(graph, name, chunks, meta=np.empty([0] * len(chunks), self.dtype))
+
+    @property
+    def full_cut(self) -> Distribution:
+        """The same blocks, as a distribution over the cell's axes too."""
+        return Distribution((*self.distribution.chunks, *((length,) for length in self.cell)))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -88,6 +96,12 @@ class Field:
         """Wait for the blocks and gather them. A job uses `program.gather`, which does not block."""
         whole = self.assemble([value_of(block) for block in self.blocks])
         return np.array(whole, dtype, copy=copy)
+
+
+def require_unmasked(array: object) -> None:
+    """A field has no mask, so whatever lies under one would count as data."""
+    if hasattr(array, "mask") and np.ma.is_masked(array):  # Importing numpy.ma is slow.
+        raise InputError("the array has masked cells: give them values with .filled()")
 
 
 def value_of(block: Any) -> Any:

@@ -43,7 +43,7 @@ class Shadowed:
         return self.padded.dtype
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
-        whole = np.asarray(self.padded, dtype)
+        whole = np.array(self.padded, dtype, copy=copy)
         for axis, (edges, (lower, upper)) in enumerate(zip(self.padded.distribution.edges, self.widths, strict=True)):
             inner = [index for edge in edges[1:-1] for index in range(edge - upper, edge + lower)]
             whole = np.delete(whole, inner, axis) if inner else whole
@@ -104,8 +104,6 @@ def reflect(
         return _schedule_for(layout, width, periodic, boundary, orthogonal).phases("x")
 
     if shadow is not None:
-        rank = len(array.distribution.shape) if isinstance(array, Field) else np.ndim(array)
-        check_request(rank, shadow, width, periodic, boundary)
         return (yield from _padded(array, shadow, blocks, reflecting))
     field: Shadowed = array
     phases = reflecting(field.shadow)

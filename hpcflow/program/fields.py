@@ -57,8 +57,7 @@ def as_field(array: Any, distribution: Distribution | None = None) -> Job[Field]
             )
         return Field.from_numpy(array, distribution)
     if distribution and len(distribution.shape) == len(array.shape):
-        whole_cells = Distribution((*array.distribution.chunks, *((length,) for length in array.cell)))
-        array = Field(whole_cells, array.blocks, array.dtype)
+        array = Field(array.full_cut, array.blocks, array.dtype)
     return (yield from redistribute.job(array, distribution or array.distribution))
 
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from hpcflow.errors import InputError
 from hpcflow.field import Region
+from hpcflow.field.field import require_unmasked
 from hpcflow.formula import Expression, parse, suggest
 from hpcflow.stencil.faults import settings, whole
 from hpcflow.stencil.statements import STEP
@@ -123,8 +124,7 @@ def snapshot(given: object, fields: Sequence[str], shape: Sequence[int], steps: 
 
 def real_shape(value: Any) -> tuple[int, ...] | None:
     """The shape of a real number or array. What stands for an array that is still to come may have none."""
-    if np.ma.is_masked(value):
-        raise InputError("the array has masked cells: give them values with .filled()")
+    require_unmasked(value)
     try:
         array = value if hasattr(value, "dtype") else np.asarray(value)
     except ValueError:

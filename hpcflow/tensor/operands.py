@@ -127,10 +127,6 @@ def operand_of(value: Any) -> Any:
     return array if readable else array.copy()
 
 
-def _field_cut(field: Field) -> Distribution:
-    return Distribution((*field.distribution.chunks, *((length,) for length in field.cell)))
-
-
 def locate(operands: Sequence[Any], workers: int) -> Job[list[tuple[Layout, Sequence[Any]]]]:
     """Each operand's layout and blocks. What is on a worker stays there, and the rest is dealt out."""
     fields = [operand for operand in operands if isinstance(operand, Field)]
@@ -153,6 +149,6 @@ def locate(operands: Sequence[Any], workers: int) -> Job[list[tuple[Layout, Sequ
             choices = [ranks[address] for address in next(remaining)] or [even]
             holders.append(even if even in choices else min(choices, key=load.__getitem__))
             load[holders[-1]] += 1
-        return Layout("spread", _field_cut(operand), operand.dtype, tuple(holders)), operand.blocks
+        return Layout("spread", operand.full_cut, operand.dtype, tuple(holders)), operand.blocks
 
     return list(map(placed, operands))

@@ -54,3 +54,13 @@ def test_shapes_that_do_not_match_are_refused():
         redistribute(Field.from_numpy(np.zeros(5)), Distribution(((2, 2),)))
     with pytest.raises(InputError, match="compute_chunk_sizes"):
         Field.from_dask((x := da.arange(5))[x > 2])
+
+
+def test_slabs_cut_the_first_axes_that_are_long_enough():
+    grids = {(100, 100): (4, 1), (2, 100): (2, 2), (3, 100): (1, 4), (3, 3): (2, 2), (0, 16): (1, 4), (): ()}
+    assert {shape: Distribution.slabs(shape, 4).grid for shape in grids} == grids
+
+
+def test_a_masked_dask_array_is_refused():
+    with pytest.raises(InputError, match="masked"):
+        as_field(da.ma.masked_array(da.ones(2), [0, 1]))

@@ -171,3 +171,20 @@ def test_the_adjoint_refuses_what_reflect_does():
     for function in (halo.crop, halo.reduce_shadow):
         with pytest.raises(InputError, match="expected a field with a shadow"):
             function(np.ones(3))
+
+
+def test_masked_cells_are_refused_but_an_empty_mask_is_not():
+    with pytest.raises(InputError, match="masked"):
+        halo.reflect(np.ma.masked_greater([1.0, 2.0, 1e9], 10), 1)
+    np.testing.assert_array_equal(halo.reflect(np.ma.masked_greater([1.0, 2.0], 10), 1, periodic=True), [2, 1, 2, 1])
+
+
+def test_a_copy_of_a_result_of_one_block_is_the_callers_own():
+    field = halo.reflect(np.arange(2.0), 1, periodic=True)
+    np.array(field)[:] = 7
+    np.testing.assert_array_equal(field, [1, 0, 1, 0])
+
+
+def test_padding_a_result_again_is_refused_before_it_is_gathered(client):
+    with pytest.raises(InputError, match=r"found a Shadowed: pass numpy\.asarray"):
+        halo.reflect(halo.reflect(np.arange(4.0), 1, blocks=[2]), 1)
