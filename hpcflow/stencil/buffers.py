@@ -51,7 +51,8 @@ def compact(block: Block, layout: Layout, buffer: Array) -> Array:
     owned = buffer[layout.shadow.owned(block.index)]
     plain = buffer.reshape(-1)[: owned.size].reshape(owned.shape)
     for slab in _slabs(block, owned.shape):
-        plain[slab] = owned[slab]  # NumPy buffers the slabs that overlap.
+        # NumPy buffers slabs that overlap. CuPy gives contiguous ones to cudaMemcpy, which must not have such.
+        plain[slab] = owned[slab] if block.device.kind == "cpu" else owned[slab].copy()
     return plain
 
 

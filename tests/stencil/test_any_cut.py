@@ -40,7 +40,9 @@ def test_any_blocks_depth_threads_and_tiles_give_the_same_bits(seed, monkeypatch
     rng, problem, blocks = random_case(seed)
     rank, depth = 1 + seed % 4, int(rng.integers(1, 7))
     tile = (*rng.integers(0, 7, rank - 1).tolist(), 16 * int(rng.integers(3)))
-    tiling = Tiling(int(rng.integers(1, 5)), tile, (*rng.integers(1, 3, rank - 1).tolist(), 1))
+    tiling = Tiling(
+        int(rng.integers(1, 5)), tile, (*rng.integers(1, 3, rank - 1).tolist(), 1), lead=800 * (seed % 3 == 1)
+    )
     monkeypatch.setattr(tuning, "_on_cpu", lambda *_: [tiling])
     monkeypatch.setattr(stepper, "threads_for", lambda device, _: device.threads)
     monkeypatch.setattr(evolution, "choose_layout", lambda *a: replace(tuning.choose_layout(*a), wanted_depth=depth))
@@ -59,3 +61,13 @@ def test_every_lowering_gives_the_same_bits(seed, lowering, client):
     _, problem, _ = random_case(seed)
     blocks = [3] + [1] * (seed % 4)
     check(run(lambda: evolve.job(**problem, blocks=blocks), lowering), problem)
+
+
+def test_a_wide_stencil_that_outgrows_the_cache_gives_the_same_bits(monkeypatch):
+    monkeypatch.setattr(tuning, "_IN_CACHE", 0)
+    u = np.random.default_rng(0).random((9, 20, 40))
+    fields = {"u": {"init": u, "boundary": "periodic"}}
+    found = evolve(fields=fields, update="u = u[-2,0,0] + u[0,2,-1]", steps=5)
+    for _ in range(5):
+        u = np.roll(u, 2, 0) + np.roll(u, (-2, 1), (1, 2))
+    np.testing.assert_array_equal(found["u"], u)
