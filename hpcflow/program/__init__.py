@@ -16,6 +16,7 @@ from hpcflow.program.phases import (
     Repeat,
     Run,
     Start,
+    quietly,
     read,
     update,
 )
@@ -45,6 +46,7 @@ __all__ = [
     "as_field",
     "gather",
     "job",
+    "quietly",
     "read",
     "redistribute",
     "run",

@@ -95,13 +95,9 @@ class _Run:
     def __init__(
         self, driver: Driver, name: str, context: str | None, observer: Observer, share: Callable[[], int]
     ) -> None:
-        self.client, self.lowering, self.cluster = (
-            driver.client,
-            driver.lowering,
-            _clusters.setdefault(driver.client, _Cluster()),
-        )
+        self.client, self.lowering = driver.client, driver.lowering
+        self.cluster = _clusters.setdefault(driver.client, _Cluster())
         self.name, self.context, self.observer, self.share = name, context, observer, share
-        self.unattended = (self.lowering, context, type(observer)) == ("auto", None, Observer)
         self.losses = 0
         self.surveyed: Resources | None = None
         self.known = _Known()
@@ -182,11 +178,17 @@ class _Run:
         resized = self.surveyed is not None and self._offer(workers) != self.surveyed.workers
         return resized or not {worker.address for worker in workers}.issuperset(team)
 
+    def _may_run_here(self, program: Program) -> bool:
+        """A brief program on inputs in this process, unless the caller says where or how it runs, or follows it."""
+        if not program.brief or (self.lowering, self.context, type(self.observer)) != ("auto", None, Observer):
+            return False
+        return not any(isinstance(block, Future) for blocks in program.inputs.values() for block in blocks)
+
     async def _execute(self, program: Program) -> Outcome:
-        known, self.known = self.known if time.monotonic() - self.known.since < _FRESH_SECONDS else _Known(), _Known()
+        known = self.known if time.monotonic() - self.known.since < _FRESH_SECONDS else _Known()
+        self.known = _Known()
         workers, team, start = known.workers or await self._workers(), list[str](), time.time()
-        held = not any(isinstance(block, Future) for blocks in program.inputs.values() for block in blocks)
-        if program.brief and held and self.unattended and workers[0].device == "cpu":
+        if workers[0].device == "cpu" and self._may_run_here(program):
             return await asyncio.to_thread(execute, program, local_device())
         setting = Setting(
             self.client, self.name, self.context, workers[0].device, self.observer, partial(self._should_pause, team)

@@ -10,9 +10,14 @@ from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from hpcflow.errors import DeviceError
 from hpcflow.field import Region
 from hpcflow.kernel import Device
+
+quietly = np.errstate(over="ignore", invalid="ignore")
+"""Decorates arithmetic that overflows in silence, as kernels and GPUs do. A loop's own test reports divergence."""
 
 
 @dataclass(frozen=True)
@@ -115,7 +120,12 @@ class Message:
         if self.combine is None:
             target[...] = source
         else:
-            self.combine(target, source, out=target)
+            _combine(self.combine, target, source)
+
+
+@quietly
+def _combine(combine: Callable[..., Any], target: Any, source: Any) -> None:
+    combine(target, source, out=target)
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,6 +164,7 @@ class AllReduce:
     name: str
     combine: str = "add"
 
+    @quietly
     def __call__(self, device: Device, arrays: Sequence[Any]) -> Any:
         return reduce(getattr(device.xp, self.combine), arrays)
 

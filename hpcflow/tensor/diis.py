@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcflow.kernel import Array, to_host
-from hpcflow.program import Block
+from hpcflow.program import Block, quietly
 
 
+@quietly
 def record(
     block: Block,
     passes: int,
@@ -48,6 +49,7 @@ def weights(gram: NDArray[Any]) -> NDArray[Any] | None:
     return np.asarray(found / found.sum())
 
 
+@quietly
 def extrapolate(
     block: Block,
     passes: int,

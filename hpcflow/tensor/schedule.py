@@ -14,7 +14,7 @@ import numpy as np
 from hpcflow.field import Field, Region
 from hpcflow.kernel import Array, get_device
 from hpcflow.kernel.arrays import on_gpu
-from hpcflow.program import Block, Exchange, Finish, Message, Part, Phase, Run, Start, read, update
+from hpcflow.program import Block, Exchange, Finish, Message, Part, Phase, Run, Start, quietly, read, update
 from hpcflow.tensor.layout import Layout
 from hpcflow.tensor.leaf import Product
 from hpcflow.tensor.planner import Strategy
@@ -83,6 +83,7 @@ def _load(block: Block, stored: Any, region: Region) -> Array:
     return block.device.asarray(stored[region])
 
 
+@quietly
 def _multiply(
     block: Block, product: Product, out: Array, arrays: tuple[Array, ...], regions: list[Region], overwrite: bool
 ) -> None:

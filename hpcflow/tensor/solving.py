@@ -67,7 +67,7 @@ def seconds_of(lowering: Lowering) -> float:
 
 @lru_cache(16)
 def _compiled(system: System, shapes: tuple[Any, ...], numbers: tuple[Any, ...], _spelt: str) -> Compiled:
-    """As text, 1 and 1.0 differ."""
+    """`_spelt` is the numbers as text, which keeps 1 and 1.0, or 0.0 and -0.0, apart in the cache."""
     return system.compile(dict(shapes), dict(numbers))
 
 
@@ -174,13 +174,9 @@ def _run(
     scalars = [each.value() for each in results if _comes_back(each)]
     scalars += [PASSES, VERDICT, *compiled.watched] if system.repeat else []
     outputs = list(dict.fromkeys(name for each in kept for name in each.values))
-    watch, brief = (
-        list(compiled.watched),
-        workers == 1 and not system.until and seconds_of(lowering) < _worth_sending(given),
-    )
-    return lowering, (
-        yield Program("equations", workers, lowering.phases, inputs, outputs, scalars, watch, brief=brief)
-    )
+    brief = workers == 1 and not system.until and seconds_of(lowering) < _worth_sending(given)
+    program = Program("equations", workers, lowering.phases, inputs, outputs, scalars, [*compiled.watched], brief=brief)
+    return lowering, (yield program)
 
 
 def _result(placed: Placed, outcome: Outcome) -> Any:

@@ -219,3 +219,14 @@ def test_three_members_and_a_job_that_resumes_when_one_dies():
     assert killer.loaded[0] is None and 0 < killer.loaded[1]["count"] < 90
     with pytest.raises(InputError, match="cluster that has closed"):
         gather(kept)
+
+
+def test_a_brief_program_runs_in_the_client_unless_it_is_placed_or_its_inputs_are_away(client):
+    def process(value, brief=True):
+        phases = [Run(lambda block, _: os.getpid(), read("x"), makes="pid")]
+        return (yield Program("where", 1, phases, {"x": [value]}, scalars=["pid"], brief=brief)).scalars["pid"][0]
+
+    assert run(partial(process, 1)) == os.getpid()
+    assert run(partial(process, 1, brief=False)) != os.getpid()
+    assert run(partial(process, 1), "gang") != os.getpid()
+    assert run(partial(process, client.submit(int))) != os.getpid()

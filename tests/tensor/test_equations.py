@@ -261,3 +261,17 @@ def test_a_loop_pauses_and_resumes_on_another_number_of_workers(client, monkeypa
     resumed = client.sync(Driver(client).run, partial(tensor.equations.job, tensors, **system), observer=second)
     assert resumed["total"] == pytest.approx(expected["total"], abs=1e-8)
     assert second.teams == [1]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("diis", [[], ["T"]])
+def test_a_loop_that_diverges_gives_its_error_and_no_warning(solve, diis):
+    repeat = ["T[i,j] = 3 * T[i,k] * T[k,j] + T[i,j] * T[i,j]", "size = T[i,j] * T[i,j]"]
+    with pytest.raises(ConvergenceError):
+        solve({"T": 1e80 * A}, repeat=repeat, until="size < 1e-8", diis=diis, max_iterations=9)
+
+
+def test_compiled_equations_are_not_reused_for_other_numbers_or_types():
+    for number, vector in [(1, x), (2, x), (2 + 0j, x), (2, x.astype("f4")), (2, x[:3])]:
+        found = tensor.equations({"x": vector}, scope={"a": number}, statements=["R[i] = a * x[i]"])["R"]
+        np.testing.assert_array_equal(found, number * vector, strict=True)

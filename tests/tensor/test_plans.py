@@ -145,3 +145,15 @@ def test_rates_are_measured_once(client, tmp_path, monkeypatch):
     assert all(
         0 < getattr(measured.rates, name) != getattr(Rates(), name) for name in ("flops", "bandwidth", "latency")
     )
+
+
+def test_a_plan_runs_again_on_operands_that_lie_otherwise():
+    a, b = np.random.default_rng(0).normal(size=(2, 11, 11))
+    plan = tensor.plan(MATRICES, a, b, machine=Machine(4), grid={"i": 2, "j": 2}, panels={"k": 3})
+    for scale, counts in enumerate([(2, 2), (4, 1), (2, 2)], 1):
+        left = Field.from_numpy(scale * a, Distribution.even(a.shape, counts))
+        np.testing.assert_allclose(plan.run(left, b), scale * a @ b)
+    [strategy] = plan.strategies
+    starts = [[box["k"].start for box in strategy.boxes(cell)] for cell in range(4)]
+    assert {each[-1] for each in starts} == {9}
+    assert len({each[0] for each in starts}) > 1
