@@ -7,18 +7,7 @@ from dataclasses import dataclass
 
 from hpcflow.field import Distribution
 from hpcflow.kernel import Array
-from hpcflow.program import (
-    Block,
-    Exchange,
-    Finish,
-    Message,
-    Part,
-    Phase,
-    Run,
-    Start,
-    read,
-    update,
-)
+from hpcflow.program import Block, Exchange, Finish, Message, Part, Phase, Run, Start, read, update
 from hpcflow.qcd.dirac.geometry import Sites
 from hpcflow.qcd.dirac.hop import pack
 from hpcflow.qcd.dirac.layout import HALF_SPINOR, Leg

@@ -11,15 +11,7 @@ import numpy as np
 from hpcflow.field import Distribution, Field
 from hpcflow.halo import Schedule, Shadow
 from hpcflow.kernel import Array
-from hpcflow.program import (
-    Block,
-    Job,
-    Phase,
-    Resources,
-    Run,
-    read,
-    redistribute,
-)
+from hpcflow.program import Block, Job, Phase, Resources, Run, read, redistribute
 from hpcflow.qcd.dirac import diagonal, frames
 from hpcflow.qcd.dirac.action import Action
 from hpcflow.qcd.dirac.faces import Faces

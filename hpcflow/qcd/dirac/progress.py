@@ -10,15 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcflow.field import Field
-from hpcflow.program import (
-    Job,
-    Outcome,
-    Phase,
-    Program,
-    Run,
-    read,
-    redistribute,
-)
+from hpcflow.program import Job, Outcome, Phase, Program, Run, read, redistribute
 from hpcflow.qcd.dirac import reliable
 from hpcflow.qcd.dirac.krylov import Method
 from hpcflow.qcd.dirac.layout import DOUBLE, EVEN, ODD, SINGLE

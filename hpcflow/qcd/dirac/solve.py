@@ -11,14 +11,7 @@ import numpy as np
 
 from hpcflow.errors import ConvergenceError, InputError
 from hpcflow.field import Distribution
-from hpcflow.program import (
-    Checkpoint,
-    Job,
-    Resources,
-    Restore,
-    Survey,
-    job,
-)
+from hpcflow.program import Checkpoint, Job, Resources, Restore, Survey, job
 from hpcflow.qcd.dirac import faint, reliable
 from hpcflow.qcd.dirac.action import BATCHES, SOLVERS, Action, solve_bytes
 from hpcflow.qcd.dirac.apply import check_arguments

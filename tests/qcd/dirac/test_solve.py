@@ -74,6 +74,14 @@ def test_a_solve_that_overflows_16_bits_goes_on_in_32(precisions, action):
     assert precisions == ["float16", "float32"]
 
 
+def test_a_column_that_is_done_survives_an_overflow_of_its_residual(precisions):
+    shape, action, rng = (32, 2, 2, 2), {"kappa": 0.001}, np.random.default_rng(0)
+    links, b = twin.random_su3(rng, (*shape, 4), spread=0.3), np.array(point(shape, 0))
+    b[..., 1, :, 1] = twin.random_quark(rng, shape)[..., 1, :, 1]
+    found = run_inline(solving(Propagator(b), action, links, solver="bicgstab", tolerance=1e-4), get_device())
+    check(found, b, action, links, 1e-4)
+
+
 def test_links_that_are_barely_unitary_are_solved_as_given():
     links = LINKS + 1e-5 * np.random.default_rng(2).standard_normal(LINKS.shape)
     check(run_inline(solving(links=links)), point(SHAPE), links=links)
