@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Field
+from hpcflow.field.field import require_unmasked
 from hpcflow.kernel import get_device
 from hpcflow.qcd.rules import are_four_integers
 
@@ -32,6 +33,7 @@ def _as_field(values: Field | ArrayLike, cell: tuple[int, ...], name: str) -> Fi
         return values
     if isinstance(values, str | Path):
         raise InputError(f"a {name} is made of an array, and not of '{values}': qcd.load reads a gauge file")
+    require_unmasked(values)
     array = np.array(values, COMPLEX, order="C")
     if array.shape[4:] != cell or not array.size:
         raise InputError(

@@ -27,6 +27,7 @@ from hpcflow.qcd.rules import check_blocks, check_even
 _SMALLEST_SHARE = 8**4 * 6
 """Sites times columns below which a worker would spend more on exchanges than it saves."""
 _SMALLEST_IN_HALF = 2**18
+"""Sites times columns, of which the links count for six."""
 """Sites times columns from which a block's fields no longer fit in the cache."""
 
 
@@ -42,7 +43,7 @@ def decompose(dims: Sequence[int], blocks: Sequence[int] | None, resources: Reso
 
 def inner_precision(distribution: Distribution, columns: int, resources: Resources) -> str:
     """16 bits pay once fields leave the cache, on CPUs whose vectors convert them as they load."""
-    large = np.prod(distribution.block_shape(0)) * columns >= _SMALLEST_IN_HALF
+    large = np.prod(distribution.block_shape(0)) * (columns + 6) >= _SMALLEST_IN_HALF
     return HALF if large and resources.device == "cpu" and resources.vector_bytes >= 32 else SINGLE
 
 
