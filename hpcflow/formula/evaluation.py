@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from hpcflow.errors import HpcflowError
@@ -114,41 +115,47 @@ def evaluate(
     entries of `OPERATORS`. `special` sees each node first, unevaluated, and returns its value or `NotImplemented`:
     that is how `u[-1, 0]` becomes a shifted load and `laplace(u)` a sum of them. By default `x[2]` takes an item.
     """
-    table = {**OPERATORS, **operators} if operators else OPERATORS
+    return _value(names, functions, {**OPERATORS, **operators} if operators else OPERATORS, special, expression)
 
-    def value(node: Expression) -> Any:
-        try:
-            if special and (result := special(node)) is not NotImplemented:
-                return result
-            match node:
-                case Number(number):
-                    return number
-                case Name(name):
-                    return _look_up(name, names)
-                case Index(name, indices):
-                    result = _look_up(name, names)
-                    for index in indices:
-                        result = result[operator.index(value(index))]
-                    return result.item() if is_numpy_integer(result) and not result.shape else result
-                case Call(function, arguments, keywords):
-                    if function not in functions:
-                        raise LookupError(f"unknown function '{function}'{suggest(function, functions)}")
-                    return functions[function](*map(value, arguments), **{k: value(v) for k, v in keywords})
-                case Operation("if", (test, yes, no)):
-                    if type(condition := value(test)) in (bool, int, float):
-                        return value(yes if condition else no)
-                    return table["if"](condition, value(yes), value(no))
-                case Operation(symbol, operands):
-                    return _operate(symbol, table[symbol], list(map(value, operands)))
-        except FormulaError:
-            raise
-        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, HpcflowError) as error:
-            message = str(error.args[-1] if error.args else error)
-            if isinstance(node, Call) and node.function in functions:
-                message = f"in {node.function}(): {message.rpartition('<lambda>() ')[2]}"
-            raise FormulaError(message, node.offset) from None
 
-    return value(expression)
+def _value(
+    names: Mapping[str, Any],
+    functions: Table,
+    table: Table,
+    special: Callable[[Expression], Any] | None,
+    node: Expression,
+) -> Any:
+    value = partial(_value, names, functions, table, special)
+    try:
+        if special and (result := special(node)) is not NotImplemented:
+            return result
+        match node:
+            case Number(number):
+                return number
+            case Name(name):
+                return _look_up(name, names)
+            case Index(name, indices):
+                result = _look_up(name, names)
+                for index in indices:
+                    result = result[operator.index(value(index))]
+                return result.item() if is_numpy_integer(result) and not result.shape else result
+            case Call(function, arguments, keywords):
+                if function not in functions:
+                    raise LookupError(f"unknown function '{function}'{suggest(function, functions)}")
+                return functions[function](*map(value, arguments), **{k: value(v) for k, v in keywords})
+            case Operation("if", (test, yes, no)):
+                if type(condition := value(test)) in (bool, int, float):
+                    return value(yes if condition else no)
+                return table["if"](condition, value(yes), value(no))
+            case Operation(symbol, operands):
+                return _operate(symbol, table[symbol], list(map(value, operands)))
+    except FormulaError:
+        raise
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, HpcflowError) as error:
+        message = str(error.args[-1] if error.args else error)
+        if isinstance(node, Call) and node.function in functions:
+            message = f"in {node.function}(): {message.rpartition('<lambda>() ')[2]}"
+        raise FormulaError(message, node.offset) from None
 
 
 def _operate(symbol: str, function: Callable[..., Any], operands: list[Any]) -> Any:

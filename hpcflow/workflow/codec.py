@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -26,12 +27,6 @@ _PLAIN = (type(None), bool, int, float, str)
 
 def encode(value: Any, sketch: Sketch) -> tuple[Any, list[Any]]:
     """The tree and its leaves. The sketch gives the names of axes, and the properties that count as parts."""
-    if type(value) in _PLAIN:
-        return value, []
-    import numpy as np
-
-    from hpcflow.field import Field
-
     leaves: list[Any] = []
     numbers: dict[int, int] = {}
 
@@ -40,99 +35,102 @@ def encode(value: Any, sketch: Sketch) -> tuple[Any, list[Any]]:
             leaves.append(thing)
         return {"is": kind, "leaf": numbers[id(thing)], **facts}
 
-    def tree(value: Any, sketch: Sketch | None, path: tuple[Any, ...]) -> Any:
-        if type(value) in _PLAIN:
-            return value
-        if len(path) > MAX_DEPTH:
-            raise InputError(f"a result nests at most {MAX_DEPTH} deep, and cannot hold itself")
-        known = (sketch and sketch.parts) or {}
+    return _tree(leaf, value, sketch, ()), leaves
 
-        def parts(named: Mapping[str, Any]) -> dict[str, Any]:
-            return {name: tree(item, known.get(name), (*path, name)) for name, item in named.items()}
 
-        axes = {}
-        if sketch and sketch.axes:
-            labels = {name: [tree(label, None, ()) for label in values] for name, values in sketch.labels.items()}
-            axes = {"axes": sketch.axes, "labels": labels}
-        if isinstance(value, np.generic) and value.dtype.kind in "biufcU" and value.dtype.char not in "gG":
-            return tree(value.item(), None, path)
-        if isinstance(value, np.ndarray) and type(value).__name__ != "MaskedArray":
-            if value.dtype == object or (value.ndim == 0 and value.dtype.char not in "gG"):
-                return tree(value.tolist(), None, (*path, "[]"))
-            facts = {"dtype": value.dtype.str, "shape": value.shape, **axes}
-            if value.size > INLINE_ITEMS or value.dtype.kind not in "biufc" or value.dtype.char in "gG":
-                if not value.dtype.hasobject:
-                    return leaf("npy", value, **facts)
-            else:
-                return {"is": "array", **facts, "values": np.ravel(value).view(value.real.dtype).tolist()}
-        if isinstance(value, Field):
-            chunks = [list(map(int, lengths)) for lengths in value.distribution.chunks]
-            return leaf(
-                "field",
-                value,
-                dtype=value.dtype.str,
-                chunks=chunks,
-                cell=value.cell,
-                bytes=value.nbytes,
-                **axes,
-            )
-        if isinstance(value, Path) and value.is_file():
-            return leaf("file", value, name=value.name)
-        if isinstance(value, complex):
-            return {"is": "complex", "values": [value.real, value.imag]}
-        if isinstance(value, list | tuple):
-            items = [tree(item, None, (*path, index)) for index, item in enumerate(value)]
-            return items if isinstance(value, list) else {"is": "tuple", "items": items}
-        if isinstance(value, dict) and all(isinstance(name, str) for name in value):
-            return {"is": "dict", "parts": parts(value)}
-        if dataclasses.is_dataclass(value) and _is_trusted(type(value).__module__):
-            names = [part.name for part in dataclasses.fields(value)]
-            named = {name: getattr(value, name) for name in (*names, *known)}
-            kind = f"{type(value).__module__}:{type(value).__qualname__}"
-            return {"is": "record", "class": kind, "fields": names, "parts": parts(named), **axes}
-        if isinstance(value, str):
-            return str.__str__(value)
-        found = "a dict whose keys are not all text" if isinstance(value, dict) else f"a {type(value).__name__}"
-        raise InputError(
-            f"the result holds {found}{f' at {list(path)}' * bool(path)}; it may hold numbers, text, NumPy arrays, "
-            "fields, files that exist, and lists and dicts of them"
+def _tree(leaf: Callable[..., Any], value: Any, sketch: Sketch | None, path: tuple[Any, ...]) -> Any:
+    """A closure that called itself would be a cycle, and keep whole fields alive until the next garbage collection."""
+    if type(value) in _PLAIN:
+        return value
+    import numpy as np
+
+    from hpcflow.field import Field
+
+    if len(path) > MAX_DEPTH:
+        raise InputError(f"a result nests at most {MAX_DEPTH} deep, and cannot hold itself")
+    known, tree = (sketch and sketch.parts) or {}, partial(_tree, leaf)
+
+    def parts(named: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: tree(item, known.get(name), (*path, name)) for name, item in named.items()}
+
+    axes = {}
+    if sketch and sketch.axes:
+        labels = {name: [tree(label, None, ()) for label in values] for name, values in sketch.labels.items()}
+        axes = {"axes": sketch.axes, "labels": labels}
+    if isinstance(value, np.generic) and value.dtype.kind in "biufcU" and value.dtype.char not in "gG":
+        return tree(value.item(), None, path)
+    if isinstance(value, np.ndarray) and type(value).__name__ != "MaskedArray":
+        if value.dtype == object or (value.ndim == 0 and value.dtype.char not in "gG"):
+            return tree(value.tolist(), None, (*path, "[]"))
+        facts = {"dtype": value.dtype.str, "shape": value.shape, **axes}
+        if value.size > INLINE_ITEMS or value.dtype.kind not in "biufc" or value.dtype.char in "gG":
+            if not value.dtype.hasobject:
+                return leaf("npy", value, **facts)
+        else:
+            return {"is": "array", **facts, "values": np.ravel(value).view(value.real.dtype).tolist()}
+    if isinstance(value, Field):
+        chunks = [list(map(int, lengths)) for lengths in value.distribution.chunks]
+        return leaf(
+            "field",
+            value,
+            dtype=value.dtype.str,
+            chunks=chunks,
+            cell=value.cell,
+            bytes=value.nbytes,
+            **axes,
         )
-
-    return tree(value, sketch, ()), leaves
+    if isinstance(value, Path) and value.is_file():
+        return leaf("file", value, name=value.name)
+    if isinstance(value, complex):
+        return {"is": "complex", "values": [value.real, value.imag]}
+    if isinstance(value, list | tuple):
+        items = [tree(item, None, (*path, index)) for index, item in enumerate(value)]
+        return items if isinstance(value, list) else {"is": "tuple", "items": items}
+    if isinstance(value, dict) and all(isinstance(name, str) for name in value):
+        return {"is": "dict", "parts": parts(value)}
+    if dataclasses.is_dataclass(value) and _is_trusted(type(value).__module__):
+        names = [part.name for part in dataclasses.fields(value)]
+        named = {name: getattr(value, name) for name in (*names, *known)}
+        kind = f"{type(value).__module__}:{type(value).__qualname__}"
+        return {"is": "record", "class": kind, "fields": names, "parts": parts(named), **axes}
+    if isinstance(value, str):
+        return str.__str__(value)
+    found = "a dict whose keys are not all text" if isinstance(value, dict) else f"a {type(value).__name__}"
+    raise InputError(
+        f"the result holds {found}{f' at {list(path)}' * bool(path)}; it may hold numbers, text, NumPy arrays, "
+        "fields, files that exist, and lists and dicts of them"
+    )
 
 
 def decode(tree: Any, leaf: Callable[[Any], Any], labelled: Callable[[Any, Any], None] | None = None) -> Any:
     """`leaf` makes a leaf's value of its facts. `labelled` hears of each value whose axes have names, with its tree."""
+    value_of = partial(decode, leaf=leaf, labelled=labelled)
+    if isinstance(tree, list):
+        return list(map(value_of, tree))
+    if not isinstance(tree, dict):
+        return tree
+    value: Any
+    match tree["is"]:
+        case "complex":
+            value = complex(*tree["values"])
+        case "tuple":
+            value = tuple(map(value_of, tree["items"]))
+        case "dict":
+            value = {name: value_of(part) for name, part in tree["parts"].items()}
+        case "array":
+            import numpy as np
 
-    def value_of(tree: Any) -> Any:
-        if isinstance(tree, list):
-            return list(map(value_of, tree))
-        if not isinstance(tree, dict):
-            return tree
-        value: Any
-        match tree["is"]:
-            case "complex":
-                value = complex(*tree["values"])
-            case "tuple":
-                value = tuple(map(value_of, tree["items"]))
-            case "dict":
-                value = {name: value_of(part) for name, part in tree["parts"].items()}
-            case "array":
-                import numpy as np
-
-                real = np.empty(0, tree["dtype"]).real.dtype
-                value = np.array(tree["values"], real).view(tree["dtype"]).reshape(tree["shape"])
-            case "record":
-                value = object.__new__(_class(tree["class"]))
-                for name in tree["fields"]:
-                    object.__setattr__(value, name, value_of(tree["parts"][name]))
-            case _:
-                value = leaf(tree)
-        if labelled and "axes" in tree:
-            labelled(value, tree)
-        return value
-
-    return value_of(tree)
+            real = np.empty(0, tree["dtype"]).real.dtype
+            value = np.array(tree["values"], real).view(tree["dtype"]).reshape(tree["shape"])
+        case "record":
+            value = object.__new__(_class(tree["class"]))
+            for name in tree["fields"]:
+                object.__setattr__(value, name, value_of(tree["parts"][name]))
+        case _:
+            value = leaf(tree)
+    if labelled and "axes" in tree:
+        labelled(value, tree)
+    return value
 
 
 def _is_trusted(module: str) -> bool:

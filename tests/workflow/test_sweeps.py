@@ -1,3 +1,4 @@
+import gc
 import json
 
 import pytest
@@ -87,8 +88,11 @@ def test_failed_points_may_drop_out_and_are_listed(project):
 
 
 @pytest.mark.parametrize("first", ["kappa: [1, 2]", "cfg: {range: [0, 24]}"])
-def test_fields_die_early_whatever_the_order_of_the_axes(project, first):
+def test_fields_die_early_whatever_the_order_of_the_axes(project, request, first):
     toy.PEAKS.clear()
+    gc.collect()
+    gc.disable()  # A field in a cycle would hold its workers' memory for as long as the collector liked.
+    request.addfinalizer(gc.enable)
     other = "kappa: [1, 2]" if "cfg" in first else "cfg: {range: [0, 24]}"
     run = project.run(f"""
         sweep: {{{first}, {other}}}
