@@ -6,13 +6,20 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 
 def usable_cores(root: Path = Path("/")) -> int:
     """How many cores this process may keep busy, by its affinity and the quotas of its control groups."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([allowed, *_quotas(root)])
+    return min(allowed, _least_quota(root) or allowed)
+
+
+@cache
+def _least_quota(root: Path) -> int:
+    """Read once, since every call without a cluster asks."""
+    return min(_quotas(root), default=0)
 
 
 def _quotas(root: Path) -> Iterator[int]:
