@@ -151,23 +151,33 @@ class Executor:
                 return None
             return step.label if self.device.kind == "cpu" else "gpu", step.aside
 
+        joins: list[tuple[str, Callable[[], None]]] = []
         for kernels, group in groupby(filter(matters, loop.body), stretch):
-            actions = [self._step(step) for step in group]
+            actions = [(step, self._step(step)) for step in group]
             with self.device.recording() as launches:
-                for action in actions:
+                for _, action in actions:
                     self._timed(*action)
             if kernels is None:
-                yield from actions
+                for step, action in actions:
+                    yield action
+                    while joins and isinstance(step, Finish):
+                        yield joins.pop()
             else:
                 (label, aside), replay = kernels, self.device.replayer(launches)
+                joins += [(label, self._join)] * aside
                 yield label, partial(self._set_aside, replay) if aside else replay
+        yield from joins
 
     def _set_aside(self, launches: Callable[[], None]) -> None:
         self._aside.append(self.device.aside(launches))
 
+    def _join(self) -> None:
+        while self._aside:
+            self._aside.pop()()
+
     def _finish(self, exchange: Exchange) -> None:
         try:
             self.router.finish(exchange, self.values)
-        finally:
-            while self._aside:
-                self._aside.pop()()
+        except BaseException:
+            self._join()
+            raise

@@ -22,6 +22,8 @@ from hpcflow.qcd.dirac.stages import eliminate
 _WORTH_TUNING = 16**4 * 6
 """Sites times columns of a block."""
 _HOPS = 2
+_CLEARLY = 0.97
+"""What another policy must bring the first one's time down to."""
 
 
 def with_policy(operator: Operator, policy: str, resources: Resources) -> Job[tuple[Operator, str | None]]:
@@ -37,6 +39,8 @@ def _fastest(operator: Operator, resources: Resources) -> Job[str]:
     if not layout.split_axes or np.prod(distribution.block_shape(0)) * layout.columns < _WORTH_TUNING:
         return OVERLAPS[0]
     overlaps = [overlap for overlap in OVERLAPS if overlap != "by-dimension" or len(layout.split_axes) > 1]
+    if resources.device == "cpu" and resources.one_host:
+        overlaps.remove("threaded")  # The same cores would do the copying.
     # A GPU's default transport is CUDA IPC where that works. Within a host, Dask's connections never win.
     transports = ["", "/shared-memory"] if resources.device == "gpu" else [""]
     key = ("policy", platform.node(), replace(resources, memory=0), distribution, layout, operator.inner)
@@ -49,6 +53,7 @@ def _fastest(operator: Operator, resources: Resources) -> Job[str]:
                 "tune", len(distribution), phases, scalars=overlaps, transport=transport[1:] or None
             )
             seconds |= {overlap + transport: max(outcome.scalars[overlap]) for overlap in overlaps}
+        seconds[candidates[0]] *= _CLEARLY
         remember(key, candidates, best := min(candidates, key=seconds.__getitem__))
     return best
 
