@@ -7,6 +7,8 @@ import ctypes
 import hashlib
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -121,27 +123,27 @@ def build(source):
         return Path(folder, "k.so").read_bytes()
 
 
-def check_with_nvrtc(form, disjoint):
-    for architecture in ARCHITECTURES:
+def check_with_nvrtc(form, disjoint, architecture):
+    def usage():
+        binary = nvrtc.compile_cuda(form, architecture, disjoint)
+        return f"{binary.registers} {binary.spilled_bytes}".encode()
 
-        def usage(architecture=architecture):
-            binary = nvrtc.compile_cuda(form, architecture, disjoint)
-            return f"{binary.registers} {binary.spilled_bytes}".encode()
-
-        key = f"{architecture} {options(form)} {PRELUDE} {cuda_source(form, disjoint)}"
-        found = map(int, cached("usage", key, usage).split())
-        COMPILED[form.name, architecture] = tuple(map(max, found, COMPILED.get((form.name, architecture), (0, 0))))
+    key = f"{architecture} {options(form)} {PRELUDE} {cuda_source(form, disjoint)}"
+    found = map(int, cached("usage", key, usage).split())
+    COMPILED[form.name, architecture] = tuple(map(max, found, COMPILED.get((form.name, architecture), (0, 0))))
 
 
 class HostFunction:
     resident_groups = 3
 
     def __init__(self, form, disjoint, cooperative):
-        check_with_nvrtc(form, disjoint)
         source = host_source(form, disjoint, cooperative)
+        with ThreadPoolExecutor() as pool:
+            library = pool.submit(cached, "shim", source, partial(build, source))
+            list(pool.map(partial(check_with_nvrtc, form, disjoint), ARCHITECTURES))
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, hashlib.sha256(source.encode()).hexdigest() + ".so")
-            path.write_bytes(cached("shim", source, lambda: build(source)))
+            path.write_bytes(library.result())
             self.launch = ctypes.CDLL(str(path)).launch
         types = [ctypes.c_void_p if p.is_buffer else np.ctypeslib.as_ctypes_type(p.type) for p in form.parameters]
         self.launch.argtypes, self.launch.restype = [ctypes.c_long, *types], None
