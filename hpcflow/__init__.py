@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import Any
 
+__version__ = "0.1.0"
+
 # Loaded on first use, so that commands which compute nothing start without Dask, NumPy or LLVM.
 _HOMES = {"context": "contexts", "contract": "tensor", "HpcflowError": "errors", "local_cluster": "cluster"}
 _PACKAGES = (
