@@ -13,7 +13,9 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from hpcflow.errors import InputError
 from hpcflow.field.distribution import Distribution
-from hpcflow.kernel.arrays import to_host
+from hpcflow.kernel.arrays import on_gpu, to_host
+
+_MASKED_CHUNKS = "the array's chunks are masked arrays: give them values with dask.array.ma.filled"
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +51,8 @@ class Field:
         if any(math.isnan(length) for length in array.shape):
             raise InputError("the sizes of the array's chunks are unknown: call compute_chunk_sizes() on it first")
         if isinstance(array._meta, np.ma.MaskedArray):
-            raise InputError("the array's chunks are masked arrays: give them values with dask.array.ma.filled")
+            raise InputError(_MASKED_CHUNKS)
+        array = array.map_blocks(_as_declared, dtype=array.dtype, meta=array._meta, token="checked")
         try:
             persisted = Client.current().persist(array)
         except ValueError:
@@ -102,6 +105,25 @@ def require_unmasked(array: object) -> None:
     """A field has no mask, so whatever lies under one would count as data."""
     if hasattr(array, "mask") and np.ma.is_masked(array):  # Importing numpy.ma is slow.
         raise InputError("the array has masked cells: give them values with .filled()")
+
+
+def checked_chunk(chunk: Any, shape: Sequence[int], dtype: DTypeLike) -> Any:
+    """A computed chunk as a plain array of the shape and type that its Dask array declares. Dask checks neither."""
+    if hasattr(chunk, "mask") and np.ma.is_masked(chunk):
+        raise InputError(_MASKED_CHUNKS)
+    if hasattr(chunk, "nnz"):
+        raise InputError(f"the Dask array's chunks are sparse ({type(chunk).__name__}): make them dense first")
+    array = chunk if on_gpu(chunk) else np.asarray(chunk)
+    if array.shape != tuple(shape) or not np.can_cast(array.dtype, dtype):
+        raise InputError(
+            f"the Dask array declares a chunk of {np.dtype(dtype)} with the shape {list(shape)}, but computes one of "
+            f"{array.dtype} with the shape {list(array.shape)}: correct the `dtype`, `shape` or `chunks` it was given"
+        )
+    return array.astype(dtype, copy=False)
+
+
+def _as_declared(chunk: Any, block_info: Any = None) -> Any:
+    return checked_chunk(chunk, block_info[None]["chunk-shape"], block_info[None]["dtype"])
 
 
 def value_of(block: Any) -> Any:

@@ -1,3 +1,4 @@
+import dask
 import dask.array as da
 import numpy as np
 import pytest
@@ -64,3 +65,21 @@ def test_slabs_cut_the_first_axes_that_are_long_enough():
 def test_a_masked_dask_array_is_refused():
     with pytest.raises(InputError, match="masked"):
         as_field(da.ma.masked_array(da.ones(2), [0, 1]))
+
+
+@pytest.mark.parametrize(
+    ("chunk", "message"),
+    [
+        (np.ma.masked_array([1.0, 2.0, -9999.0], [0, 0, 1]), "masked"),
+        (np.zeros(4), r"shape \[3\], but computes one of float64 with the shape \[4\]"),
+        (np.zeros(3, complex), "computes one of complex128"),
+    ],
+)
+def test_a_chunk_that_is_not_what_its_dask_array_declares_is_refused(chunk, message):
+    with pytest.raises(InputError, match=message):
+        np.asarray(Field.from_dask(da.from_delayed(dask.delayed(chunk), (3,), float)))
+
+
+def test_a_chunk_of_a_narrower_type_is_widened_to_the_declared_one():
+    field = Field.from_dask(da.from_delayed(dask.delayed(np.arange(3, dtype=np.int32)), (3,), float))
+    assert field.blocks[0].dtype == field.dtype == float and field.blocks[0].tolist() == [0, 1, 2]
