@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import dask
+import distributed
 from dask.utils import parse_timedelta
 from distributed.core import Status, error_message
 from distributed.metrics import monotonic
@@ -22,11 +23,54 @@ from distributed.scheduler import Scheduler, TaskState, WorkerState
 from distributed.shuffle._core import barrier_key
 from distributed.system import MEMORY_LIMIT
 
+from hpcflow.contexts.errors import ContextError
 from hpcflow.contexts.protocol import CONTEXT, SUBMITTED_IN
 from hpcflow.contexts.rules.model import ANYWHERE, Context, Needs, Worker, WorkerInfo
 
 STIMULUS = "hpcflow"
 WIDELY_SHARED = 4  # an input with this many dependents a worker will be copied everywhere, so it attracts no task
+SUPPORTED = "2026.7.1 up to 2026.11"  # the versions of distributed
+
+
+def check_internals(scheduler: Scheduler) -> None:
+    """Refuse a scheduler that lacks something which the bridge replaces. Dask would ignore the replacement."""
+    attributes = {
+        "Scheduler": (
+            scheduler,
+            "is_rootish",
+            "decide_worker_non_rootish",
+            "bulk_schedule_unrunnable_after_adding_worker",
+            "adaptive_target",
+            "_check_unrunnable_task_timeouts",
+            "check_idle",
+            "unrunnable",
+            "validate",
+        ),
+        "WorkStealing": (scheduler.extensions.get("stealing"), "put_key_in_stealable"),
+        "ShuffleSchedulerPlugin": (scheduler.plugins.get("shuffle"), "_calculate_worker_for"),
+    }
+    entries = {
+        "handlers": ("adaptive_target",),
+        "stream_handlers": ("long-running", "update-graph"),
+        "periodic_callbacks": ("idle-timeout",),
+    }
+    missing = [
+        f"{kind}.{name}"
+        for kind, (owner, *names) in attributes.items()
+        for name in names
+        if owner is not None and not hasattr(owner, str(name))
+    ]
+    missing += [
+        f"Scheduler.{table}[{key!r}]"
+        for table, keys in entries.items()
+        for key in keys
+        if key not in getattr(scheduler, table, ())
+    ]
+    if missing:
+        raise ContextError(
+            f"The scheduler runs distributed {distributed.__version__}, which has no {', '.join(missing)}. "
+            f"hpcflow supports distributed {SUPPORTED}: install one of those where the scheduler runs."
+        )
 
 
 class Bridge:

@@ -16,6 +16,7 @@ from distributed.scheduler import Scheduler
 from tornado.routing import PathMatches
 
 from hpcflow.contexts import protocol
+from hpcflow.contexts.bridge import check_internals
 from hpcflow.contexts.errors import ContextError
 from hpcflow.contexts.plugin import ContextsPlugin
 from hpcflow.contexts.rules import checks, demand, lifecycle
@@ -35,6 +36,7 @@ async def install(dask_scheduler: Scheduler) -> None:
     async with scheduler.extensions.setdefault(protocol.PLUGIN, asyncio.Lock()):
         if protocol.PLUGIN in scheduler.plugins:
             return
+        check_internals(scheduler)
         scheduler.stream_handlers[protocol.HELLO] = partial(_greet, scheduler)
         # Workers first: one that got a message of ours without its plugin would drop its connection.
         pickled = pickle.dumps(ContextsWorkerPlugin())
