@@ -13,6 +13,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+import hpcflow
 from hpcflow.errors import HpcflowError, InputError
 from hpcflow_cli import cluster, ctx, doctor, reference, results, workflows
 
@@ -35,9 +36,7 @@ app.add_typer(ctx.app, name="ctx")
 
 def _show_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
-        print(f"hpcflow {version('dask-hpcflow')}")
+        print(f"hpcflow {hpcflow.__version__}")
         raise typer.Exit
 
 

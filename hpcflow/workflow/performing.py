@@ -14,11 +14,11 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
+import hpcflow
 from hpcflow.contexts import WorkerLost
 from hpcflow.ops import Op, Sketch
 from hpcflow.ops.running.task import StepError
@@ -55,7 +55,7 @@ def _versions() -> dict[str, str]:
     import numpy
 
     found = {"python": platform.python_version(), "numpy": numpy.__version__, "distributed": distributed.__version__}
-    return {"hpcflow": version("dask-hpcflow"), **found}
+    return {"hpcflow": hpcflow.__version__, **found}
 
 
 @dataclass
