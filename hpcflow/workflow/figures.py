@@ -18,7 +18,7 @@ from hpcflow.ops import Plot, Series, find_op
 from hpcflow.workflow.graph import label_at
 from hpcflow.workflow.resolving import spots
 from hpcflow.workflow.sweeps import Axis
-from hpcflow.workflow.table import Column, Table
+from hpcflow.workflow.table import Column, Stack, Table
 
 MAX_PANELS = 12
 MAX_LEGEND = 10
@@ -59,19 +59,24 @@ def _plots_of_value(table: Table, value: Any) -> dict[str, Plot]:
         if isinstance(own, Plot):
             return {"": own}
         value = {own: value[own]}
-    columns = {name: column for name, column in table.columns(value).items() if column.array.dtype.kind in "biufc"}
+    columns = {
+        name: column for name, column in table.stored_columns(value).items() if column.array.dtype.kind in "biufc"
+    }
     error = None
     if columns.keys() >= {"value", "error"} and columns["value"].array.shape == columns["error"].array.shape:
         error, columns = columns["error"].array, {"value": columns["value"]}
-    return {name: _default(name, column, error) for name, column in columns.items() if column.array.size}
+    return {name: _default(name, column, error) for name, column in columns.items() if 0 not in column.array.shape}
 
 
 def _default(name: str, column: Column, error: Any) -> Plot:
-    array, dimensions, title = column.array, list(column.dimensions), ""
-    while array.ndim > 2:
-        middle, (along, labels) = len(array) // 2, dimensions.pop(0)
-        error = None if error is None else error[middle]
-        array, title = array[middle], f"{title}, {along} = {labels[middle] if labels else middle}"
+    shape, dimensions, title = column.array.shape, list(column.dimensions), ""
+    middles = [length // 2 for length in shape[:-2]]
+    for middle in middles:
+        along, labels = dimensions.pop(0)
+        title += f", {along} = {labels[middle] if labels else middle}"
+    region = (*(slice(k, k + 1) for k in middles), *(slice(0, length) for length in shape[-2:]))
+    array = Stack.of(column.array).read(region).reshape(shape[-2:])
+    error = None if error is None else Stack.of(error).read(region).reshape(shape[-2:])
     if array.ndim == 0:
         return Plot([Series(array, error=error)], y_label=name)
     curves = len(array) <= _PICTURE_ROWS and (dimensions[0][1] or len(array) * 4 < array.shape[-1])

@@ -4,27 +4,28 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, Literal
 
 from hpcflow.errors import InputError
-from hpcflow.formula import suggest
 from hpcflow.ops import Op, Sketch, sketch_of
 from hpcflow.source import Place
-from hpcflow.store import CorruptError, Entry, Store
+from hpcflow.store import Check, CorruptError, Entry, Store, verify
 from hpcflow.workflow.agenda import Unavailable
 from hpcflow.workflow.arranging import check_picks
 from hpcflow.workflow.codec import decode, subtree
 from hpcflow.workflow.graph import Graph, Node, Use, point_at
-from hpcflow.workflow.leaves import read_leaf
+from hpcflow.workflow.leaves import SMALL_FIELD, read_leaf
 from hpcflow.workflow.resolving import Point, Unresolved, sound, spots
 from hpcflow.workflow.summary import RECORD
 from hpcflow.workflow.sweeps import Axis
 from hpcflow.workflow.templates import Pick, Reference
 
 FORMATS = (".json", ".csv", ".npy", ".h5", ".zarr", ".png", ".svg", ".txt")
+_EDITIONS = {".csv": 2, ".h5": 2, ".zarr": 2}
+"""Raised when a format's layout changes, so that its files are written again from the store."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +47,12 @@ class Output:
         resolver = graph.sketcher(uses)
         values = [resolver(self.template, point) for point in self.points()]
         labels = [axis.columns() for axis in sound(self.axes)]
-        return graph.canon([self.title, labels, values]), uses, sketch_of(values[0])
+        edition = [_EDITIONS[self.suffix]] if self.suffix in _EDITIONS else []
+        return graph.canon([self.title, labels, values, *edition]), uses, sketch_of(values[0])
+
+    @property
+    def suffix(self) -> str:
+        return PurePosixPath(self.name).suffix.lower()
 
     @property
     def title(self) -> str:
@@ -117,7 +123,7 @@ def exporter(output: Output, graph: Graph) -> type[Op] | None:
 
 def _check_format(output: Output, sketch: Sketch, op: type[Op] | None) -> None:
     formats = FORMATS + (op.declared.exports if op else ())
-    suffix = PurePosixPath(output.name).suffix.lower()
+    suffix = output.suffix
     if isinstance(output.template, str) and suffix != ".txt":
         raise InputError(f"an output holds a result, so write ${output.template} and not {output.template}")
     if output.template is None:
@@ -127,30 +133,67 @@ def _check_format(output: Output, sketch: Sketch, op: type[Op] | None) -> None:
             axis = output.axes[0].name
             raise InputError(f"there is a file for each '{axis}', so put ${{{axis}}} in the output's name")
     elif suffix not in formats:
-        raise InputError(f"'{suffix}' is no output format{suggest(suffix, formats)}")
+        found = f"'{suffix}' is no output format" if suffix else f"the output '{output.name}' has no extension"
+        raise InputError(
+            f"{found}; hpcflow writes {', '.join(formats)}. For another format, let a `python` or `shell` step write "
+            "the file, and give that file as the output's value"
+        )
     elif suffix == ".npy" and sketch.kind == "record":
         raise InputError(f"a .npy file holds one array, so name one of the parts: {', '.join(sketch.parts or ())}")
 
 
-class Reader:
-    """Reads stored results in this process, and remembers what the store knows of each value, by its `id`."""
+def _holds_record(tree: Any) -> bool:
+    match tree:
+        case {"is": "record"}:
+            return True
+        case {"parts": parts}:
+            return any(map(_holds_record, parts.values()))
+        case {"items": items} | [*items]:
+            return any(map(_holds_record, items))
+    return False
 
-    def __init__(self, store: Store) -> None:
-        self.store = store
+
+class Reader:
+    """Reads stored results in this process, and remembers what the store knows of each value, by its `id`.
+
+    `fields` says where the blocks of large fields are: in memory, mapped, or on disk until a region is asked for.
+    With `arrays_as_fields`, so are large NumPy arrays, except those of records, whose own code expects NumPy's.
+    """
+
+    def __init__(
+        self, store: Store, fields: Literal["read", "mapped", "on disk"] = "read", arrays_as_fields: bool = False
+    ) -> None:
+        self.store, self.fields, self.arrays_as_fields = store, fields, arrays_as_fields
         self.facts: dict[int, tuple[Any, dict[str, Any]]] = {}
         self.missing: dict[str, None] = {}
 
     def read(self, entry: Entry, parts: tuple[str, ...] = (), op: str | None = None, owner: str = "") -> Any:
+        tree = subtree(entry.tree, parts, owner)
+        streamed = {"field", "npy"} if self.arrays_as_fields and not _holds_record(tree) else {"field"}
+
         def leaf(facts: Mapping[str, Any]) -> Any:
             if facts["leaf"] not in entry.files:
                 raise InputError(f"the fields of '{owner}' were freed after their last use; give the step `keep: true`")
-            return read_leaf(self.store.data(entry.folder), facts, entry.files[facts["leaf"]])
+            folder, checks = self.store.data(entry.folder), entry.files[facts["leaf"]]
+            if self.fields != "read" and facts["is"] in streamed and sum(each.size for each in checks) > SMALL_FIELD:
+                return self._stored_field(folder, facts, checks)
+            return read_leaf(folder, facts, checks)
 
-        value = decode(subtree(entry.tree, parts, owner), leaf, self._note)
+        value = decode(tree, leaf, self._note)
         self.missing.update(dict.fromkeys(entry.provenance["missing"]))
         if op and not parts and not isinstance(value, int | float | str | None):
             self._note(value, {"op": op})
         return value
+
+    def _stored_field(self, folder: Path, facts: Mapping[str, Any], checks: Sequence[Check]) -> Any:
+        from hpcflow.field import Distribution, Field
+        from hpcflow.store.windows import StoredArray
+
+        arrays = [StoredArray(verify(folder, check)) for check in checks]
+        chunks = facts.get("chunks", [[length] for length in arrays[0].shape])
+        blocks = [array.mapped() for array in arrays] if self.fields == "mapped" else arrays
+        cut = Distribution(tuple(map(tuple, chunks)))
+        return Field(cut, tuple(blocks), arrays[0].dtype, tuple(facts.get("cell", ())))
 
     def _note(self, value: Any, facts: Mapping[str, Any]) -> None:
         self.facts.setdefault(id(value), (value, {}))[1].update(facts)

@@ -62,7 +62,10 @@ def write_output(plan: Plan, output: Output, key: str) -> OutputState:
     from hpcflow.workflow.table import Table
     from hpcflow.workflow.writers import write
 
-    reader, path = Reader(plan.store), plan.out / output.name
+    path, op = plan.out / output.name, exporter(output, plan.graph)
+    export = op.export if op and output.suffix in op.declared.exports else None
+    # An op's own `export` and `plot` expect NumPy arrays.
+    reader = Reader(plan.store, "mapped" if export else "on disk", not export and output.suffix not in (".png", ".svg"))
     values = reader.values(output, plan.graph, plan.agenda.results)
     table = Table(output.title, output.axes, values, reader.facts, list(reader.missing))
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -70,8 +73,8 @@ def write_output(plan: Plan, output: Output, key: str) -> OutputState:
         with replacing(_missing_list(path)) as partial:
             partial.write_text(json.dumps(table.missing, indent=1) + "\n")
     with replacing(path) as partial:
-        if (op := exporter(output, plan.graph)) and path.suffix.lower() in op.declared.exports:
-            op.export(values[0], partial, path.suffix.lower())
+        if export:
+            export(values[0], partial, output.suffix)
         else:
             write(table, partial, path.suffix)
         if path.is_dir():

@@ -6,7 +6,8 @@ import dataclasses
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -14,52 +15,74 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcflow.errors import InputError
-from hpcflow.field import Field
+from hpcflow.field import Field, Region
 from hpcflow.ops.sketch import parts_of
 from hpcflow.workflow.codec import decode
 from hpcflow.workflow.sweeps import Axis
 
-PIECE_BYTES = 64 << 20
+PIECE_BYTES = 16 << 20
 _BRIEF = 16
+_SMALL_PART = 256
+"""The most numbers in an array that describes a record, as an origin does."""
 
 
 @dataclass(frozen=True)
 class Column:
-    """One part of a value, as an array. `dimensions` has the name and the labels, if any, of each of its own."""
+    """One part of a value, as a NumPy array or a `Field`.
 
-    array: NDArray[Any]
-    dimensions: tuple[tuple[str, Sequence[Any] | None], ...]
+    `dimensions` has the name and the labels, if any, of each of its own, and `details` is as `details_of` gives it.
+    """
+
+    array: Any
+    dimensions: tuple[tuple[str, Sequence[Any] | None], ...] = ()
+    details: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Stack:
-    """An array or a field for each point of a grid of these `lengths`, as one array that is never built whole."""
+    """A column for each point of a grid of these `lengths`, as one array that is never built whole."""
 
     lengths: tuple[int, ...]
-    arrays: Sequence[Any]
+    columns: Sequence[Column]
     dtype: np.dtype[Any]
-    dimensions: tuple[tuple[str, Sequence[Any] | None], ...]
+
+    @classmethod
+    def of(cls, array: Any) -> Stack:
+        return cls((), [Column(array)], array.dtype)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (*self.lengths, *self.arrays[0].shape)
+        return (*self.lengths, *self.columns[0].array.shape)
 
-    def pieces(self) -> Iterator[tuple[tuple[Any, ...], NDArray[Any]]]:
-        """Consecutive stretches in row-major order, each with its index."""
-        if math.prod(self.shape) * self.dtype.itemsize <= PIECE_BYTES or not self.arrays[0].shape:
-            yield (...,), np.array([np.asarray(array) for array in self.arrays], self.dtype).reshape(self.shape)
-            return
-        length, *rest = self.arrays[0].shape
-        step = max(1, PIECE_BYTES // (math.prod(rest) * self.dtype.itemsize))
-        for point, array in zip(np.ndindex(self.lengths), self.arrays, strict=True):
-            field = array if isinstance(array, Field) and array.distribution.shape else Field.from_numpy(array)
-            for start in range(0, length, step):
-                rows = slice(start, min(start + step, length))
-                piece = np.empty((rows.stop - start, *rest), self.dtype)
-                region = (rows, *(slice(0, extent) for extent in field.distribution.shape[1:]))
-                for block, there, here in field.distribution.overlaps(region):
-                    piece[here] = field.blocks[block][there]
-                yield (*point, rows), piece
+    def read(self, region: Region) -> NDArray[Any]:
+        """`region` has a start and a stop on every axis."""
+        swept, inner = region[: len(self.lengths)], region[len(self.lengths) :]
+        points = np.arange(len(self.columns)).reshape(self.lengths)[swept].reshape(-1)
+        out = np.empty((len(points), *(span.stop - span.start for span in inner)), self.dtype)
+        for k, point in enumerate(points):
+            if isinstance(array := self.columns[point].array, Field) and inner:
+                for block, there, here in array.full_cut.overlaps(inner):
+                    out[k][here] = array.blocks[block][there]
+            else:
+                out[k] = np.asarray(array)[inner]
+        return out.reshape([span.stop - span.start for span in region])
+
+    def piece_shape(self, unit: Sequence[int] | None = None) -> tuple[int, ...]:
+        """As many whole units as fit in a piece, along the last axes first."""
+        widths = list(unit or [1] * len(self.shape))
+        for axis, length in reversed(list(enumerate(self.shape))):
+            units = max(1, PIECE_BYTES // max(1, math.prod(widths) * self.dtype.itemsize))
+            widths[axis] = min(widths[axis] * units, length)
+            if widths[axis] < length:
+                break
+        return tuple(widths)
+
+    def pieces(self, unit: Sequence[int] | None = None) -> Iterator[tuple[Region, NDArray[Any]]]:
+        """Regions of whole units, such as a file's chunks, with their values. By default they follow in memory."""
+        if 0 not in self.shape:
+            axes = zip(self.shape, self.piece_shape(unit), strict=True)
+            for region in product(*([slice(k, min(k + step, n)) for k in range(0, n, step)] for n, step in axes)):
+                yield region, self.read(region)
 
 
 @dataclass(frozen=True)
@@ -81,20 +104,24 @@ class Table:
 
     def columns(self, value: Any) -> dict[str, Column]:
         """The parts of one point's value, by dotted name. Parts that hold nothing are left out."""
+        return {name: replace(column, array=np.asarray(column.array)) for name, column in self._columns(value, ())}
+
+    def stored_columns(self, value: Any) -> dict[str, Column]:
+        """As `columns`, without gathering any field."""
         return dict(self._columns(value, ()))
 
-    def _columns(self, value: Any, path: tuple[str, ...], gathered: bool = True) -> Iterator[tuple[str, Column]]:
+    def _columns(self, value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Column]]:
         if value is None and path:
             return
-        if (parts := parts_of(value)) is None and (array := _as_array(value, gathered)) is not None:
+        if (parts := parts_of(value)) is None and (array := array_of(value)) is not None:
             names, labels = self.fact(value, "axes") or (), self.fact(value, "labels") or {}
             if len(names) != len(array.shape):
-                names = ["ijkl"[k] if len(array.shape) <= 4 else f"i{k}" for k in range(len(array.shape))]
+                names = index_names(len(array.shape))
             dimensions = tuple(
                 (name, decode(labels[name], str) if len(labels.get(name, ())) == length > 0 else None)
                 for name, length in zip(names, array.shape, strict=True)
             )
-            yield ".".join(path) or self.title, Column(array, dimensions)
+            yield ".".join(path) or self.title, Column(array, dimensions, details_of(value))
             return
         if parts is None:
             rows = [parts_of(item) for item in value]
@@ -103,16 +130,17 @@ class Table:
             else:
                 parts = {str(index): item for index, item in enumerate(value)}
         for name, part in parts.items():
-            yield from self._columns(part, (*path, name), gathered)
+            yield from self._columns(part, (*path, name))
 
     def stacked(self) -> dict[str, Stack]:
         """Each part over all points, with the sweep's axes first."""
-        points = [dict(self._columns(value, (), gathered=False)) for value in self.values]
+        points = [self.stored_columns(value) for value in self.values]
         if any(point.keys() != points[0].keys() for point in points):
             raise InputError(f"the parts of '{self.title}' differ between points; use .json or .csv")
         stacks = {}
-        for name, first in points[0].items():
-            arrays = [point[name].array for point in points]
+        for name in points[0]:
+            columns = [point[name] for point in points]
+            arrays = [column.array for column in columns]
             dtypes = {array.dtype for array in arrays}
             if len({array.shape for array in arrays}) > 1:
                 raise InputError(f"the shapes of '{name}' differ between points; use .json or .csv")
@@ -120,20 +148,58 @@ class Table:
                 raise InputError(f"'{name}' is text at some points and a number at others; use .json or .csv")
             if any(dtype.hasobject for dtype in dtypes):
                 raise InputError(f"'{name}' holds nothing, or integers beyond 64 bits; use .json or .csv")
-            stacks[name] = Stack(self.lengths, arrays, np.result_type(*dtypes), first.dimensions)
+            stacks[name] = Stack(self.lengths, columns, np.result_type(*dtypes))
         return stacks
 
 
-def _as_array(value: Any, gathered: bool = True) -> Any:
-    """None for a list that is ragged, or that mixes kinds of things."""
-    if isinstance(value, Field) and not gathered:
+def index_names(count: int) -> list[str]:
+    """What the dimensions of an array are called when they have no names of their own."""
+    return list("ijkl"[:count]) if count <= 4 else [f"i{k}" for k in range(count)]
+
+
+def array_of(value: Any) -> Any:
+    """A NumPy array, or a `Field` that is not gathered. None for a list that is ragged, or mixes kinds of things."""
+    if isinstance(value, Field):
         return value
+    if dataclasses.is_dataclass(value) and type(value).__module__.startswith("hpcflow."):
+        # A record of ours that holds a field of its own shape, as a propagator does, is that field.
+        for part in _fields(value).values():
+            if isinstance(part, Field) and part.shape == getattr(value, "shape", None):
+                return part
     if not isinstance(value, list | tuple):
         return np.asarray(str(value) if isinstance(value, Path) else value)
-    items = [None if parts_of(item) is not None else _as_array(item) for item in value]
+    items = [None if parts_of(item) is not None else array_of(item) for item in value]
     if any(item is None for item in items) or len({(x.shape, x.dtype.kind == "U") for x in items if x is not None}) > 1:
         return None
-    return np.array(items)
+    return np.array([np.asarray(item) for item in items])
+
+
+def details_of(value: Any) -> dict[str, Any]:
+    """The small parts of a record that stands for an array, such as a propagator's origin, as JSON holds them.
+
+    Inner records give dotted names, such as `action.kappa`. Parts that hold nothing are left out.
+    """
+    is_record = dataclasses.is_dataclass(value) and not isinstance(value, Field)
+    return dict(_details(_fields(value), "")) if is_record else {}
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    """A record that was stored before its class gained a field lacks that field."""
+    return {part.name: getattr(record, part.name, None) for part in dataclasses.fields(record)}
+
+
+def _details(parts: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, part in parts.items():
+        if (inner := parts_of(part)) is not None:
+            yield from _details(inner, f"{prefix}{name}.")
+        elif part is not None and _is_small(part):
+            yield prefix + name, plain(part)
+
+
+def _is_small(part: Any) -> bool:
+    if isinstance(part, list | tuple):
+        return all(map(_is_small, part))
+    return not hasattr(part, "__array__") or (isinstance(part, np.ndarray | np.generic) and part.size <= _SMALL_PART)
 
 
 def plain(value: Any) -> Any:

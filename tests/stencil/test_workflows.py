@@ -31,7 +31,7 @@ def test_the_plate_keeps_its_heat_while_it_evens_out(run, tmp_path):
     result, (i, j) = run(ROOT / "workflows/heat.yaml", size=48), np.indices((48, 48))
     assert result.value("plate.mean") == pytest.approx(np.exp(-((i - 24) ** 2 + (j - 12) ** 2) / 36).mean(), rel=1e-12)
     assert np.ptp(np.asarray(result.value("plate.u"))) == result.value("plate.range") < 0.02
-    assert zarr.open(tmp_path / "film.zarr").shape == (result.value("plate.steps") // 2000, 48, 48)
+    assert zarr.open(tmp_path / "film.zarr")["film"].shape == (result.value("plate.steps") // 2000, 48, 48)
 
 
 def test_the_sea_floor_echoes_on_time_and_the_edges_do_not(run, tmp_path):

@@ -43,7 +43,7 @@ def test_every_format_holds_the_same_numbers(project):
         assert np.array_equal(file["ramp"], expected)
         assert [dimension.label for dimension in file["ramp"].dims] == ["name", "k", "i"]
         assert list(file["ramp"].dims[1][0]) == [1, 2, 4] and list(file["name"].asstr()) == ["x", "ü"]
-    array = zarr.open(out / "c.zarr")
+    array = zarr.open(out / "c.zarr")["ramp"]
     assert np.array_equal(array[...], expected) and array.attrs["labels"]["k"] == [1, 2, 4]
     assert imread(out / "c.png").std() > 0 and "<svg" in (out / "c.svg").read_text()
 
@@ -103,7 +103,7 @@ def test_large_fields_are_written_in_pieces(project, monkeypatch):
         outputs: {x.npy: $x, x.h5: $x, x.zarr: $x}
         """)
     with h5py.File(project.out / "x.h5") as file:
-        for written in (np.load(project.out / "x.npy"), file["x"], zarr.open(project.out / "x.zarr")):
+        for written in (np.load(project.out / "x.npy"), file["x"], zarr.open(project.out / "x.zarr")["x"]):
             assert np.array_equal(written[...], run.value("x"))
 
 
