@@ -32,6 +32,33 @@ _LOOKALIKES = {
 _TAG = "tag:yaml.org,2002:"
 
 
+class Spelled(str):
+    """The text of a number or a boolean that would be printed otherwise, such as 0043, 1.10 or True, and its `value`.
+
+    It may be a name, and only its use tells: text and commands take the spelling, and all else takes the value.
+    """
+
+    value: int | float
+
+    @classmethod
+    def of(cls, value: float, text: str) -> Any:
+        """The value alone, if it is printed as that text."""
+        if text == str(value).lower():
+            return value
+        spelled = cls(text)
+        spelled.value = value
+        return spelled
+
+
+def unspelled(data: Any) -> Any:
+    """With its value in place of each `Spelled`, in lists and mappings too."""
+    if isinstance(data, Spelled):
+        return data.value
+    if isinstance(data, dict):
+        return {name: unspelled(item) for name, item in data.items()}
+    return list(map(unspelled, data)) if isinstance(data, list) else data
+
+
 @dataclass(frozen=True, order=True)
 class Problem:
     """Lines and columns count from 1. They are 0 where there is no text to point at."""
@@ -68,7 +95,10 @@ class Source:
     _pairs: dict[int, dict[str, tuple[Node, Node]]] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, path: str | os.PathLike[str], error: type[SourceError] = SourceError) -> Source:
+    def read(
+        cls, path: str | os.PathLike[str], error: type[SourceError] = SourceError, spelled: bool = False
+    ) -> Source:
+        """With `spelled`, the data keeps the `Spelled` values that `parse` gives."""
         source, most = cls(str(path), error=error), error.max_bytes
         try:
             with Path(path).open("rb") as file:
@@ -81,7 +111,9 @@ class Source:
             source.refuse(f"cannot read the {error.subject}: {cause.strerror}")
         except UnicodeDecodeError as cause:
             source.refuse("the text is not UTF-8; save the file as UTF-8", content.count(b"\n", 0, cause.start) + 1, 1)
-        return cls.parse(text, source.name, error)
+        source = cls.parse(text, source.name, error)
+        source.data = source.data if spelled else unspelled(source.data)
+        return source
 
     @classmethod
     def parse(cls, text: str, name: str, error: type[SourceError] = SourceError) -> Source:
@@ -200,7 +232,8 @@ class _Builder:
             return str(node.value)
         try:
             if tag in ("int", "float", "bool", "null"):
-                return self.constructor.construct_object(node)
+                value = self.constructor.construct_object(node)
+                return None if value is None else Spelled.of(value, node.value)
         except (ValueError, KeyError, IndexError, YAMLError):
             self.source.complain_at(node, f"cannot read '{node.value!s:.40}' as a number; quote it if it is text")
         else:

@@ -17,6 +17,7 @@ from hpcflow.ops.sketch import Sketch, shown, sketch_of
 T = TypeVar("T")
 
 NOT_IN_KEY = "not in the key"
+QUOTE_NUMBER = 'put it in quotes, or write "${name}" for a param or an axis'
 
 
 class Arguments(BaseModel):
@@ -80,7 +81,9 @@ class Surroundings:
     def existing(self, name: Any) -> Path:
         """The path of a file or folder that is there."""
         if not isinstance(name, str | Path) or not name:
-            raise ValueError(f"expected the path of a file, but found {'nothing' if name == '' else sketch_of(name)}")
+            found = "nothing" if name == "" else sketch_of(name)
+            advice = f"; {QUOTE_NUMBER}" * (type(name) in (int, float))
+            raise ValueError(f"expected the path of a file, but found {found}{advice}")
         path = self.locate(name)
         try:
             path.stat()

@@ -69,7 +69,7 @@ class Declared:
     them; its small parts are stored all the same.
     `formulas` names the arguments whose texts may use params and axes without a `$`: see `Op.scope`.
     `exports` lists further extensions that an output of the whole result may have: see `Op.export`.
-    `words` names the lists whose items stay as they were typed, so that 1.10 and 007 are not read as numbers.
+    `words` names the arguments in which 1.10 and 007 arrive as the text that was typed, from params and axes too.
     `stops_itself` promises that a plain function obeys `current_task().timeout`, which spares it a process of its own.
     """
 

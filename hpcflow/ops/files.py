@@ -32,6 +32,7 @@ def mark_files(value: Any, info: ValidationInfo, is_file: bool = False) -> Any:
             return value
         return mark_files(value["file"], info, True)
     if is_file or isinstance(value, Found):
+        value = str(value) if type(value) in (int, float) else value  # The engine has kept any other spelling.
         return GivenFile(str(value), input_path(value, info))
     if isinstance(value, dict):
         return {name: mark_files(item, info) for name, item in value.items()}

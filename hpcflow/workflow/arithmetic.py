@@ -36,6 +36,25 @@ def compute(expression: formula.Expression, names: Mapping[str, Any]) -> Any:
     return result.item() if getattr(result, "shape", None) == () else result
 
 
+def chosen(expression: formula.Expression, names: Mapping[str, Any], originals: Mapping[str, Any]) -> Any:
+    """The item of `originals` that a formula such as `a[k]` or `a if c else b` picks, or None if it computes.
+
+    `names` holds the same values as the formula uses them.
+    """
+    match expression:
+        case formula.Name(name=name):
+            return originals.get(name)
+        case formula.Index(name=name, indices=indices):
+            item = originals.get(name)
+            for index in (compute(index, names) for index in indices):
+                item = item[index] if isinstance(item, list) and isinstance(index, int) else None
+            return item
+        case formula.Operation(operator="if", operands=(condition, yes, no)):
+            if isinstance(truth := compute(condition, names), int | float):
+                return chosen(yes if truth else no, names, originals)
+    return None
+
+
 def _shape(value: Any) -> tuple[int, ...]:
     """Of a list, its length and then the shape that its items would broadcast to."""
     if not isinstance(value, list | tuple):

@@ -11,11 +11,22 @@ from hpcflow import formula
 from hpcflow.errors import InputError
 from hpcflow.ops import Sketch, sketch_of
 from hpcflow.ops.arguments import Found, Mention, Typed
-from hpcflow.source import Place
-from hpcflow.workflow.arithmetic import compute
+from hpcflow.ops.files import items_in
+from hpcflow.source import Place, Spelled, unspelled
+from hpcflow.workflow.arithmetic import chosen, compute
 from hpcflow.workflow.keys import Canon
 from hpcflow.workflow.sweeps import Axis
-from hpcflow.workflow.templates import Arithmetic, Broken, Container, Gather, Pick, Reference, Template, Text
+from hpcflow.workflow.templates import (
+    Arithmetic,
+    Broken,
+    Container,
+    Gather,
+    Pick,
+    Reference,
+    Template,
+    Text,
+    references,
+)
 
 T = TypeVar("T")
 
@@ -55,10 +66,10 @@ class Resolver:
             return template
         try:
             match template:
-                case Reference(name=name) if name in self.axes:
-                    return part_of(self.axes[name].values[point[name]], template.parts, name)
-                case Reference(name=name) if name in self.params:
-                    return part_of(self.params[name], template.parts, name)
+                case Reference(name=name) if name in self.axes or name in self.params:
+                    whole = self.axes[name].typed[point[name]] if name in self.axes else self.params[name]
+                    value = part_of(whole, template.parts, name)
+                    return value if template.spelled else unspelled(value)
                 case Reference():
                     return self.fetch(template, point, self)
                 case Container(items=dict() as items):
@@ -88,7 +99,8 @@ class Resolver:
         finally:
             self.local = before
 
-    def _arithmetic(self, template: Arithmetic, values: list[Any]) -> Any:
+    def _arithmetic(self, template: Arithmetic, typed: list[Any]) -> Any:
+        values = [unspelled(item) if r.spelled else item for r, item in zip(template.references, typed, strict=True)]
         if any(map(is_pending, values)):
             known = [sketch_of(value) for value in values]
             for reference, sketch in zip(template.references, known, strict=True):
@@ -96,7 +108,7 @@ class Resolver:
                     raise InputError(f"'{reference.name}' has parts; name one of {', '.join(sketch.parts or ())}")
             shape = () if all(sketch.shape == () for sketch in known) else None
             listed = any(getattr(node, "operator", "") == "list" for node in formula.walk(template.expression))
-            origin = self.canon([repr(template.expression), values])
+            origin = self.canon([repr(template.expression), typed])
             outline = max(known, key=lambda sketch: len(sketch.axes))
             return replace(
                 outline,
@@ -107,10 +119,14 @@ class Resolver:
                 value=None,
                 origin=origin,
             )
-        names = {
-            ".".join((r.name, *r.parts)): _operand(value) for r, value in zip(template.references, values, strict=True)
-        }
-        return compute(template.expression, names)
+        dotted = [".".join((reference.name, *reference.parts)) for reference in template.references]
+        names = dict(zip(dotted, map(_operand, values), strict=True))
+        result = compute(template.expression, names)
+        if any(reference.spelled for reference in template.references):
+            item = chosen(template.expression, names, dict(zip(dotted, typed, strict=True)))
+            if _is_misprinted(item, result):
+                return item
+        return result
 
     def _text(self, template: Text, values: list[Any]) -> Any:
         if any(map(is_pending, values)):
@@ -146,6 +162,9 @@ class Resolver:
         if is_pending(values[0]):
             return _stacked_sketch(values, lengths, replace(outline, origin=self.canon([lengths, values])))
         stacked, inner = stack(values, lengths), self.outlines.get(id(values[0]), Sketch())
+        as_typed = all(r.spelled and (r.name in self.axes or r.name in self.params) for r in references(template))
+        if as_typed and _is_misprinted(values, stacked):
+            stacked = nest(values, lengths)
         self.outlines[id(stacked)] = replace(
             outline, axes=names + inner.axes, labels={**labels, **inner.labels}, value=stacked
         )
@@ -168,6 +187,15 @@ def is_pending(value: Any) -> bool:
     if isinstance(value, dict | list):
         return any(map(is_pending, value.values() if isinstance(value, dict) else value))
     return isinstance(value, Sketch)
+
+
+def _is_misprinted(typed: Any, computed: Any) -> bool:
+    """Whether numbers lost their spelling on their way through an array, as the 1 in [1, 2.5] does."""
+    numbers = items_in(computed.tolist() if hasattr(computed, "tolist") else computed)
+    return any(
+        isinstance(before, Spelled | int) and str(before) != str(after)
+        for before, after in zip(items_in(typed), numbers, strict=False)
+    )
 
 
 def _operand(value: Any) -> Any:

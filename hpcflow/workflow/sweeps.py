@@ -7,7 +7,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from fnmatch import fnmatchcase
@@ -19,6 +19,7 @@ from hpcflow.errors import InputError
 from hpcflow.formula import suggest
 from hpcflow.ops.arguments import Found, Typed
 from hpcflow.ops.sketch import shown
+from hpcflow.source import Spelled, unspelled
 
 MAX_STEPS = 1_000_000
 
@@ -28,43 +29,61 @@ _CAPTURE = re.compile(r"\{(\w*)\}")
 
 @dataclass(frozen=True, eq=False)
 class Axis:
+    """`typed` has the points as they were written, in which a number may be `Spelled`, and `values` their values."""
+
     name: str
-    values: Sequence[Any]
+    typed: Sequence[Any]
 
     def __len__(self) -> int:
-        return len(self.values)
+        return len(self.typed)
+
+    @cached_property
+    def values(self) -> Sequence[Any]:
+        values: Sequence[Any] = unspelled(self.typed)
+        return values
 
     def label(self, index: int) -> str:
-        value = self.values[index]
-        if type(value) is int:
-            return f"{self.name}={value}"
-        plain = isinstance(value, Found) or (isinstance(value, str) and value[:1].isalpha() and value not in _WORDS)
-        return f"{self.name}={value if plain else json.dumps(value, ensure_ascii=False, default=str)}"
+        return f"{self.name}={_label(self.typed[index])}"
 
-    def columns(self) -> dict[str, list[Any]]:
+    def columns(self, spelled: bool = False) -> dict[str, list[Any]]:
         """The labels for a table: the values, and a column for each part of a mapping or capture of a glob."""
-        rows = [_parts(value) for value in self.values]
-        columns = {} if all(isinstance(value, Mapping) for value in self.values) else {self.name: list(self.values)}
+        rows = [_parts(value) for value in self.typed]
+        columns = {} if all(isinstance(value, Mapping) for value in self.typed) else {self.name: list(self.typed)}
         for part in dict.fromkeys(part for row in rows for part in row):
             columns[f"{self.name}.{part}"] = [row.get(part) for row in rows]
-        return columns
+        return columns if spelled else unspelled(columns)
 
     @cached_property
     def _indices(self) -> dict[str, int]:
-        return {self.label(index): index for index in range(len(self))}
+        return {_label(value): index for index, value in enumerate(self.values)}
 
     def find(self, wanted: Any) -> int:
         """The one point that has this value, these parts, or this as its only capture."""
         wanted = _listed(wanted)
-        if (index := self._indices.get(Axis(self.name, [wanted]).label(0))) is not None:
+        if (index := self._indices.get(_label(unspelled(wanted)))) is not None:
             return index
-        matches = [index for index, value in enumerate(self.values) if _matches(value, wanted)]
+        matches = _matching(self.typed, wanted)
         if len(matches) != 1:
             raise InputError(
                 f"{len(matches) or 'no'} points of '{self.name}' match {shown(wanted)}: "
                 f"it has {shown(list(self.values[:20]))}"
             )
         return matches[0]
+
+
+def _label(value: Any) -> str:
+    """As it would be typed, with quotes around text that looks like anything else."""
+    if type(value) is int or isinstance(value, Spelled | Found):
+        return str(value)
+    return value if isinstance(value, str) and value[:1].isalpha() and value not in _WORDS else _json(value)
+
+
+def _json(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_json(name)}: {_json(item)}" for name, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_json, value)) + "]"
+    return value if isinstance(value, Spelled) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _listed(value: Any) -> Any:
@@ -80,10 +99,18 @@ def _parts(value: Any) -> Mapping[str, Any]:
     return value.captures if isinstance(value, Found) else value if isinstance(value, Mapping) else {}
 
 
-def _matches(value: Any, wanted: Any) -> bool:
+def _matching(points: Sequence[Any], wanted: Any) -> list[int]:
+    """The points that have a value. A spelling such as 07 or 1.10 means only those that share it, if any do."""
+    if unspelled(wanted) != wanted and (exact := [k for k, point in enumerate(points) if _matches(point, wanted)]):
+        return exact
+    return [k for k, point in enumerate(points) if _matches(point, wanted, unspelled) or _matches(point, wanted)]
+
+
+def _matches(point: Any, wanted: Any, read: Callable[[Any], Any] = lambda value: value) -> bool:
+    wanted, parts = read(wanted), read(_parts(point))
     if isinstance(wanted, Mapping):
-        return wanted.items() <= _parts(value).items()
-    return bool(value == wanted or (isinstance(value, Found) and [wanted] == list(value.captures.values())))
+        return bool(wanted.items() <= parts.items())
+    return bool(read(point) == wanted or (isinstance(point, Found) and [wanted] == list(parts.values())))
 
 
 def make_axis(name: str, given: Any, folder: Path) -> Axis:
@@ -99,12 +126,17 @@ def make_axis(name: str, given: Any, folder: Path) -> Axis:
         raise InputError(f"an axis is a list of values, {{range: [0, 10]}} or {{glob: ...}}, but found {shown(given)}")
     axis = Axis(name, given)
     if len(axis._indices) < len(axis):
-        twice = next(axis.label(index) for index in range(len(axis)) if axis._indices[axis.label(index)] != index)
-        raise InputError(f"the point {twice} is listed twice; remove one")
+        places = (axis._indices[_label(value)] for value in axis.values)
+        first, last = next(map(axis.label, pair) for pair in enumerate(places) if pair[0] != pair[1])
+        if first != last:
+            raise InputError(f"{first} and {last} are the same number; remove one, or quote them if they are names")
+        raise InputError(f"the point {first} is listed twice; remove one")
     return axis
 
 
-def _range(bounds: Any) -> Sequence[int | float]:
+def _range(typed: Any) -> Sequence[Any]:
+    """Whole numbers are padded with zeros if an end is, as in [0098, 0102]."""
+    bounds = unspelled(typed)
     numbers = isinstance(bounds, list) and all(type(x) in (int, float) and abs(x) < 1e300 for x in bounds)
     if not numbers or len(bounds) not in (2, 3) or bounds[2:] == [0]:
         raise InputError(f"a range is [start, stop] or [start, stop, step], but found {shown(bounds)}")
@@ -116,7 +148,8 @@ def _range(bounds: Any) -> Sequence[int | float]:
             f"a range has 1 to {MAX_STEPS:,} points, its stop left out, but {shown(bounds)} has {max(count, 0):,}"
         )
     if all(type(x) is int for x in bounds):
-        return range(*bounds)
+        width = max((len(end) for end in typed[:2] if re.fullmatch(r"0\d+", str(end))), default=0)
+        return [Spelled.of(k, f"{k:0{width}}") for k in range(*bounds)] if width else range(*bounds)
     return [float(start + k * step) for k in range(count)]
 
 
@@ -129,7 +162,7 @@ def _glob(pattern: Any, exclude: Any, folder: Path) -> list[Found]:
     found = []
     for name in glob.iglob(_CAPTURE.sub("*", pattern), root_dir=start, recursive=True):  # noqa: PTH207
         if match := matcher.fullmatch(name):
-            captures = {key: int(text) if text.isdecimal() else text for key, text in match.groupdict().items()}
+            captures = {key: _capture(text) for key, text in match.groupdict().items()}
             found.append(Found(os.path.relpath(start / name, folder) if typed else name, captures, start / name))
         if len(found) > MAX_STEPS:
             raise InputError(f"the glob '{pattern}' matches more than {MAX_STEPS:,} files")
@@ -137,7 +170,9 @@ def _glob(pattern: Any, exclude: Any, folder: Path) -> list[Found]:
         raise InputError(f"the glob '{pattern}' matches nothing in {start}")
     dropped: set[str] = set()
     for unwanted in exclude:
-        matching = {file for file in found if _excludes(unwanted, file)}
+        matching = {found[index] for index in _matching(found, unwanted)}
+        if isinstance(unwanted, str):
+            matching |= {file for file in found if any(fnmatchcase(n, unwanted) for n in (file, Path(file).name))}
         if not matching and not glob.has_magic(str(unwanted)):
             raise InputError(f"exclude: {shown(unwanted)} is no file or capture of the glob '{pattern}'")
         dropped |= matching
@@ -163,9 +198,8 @@ def _matcher(pattern: str) -> re.Pattern[str]:
     return re.compile("".join(pieces))
 
 
-def _excludes(unwanted: Any, file: Found) -> bool:
-    names = (file, Path(file).name)
-    return _matches(file, unwanted) or (isinstance(unwanted, str) and any(fnmatchcase(n, unwanted) for n in names))
+def _capture(text: str) -> Any:
+    return Spelled.of(int(text), text) if text.isdecimal() else text
 
 
 def _natural(name: str) -> tuple[list[Any], str]:

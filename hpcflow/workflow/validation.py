@@ -13,6 +13,7 @@ from pydantic_core import ErrorDetails
 
 from hpcflow.formula import suggest
 from hpcflow.ops import Sketch
+from hpcflow.ops.arguments import QUOTE_NUMBER
 from hpcflow.ops.sketch import shown
 from hpcflow.source import Place
 
@@ -111,7 +112,7 @@ def _finding(place: Place, errors: list[ErrorDetails], model: type[BaseModel], a
         else:
             return Finding(place, f"{name}: {text}" if name else text, getattr(context.get("error"), "offset", 0))
     if "string_type" in kinds and isinstance(given, int | float):
-        advice = "; put it in quotes"
+        advice = f"; {QUOTE_NUMBER}"
     expected = " or ".join(dict.fromkeys(wanted))
     advice = "" if advice.startswith("; expected") else advice
     return Finding(place, f"{name}: " * bool(name) + f"expected {expected}, but found {shown(given)}{advice}")

@@ -16,7 +16,7 @@ from hpcflow.formula import suggest
 from hpcflow.ops import Arguments, Op, find_op
 from hpcflow.ops.arguments import Typed
 from hpcflow.ops.sketch import shown
-from hpcflow.source import MAX_DEPTH, MAX_VALUES, Place, Source, SourceError
+from hpcflow.source import MAX_DEPTH, MAX_VALUES, Place, Source, SourceError, Spelled, unspelled
 from hpcflow.workflow.arranging import limit_size, order_steps
 from hpcflow.workflow.keys import Canon
 from hpcflow.workflow.layout import Sections, Settings
@@ -27,6 +27,7 @@ from hpcflow.workflow.templates import (
     Gather,
     Pick,
     Reference,
+    Spelling,
     children,
     compile_value,
     descendants,
@@ -79,7 +80,7 @@ class Workflow:
         if isinstance(description, Mapping):
             self.source, self.path = Source("workflow", {"hpcflow": 1, **description}, WorkflowError), None
         else:
-            self.source, self.path = Source.read(description, WorkflowError), Path(description).absolute()
+            self.source, self.path = Source.read(description, WorkflowError, spelled=True), Path(description).absolute()
         self.name = self.path.stem if self.path else "workflow"
         self.folder = self.path.parent if self.path else Path.cwd()
         self.params: dict[str, Any] = {}
@@ -108,12 +109,12 @@ class Workflow:
                 self.source.complain((*place, *finding.place), finding.message, finding.offset, finding.at_key)
             return None
 
-    def compile(self, value: Any, place: Place) -> Any:
-        return compile_value(value, place, self.source, self.names)
+    def compile(self, value: Any, place: Place, spelling: Spelling = Spelling.IN_TEXT) -> Any:
+        return compile_value(value, place, self.source, self.names, spelling)
 
-    def constant(self, value: Any, place: Place) -> Any:
+    def constant(self, value: Any, place: Place, spelling: Spelling = Spelling.IN_TEXT) -> Any:
         """A value that may use the params read so far, or `Broken`."""
-        template = self.compile(value, place)
+        template = self.compile(value, place, spelling)
         try:
             for reference in references(template):
                 if reference.name not in self.params:
@@ -159,7 +160,7 @@ class Workflow:
             self.source.refuse(f"a workflow is a mapping with 'hpcflow: 1' and 'steps', but found {shown(data)}", 1, 1)
         if "hpcflow" not in data:
             self.source.complain((), "the format's version is missing; start the file with 'hpcflow: 1'")
-        self.validate(Sections, {"hpcflow": 1, **data}, ())
+        self.validate(Sections, {"hpcflow": 1, **unspelled(data)}, ())
         return {name: data[name] if isinstance(data.get(name), dict) else {} for name in Sections.model_fields}
 
     def _names(self, sections: dict[str, dict[str, Any]]) -> frozenset[str]:
@@ -181,14 +182,15 @@ class Workflow:
 
     def _read_params(self, given: Mapping[str, Any]) -> None:
         for name, value in given.items():
-            self.params[name] = (
-                _typed(self.values[name]) if name in self.values else self.constant(value, ("params", name))
-            )
+            self.params[name] = self._settable(name, value, ("params", name))
+
+    def _settable(self, name: str, written: Any, place: Place) -> Any:
+        return _typed(self.values[name]) if name in self.values else self.constant(written, place, Spelling.EVERYWHERE)
 
     def _read_axes(self, given: Mapping[str, Any]) -> None:
         for name, written in given.items():
             place = ("sweep", name)
-            value = _typed(self.values[name]) if name in self.values else self.constant(written, place)
+            value = self._settable(name, written, place)
             if name in self.values and not (
                 isinstance(value, list) or (isinstance(value, dict) and {"range", "glob"} & {*value})
             ):
@@ -217,7 +219,9 @@ class Workflow:
             key: self.source.as_typed((*place, key), given[key]) for key in given if op and key in op.declared.words
         }
         arguments = {
-            key: self.compile(value, (*place, key)) for key, value in (given | typed).items() if key not in own
+            key: self.compile(value, (*place, key), _spelling(op, key))
+            for key, value in (given | typed).items()
+            if key not in own
         }
         step = replace(unknown, settings=settings or unknown.settings, arguments=arguments)
         if (context := step.settings.context) not in (None, "default", *self.contexts):
@@ -242,6 +246,12 @@ class Workflow:
                 yield from self._texts(item)
 
 
+def _spelling(op: type[Op] | None, argument: str) -> Spelling:
+    if op and argument in op.declared.words:
+        return Spelling.EVERYWHERE
+    return Spelling.NOWHERE if op and argument in op.declared.formulas else Spelling.IN_TEXT
+
+
 def _nothing(*_: Any) -> None:
     raise AssertionError("a constant uses no step")
 
@@ -252,7 +262,7 @@ def _typed(value: Any) -> Any:
         return {name: _typed(item) for name, item in value.items()}
     if isinstance(value, list | tuple | range):
         return [_typed(item) for item in value]
-    return Typed(value) if isinstance(value, str | Path) else value
+    return Typed(value) if isinstance(value, str | Path) and not isinstance(value, Spelled) else value
 
 
 def _fits(value: Any) -> bool:
