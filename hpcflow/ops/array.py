@@ -3,13 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Literal
+from contextlib import suppress
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, ValidationInfo, model_validator
 
-from hpcflow.ops.arguments import Count, InputPath, Natural, Unkeyed
+from hpcflow.errors import InputError
+from hpcflow.ops.arguments import Count, InputPath, Natural, Surroundings, Unkeyed
 from hpcflow.ops.declaration import Cost, Mistake, Op
 from hpcflow.ops.sketch import Sketch
+
+if TYPE_CHECKING:
+    from hpcflow.ops.running.array_files import Header
+
+DECODING_VERSION = 1
+"""Raised when the same attributes come to give other values. Unlike an op's version, it spares plain files."""
+
+
+def count_in_key(header: Header, info: ValidationInfo) -> None:
+    """Put in a step's key what an array's values depend on besides its own file."""
+    surroundings = Surroundings.of(info)
+    surroundings.files += dict.fromkeys(source.path for source in header.elsewhere)
+    surroundings.code += [f"dataset {source.dataset}" for source in header.elsewhere if source.dataset]
+    surroundings.code += [f"decoding {DECODING_VERSION}"] * header.is_decoded
 
 
 class _ArrayOp(Op):
@@ -17,7 +34,9 @@ class _ArrayOp(Op):
     """How many blocks to cut each axis into."""
 
     def mistakes(self) -> Iterator[Mistake]:
-        if self.blocks is not None and len(self.blocks) != (axes := len(self.sketch().shape or ())):
+        if self.blocks is None or (shape := self.sketch().shape) is None:
+            return
+        if len(self.blocks) != (axes := len(shape)):
             yield Mistake(f"blocks needs a count for each of the {axes} axes, but has {len(self.blocks)}", ("blocks",))
 
     def cost(self, workers: int) -> Cost:
@@ -25,12 +44,16 @@ class _ArrayOp(Op):
 
 
 class Load(_ArrayOp, name="array.load", runs="hpcflow.ops.running.arrays:load", gives="array", bulky=True):
-    """Read an array from a .npy, HDF5, Zarr or raw binary file. Each worker reads its own block."""
+    """Read an array from a NumPy, HDF5, NetCDF, Zarr, MATLAB, text or raw binary file.
+
+    Attributes such as `scale_factor` and `_FillValue` are applied. Each worker reads its own block, where the format
+    allows it. [Files](files.md#reading-arrays) has the rules.
+    """
 
     path: InputPath
     """The file. Its contents tell its format, and it is raw if `dtype` is given."""
     dataset: str | None = None
-    """Which array of an HDF5 file or a Zarr group. Not needed if there is only one."""
+    """Which array of the file, or which named column of a table. Not needed if there is only one."""
     shape: list[Natural] | None = None
     """Of a raw file. For any other, the shape that it must have."""
     dtype: str | None = None
@@ -38,11 +61,21 @@ class Load(_ArrayOp, name="array.load", runs="hpcflow.ops.running.arrays:load", 
     order: Literal["C", "F"] = "C"
     """Of a raw file: `F` if the first index runs fastest."""
 
-    def sketch(self) -> Sketch:
+    @cached_property
+    def _header(self) -> Header:
         from hpcflow.ops.running.array_files import ArrayFile
 
-        with ArrayFile(self.path, self.dataset, self.shape, self.dtype, self.order).open() as array:
-            return Sketch("array", tuple(array.shape), array.dtype.name)
+        return ArrayFile(self.path, self.dataset, self.shape, self.dtype, self.order).header()
+
+    @model_validator(mode="after")
+    def _complete_key(self, info: ValidationInfo) -> Self:
+        with suppress(InputError):  # `sketch` reports it.
+            count_in_key(self._header, info)
+        return self
+
+    def sketch(self) -> Sketch:
+        shape, dtype = self._header.shape, self._header.dtype
+        return Sketch("array", shape, None if dtype is None else dtype.name)
 
 
 class Random(_ArrayOp, name="array.random", runs="hpcflow.ops.running.arrays:random", gives="array", bulky=True):

@@ -18,10 +18,11 @@ import numpy as np
 from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 from dask.system import CPU_COUNT
-from dask.task_spec import TaskRef
+from dask.task_spec import Task, TaskRef
 
 from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Field, Region
+from hpcflow.field.field import checked_chunk
 from hpcflow.kernel import Array, Device
 from hpcflow.kernel.arrays import is_array, on_gpu
 from hpcflow.program import Block, Program, Run, read
@@ -161,6 +162,13 @@ def _planned(whole: Product, cuts: tuple[Distribution, ...], machine: Machine) -
     return min(map(descend, dict.fromkeys([finest, *map(of, whole.inputs)])), key=lambda option: option[0])[1]
 
 
+def _checks(operand: da.Array, cut: Distribution) -> Iterator[tuple[Any, Any]]:
+    """Each chunk's key, with a check of the computed chunk that runs inside the task that uses it."""
+    for chunk in range(len(cut)):
+        key = (operand.name, *cut.position(chunk))
+        yield key, Task(None, checked_chunk, TaskRef(key), cut.block_shape(chunk), operand.dtype)
+
+
 def _array(work: _Work, operands: Sequence[da.Array]) -> da.Array:
     """The cells' results. If several share a part of the result, they lie along a new first axis."""
     whole, grid, cells = work.product, work.grid, range(len(work.grid.cut))
@@ -177,11 +185,13 @@ def _array(work: _Work, operands: Sequence[da.Array]) -> da.Array:
     tasks, keys = lazy_graph(program, token, "gpu" if on_gpu(meta) else "cpu")
     layers = Distribution(tuple(_lengths(grid.edges(index)) for index in whole.summed))
     layered, name = len(layers) > 1, f"contract-{token}"
+    checks = dict(pair for operand, cut in zip(operands, work.cuts, strict=True) for pair in _checks(operand, cut))
     for cell, key in enumerate(keys["out"]):
         position = dict(zip(grid.indices, grid.cut.position(cell), strict=True))
         layer = [layers.block_at([position[index] for index in whole.summed])] * layered
         chunk = (name, *layer, *(position[index] for index in whole.output))
-        tasks[chunk] = tasks.pop(key).substitute({}, key=chunk)
+        task = tasks.pop(key)
+        tasks[chunk] = task.substitute({each: checks[each] for each in task.dependencies}, key=chunk)
     chunks = (*[(1,) * len(layers)] * layered, *(_lengths(grid.edges(index)) for index in whole.output))
     graph = HighLevelGraph.from_collections(name, tasks, dependencies=operands)  # type: ignore[arg-type]
     return da.Array(graph, name, chunks, meta=np.empty_like(meta, whole.dtype, shape=(0,) * len(chunks)))

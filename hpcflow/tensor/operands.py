@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Field, Region
+from hpcflow.field.conventions import decoded
 from hpcflow.kernel.arrays import is_array, on_gpu
 from hpcflow.program import Job, Locate
 from hpcflow.tensor.layout import Layout
@@ -75,7 +76,7 @@ def _reopened(path: Path, name: str, owner: int) -> Iterator[Any]:
 
     # The owner may hold the file's lock. Within its own process, all handles must agree about locking.
     with h5py.File(path, "r", locking=None if os.getpid() == owner else False) as file:
-        yield file[name]
+        yield decoded(file[name])
 
 
 class _Dataset:
@@ -85,10 +86,10 @@ class _Dataset:
     """
 
     def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
+        self.dataset, self.values = dataset, decoded(dataset)
 
     def __call__(self) -> AbstractContextManager[Any]:
-        return nullcontext(self.dataset)
+        return nullcontext(self.values)
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.dataset.file.flush()
@@ -103,10 +104,38 @@ def is_on_disk(value: object) -> bool:
     return type(value).__module__.partition(".")[0] in ("zarr", "h5py")
 
 
+def _holds_mask(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(_holds_mask(item) for item in value if not isinstance(item, float | int))
+    return isinstance(value, np.ma.MaskedArray)
+
+
+def _refuse_what_is_no_dense_array(value: Any) -> None:
+    """NumPy would take each of these for something else, or drop a part of it."""
+    if type(value) is np.ndarray:
+        return
+    kind = type(value)
+    if kind.__module__ == "dask.delayed":
+        raise InputError(
+            "an operand is a dask.delayed value, whose shape and type are unknown: "
+            "pass dask.array.from_delayed(value, shape, dtype), or compute it first"
+        )
+    if kind.__module__.startswith("distributed.") and hasattr(kind, "result"):
+        raise InputError("an operand is a future: pass dask.array.from_delayed(future, shape, dtype), or its result()")
+    if hasattr(kind, "todense"):
+        dense = "toarray()" if hasattr(kind, "toarray") else "todense()"
+        raise InputError(
+            f"an operand is sparse ({kind.__name__}), and contractions take dense arrays: pass its {dense}"
+        )
+    if _holds_mask(value):
+        raise InputError("a contraction would ignore a masked array's mask: pass its filled(...) values")
+
+
 def operand_of(value: Any) -> Any:
     """A `Field`, a `Stored`, a Dask array, or an array in memory that kernels can read."""
     if isinstance(value, Field | Stored):
         return value
+    _refuse_what_is_no_dense_array(value)
     if is_lazy(value):
         if any(np.isnan(value.shape)):
             raise InputError("a Dask array's chunk sizes are unknown: call its compute_chunk_sizes() first")
@@ -114,9 +143,8 @@ def operand_of(value: Any) -> Any:
     if is_on_disk(value):
         if not hasattr(value, "dtype"):
             raise InputError(f"expected an array, but found {value!r:.80}: pick one of its arrays by name")
-        return Stored.of(_Dataset(value) if hasattr(value, "file") else partial(nullcontext, value))
-    if isinstance(value, np.ma.MaskedArray):
-        raise InputError("a contraction would ignore a masked array's mask: pass its filled(...) values")
+        return Stored.of(_Dataset(value) if hasattr(value, "file") else partial(nullcontext, decoded(value)))
+    value = decoded(value)
     try:
         array = value if on_gpu(value) else np.asarray(value)
     except ValueError as error:

@@ -146,6 +146,13 @@ def _h5_attribute(value: Any) -> Any:
     return value if isinstance(value, str) else json.dumps(value)
 
 
+def _h5_type(dtype: np.dtype[Any]) -> Any:
+    """The NetCDF library crashes on half precision, which single precision holds exactly."""
+    import h5py
+
+    return h5py.string_dtype() if dtype.kind == "U" else np.float32 if dtype.char == "e" else dtype
+
+
 def write_h5(table: Table, path: Path) -> None:
     import h5py
 
@@ -154,9 +161,7 @@ def write_h5(table: Table, path: Path) -> None:
     with path.open("w+b") as raw, h5py.File(raw, "w", track_order=True) as file:
         for name, variable in variables.items():
             stack = variable.values
-            target = file.create_dataset(
-                name, stack.shape, h5py.string_dtype() if stack.dtype.kind == "U" else stack.dtype
-            )
+            target = file.create_dataset(name, stack.shape, _h5_type(stack.dtype))
             target.attrs.update({key: _h5_attribute(value) for key, value in variable.attributes.items()})
             _fill(target, stack)
         for name, dimension in dataset.dimensions.items():

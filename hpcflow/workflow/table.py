@@ -59,7 +59,7 @@ class Stack:
         swept, inner = region[: len(self.lengths)], region[len(self.lengths) :]
         points = np.arange(len(self.columns)).reshape(self.lengths)[swept].reshape(-1)
         out = np.empty((len(points), *(span.stop - span.start for span in inner)), self.dtype)
-        for k, point in enumerate(points):
+        for k, point in enumerate(points.tolist()):
             if isinstance(array := self.columns[point].array, Field) and inner:
                 for block, there, here in array.full_cut.overlaps(inner):
                     out[k][here] = array.blocks[block][there]

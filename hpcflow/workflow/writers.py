@@ -55,7 +55,9 @@ def _text(table: Table, path: Path) -> None:
 
 
 def _count(value: Any) -> int:
-    """How many numbers and texts a value holds."""
+    """How many numbers a value's arrays hold."""
+    if isinstance(value, float | int | str):
+        return 0
     if (parts := parts_of(value)) is not None:
         return sum(map(_count, parts.values()))
     return sum(map(_count, value)) if isinstance(value, list | tuple) else math.prod(getattr(value, "shape", ()))

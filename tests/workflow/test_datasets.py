@@ -65,7 +65,7 @@ def test_awkward_names_and_types_open_in_xarray(project):
 
         def f(i, r):
             return {"short": np.arange(2) * r, "long": np.ones((3, 3)) * i * 1j, "j": 7, "yes": True, "text": "ü",
-                    "none": np.empty((0, 2)), "a/b": np.float32([1, 2])}
+                    "none": np.empty((0, 2)), "a/b": np.float16([1, 2])}
         """,
     )
     project.run("""

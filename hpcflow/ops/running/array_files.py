@@ -2,17 +2,45 @@
 
 from __future__ import annotations
 
+import csv
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import re
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
+from zipfile import BadZipFile
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hpcflow.errors import InputError
-from hpcflow.formula import suggest
+from hpcflow.field.conventions import Decoded, decoded
+from hpcflow.field.hdf5 import Source, sources_of
+from hpcflow.ops.running import array_formats as formats
+from hpcflow.ops.running.array_formats import Whole
+
+_DAMAGE = (OSError, ValueError, EOFError, IndexError, RuntimeError, BadZipFile, zlib.error, csv.Error)
+"""What the libraries raise for a damaged file."""
+_CONTROL_CHARACTERS = re.compile(rb"[\x00-\x08\x0e-\x19\x1b-\x1f]")
+_NEVER_RAW = (".csv", ".tsv", ".npz", ".nc", ".mat")
+
+
+@dataclass(frozen=True)
+class Header:
+    """What a file says of an array, short of its values. A shape or a type that only those would tell is None.
+
+    `in_parts` says whether a block can be read alone, and `is_decoded` whether the values differ from the stored
+    numbers. `elsewhere` lists the other files, or the datasets in them, that hold the values.
+    """
+
+    shape: tuple[int, ...] | None
+    dtype: np.dtype[Any] | None
+    in_parts: bool
+    is_decoded: bool
+    elsewhere: list[Source]
 
 
 @dataclass(frozen=True)
@@ -23,68 +51,94 @@ class ArrayFile:
     dtype: str | None = None
     order: Literal["C", "F"] = "C"
 
+    def header(self) -> Header:
+        with self._opened() as (stored, array):
+            sources = sources_of(stored) if hasattr(stored, "is_virtual") else []
+            elsewhere = [source for source in sources if source.path != self.path.absolute()]
+            dtype = None if array.dtype is None else np.dtype(array.dtype.name)
+            shape = array.shape if array.shape is not None or self.shape is None else tuple(self.shape)
+            return Header(shape, dtype, not isinstance(array, Whole), isinstance(array, Decoded), elsewhere)
+
     @contextmanager
     def open(self) -> Iterator[Any]:
-        """Something with a shape and a dtype, which reads what it is indexed by."""
+        """Something with a shape and a dtype, which reads the region that it is indexed by."""
+        with self._opened() as (_, array):
+            if isinstance(array, Whole):
+                raise InputError(
+                    f"'{self.path}' cannot be read in parts: load it in a step of its own, with array.load"
+                )
+            yield array
+
+    def read_whole(self) -> NDArray[Any]:
+        """The values of a file that cannot be read in parts."""
+        with self._opened() as (_, array):
+            values = array.read()
+            self._check(values)
+            return np.asarray(values, values.dtype.name, order="C")
+
+    @contextmanager
+    def _opened(self) -> Iterator[tuple[Any, Any]]:
+        """The array as its library gives it, and as it is meant."""
         try:
             with ExitStack() as stack:
-                array = self._open(stack)
-                if array.dtype.kind not in "biufc":
-                    raise InputError(f"'{self.path}' holds {array.dtype}, and not numbers")
-                if self.shape is not None and tuple(self.shape) != array.shape:
-                    raise InputError(f"'{self.path}' has the shape {list(array.shape)}, and not {list(self.shape)}")
-                yield array
+                stored = self._opener()(self.path, self.dataset, stack)
+                try:
+                    array = decoded(stored)
+                except InputError as error:
+                    raise InputError(f"cannot read '{self.path}': {error}") from None
+                self._check(array)
+                yield stored, array
         except InputError:
             raise
-        except (OSError, ValueError, EOFError) as error:
+        except _DAMAGE as error:
             raise InputError(f"cannot read '{self.path}', which may be cut short or damaged: {error}") from None
 
-    def _open(self, stack: ExitStack) -> Any:
-        if self.path.is_dir():
-            import zarr
+    def _check(self, array: Any) -> None:
+        if array.dtype is not None and array.dtype.kind not in "biufc":
+            raise InputError(f"'{self.path}' holds {array.dtype}, and not numbers")
+        if self.shape is not None and array.shape not in (None, tuple(self.shape)):
+            raise InputError(f"'{self.path}' has the shape {list(array.shape)}, and not {list(self.shape)}")
 
-            self._is_not_raw("a Zarr folder")
-            top = zarr.open(self.path, mode="r")
-            if isinstance(top, zarr.Array):
-                return top
-            return self._choose({name: x for name, x in top.members(max_depth=None) if isinstance(x, zarr.Array)})
+    def _opener(self) -> Callable[[Path, str | None, ExitStack], Any]:
+        if self.path.is_dir():
+            return self._not_raw("a Zarr folder", formats.open_zarr)
         with self.path.open("rb") as file:
-            magic = file.read(6)
-        if magic == np.lib.format.MAGIC_PREFIX:
-            self._is_not_raw("a .npy file")
-            if self.dataset is not None:
-                raise InputError(f"'{self.path}' is a .npy file, which holds one array; remove `dataset`")
-            return np.load(self.path, mmap_mode="r", allow_pickle=False)
+            start = file.read(4096)
+        if start.startswith(np.lib.format.MAGIC_PREFIX):
+            return self._not_raw("a .npy file", formats.open_npy)
         import h5py
 
-        if not h5py.is_hdf5(self.path):
-            return self._raw()
-        self._is_not_raw("an HDF5 file")
-        top, names = stack.enter_context(h5py.File(self.path, "r")), list[str]()
-        top.visit(names.append)
-        return self._choose({name: top[name] for name in names if isinstance(top[name], h5py.Dataset)})
+        if h5py.is_hdf5(self.path):
+            return self._not_raw("an HDF5 file", formats.open_hdf5)
+        # Raw numbers may by chance begin as the formats below do, or look like text.
+        if self.dtype is not None and self.path.suffix.lower() not in _NEVER_RAW:
+            return self._open_raw
+        if start.startswith(b"PK\3\4"):
+            return self._not_raw("a .npz file", formats.open_npz)
+        if start.startswith((b"CDF\1", b"CDF\2", b"CDF\5")):
+            return self._not_raw("a NetCDF file", formats.open_netcdf5 if start[3] == 5 else formats.open_netcdf3)
+        if not _CONTROL_CHARACTERS.search(start):
+            return self._not_raw("a text file", formats.open_text)
+        if start.startswith(b"MATLAB") or (self.path.suffix.lower() == ".mat" and self.dtype is None):
+            return self._not_raw("a MATLAB file", formats.open_mat)
+        return self._open_raw
 
-    def _is_not_raw(self, what: str) -> None:
+    def _not_raw(self, what: str, opener: Callable[..., Any]) -> Callable[..., Any]:
         if self.dtype is not None or self.order != "C":
             raise InputError(f"'{self.path}' is {what}, which knows its own layout; remove `dtype` and `order`")
+        return opener
 
-    def _choose(self, arrays: Mapping[str, Any]) -> Any:
-        if self.dataset is None and len(arrays) == 1:
-            return next(iter(arrays.values()))
-        if self.dataset is None:
-            raise InputError(f"'{self.path}' holds {len(arrays)} arrays, so give `dataset`{suggest('', arrays)}")
-        if (name := self.dataset.strip("/")) not in arrays:
-            raise InputError(f"'{self.path}' has no dataset '{name}'{suggest(name, arrays)}")
-        return arrays[name]
-
-    def _raw(self) -> Any:
+    def _open_raw(self, path: Path, name: str | None, stack: ExitStack) -> Any:
         if self.shape is None or self.dtype is None:
-            raise InputError(f"'{self.path}' is not .npy or HDF5; if it is raw binary, give its `shape` and `dtype`")
+            raise InputError(
+                f"'{path}' is not .npy, .npz, HDF5, NetCDF, MATLAB or text in UTF-8; "
+                "if it is raw binary, give its `shape` and `dtype`"
+            )
         try:
             dtype = np.dtype(self.dtype)
         except (TypeError, SyntaxError):
             raise InputError(f"'{self.dtype}' is no NumPy type, such as float32 or '>f4'") from None
-        found, wanted = self.path.stat().st_size, math.prod(self.shape) * dtype.itemsize
+        found, wanted = path.stat().st_size, math.prod(self.shape) * dtype.itemsize
         if found != wanted or dtype.hasobject:
-            raise InputError(f"'{self.path}' has {found:,} bytes, but {list(self.shape)} of {dtype} takes {wanted:,}")
-        return np.memmap(self.path, dtype, "r", shape=tuple(self.shape), order=self.order)
+            raise InputError(f"'{path}' has {found:,} bytes, but {list(self.shape)} of {dtype} takes {wanted:,}")
+        return np.memmap(path, dtype, "r", shape=tuple(self.shape), order=self.order)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from hpcflow.field import Distribution, Field, Region
 from hpcflow.ops.running.array_files import ArrayFile
-from hpcflow.program import Block, Job, Program, Run, Survey, job
+from hpcflow.program import Block, Job, Program, Run, Survey, job, read, redistribute
 
 SMALLEST_BLOCK = 1 << 20
 """In bytes. Below it, another block costs more than it saves."""
@@ -21,9 +21,15 @@ BATCH = 1 << 16
 @job
 def load(blocks: Sequence[int] | None = None, **where: Any) -> Job[Field]:
     file = ArrayFile(**where)
-    with file.open() as array:
-        shape, dtype = array.shape, np.dtype(array.dtype.name)
-    return (yield from _make("load", shape, dtype, blocks, _read, file))
+    header = file.header()
+    if header.in_parts:
+        assert header.shape is not None and header.dtype is not None
+        return (yield from _make("load", header.shape, header.dtype, blocks, _read, file))
+    phases = [Run(_read_whole, file, makes="array", label="load"), Run(_outline, read("array"), makes="outline")]
+    outcome = yield Program("load", 1, phases, outputs=["array"], scalars=["outline"])
+    [outline] = outcome.scalars["outline"]
+    whole = Field(Distribution.even(outline.shape[1:]), outcome.outputs["array"], outline.dtype)
+    return (yield from redistribute.job(whole, (yield from _cut(whole.shape, whole.dtype, blocks))))
 
 
 @job
@@ -37,6 +43,11 @@ def random(
     return (yield from _make("random", shape, np.dtype(dtype), blocks, _draw, tuple(shape), seed, distribution))
 
 
+def _cut(shape: Sequence[int], dtype: np.dtype[Any], blocks: Sequence[int] | None) -> Job[Distribution]:
+    count = min((yield Survey()).workers, 1 + math.prod(shape) * dtype.itemsize // SMALLEST_BLOCK)
+    return Distribution.even(shape, blocks) if blocks is not None else Distribution.slabs(shape, count)
+
+
 def _make(
     name: str,
     shape: Sequence[int],
@@ -45,8 +56,7 @@ def _make(
     fill: Callable[..., None],
     *arguments: Any,
 ) -> Job[Field]:
-    count = min((yield Survey()).workers, 1 + math.prod(shape) * dtype.itemsize // SMALLEST_BLOCK)
-    cut = Distribution.even(shape, blocks) if blocks is not None else Distribution.slabs(shape, count)
+    cut = yield from _cut(shape, dtype, blocks)
     phase = Run(_block, cut, dtype, fill, *arguments, makes="array", label=name)
     outcome = yield Program(name, len(cut), [phase], outputs=["array"])
     return Field(cut, outcome.outputs["array"], dtype)
@@ -62,6 +72,15 @@ def _block(block: Block, cut: Distribution, dtype: np.dtype[Any], fill: Callable
 def _read(values: NDArray[Any], region: Region, file: ArrayFile) -> None:
     with file.open() as array:
         values[...] = array[region]
+
+
+def _read_whole(block: Block, file: ArrayFile) -> NDArray[Any]:
+    return file.read_whole()
+
+
+def _outline(block: Block, values: Any) -> NDArray[Any]:
+    """An array that holds nothing, and carries the shape and the type of the values back to the job."""
+    return np.empty((0, *values.shape), values.dtype)
 
 
 def _draw(values: NDArray[Any], region: Region, shape: tuple[int, ...], seed: int, distribution: str) -> None:
