@@ -190,5 +190,72 @@ def test_an_ildg_file_of_two_rows_loads(tmp_path):
     xml = b"<field> su3gauge </field><rows>2</rows><precision>64</precision><lx>2</lx><ly>3</ly><lz>2</lz><lt>4</lt>\0"
     data = record(b"ildg-format", xml) + record(b"ildg-binary-data", LINKS[..., :2, :].astype(">c16").tobytes())
     assert_allclose(load_bytes(tmp_path, data), LINKS, atol=1e-14)
-    with pytest.raises(InputError, match="expected an SU"):
+    with pytest.raises(InputError, match=r"holds SU\(2\)"):
         load_bytes(tmp_path, data.replace(b"su3gauge", b"su2gauge"))
+
+
+def lime_bytes(records):
+    headers = (struct.pack(">IHHQ128s", 0x456789AB, 1, 0, len(data), name) for name, data in records.items())
+    return b"".join(head + data + bytes(-len(data) % 8) for head, data in zip(headers, records.values(), strict=True))
+
+
+def scidac_bytes(datatype, links, record=b"scidac-binary-data"):
+    return lime_bytes(
+        {
+            b"scidac-private-file-xml": b"<scidacFile><dims>2 3 2 4 </dims></scidacFile>\0",
+            b"scidac-private-record-xml": f"<datatype>{datatype}</datatype><precision>D</precision>\0".encode(),
+            record: links.astype(">c16").tobytes(),
+        }
+    )
+
+
+@pytest.mark.parametrize(
+    ("datatype", "record"),
+    [
+        ("GRID_D_LorentzVector4_ColourMatrix3", b"ildg-binary-data"),
+        ("QUDA_DNc3_GaugeField", b"scidac-binary-data"),
+        ("USQCD_D3_ColorMatrix", b"scidac-binary-data"),
+    ],
+)
+def test_each_programs_name_for_a_gauge_field_is_read(tmp_path, datatype, record):
+    assert_array_equal(load_bytes(tmp_path, scidac_bytes(datatype, LINKS, record)), LINKS)
+
+
+SU2 = np.broadcast_to(np.eye(2), (*LINKS.shape[:5], 2, 2))
+NERSC = "BEGIN_HEADER\nDATATYPE = {}\n" + "".join(f"DIMENSION_{k} = {n}\n" for k, n in enumerate(DIMS, 1))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        scidac_bytes("QDP_D2_ColorMatrix", SU2),
+        scidac_bytes("GRID_D_LorentzVector4_ColourMatrix2", SU2),
+        scidac_bytes("QUDA_DNc2_GaugeField", SU2),
+        scidac_bytes("Lattice", SU2),
+        lime_bytes({b"ildg-binary-data": SU2.astype(">c8").tobytes()}),
+        milc_bytes(np.ascontiguousarray(SU2)),
+        (NERSC.format("4D_SU2_GAUGE") + "END_HEADER\n").encode() + SU2.astype(">c8").tobytes(),
+        (NERSC.format("4D_SU3_GAUGE_3x3") + "END_HEADER\n").encode() + SU2.astype(">c8").tobytes(),
+    ],
+    ids=range(8),
+)
+def test_a_whole_su2_file_is_called_that(tmp_path, data):
+    with pytest.raises(InputError, match=r"holds SU\(2\)") as refused:
+        load_bytes(tmp_path, data, dims=DIMS)
+    assert "truncated" not in str(refused.value)
+
+
+def test_other_whole_lime_files_are_not_called_truncated(tmp_path):
+    with pytest.raises(InputError, match="holds a 'GRID_D_SpinMatrix4_ColourMatrix3'"):
+        load_bytes(tmp_path, scidac_bytes("GRID_D_SpinMatrix4_ColourMatrix3", LINKS))
+    with pytest.raises(InputError, match="header does not fit its data"):
+        load_bytes(tmp_path, scidac_bytes("QDP_D3_ColorMatrix", LINKS[..., 0, :, :]))
+
+
+def test_an_ildg_file_has_the_records_that_grid_insists_on(folder):
+    data, names = (folder / "ildg").read_bytes(), []
+    while data:
+        *_, length, name = struct.unpack_from(">IHHQ128s", data)
+        names.append(name.rstrip(b"\0").decode())
+        data = data[144 + length + -length % 8 :]
+    assert names[-4:] == ["ildg-format", "ildg-data-lfn", "ildg-binary-data", "scidac-checksum"]

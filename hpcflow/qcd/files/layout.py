@@ -44,13 +44,20 @@ class Layout:
     def nbytes(self) -> int:
         return math.prod(self.dims) * self.site_bytes
 
-    def require_size(self, found: int) -> None:
-        if found != self.nbytes:
-            raise InputError(
-                f"it has {found:,} bytes of links, but {'x'.join(map(str, self.dims))} sites in "
-                f"{4 * self.dtype.itemsize}-bit precision need {self.nbytes:,}: "
-                + ("it is truncated, so copy it again" if found < self.nbytes else "its header does not fit its data")
-            )
+    def require_size(self, found: int, is_whole: bool = False) -> None:
+        """`is_whole` says that the file itself vouches for the length of its data."""
+        if found == self.nbytes:
+            return
+        cause = "it is truncated, so copy it again"
+        entries, left_over = divmod(found, 4 * math.prod(self.dims) * self.dtype.itemsize)
+        if not left_over and (colours := math.isqrt(entries)) ** 2 == entries and colours not in (0, 1, 3):
+            cause = f"by its size {other_group(colours)}"
+        elif is_whole or found > self.nbytes:
+            cause = "its header does not fit its data"
+        raise InputError(
+            f"it has {found:,} bytes of links, but {'x'.join(map(str, self.dims))} sites in "
+            f"{4 * self.dtype.itemsize}-bit precision need {self.nbytes:,}: {cause}"
+        )
 
     def runs(self, region: Region) -> Iterator[tuple[int, slice]]:
         """Short stretches of the file that make up a block: the number of the first site, and the block's own sites."""
@@ -87,6 +94,10 @@ def _rotated(words: NDArray[Any], first: int) -> Checksum:
     numbers = np.arange(period, dtype=np.uint64) + first % period
     sums = (int(np.bitwise_xor.reduce(folded << numbers % modulus)) for modulus in (29, 31))
     return tuple((total ^ total >> 32) & 0xFFFFFFFF for total in sums)
+
+
+def other_group(colours: int | str) -> str:
+    return f"it holds SU({colours}) links, but expected an SU(3) gauge field"
 
 
 def spelt(checksum: Sequence[int]) -> str:

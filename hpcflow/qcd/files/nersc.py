@@ -10,7 +10,7 @@ from typing import BinaryIO, TypeVar
 import numpy as np
 
 from hpcflow.errors import InputError
-from hpcflow.qcd.files.layout import Layout
+from hpcflow.qcd.files.layout import Layout, other_group
 from hpcflow.qcd.rules import check_dims
 
 T = TypeVar("T")
@@ -37,6 +37,8 @@ def read_header(file: BinaryIO, size: int) -> Layout:
                 f"its NERSC header has {key} = {text[:40]!r}, which is no value that it can have"
             ) from None
 
+    if (group := re.match(r"4D_SU(\d{1,3})_", entries.get("DATATYPE", ""))) and group[1] != "3":
+        raise InputError(other_group(group[1]))
     dims = check_dims([entry(f"DIMENSION_{axis}", int) for axis in range(1, 5)])
     types = {f"IEEE{bits}{order}": (bits, order) for bits in (32, 64) for order in ("BIG", "LITTLE", "")}
     bits, order = entry("FLOATING_POINT", types.__getitem__, "IEEE32BIG")
