@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import Field
 
@@ -13,6 +13,7 @@ from hpcflow.errors import InputError
 from hpcflow.ops.arguments import Arguments, Count, InputPath, Integer, Natural, Positive, Real, Takes, Unkeyed
 from hpcflow.ops.checking import checked
 from hpcflow.ops.declaration import Cost, Mistake, Op
+from hpcflow.ops.planning import Foresighted
 from hpcflow.ops.qcd_parts import (
     GAUGE_FILES,
     Four,
@@ -22,12 +23,15 @@ from hpcflow.ops.qcd_parts import (
     QuarkOrSource,
     WithAction,
     dims_of,
+    gauge_facts,
     gauge_sketch,
+    known,
+    quark_facts,
     quark_sketch,
     sites_of,
 )
 from hpcflow.ops.sketch import Sketch
-from hpcflow.qcd import rules
+from hpcflow.qcd import contraction_rules, rules
 from hpcflow.qcd.fields import site
 from hpcflow.qcd.files import read_header
 
@@ -109,6 +113,10 @@ class _SmearsLinks(GivesGauge):
     directions: str | list[str | Natural] = "all"
     """`all`, `spatial`, or a list such as `[x, y, t]`. The other links are neither changed nor used."""
 
+    @classmethod
+    def facts_for(cls, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+        return gauge_facts(arguments["gauge"])
+
     def mistakes(self) -> Iterator[Mistake]:
         yield from checked("directions", rules.smeared_axes, self.directions)
 
@@ -133,23 +141,31 @@ class Ape(_SmearsLinks, name="qcd.ape", runs="hpcflow.qcd:ape", gives="gauge", b
     """The weight of all the staples together, usually near 0.5."""
 
 
+Width: TypeAlias = Annotated[Real, Field(ge=0)]
+
+
 class Smearing(Arguments):
-    width: Positive
-    steps: Count
+    width: Width
+    steps: Natural | None = None
 
 
-class Source(Op, name="qcd.source", runs="hpcflow.qcd:source", gives="source", bulky=True):
+class Source(Foresighted, name="qcd.source", runs="hpcflow.qcd:source", gives="source", bulky=True):
     """Twelve spin-colour sources on one time slice."""
 
     gauge: GaugeField
     at: Annotated[list[Natural], Field(min_length=4, max_length=4)] = Field([0, 0, 0, 0])
     """The site x, y, z, t. Correlators count their time and their phases from it."""
     smear: Smearing | None = None
-    """`{width, steps}` of Gaussian smearing. Take at least 1.5 width^2 steps."""
+    """`{width, steps}` of Gaussian smearing. Take at least 1.5 width^2 steps. A width of 0 smears nothing."""
     kind: Literal["point", "wall", "z2"] = "point"
     """A `wall` fills the time slice, and `z2` gives each of its sites a random sign."""
     seed: Natural | None = None
     """Of the `z2` noise."""
+
+    @classmethod
+    def facts_for(cls, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+        at, kind, seed = known(arguments.get("at", [0] * 4)), arguments.get("kind", "point"), arguments.get("seed")
+        return {"origin": at and tuple(at), "source": known([kind, seed]) and rules.source_name(kind, seed)}
 
     def mistakes(self) -> Iterator[Mistake]:
         if dims := dims_of(self.gauge):
@@ -164,11 +180,13 @@ class Source(Op, name="qcd.source", runs="hpcflow.qcd:source", gives="source", b
     def cost(self, workers: int) -> Cost:
         space = math.prod((dims_of(self.gauge) or [0])[:3])
         return Cost(
-            space * (1 + 0.2 * (self.smear.steps if self.smear else 0)) * 1e-6, self.gauge.nbytes + space * 3500
+            space * (1 + 0.2 * ((self.smear and self.smear.steps) or 0)) * 1e-6, self.gauge.nbytes + space * 3500
         )
 
 
-class Propagator(WithAction, name="qcd.propagator", runs="hpcflow.qcd:propagator", gives="propagator", bulky=True):
+class Propagator(
+    WithAction, name="qcd.propagator", runs="hpcflow.qcd:propagator", gives="propagator", bulky=True, version=2
+):
     """Solve the Dirac equation for twelve sources. `.iterations` and `.residual` are the largest over them."""
 
     source: QuarkOrSource
@@ -189,7 +207,7 @@ class Propagator(WithAction, name="qcd.propagator", runs="hpcflow.qcd:propagator
         return Cost(sites_of(self.gauge) * 200 * 1e-6, memory, "at 200 iterations")
 
 
-class Dslash(WithAction, name="qcd.dslash", runs="hpcflow.qcd:dslash", gives="propagator", bulky=True):
+class Dslash(WithAction, name="qcd.dslash", runs="hpcflow.qcd:dslash", gives="propagator", bulky=True, version=2):
     """Apply the Dirac operator M to each column of a source or a propagator."""
 
     quark: QuarkOrSource
@@ -201,14 +219,19 @@ class Dslash(WithAction, name="qcd.dslash", runs="hpcflow.qcd:dslash", gives="pr
         return Cost(sites_of(self.gauge) * 8e-6, 3 * (self.gauge.nbytes + self.sketch().nbytes))
 
 
-class Smear(Op, name="qcd.smear", runs="hpcflow.qcd:smear", gives="propagator", bulky=True):
+class Smear(Foresighted, name="qcd.smear", runs="hpcflow.qcd:smear", gives="propagator", bulky=True):
     """Smear a propagator at the sink by (1 + width^2/(4 steps) L)^steps, with L the covariant Laplacian in space."""
 
     gauge: GaugeField
     quark: Quark
-    width: Positive
-    steps: Count
+    width: Width
+    """A width of 0 smears nothing."""
+    steps: Natural | None = None
     """Take at least 1.5 width^2."""
+
+    @classmethod
+    def facts_for(cls, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+        return dict(arguments["quark"].facts)
 
     def mistakes(self) -> Iterator[Mistake]:
         yield from checked("steps", rules.check_smearing, self.width, self.steps)
@@ -218,7 +241,7 @@ class Smear(Op, name="qcd.smear", runs="hpcflow.qcd:smear", gives="propagator", 
         return quark_sketch(dims_of(self.quark))
 
     def cost(self, workers: int) -> Cost:
-        return Cost(sites_of(self.quark) * (2 + self.steps) * 1e-6, self.gauge.nbytes + 2 * self.quark.nbytes)
+        return Cost(sites_of(self.quark) * (2 + (self.steps or 0)) * 1e-6, self.gauge.nbytes + 2 * self.quark.nbytes)
 
 
 class _Correlator(Op):
@@ -226,8 +249,8 @@ class _Correlator(Op):
     momentum: list[Integer] | list[list[Integer]] = Field([0, 0, 0])
     """Three integers n, for exp(-2 pi i n.(x - x_source)/L). A list of such adds a dimension before time."""
 
-    def mistakes(self) -> Iterator[Mistake]:
-        yield from checked("momentum", rules.momenta, self.momentum)
+    def _momentum_mistakes(self, *quarks: Sketch) -> Iterator[Mistake]:
+        return checked("momentum", contraction_rules.check_momentum, self.momentum, *map(quark_facts, quarks))
 
     def _sketch(self, **labels: list[Any]) -> Sketch:
         if (momenta := rules.momenta(self.momentum)).ndim == 2:
@@ -240,14 +263,17 @@ class Meson(_Correlator, name="qcd.meson", runs="hpcflow.qcd:meson", gives="arra
     """The complex correlator C(t) of antiquark Gamma quark, with t counted from the source."""
 
     antiquark: Quark | None = None
-    """Another propagator from the same site. By default the quark."""
+    """Another propagator from the same source and gauge configuration. By default the quark."""
     gamma: str | Integer | list[str | Integer] = "g5"
     """`g5`, `identity`, `gx`, `gxg5`, `gxgy` and so on, or `gi` for the mean over x, y and z. A list, or `all`
-    for the 16 channels, adds a first dimension."""
+    for the 16 channels, adds a first dimension. A channel that a twisted mass changes is written as `twisted_gi`,
+    which says that it is in the twisted basis."""
 
     def mistakes(self) -> Iterator[Mistake]:
-        yield from super().mistakes()
-        yield from checked("gamma", rules.meson_channels, self.gamma)
+        quarks = self.quark, self.antiquark or self.quark
+        yield from self._momentum_mistakes(*quarks)
+        yield from checked("gamma", contraction_rules.check_basis, self.gamma, *map(quark_facts, quarks))
+        yield from checked("antiquark", contraction_rules.check_pair, *map(quark_facts, quarks))
         other = self.antiquark and dims_of(self.antiquark)
         yield from checked("antiquark", rules.check_same_lattice, quark=dims_of(self.quark), antiquark=other)
 
@@ -262,6 +288,10 @@ class Meson(_Correlator, name="qcd.meson", runs="hpcflow.qcd:meson", gives="arra
 
 class Nucleon(_Correlator, name="qcd.nucleon", runs="hpcflow.qcd:nucleon", gives="array"):
     """The complex correlator C(t) of u (u^T C g5 d) with positive parity, with t counted from the source."""
+
+    def mistakes(self) -> Iterator[Mistake]:
+        yield from self._momentum_mistakes(self.quark)
+        yield from checked("quark", contraction_rules.check_nucleon, quark_facts(self.quark))
 
     def sketch(self) -> Sketch:
         return self._sketch()

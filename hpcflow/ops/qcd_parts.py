@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
@@ -12,9 +13,11 @@ from pydantic import Field
 from hpcflow.formula import suggest
 from hpcflow.ops.arguments import Arguments, Count, Positive, Real, Takes, Unkeyed
 from hpcflow.ops.checking import checked
-from hpcflow.ops.declaration import Mistake, Op
+from hpcflow.ops.declaration import Mistake
+from hpcflow.ops.planning import Foresighted
 from hpcflow.ops.sketch import Sketch
 from hpcflow.qcd import rules
+from hpcflow.qcd.contraction_rules import QuarkFacts
 
 if TYPE_CHECKING:
     from hpcflow.qcd.dirac.action import Action
@@ -46,7 +49,22 @@ def quark_sketch(dims: Sequence[int] | None, kind: str = "propagator") -> Sketch
     return Sketch(kind, None if dims is None else (*reversed(dims), 4, 4, 3, 3), "complex128", parts, axes)
 
 
-class GivesGauge(Op):
+def known(argument: Any) -> Any:
+    """An argument's value, or None if it waits for another step."""
+    items = argument if isinstance(argument, list) else [argument]
+    return None if any(isinstance(item, Sketch) for item in items) else argument
+
+
+def gauge_facts(gauge: Sketch) -> Mapping[str, Any]:
+    """`links` stands for the unsmeared field. It is a `configuration` too, unless a user's own code made it."""
+    return gauge.facts or {"links": gauge.origin, "configuration": gauge.origin if gauge.kind == "gauge" else None}
+
+
+def quark_facts(quark: Sketch) -> QuarkFacts:
+    return QuarkFacts(*(quark.facts.get(fact.name) for fact in fields(QuarkFacts)))
+
+
+class GivesGauge(Foresighted):
     @classmethod
     def export(cls, result: Any, path: Path, extension: str) -> None:
         from hpcflow.program.inline import run_inline
@@ -65,7 +83,7 @@ class Anisotropy(Arguments):
     nu: Positive
 
 
-class WithAction(Op):
+class WithAction(Foresighted):
     gauge: GaugeField
     kappa: Positive | None = None
     """The hopping parameter. Give this or `mass`."""
@@ -83,6 +101,23 @@ class WithAction(Op):
     """How many blocks to cut x, y, z and t into."""
     policy: Unkeyed[str] = "auto"
     """How faces are exchanged: `fused`, `by-dimension` or `blocking`, with an optional `/TRANSPORT`."""
+
+    @classmethod
+    def facts_for(cls, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+        quark = arguments["source" if "source" in arguments else "quark"]
+        action = {name: known(cls._given(arguments, name)) for name in ("time_boundary", "twisted_mass")}
+        return {**quark.facts, **gauge_facts(arguments["gauge"]), **action}
+
+    @classmethod
+    def version_for(cls, arguments: Mapping[str, Any]) -> int:
+        """Version 2 changed only the clover term's temporal planes at an open boundary."""
+        csw = cls._given(arguments, "csw")
+        temporal = dict(csw)["temporal"] if isinstance(csw, Clover | dict) else csw
+        return 2 if known(cls._given(arguments, "time_boundary")) in ("open", None) and temporal != 0 else 1
+
+    @classmethod
+    def _given(cls, arguments: Mapping[str, Any], name: str) -> Any:
+        return arguments.get(name, cls.model_fields[name].default)
 
     def action(self) -> Action:
         from hpcflow.qcd.dirac.action import Action

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import pkgutil
+from collections.abc import Iterable
+from difflib import get_close_matches
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
 from hpcflow.errors import InputError
-from hpcflow.formula import suggest
 from hpcflow.ops.declaration import Op
 
 
@@ -41,5 +42,21 @@ def all_ops() -> dict[str, type[Op]]:
 def find_op(name: str) -> type[Op]:
     family = _family(name.partition(".")[0])
     if name not in family:
-        raise InputError(f"unknown op '{name}'{suggest(name, family or all_ops())}")
+        raise InputError(f"unknown op '{name}'{_advice(name, family)}")
     return family[name]
+
+
+def _advice(name: str, family: dict[str, type[Op]]) -> str:
+    """Names are compared part by part, since a shared family would make any two of them look alike."""
+    prefix, _, verb = name.lower().rpartition(".")
+    if prefix and not family and (known := _closest(prefix, {op.partition(".")[0] for op in all_ops()})):
+        family = _family(known)
+    for ops in (family, all_ops()):
+        verbs = {op.rpartition(".")[2]: op for op in ops}
+        if close := _closest(verb, verbs):
+            return f"; did you mean '{verbs[close]}'?"
+    return f"; expected one of {', '.join(family)}" if family else "; `hpcflow ops` lists them"
+
+
+def _closest(word: str, known: Iterable[str]) -> str | None:
+    return next(iter(get_close_matches(word[:100], known, n=1, cutoff=0.7)), None)

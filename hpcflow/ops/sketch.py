@@ -45,6 +45,8 @@ class Sketch:
     """The value itself, where it is known: a literal in the file, or anything once the step is about to run."""
     origin: str | None = field(default=None, compare=False, repr=False)
     """Set by the engine: what stands for another step's result in this step's key."""
+    facts: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """Known only while planning: what a later op checks, such as the source of a propagator. See planning.py."""
 
     @classmethod
     def number(cls, dtype: str = "float64") -> Sketch:

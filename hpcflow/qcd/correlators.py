@@ -18,7 +18,9 @@ from hpcflow.kernel import Array, Buffer, Complex, Thread, Value, loop, select
 from hpcflow.kernel.tracer import Kernel
 from hpcflow.program import Block, Job, Program, Run, job, read, redistribute
 from hpcflow.qcd import su3
-from hpcflow.qcd.fields import COMPLEX, Coordinates, Propagator, require
+from hpcflow.qcd.accepting import accept_propagator
+from hpcflow.qcd.contraction_rules import check_basis, check_momentum, check_nucleon, check_pair
+from hpcflow.qcd.fields import COMPLEX, Coordinates, Propagator
 from hpcflow.qcd.gamma import GAMMA, GAMMA5, product
 from hpcflow.qcd.rules import check_same_lattice, meson_channels, momenta
 from hpcflow.qcd.sites import each_site, launch_on_sites
@@ -126,6 +128,23 @@ class _Contraction:
         return waves
 
 
+def _origin_and_sign(quarks: Sequence[Propagator]) -> tuple[Coordinates, int]:
+    """Where the source stood, and the sign that the correlator takes across the time boundary."""
+    if (origin := quarks[0].origin) is None or quarks[-1].origin is None:
+        raise InputError(
+            "a correlator counts time and phases from the source, but this propagator comes from a bare array, and "
+            "does not know where that stood: make it with qcd.Propagator(array, origin, time_boundary), "
+            "or give qcd.Propagator the dataset of an .h5 output itself, and not its numbers"
+        )
+    boundaries = [quark.time_boundary for quark in quarks]
+    if None in boundaries and origin[3] and not (len(quarks) == 2 and quarks[0] is quarks[1]):
+        raise InputError(
+            "the correlator's sign before the source depends on the time boundary, which this propagator does not "
+            "know: make it with qcd.Propagator(array, origin, time_boundary)"
+        )
+    return origin, (-1) ** boundaries.count("antiperiodic")
+
+
 def _correlate(
     kernel: Kernel,
     terms: tuple[NDArray[Any], NDArray[Any]],
@@ -135,18 +154,20 @@ def _correlate(
 ) -> Job[NDArray[Any]]:
     """[row, the momenta's axis if they have one, time from the source]."""
     wanted, first = momenta(momentum), quarks[0]
+    check_momentum(wanted, *(quark.for_contraction for quark in quarks))
+    origin, sign = _origin_and_sign(quarks)
     distribution, names, inputs = first.values.distribution, [], {}
     for quark in quarks:
         names.append(name := "quark" if quark is first else "antiquark")
         inputs[name] = (yield from redistribute.job(quark.values, distribution)).blocks
-    contraction = _Contraction(kernel, terms, rows, wanted.reshape(-1, 3), distribution, first.origin)
+    contraction = _Contraction(kernel, terms, rows, wanted.reshape(-1, 3), distribution, origin)
     phases = [Run(contraction.contract, tuple(map(read, names)), makes="sums")]
     outcome = yield Program("contract", len(distribution), phases, inputs, scalars=["sums"])
-    times, t0 = first.dims[3], first.origin[3]
+    times, t0 = first.dims[3], origin[3]
     total = np.zeros((rows, wanted.size // 3, times), COMPLEX)
     for block, sums in enumerate(outcome.scalars["sums"]):
         total[..., distribution.region(block)[0]] += sums
-    total[..., :t0] *= (-1) ** sum(quark.time_boundary == "antiperiodic" for quark in quarks)
+    total[..., :t0] *= sign
     return np.roll(total, -t0, axis=-1).reshape(rows, *wanted.shape[:-1], times)
 
 
@@ -161,20 +182,18 @@ def meson(
 
     A list of gammas and a list of momenta each add a leading axis, in that order.
     """
-    antiquark = quark if antiquark is None else antiquark
-    require(Propagator, quark=quark, antiquark=antiquark)
+    quark = yield from accept_propagator(quark)
+    antiquark = quark if antiquark is None else (yield from accept_propagator(antiquark, "antiquark"))
     check_same_lattice(quark=quark.dims, antiquark=antiquark.dims)
-    if antiquark.origin != quark.origin:
-        raise InputError(
-            f"the quark starts at {list(quark.origin)} and the antiquark at {list(antiquark.origin)}: "
-            "a meson needs both from one site"
-        )
+    pair = quark.for_contraction, antiquark.for_contraction
+    check_pair(*pair)
+    check_basis(gamma, *pair)
     channels = meson_channels(gamma)
     rows = sorted({n for _, members in channels for n in members})
     terms = _entries(np.array([np.kron(GAMMA5 @ product(n), (product(n) @ GAMMA5).T) for n in rows]))
     each = yield from _correlate(meson_density, terms, len(rows), momentum, [quark, antiquark])
     means = np.array([each[[rows.index(n) for n in members]].mean(axis=0) for _, members in channels])
-    return means[0] if isinstance(gamma, str) and gamma != "all" else means
+    return means[0] if isinstance(gamma, str) and len(channels) == 1 else means
 
 
 @job
@@ -183,6 +202,7 @@ def nucleon(quark: Propagator, momentum: ArrayLike = (0, 0, 0)) -> Job[NDArray[A
 
     Times that lie across an antiperiodic boundary get its sign back, so that the source's time does not matter.
     """
-    require(Propagator, quark=quark)
+    quark = yield from accept_propagator(quark)
+    check_nucleon(quark.for_contraction)
     terms = _entries((GAMMA[0] @ GAMMA[2]).real)
     return (yield from _correlate(nucleon_density, terms, 1, momentum, [quark]))[0]  # type: ignore[no-any-return]

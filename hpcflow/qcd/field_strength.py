@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from hpcflow.field import Field
-from hpcflow.kernel import Array, Buffer, Complex, Thread, Value, loop, otherwise, when
+from hpcflow.kernel import Array, Buffer, Complex, Thread, Value, loop, otherwise, select, when
 from hpcflow.program import Block, Job, Program, Run, job, read
 from hpcflow.qcd import su3
 from hpcflow.qcd.fields import COMPLEX, Gauge
 from hpcflow.qcd.sites import Lattice, Site, each_site, launch_on_sites, link, plane_axes, staple_above, staple_below
 
 
-def clover_leaves(thread: Thread, count: Value, strength: Buffer, links: Buffer, sites: Buffer) -> None:
+def clover_leaves(
+    thread: Thread, count: Value, strength: Buffer, links: Buffer, sites: Buffer, inner: tuple[Value, Value] | None
+) -> None:
     """With D the staple above less the one below, Q is U D^dagger at x plus D^dagger U at x - mu.
 
     That reverses two of the leaves and their signs, which leaves Q - Q^dagger as it is.
+
+    Leaves that cross an open boundary drop out. There, `inner` has the numbers of the first sites of the second and of
+    the last time slice.
     """
     for index, _ in each_site(thread, count):
         site = Site(sites, index)
@@ -24,6 +30,9 @@ def clover_leaves(thread: Thread, count: Value, strength: Buffer, links: Buffer,
             for behind in loop(2):
                 ends = site.position + behind * site.down(mu), site.position + (1 - behind) * site.up(mu)
                 above, below = (su3.multiply(*path(links, site, ends, mu, nu)) for path in (staple_above, staple_below))
+                if inner is not None:
+                    above = _unless((nu == 3) & (site.number >= inner[1]), above)
+                    below = _unless((nu == 3) & (site.number < inner[0]), below)
                 difference, u = su3.dagger(su3.each(Complex.__sub__, above, below)), link(links, ends[0], mu)
                 with when(behind):
                     leaves.add_product(difference, u)
@@ -32,16 +41,26 @@ def clover_leaves(thread: Thread, count: Value, strength: Buffer, links: Buffer,
             su3.store(strength.at(index * 54 + plane * 9), su3.antihermitian(leaves.get(), 1 / 8))
 
 
-def _field_strength(block: Block, lattice: Lattice, links: Array, sites: Array) -> Array:
+def _unless(crosses: Value, staple: su3.Matrix) -> su3.Matrix:
+    return su3.each(lambda z: z * select(crosses, 0.0, 1.0), staple)
+
+
+def _field_strength(block: Block, lattice: Lattice, links: Array, sites: Array, open_in_time: bool) -> Array:
+    times, *space = lattice.distribution.shape
+    inner = (math.prod(space), (times - 1) * math.prod(space)) if open_in_time else None
     strength = block.device.empty((*lattice.distribution.block_shape(block.index), 6, 3, 3), COMPLEX)
-    launch_on_sites(block.device, clover_leaves, len(sites), strength, links, sites)
+    launch_on_sites(block.device, clover_leaves, len(sites), strength, links, sites, inner)
     return strength
 
 
 @job
-def field_strength(gauge: Gauge) -> Job[Field]:
-    """F = (Q - Q^dagger)/8, where Q sums the four plaquettes around a site, in the planes xy, xz, xt, yz, yt, zt."""
+def field_strength(gauge: Gauge, open_in_time: bool = False) -> Job[Field]:
+    """F = (Q - Q^dagger)/8, where Q sums the four plaquettes around a site, in the planes xy, xz, xt, yz, yt, zt.
+
+    If the lattice is `open_in_time`, Q lacks the plaquettes that hold a link from the last time slice to the first.
+    """
     links, lattice = gauge.links, Lattice(gauge.links.distribution)
-    phases = [*lattice.prepare("links"), Run(_field_strength, lattice, read("padded"), read("sites"), makes="F")]
+    leaves = Run(_field_strength, lattice, read("padded"), read("sites"), open_in_time, makes="F")
+    phases = [*lattice.prepare("links"), leaves]
     outcome = yield Program("field_strength", len(links.blocks), phases, {"links": links.blocks}, outputs=["F"])
     return replace(links, blocks=outcome.outputs["F"], cell=(6, 3, 3))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -13,8 +13,13 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Field
 from hpcflow.field.field import require_unmasked
-from hpcflow.kernel import get_device
+from hpcflow.kernel import Array, get_device, to_host
+from hpcflow.qcd.contraction_rules import QuarkFacts
+from hpcflow.qcd.quark_arrays import QuarkArray
 from hpcflow.qcd.rules import are_four_integers
+
+if TYPE_CHECKING:
+    from hpcflow.qcd.dirac.action import Action
 
 Coordinates: TypeAlias = tuple[int, ...]
 """Four integers in the order x, y, z, t."""
@@ -28,20 +33,45 @@ TIME_BOUNDARIES = {"antiperiodic": -1, "periodic": 1, "open": 0}
 """The factor on a hop across the time boundary."""
 
 
-def _as_field(values: Field | ArrayLike, cell: tuple[int, ...], name: str) -> Field:
-    if isinstance(values, Field) and values.cell == cell and values.dtype == COMPLEX and values.shape[4:] == cell:
-        return values
-    if isinstance(values, str | Path):
-        raise InputError(f"a {name} is made of an array, and not of '{values}': qcd.load reads a gauge file")
-    require_unmasked(values)
-    array = np.array(values, COMPLEX, order="C")
-    if array.shape[4:] != cell or not array.size:
-        raise InputError(
-            f"a {name} has the shape [t, z, y, x, {', '.join(map(str, cell))}], but this one has {list(array.shape)}"
-        )
-    if not np.isfinite(array).all():
+def is_cut_by_site(values: object, cell: tuple[int, ...]) -> bool:
+    """Whether it is a field as kernels take it: complex128, and cut along t, z, y and x alone."""
+    return isinstance(values, Field) and values.cell == cell and values.dtype == COMPLEX and values.shape[4:] == cell
+
+
+def require_finite(values: ArrayLike, name: str) -> None:
+    if not np.isfinite(values).all():
         raise InputError(f"a {name} holds finite numbers, but this one has a NaN or an infinity")
-    return Field.from_numpy(array, Distribution.even(array.shape[:4]))
+
+
+def _is_remote(values: object) -> bool:
+    return isinstance(values, Field) and any(hasattr(block, "result") for block in values.blocks)
+
+
+def _as_field(values: Any, cell: tuple[int, ...], name: str) -> Field:
+    """Blocks that are on workers stay there as they are: accepting.py says why."""
+    if isinstance(values, str | Path):
+        reader = "qcd.load reads a gauge file" if cell == GAUGE_CELL else "open the file with h5py or xarray"
+        raise InputError(f"a {name} is made of an array, and not of '{values}': {reader}")
+    if isinstance(values, _Dense):
+        values = values._field
+    elif hasattr(values, "__dask_graph__") and hasattr(values, "_meta"):
+        values = Field.from_dask(values)
+    if not (stays := is_cut_by_site(values, cell) or _is_remote(values)):
+        require_unmasked(values)
+        values = np.array(values, COMPLEX, order="C")
+    if values.shape[4:] != cell or 0 in values.shape:
+        raise InputError(
+            f"a {name} has the shape [t, z, y, x, {', '.join(map(str, cell))}], but this one has {list(values.shape)}"
+        )
+    if stays:
+        return values  # type: ignore[no-any-return]
+    require_finite(values, name)
+    return Field.from_numpy(values, Distribution.even(values.shape[:4]))
+
+
+def configuration_mark(links: Array) -> float:
+    """A number that tells configurations apart, from the block of links that holds the site (0, 0, 0, 0)."""
+    return float(links[0, 0, 0, 0].real.sum())
 
 
 class _Dense:
@@ -59,7 +89,7 @@ class _Dense:
 
     @property
     def dims(self) -> Coordinates:
-        return self._field.distribution.shape[::-1]
+        return self.shape[3::-1]
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         return self._field.__array__(dtype, copy)
@@ -67,17 +97,21 @@ class _Dense:
 
 @dataclass(frozen=True, eq=False, init=False)
 class Gauge(_Dense):
-    """SU(3) links U_mu(x), from a field or an array of shape [t, z, y, x, mu, 3, 3]."""
+    """SU(3) links U_mu(x), from a field or an array of shape [t, z, y, x, mu, 3, 3].
+
+    `configuration` is the mark of the loaded or generated field that it is, or is a smeared copy of.
+    """
 
     links: Field
+    configuration: float | None = None
 
-    def __init__(self, links: Field | ArrayLike) -> None:
-        object.__setattr__(self, "links", field := _as_field(links, GAUGE_CELL, "gauge field"))
-        if field is not links:
-            from hpcflow.qcd.unitarity import distance, require_unitary
+    def __init__(self, links: Field | ArrayLike, configuration: float | None = None) -> None:
+        vars(self).update(links=(field := _as_field(links, GAUGE_CELL, "gauge field")), configuration=configuration)
+        if field is not links and not _is_remote(field):
+            from hpcflow.qcd.unitarity import ARRAY_ADVICE, distance, require_unitary
 
-            worst = distance(get_device(), field.blocks[0])
-            require_unitary(worst, "this array", "each of its 3x3 matrices must be unitary, with determinant 1")
+            worst = max(distance(get_device(), to_host(block)) for block in field.blocks if block.size)
+            require_unitary(worst, "this array", ARRAY_ADVICE)
 
     @property
     def _field(self) -> Field:
@@ -88,41 +122,86 @@ class Gauge(_Dense):
 class Propagator(_Dense):
     """Twelve quark fields, from a field or an array of shape [t, z, y, x, 4, 4, 3, 3].
 
-    `origin` is where the source stood. `iterations` and `residual` are the largest over the columns.
+    `origin` is where the source stood, and `source` what it was: "point", "wall" or such as "z2 seed 7".
+    `configuration` is the gauge field's. `iterations` and `residual` are the largest over the columns.
+
+    What is not given is taken from `values`, if that is a quark field, the array that a `python` step got for one, or
+    a dataset of an output. Otherwise it is None, and a contraction that needs it is refused.
     """
 
     values: Field
-    origin: Coordinates
-    time_boundary: str
+    origin: Coordinates | None
+    time_boundary: str | None
     iterations: int
     residual: float
+    action: Action | None = None
+    source: str | None = None
+    configuration: float | None = None
 
     def __init__(
         self,
         values: Field | ArrayLike,
-        origin: Sequence[int] = (0, 0, 0, 0),
-        time_boundary: str = "antiperiodic",
+        origin: Sequence[int] | None = None,
+        time_boundary: str | None = None,
         iterations: int = 0,
         residual: float = 0.0,
+        action: Action | None = None,
+        source: str | None = None,
+        configuration: float | None = None,
     ) -> None:
-        if time_boundary not in TIME_BOUNDARIES:
-            raise InputError(f"time_boundary is one of {', '.join(TIME_BOUNDARIES)}, not {time_boundary!r}")
-        vars(self).update(values=_as_field(values, QUARK_CELL, "propagator"), time_boundary=time_boundary)
-        vars(self).update(origin=site(origin, self.dims), iterations=int(iterations), residual=float(residual))
+        from hpcflow.qcd.dirac.action import Action
+        from hpcflow.qcd.output_facts import facts_in
+
+        given: dict[str, Any] = {"origin": origin, "time_boundary": time_boundary, "action": action}
+        given |= {"source": source, "configuration": configuration}
+        carried = values.facts if isinstance(values, QuarkArray | Propagator | Source) else facts_in(values)
+        vars(self).update({name: carried.get(name) if fact is None else fact for name, fact in given.items()})
+        vars(self).update(values=_as_field(values, QUARK_CELL, "propagator"))
+        vars(self).update(iterations=int(iterations or carried.get("iterations") or 0))
+        vars(self).update(residual=float(residual or carried.get("residual") or 0))
+        if self.origin is not None:
+            vars(self).update(origin=site(self.origin, self.dims))
+        if self.time_boundary not in (None, *TIME_BOUNDARIES):
+            raise InputError(f"time_boundary is one of {', '.join(TIME_BOUNDARIES)}, not {self.time_boundary!r}")
+        if self.action is not None:
+            require(Action, action=self.action)
+            if time_boundary not in (None, self.action.time_boundary):
+                raise InputError(
+                    f"time_boundary is {time_boundary}, but the quark's action has {self.action.time_boundary}: "
+                    "leave time_boundary out"
+                )
+            vars(self).update(time_boundary=self.action.time_boundary)
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What travels with its array."""
+        return {name: getattr(self, name) for name in ("origin", "time_boundary", "action", "source", "configuration")}
+
+    @property
+    def for_contraction(self) -> QuarkFacts:
+        twist = self.action.twisted_mass if self.action else None
+        return QuarkFacts(self.origin, self.source, self.time_boundary, twist, self.configuration)
 
     @property
     def _field(self) -> Field:
         return self.values
 
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        return QuarkArray.of(super().__array__(dtype, copy), self.facts)
+
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    """Twelve spin-colour sources, stored by time slice: `values[k]` is the slice `times[k]`, and the rest is zero."""
+    """Twelve spin-colour sources, stored by time slice: `values[k]` is the slice `times[k]`, and the rest is zero.
+
+    `source` says which they are, as a `Propagator`'s does.
+    """
 
     values: Field
     times: tuple[int, ...]
     dims: Coordinates
     origin: Coordinates
+    source: str | None = None
 
     dtype = COMPLEX
 
@@ -130,10 +209,15 @@ class Source:
     def shape(self) -> tuple[int, ...]:
         return (*self.dims[::-1], *QUARK_CELL)
 
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What travels with its array. Arithmetic on that makes another kind of source, such as one with momentum."""
+        return {"origin": self.origin}
+
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         whole = np.zeros(self.shape, dtype or COMPLEX)
         whole[list(self.times)] = self.values
-        return whole
+        return QuarkArray.of(whole, self.facts)
 
 
 def require(kind: type, **arguments: object) -> None:

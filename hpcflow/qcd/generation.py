@@ -25,7 +25,8 @@ from hpcflow.program import (
     redistribute,
     update,
 )
-from hpcflow.qcd.fields import COMPLEX, GAUGE_CELL, Gauge
+from hpcflow.qcd.accepting import accept_gauge
+from hpcflow.qcd.fields import COMPLEX, GAUGE_CELL, Gauge, configuration_mark
 from hpcflow.qcd.heatbath import random_links, update_links
 from hpcflow.qcd.random import key_for
 from hpcflow.qcd.rules import check_generation
@@ -53,35 +54,40 @@ def generate(
         raise InputError(f"start is cold, hot, weak or a Gauge, not a {type(start).__name__}")
     dims = check_generation(dims, seed, start if isinstance(start, str) else start.dims, beta, sweeps, overrelaxation)
     if sweeps and (state := (yield Restore())):
-        links, key, done = state["links"], int(state["key"]), int(state["done"])
+        gauge, key, done = Gauge(state["links"]), int(state["key"]), int(state["done"])
     elif isinstance(start, str):
-        links = yield from _start((yield from cut(dims, blocks)), start, key_for("start", str(seed)))
+        gauge = yield from _start((yield from cut(dims, blocks)), start, key_for("start", str(seed)))
         key, done = key_for("sweeps", str(seed), start), 0
     else:
         # A chain that went on with the random numbers that it had already used would be no Markov chain.
-        links, key, done = start.links, key_for("sweeps", str(seed), (yield from _fingerprint(start.links))), 0
+        gauge = yield from accept_gauge(start, "start")
+        key, done = key_for("sweeps", str(seed), (yield from _fingerprint(gauge.links))), 0
     while sweeps and done < sweeps:
-        links = yield from redistribute.job(links, (yield from cut(dims, blocks)))
-        links, done = yield from _sweep(links, float(beta or 0), overrelaxation, key, done, sweeps)
+        links = yield from redistribute.job(gauge.links, (yield from cut(dims, blocks)))
+        gauge, done = yield from _sweep(links, float(beta or 0), overrelaxation, key, done, sweeps)
         if done < sweeps:
-            yield Checkpoint({"links": links, "key": str(key), "done": done})
-    return Gauge(links)
+            yield Checkpoint({"links": gauge.links, "key": str(key), "done": done})
+    return gauge
 
 
-def _start_links(block: Block, distribution: Distribution, start: str, key: int) -> Array:
+def _start_links(block: Block, distribution: Distribution, start: str, key: int) -> tuple[Array, float]:
     links = allocate(block, distribution, COMPLEX, GAUGE_CELL)
     if start == "cold":
         links[...] = block.device.xp.eye(3)
     else:
         sites = Lattice(distribution).sites(block)
         launch_on_sites(block.device, random_links, len(sites), links, sites, key, _CENTRES[start])
-    return links
+    return links, configuration_mark(links)
 
 
-def _start(distribution: Distribution, start: str, key: int) -> Job[Field]:
-    phases = [Run(_start_links, distribution, start, key, makes="links")]
-    outcome = yield Program("start", len(distribution), phases, outputs=["links"])
-    return Field(distribution, outcome.outputs["links"], COMPLEX, GAUGE_CELL)
+def _start(distribution: Distribution, start: str, key: int) -> Job[Gauge]:
+    phases = [Run(_start_links, distribution, start, key, makes=("links", "mark"))]
+    outcome = yield Program("start", len(distribution), phases, outputs=["links"], scalars=["mark"])
+    return Gauge(Field(distribution, outcome.outputs["links"], COMPLEX, GAUGE_CELL), float(outcome.scalars["mark"][0]))
+
+
+def _mark(block: Block, links: Array) -> float:
+    return configuration_mark(links)
 
 
 def _sum_of_bits(block: Block, links: Array) -> int:
@@ -115,7 +121,7 @@ def _update(
         launch_on_sites(block.device, update_links, len(sites[parity]), links, sites[parity], mu, beta, clock, heat)
 
 
-def _sweep(links: Field, beta: float, reflections: int, key: int, done: int, sweeps: int) -> Job[tuple[Field, int]]:
+def _sweep(links: Field, beta: float, reflections: int, key: int, done: int, sweeps: int) -> Job[tuple[Gauge, int]]:
     """Go on until `sweeps` are done or the driver asks for a pause."""
     lattice = Lattice(links.distribution)
     reflect, along = lattice.reflect("padded"), [lattice.reflect("padded", mu) for mu in range(4)]
@@ -131,7 +137,9 @@ def _sweep(links: Field, beta: float, reflections: int, key: int, done: int, swe
         *reflect,
         Repeat([*body, Run(_tick, update("clock"), makes="sweep")], limit=sweeps - done, pausable=True),
         Run(lattice.shadow.crop, read("padded"), makes="new"),
+        Run(_mark, read("new"), makes="mark"),
     ]
     inputs = {"links": links.blocks}
-    outcome = yield Program("heatbath", len(links.blocks), phases, inputs, ["new"], ["clock"], watch=["sweep"])
-    return replace(links, blocks=outcome.outputs["new"]), int(outcome.scalars["clock"][0][1])
+    outcome = yield Program("heatbath", len(links.blocks), phases, inputs, ["new"], ["clock", "mark"], watch=["sweep"])
+    gauge = Gauge(replace(links, blocks=outcome.outputs["new"]), float(outcome.scalars["mark"][0]))
+    return gauge, int(outcome.scalars["clock"][0][1])

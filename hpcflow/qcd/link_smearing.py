@@ -12,7 +12,8 @@ from hpcflow.kernel import Array, Buffer, Complex, Thread, Value, Var, loop, loo
 from hpcflow.kernel.functions import arctan2, cbrt, cos, sin, sqrt
 from hpcflow.program import Block, Job, Phase, Program, Rename, Repeat, Run, job, read, update
 from hpcflow.qcd import su3
-from hpcflow.qcd.fields import Gauge, require
+from hpcflow.qcd.accepting import accept_gauge
+from hpcflow.qcd.fields import Gauge
 from hpcflow.qcd.rules import check_counts, is_within, smeared_axes
 from hpcflow.qcd.sites import Lattice, Site, each_site, launch_on_sites, link, link_at, staples
 
@@ -80,7 +81,7 @@ def _smear(
 
 
 def _smeared(gauge: Gauge, steps: int, axes: Sequence[int], rule: Rule, *weights: float) -> Job[Gauge]:
-    require(Gauge, gauge=gauge)
+    gauge = yield from accept_gauge(gauge)
     check_counts(steps=steps)
     links, lattice = gauge.links, Lattice(gauge.links.distribution)
     mask = sum(1 << mu for mu in axes)
@@ -92,7 +93,7 @@ def _smeared(gauge: Gauge, steps: int, axes: Sequence[int], rule: Rule, *weights
         Run(lattice.shadow.crop, read("old"), makes="smeared"),
     ]
     outcome = yield Program("smear_links", len(links.blocks), phases, {"links": links.blocks}, outputs=["smeared"])
-    return Gauge(replace(links, blocks=outcome.outputs["smeared"]))
+    return Gauge(replace(links, blocks=outcome.outputs["smeared"]), gauge.configuration)
 
 
 @job

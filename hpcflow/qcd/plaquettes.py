@@ -10,7 +10,8 @@ import numpy as np
 from hpcflow.kernel import Array, Buffer, Thread, Value, Var, loop, select
 from hpcflow.program import Block, Job, Program, Run, job, read
 from hpcflow.qcd import su3
-from hpcflow.qcd.fields import Gauge, require
+from hpcflow.qcd.accepting import accept_gauge
+from hpcflow.qcd.fields import Gauge
 from hpcflow.qcd.sites import Lattice, Site, each_site, launch_on_sites, link, plane_axes, staple_above
 
 
@@ -47,7 +48,7 @@ def _plaquette(block: Block, links: Array, sites: Array) -> Array:
 @job
 def plaquette(gauge: Gauge) -> Job[Plaquette]:
     """The average plaquettes and link trace, each 1 on a field of identities."""
-    require(Gauge, gauge=gauge)
+    gauge = yield from accept_gauge(gauge)
     links = gauge.links
     phases = [
         *Lattice(links.distribution).prepare("links"),

@@ -10,7 +10,8 @@ from hpcflow.field import Distribution
 from hpcflow.kernel import Array, Buffer, Complex, Device, Thread, Value, con, loop, par
 from hpcflow.program import Block, Job, Program, Run, Survey, job, read, redistribute
 from hpcflow.qcd import su3
-from hpcflow.qcd.fields import Gauge, Propagator, require
+from hpcflow.qcd.accepting import accept_gauge, accept_propagator
+from hpcflow.qcd.fields import Gauge, Propagator
 from hpcflow.qcd.rules import check_same_lattice, check_smearing
 from hpcflow.qcd.sites import Lattice, Site, link
 
@@ -84,12 +85,13 @@ def _smear(block: Block, values: Array, links: Array, width: float, steps: int) 
 
 
 @job
-def smear(gauge: Gauge, quark: Propagator, width: float, steps: int) -> Job[Propagator]:
+def smear(gauge: Gauge, quark: Propagator, width: float, steps: int | None = None) -> Job[Propagator]:
     """Apply (1 + width^2/(4 steps) L)^steps at the sink, where L is the covariant Laplacian in space."""
-    require(Gauge, gauge=gauge)
-    require(Propagator, quark=quark)
+    gauge, quark = (yield from accept_gauge(gauge)), (yield from accept_propagator(quark))
     check_smearing(width, steps)
     check_same_lattice(gauge=gauge.dims, quark=quark.dims)
+    if not width:
+        return quark
     slabs = quark.values.distribution
     if len(slabs) > slabs.grid[0] or not min(slabs.chunks[0]):
         slabs = Distribution.even(

@@ -22,6 +22,8 @@ STARTS = ("cold", "hot", "weak")
 SOURCES = ("point", "wall", "z2")
 AXES = ("x", "y", "z", "t")
 MOST_SITES = 2**36
+TWISTED = "twisted_"
+"""Before a channel's name, it says that the name is meant in the twisted basis."""
 
 
 def are_four_integers(given: object) -> bool:
@@ -96,11 +98,16 @@ def smeared_axes(directions: str | Sequence[str | int]) -> tuple[int, ...]:
     return tuple(map(int, axes))
 
 
-def check_smearing(width: float, steps: int) -> None:
-    """Each step multiplies the shortest wave by 1 - 3 width^2 / steps."""
-    check_counts(1, steps=steps)
+def check_smearing(width: float, steps: int | None = None) -> None:
+    """Each step multiplies the shortest wave by 1 - 3 width^2 / steps. A width of 0 smears nothing."""
+    if is_within(width, 0, 0):
+        check_counts(steps=steps or 0)
+        return
     if not is_within(width, 1e-6, 1e6):
-        raise InputError(f"smearing needs a width from 1e-6 to 1e6, but got {width!r}")
+        raise InputError(f"smearing needs a width of 0, or from 1e-6 to 1e6, but got {width!r}")
+    if not steps:
+        raise InputError(f"smearing of width {width:g} needs steps: take at least {math.ceil(1.5 * width**2)}")
+    check_counts(1, steps=steps)
     if (growth := 3 * width**2 / steps - 1) > 1 and (digits := steps * math.log10(growth)) > 1:
         raise InputError(
             f"{steps} steps of width {width:g} would amplify the shortest waves "
@@ -117,6 +124,11 @@ def check_source(kind: str, seed: int | None) -> None:
     check_counts(seed=0 if seed is None else seed)
 
 
+def source_name(kind: str, seed: int | None) -> str:
+    """Sources of one name and origin differ at most by their smearing."""
+    return kind if seed is None else f"{kind} seed {seed}"
+
+
 def check_same_lattice(**dims: Sequence[int] | None) -> None:
     known = {name: list(extents) for name, extents in dims.items() if extents is not None}
     if len(set(map(tuple, known.values()))) > 1:
@@ -129,7 +141,9 @@ _MEANS = {"gi": "gx gy gz", "gig5": "gxg5 gyg5 gzg5", "gigt": "gxgt gygt gzgt", 
 
 def meson_channels(gamma: object) -> list[tuple[str, tuple[int, ...]]]:
     """The name of each channel that is asked for, and the numbers of the matrices that it averages."""
-    given = gamma if isinstance(gamma, list | tuple) else CHANNELS if gamma == "all" else [gamma]
+    given = gamma if isinstance(gamma, list | tuple) else [gamma]
+    if isinstance(gamma, str) and gamma.removeprefix(TWISTED) == "all":
+        given = [gamma.removesuffix("all") + name for name in CHANNELS]
     if not given:
         raise InputError("gamma is an empty list: name one or more channels")
     return [(str(name), _members(name)) for name in given]
@@ -138,6 +152,7 @@ def meson_channels(gamma: object) -> list[tuple[str, tuple[int, ...]]]:
 def _members(name: object) -> tuple[int, ...]:
     if isinstance(name, int) and 0 <= name < 16:
         raise InputError(f"channels go by name: Chroma's Gamma({name}) is {CHANNELS[name]}, the unit matrix identity")
+    name = name.removeprefix(TWISTED) if isinstance(name, str) else name
     if name == "identity":
         return (0,)
     if isinstance(name, str) and name in _MEANS:

@@ -10,10 +10,11 @@ from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Field
 from hpcflow.kernel import Array, Buffer, Thread, Value, select
 from hpcflow.program import Block, Exchange, Job, Message, Part, Phase, Program, Run, job, read
-from hpcflow.qcd.fields import COMPLEX, GAUGE_CELL, QUARK_CELL, Coordinates, Gauge, Source, require, site
+from hpcflow.qcd.accepting import accept_gauge
+from hpcflow.qcd.fields import COMPLEX, GAUGE_CELL, QUARK_CELL, Coordinates, Gauge, Source, site
 from hpcflow.qcd.quark_smearing import smear_slices
 from hpcflow.qcd.random import Stream, key_for
-from hpcflow.qcd.rules import check_smearing, check_source
+from hpcflow.qcd.rules import check_smearing, check_source, source_name
 from hpcflow.qcd.sites import each_site, launch_on_sites
 
 
@@ -64,7 +65,7 @@ def source(
 
     `smear` gives the `width` and `steps` of Gaussian smearing.
     """
-    require(Gauge, gauge=gauge)
+    gauge = yield from accept_gauge(gauge)
     origin, links = site(at, gauge.dims), gauge.links
     check_source(kind, seed)
     space, t = links.distribution.shape[1:], origin[3]
@@ -72,11 +73,11 @@ def source(
     phases: list[Phase] = []
     inputs, home = {}, 0
     if smear is not None:
-        if not isinstance(smear, Mapping) or set(smear) != {"width", "steps"}:
+        if not isinstance(smear, Mapping) or set(smear) - {"steps"} != {"width"}:
             raise InputError(f"smear needs a width and steps, and nothing else, but got {smear!r:.60}")
         check_smearing(**smear)
-        inputs["links"] = links.blocks
-    if smear is not None and len(links.blocks) > 1:
+        inputs = {"links": links.blocks} if smear["width"] else {}
+    if inputs and len(links.blocks) > 1:
         parts = list(links.distribution.overlaps((slice(t, t + 1), *(slice(0, length) for length in space))))
         home = parts[0][0]
         messages = tuple(Message(Part(b, "links", there), Part(home, "slice", here)) for b, there, here in parts)
@@ -85,4 +86,4 @@ def source(
     phases.append(Run(_source, *arguments, used, smear, makes="source", only=[home]))
     outcome = yield Program("source", len(links.blocks) if inputs else 1, phases, inputs, ["source"])
     values = Field(Distribution.even((1, *space)), (outcome.outputs["source"][home],), COMPLEX, QUARK_CELL)
-    return Source(values, (t,), gauge.dims, origin)
+    return Source(values, (t,), gauge.dims, origin, source_name(kind, seed))

@@ -12,6 +12,7 @@ from hpcflow.qcd.sites import each_site, launch_on_sites
 
 TOLERANCE = 1e-4
 """Links that went through single precision are within about 1e-6."""
+ARRAY_ADVICE = "each of its 3x3 matrices must be unitary, with determinant 1"
 
 
 def complete_links(

@@ -14,9 +14,11 @@ from pydantic import ValidationError
 from hpcflow.errors import InputError
 from hpcflow.ops import Op, Sketch
 from hpcflow.ops.arguments import Surroundings
+from hpcflow.ops.planning import Foresighted, Lineage, TakesSamples
 from hpcflow.store import Reads
 from hpcflow.workflow.keys import Canon, digest
 from hpcflow.workflow.layout import Settings
+from hpcflow.workflow.lineage import NO_LINEAGE, lineage_of, lineages_of_samples
 from hpcflow.workflow.resolving import Point, Resolver, Unresolved, part_of, spots
 from hpcflow.workflow.sweeps import Axis
 from hpcflow.workflow.templates import Reference, Template
@@ -42,6 +44,7 @@ class Node:
     key: str = ""
     sketch: Sketch = field(default=Sketch())
     uses: Sequence[Use] = ()
+    lineage: Lineage = NO_LINEAGE
 
     @property
     def point(self) -> Point:
@@ -99,6 +102,7 @@ class Graph:
         self.nodes: dict[str, list[Node]] = {}
         self.inputs: set[Path] = set()
         self._memo: dict[Any, Any] = {}
+        self._has_lineages = False
         self._unkeyed = {step.op: step.op.unkeyed() for step in workflow.steps.values() if step.op}
         for step in workflow.steps.values():
             self._expand(step)
@@ -139,12 +143,12 @@ class Graph:
         step, uses = node.step, list[Use]()
         assert step.op
         instance = self.instantiate(node, self.sketcher(uses, self.gathered(node, kept)))
-        arguments = instance.given
-        if instance.op:
-            arguments = {f.alias or name: getattr(instance.op, name) for name, f in step.op.model_fields.items()}
+        arguments, version = _arguments(instance.op, instance.given), step.op.declared.version
+        if issubclass(step.op, Foresighted) and not instance.mistakes:
+            version = step.op.version_for(arguments)
         content = {
             "op": step.op.declared.name,
-            "version": step.op.declared.version,
+            "version": version,
             "arguments": {name: value for name, value in arguments.items() if name not in self._unkeyed[step.op]},
             "scope": instance.scope,
             "files": instance.files,
@@ -176,6 +180,8 @@ class Graph:
             op = step.op.model_validate(given, context=surroundings)
             if not mistakes:
                 op._scope = scope
+                if self._has_lineages and isinstance(op, TakesSamples):
+                    op._lineages = self._lineages(step.arguments[op.argument], point, resolver.kept)
                 mistakes += [Finding(mistake.at, mistake.message, mistake.offset) for mistake in op.mistakes()]
             sketch = None if mistakes else op.sketch()
         except ValidationError as error:
@@ -184,7 +190,16 @@ class Graph:
         except (InputError, OSError, OverflowError, UnicodeError) as error:
             mistakes.append(Finding((), str(error)))
         sketch = sketch or Sketch(step.op.declared.gives)
+        if issubclass(step.op, Foresighted) and not mistakes:
+            sketch = replace(sketch, facts=step.op.facts_for(_arguments(op, given)))
         return Instance(None if mistakes else op, given, scope, surroundings.files, surroundings.code, mistakes, sketch)
+
+    def _lineages(self, samples: Any, point: Point, kept: Sequence[tuple[int, ...]] | None) -> list[Lineage]:
+        def uses_of(template: Any) -> list[Use]:
+            self.sketcher(uses := list[Use](), kept)(template, point)
+            return uses
+
+        return lineages_of_samples(samples, uses_of)
 
     def _expand(self, step: Step) -> None:
         nodes = self.nodes[step.name] = [Node(step, index) for index in spots(step.axes)]
@@ -198,6 +213,8 @@ class Graph:
                 if not _same(recipe.instance.sketch, sketch):
                     sketch = recipe.instance.sketch
                 node.sketch = sketch
+                node.lineage = lineage_of(node)
+                self._has_lineages |= node.lineage is not NO_LINEAGE
             except InputError as error:
                 mistakes = [Finding((), str(error))]
             for mistake in mistakes:
@@ -217,6 +234,11 @@ class Graph:
 
 _ENOUGH = 200
 """So many points with mistakes end the checking of a step."""
+
+
+def _arguments(op: Op | None, given: dict[str, Any]) -> dict[str, Any]:
+    """By the names that users write: checked and with defaults, or as they were given while one waits for a step."""
+    return {f.alias or name: getattr(op, name) for name, f in type(op).model_fields.items()} if op else given
 
 
 def _same(one: Sketch, other: Sketch) -> bool:

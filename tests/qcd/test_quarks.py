@@ -93,7 +93,7 @@ def test_hadrons_do_not_see_a_gauge_transformation():
     turned = g[..., None, None, :, :] @ QUARK @ twins.dagger(g[AT[::-1]])
 
     def hadrons(links, values):
-        quark = qcd.smear(qcd.Gauge(links), qcd.Propagator(values, AT), 1.0, 2)
+        quark = qcd.smear(qcd.Gauge(links), qcd.Propagator(values, AT, "antiperiodic"), 1.0, 2)
         return [*qcd.meson(quark, None, "all", MOMENTA), qcd.nucleon(quark, MOMENTA)]
 
     assert_allclose(hadrons(twins.transformed(LINKS, g), turned), hadrons(LINKS, QUARK), atol=1e-11)
@@ -122,4 +122,4 @@ def test_hadrons_do_not_see_a_gauge_transformation():
 )
 def test_senseless_arguments_are_refused(call, message):
     with pytest.raises(InputError, match=message):
-        call(qcd.Gauge(LINKS), qcd.Propagator(QUARK))
+        call(qcd.Gauge(LINKS), qcd.Propagator(QUARK, (0, 0, 0, 0)))

@@ -79,7 +79,8 @@ def test_the_pion_does_not_depend_on_the_axis_that_is_split(shared, client, tmp_
 
 @pytest.mark.filterwarnings("ignore:.*has no checksum")
 def test_a_workflow_loads_every_gauge_file(shared, client, tmp_path):
-    files = sorted((shared / "data/gauge").iterdir())
+    other_formats = ("openqcd", "lat.sample.inst")
+    files = sorted(file for file in (shared / "data/gauge").iterdir() if not file.name.startswith(other_formats))
     dims = [[4, 4, 4, 4] if file.name.startswith("wilson") else None for file in files]
     steps = {
         "gauge": {"op": "qcd.load", "path": "$file.path", "dims": "$file.dims"},
@@ -89,7 +90,7 @@ def test_a_workflow_loads_every_gauge_file(shared, client, tmp_path):
     outputs = {"plaquettes.npy": "$plaquette.mean"}
     run_workflow({"hpcflow": 1, "sweep": sweep, "steps": steps, "outputs": outputs}, out=tmp_path, client=client)
     expected = [np.mean(twins.plaquettes(np.asarray(qcd.load(*each)))) for each in zip(files, dims, strict=True)]
-    assert len(files) == 9
+    assert len(files) == 10
     assert_allclose(np.load(tmp_path / "plaquettes.npy"), expected, 1e-12)
 
 
@@ -104,8 +105,7 @@ def test_a_truncated_file_fails_its_step_with_one_message(shared, tmp_path):
 
 def test_the_main_job_gives_what_the_library_does(client, tmp_path):
     small = {"dims": [4, 4, 4, 8], "thermalisation": 5, "separation": 2, "seed": [1, 2, 3], "window": [2, 4]}
-    with pytest.warns(match="uncorrelated"):
-        run_workflow(WORKFLOWS / "pion.yaml", small | {"kappa": 0.14}, out=tmp_path, client=client)
+    run_workflow(WORKFLOWS / "pion.yaml", small | {"kappa": 0.14}, out=tmp_path, client=client)
     start, pions = qcd.generate((4, 4, 4, 8), 0, "weak", 5.7, 5), []
     for seed in small["seed"]:
         gauge = qcd.generate(None, seed, start, 5.7, 2)
@@ -131,7 +131,7 @@ def test_the_campaign_goes_on_without_a_corrupt_file(client, tmp_path):
         "meson_window": [2, 4],
         "nucleon_window": [1, 3],
     }
-    with pytest.warns(match="uncorrelated"), pytest.warns(match=r"(?s)dropped out.*cfg\.2\.lime.*checksum"):
+    with pytest.warns(match=r"(?s)dropped out.*cfg\.2\.lime.*checksum"):
         run_workflow(WORKFLOWS / "spectrum.yaml", values, out=tmp_path / "out", client=client)
     fits = {
         name: json.loads((tmp_path / f"out/{name}.json").read_text()) for name in ("pion", "kaon", "rho", "nucleon")
@@ -169,7 +169,7 @@ def test_every_op_runs_and_gives_the_shape_that_it_promised(client, tmp_path):
         "quark": {"op": "qcd.propagator", "source": "$noise", **action},
         "again": {"op": "qcd.dslash", "quark": "$quark", **action},
         "smeared": {"op": "qcd.smear", "gauge": "$ape", "quark": "$quark", "width": 1.0, "steps": 2},
-        "mesons": {"op": "qcd.meson", "quark": "$smeared", "gamma": ["g5", "gi"], "momentum": [[0, 0, 0], [0, 1, 0]]},
+        "mesons": {"op": "qcd.meson", "quark": "$smeared", "gamma": ["g5", "twisted_gi"], "momentum": [[0, 0, 0]] * 2},
     }
     outputs = {"noise.npy": "$noise", "again.npy": "$again", "mesons.csv": "$mesons", "ape.npy": "$ape"}
     outputs |= {"ape.ildg": "$ape", "ape.nersc": "$ape", "residual.json": "$quark.residual"}
@@ -181,7 +181,7 @@ def test_every_op_runs_and_gives_the_shape_that_it_promised(client, tmp_path):
         assert_array_equal(qcd.load(tmp_path / name), np.load(tmp_path / "ape.npy"))
     with (tmp_path / "mesons.csv").open() as file:
         rows = list(csv.reader(file))
-    assert (len(rows), rows[0][:3], rows[-1][:3]) == (17, ["gamma", "momentum", "t"], ["gi", "0 1 0", "3"])
+    assert (len(rows), rows[0][:3], rows[-1][:3]) == (17, ["gamma", "momentum", "t"], ["twisted_gi", "0 0 0", "3"])
 
 
 def test_mistakes_are_all_found_before_anything_runs():

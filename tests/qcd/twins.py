@@ -49,8 +49,8 @@ def gauge(links, blocks=(1, 1, 1, 1)):
     return Gauge(cut(links, blocks))
 
 
-def quark(values, blocks=(1, 1, 1, 1), **more):
-    return Propagator(cut(values, blocks), **more)
+def quark(values, blocks=(1, 1, 1, 1), time_boundary="antiperiodic", **more):
+    return Propagator(cut(values, blocks), time_boundary=time_boundary, **more)
 
 
 def transformed(links, g):

@@ -14,6 +14,7 @@ from hpcflow.field import Field
 from hpcflow.kernel import to_host
 from hpcflow.program import Job, Phase, Program, Run, Survey, job, read, update
 from hpcflow.program.inline import run_inline
+from hpcflow.qcd.accepting import accept_gauge, accept_quark
 from hpcflow.qcd.dirac import stages
 from hpcflow.qcd.dirac.action import POLICIES, Action
 from hpcflow.qcd.dirac.layout import DOUBLE, EVEN, ODD, Layout
@@ -33,7 +34,6 @@ def check_arguments(gauge: Gauge, quark: Source | Propagator | None, action: Act
     require(Gauge, gauge=gauge)
     require(Action, action=action)
     if quark is not None:
-        require(Source if isinstance(quark, Source) else Propagator, quark=quark)
         check_same_lattice(gauge=gauge.dims, quark=quark.dims)
     if policy not in POLICIES:
         raise InputError(f"a policy is one of {', '.join(POLICIES)}, not {policy!r}")
@@ -59,6 +59,7 @@ def dslash(
     policy: str = "auto",
 ) -> Job[Propagator]:
     """M times each of a quark field's twelve columns."""
+    gauge, quark = (yield from accept_gauge(gauge)), (yield from accept_quark(quark))
     check_arguments(gauge, quark, action, policy)
     resources = yield Survey()
     distribution = decompose(gauge.dims, blocks, resources, 12)
@@ -69,7 +70,7 @@ def dslash(
     phases = [*operator.prepare(DOUBLE), *_applying(operator, QUARK_CELL, dagger=False)]
     outcome = yield Program("dslash", len(distribution), phases, inputs, ["result"], transport=transport)
     result = Field(distribution, outcome.outputs["result"], COMPLEX, QUARK_CELL)
-    return Propagator(result, quark.origin, action.time_boundary)
+    return Propagator(result, quark.origin, action=action, source=quark.source, configuration=gauge.configuration)
 
 
 def linear_operator(gauge: Gauge, action: Action) -> LinearOperator:
@@ -83,7 +84,7 @@ def linear_operator(gauge: Gauge, action: Action) -> LinearOperator:
         resources = yield Survey()
         distribution = decompose(gauge.dims, (1, 1, 1, 1), resources, 1)
         operator = Operator(distribution, Layout.choose(distribution, 1, resources), action)
-        inputs = yield from gauge_inputs(gauge, action, distribution)
+        inputs = yield from gauge_inputs((yield from accept_gauge(gauge)), action, distribution)
         phases = list(operator.prepare(DOUBLE))
         made = [name for phase in phases if isinstance(phase, Run) for name in phase.makes if name != "padded gauge"]
         return operator, dict((yield Program("prepare", 1, phases, inputs, made)).outputs)

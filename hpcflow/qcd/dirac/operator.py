@@ -52,7 +52,8 @@ def gauge_inputs(gauge: Gauge, action: Action, distribution: Distribution) -> Jo
     links: Field = yield from redistribute.job(gauge.links, distribution)
     if not any(action.clover):
         return {"gauge": links.blocks}
-    return {"gauge": links.blocks, "strength": (yield from field_strength.job(Gauge(links))).blocks}
+    strength = yield from field_strength.job(Gauge(links), open_in_time=action.time_boundary == "open")
+    return {"gauge": links.blocks, "strength": strength.blocks}
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ import numpy as np
 from hpcflow.errors import ConvergenceError, InputError
 from hpcflow.field import Distribution
 from hpcflow.program import Checkpoint, Job, Resources, Restore, Survey, job
+from hpcflow.qcd.accepting import accept_gauge, accept_quark
 from hpcflow.qcd.dirac import faint, reliable
 from hpcflow.qcd.dirac.action import BATCHES, SOLVERS, Action, solve_bytes
 from hpcflow.qcd.dirac.apply import check_arguments
@@ -47,6 +48,7 @@ def propagator(
     Where a heavy quark is fainter than such a residual, it goes on until each time slice stands well above it.
     "auto" takes BiCGStab and falls back on CG, or with a twisted mass takes CG at once.
     """
+    gauge, source = (yield from accept_gauge(gauge)), (yield from accept_quark(source))
     check_arguments(gauge, source, action, policy)
     if solver not in SOLVERS:
         raise InputError(f"a solver is one of {', '.join(SOLVERS)}, not {solver!r}")
@@ -73,7 +75,15 @@ def propagator(
         if progress.first < COLUMNS:
             yield Checkpoint({name: value for name, value in vars(progress).items() if value is not None})
     assert progress.solution is not None
-    return Propagator(progress.solution, source.origin, action.time_boundary, progress.iterations, progress.residual)
+    return Propagator(
+        progress.solution,
+        source.origin,
+        iterations=progress.iterations,
+        residual=progress.residual,
+        action=action,
+        source=source.source,
+        configuration=gauge.configuration,
+    )
 
 
 def _batch(action: Action, distribution: Distribution, resources: Resources, left: int) -> int:

@@ -12,7 +12,7 @@ from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Field
 from hpcflow.kernel import Array
 from hpcflow.program import Block, Job, Program, Run, allocate, job
-from hpcflow.qcd.fields import COMPLEX, GAUGE_CELL, Gauge
+from hpcflow.qcd.fields import COMPLEX, GAUGE_CELL, Gauge, configuration_mark
 from hpcflow.qcd.files.headers import read_header
 from hpcflow.qcd.files.layout import Checksum, Layout, spelt
 from hpcflow.qcd.plaquettes import plaquette
@@ -23,8 +23,8 @@ _log = logging.getLogger("hpcflow.qcd")
 _HEADER_TOLERANCE = 1e-4
 
 
-def _read(block: Block, path: Path, layout: Layout, distribution: Distribution) -> tuple[Array, Checksum, float]:
-    """A block's links, its share of the checksum, and its worst link's distance from SU(3)."""
+def _read(block: Block, path: Path, layout: Layout, distribution: Distribution) -> tuple[Array, Checksum, float, float]:
+    """A block's links, its share of the checksum, its worst link's distance from SU(3), and its mark."""
     links = allocate(block, distribution, COMPLEX, GAUGE_CELL)
     by_site, shares, distances = links.reshape(-1, *GAUGE_CELL), [], []
     try:
@@ -39,7 +39,7 @@ def _read(block: Block, path: Path, layout: Layout, distribution: Distribution) 
                 distances.append(distance(block.device, native, by_site[sites]))
     except OSError as error:
         raise InputError(f"a worker cannot read '{path}': {error.strerror}; all workers must see the file") from None
-    return links, layout.combine(shares), float(np.max(distances))
+    return links, layout.combine(shares), float(np.max(distances)), configuration_mark(links)
 
 
 @job
@@ -50,15 +50,16 @@ def load(path: str | Path, dims: Sequence[int] | None = None, blocks: Sequence[i
     """
     layout = read_header(path, dims)
     distribution = yield from cut(layout.dims, blocks)
-    phases = [Run(_read, Path(path).absolute(), layout, distribution, makes=("links", "checksum", "distance"))]
-    outcome = yield Program("read", len(distribution), phases, outputs=["links"], scalars=["checksum", "distance"])
+    scalars = ["checksum", "distance", "mark"]
+    phases = [Run(_read, Path(path).absolute(), layout, distribution, makes=("links", *scalars))]
+    outcome = yield Program("read", len(distribution), phases, outputs=["links"], scalars=scalars)
     if layout.checksum not in (None, found := layout.combine(outcome.scalars["checksum"])):
         raise InputError(
             f"the links of '{path}' have the {layout.format} checksum {spelt(found)}, but it states "
             f"{spelt(layout.checksum or ())}: it is damaged, so copy it again"
         )
     require_unitary(np.max(outcome.scalars["distance"]), f"'{path}'", "it is damaged, or holds no SU(3) gauge field")
-    gauge = Gauge(Field(distribution, outcome.outputs["links"], COMPLEX, GAUGE_CELL))
+    gauge = Gauge(Field(distribution, outcome.outputs["links"], COMPLEX, GAUGE_CELL), float(outcome.scalars["mark"][0]))
     if layout.plaquette is not None or layout.link_trace is not None:
         # NERSC's checksum is a plain sum, which sees neither swapped sites nor swapped extents.
         measured = yield from plaquette.job(gauge)

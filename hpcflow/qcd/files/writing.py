@@ -13,6 +13,7 @@ from hpcflow.errors import InputError
 from hpcflow.field import Distribution
 from hpcflow.kernel import Array, to_host
 from hpcflow.program import Block, Job, Program, Run, job, read
+from hpcflow.qcd.accepting import accept_gauge
 from hpcflow.qcd.fields import GAUGE_CELL, Gauge
 from hpcflow.qcd.files import lime, nersc
 from hpcflow.qcd.files.layout import Checksum, Layout
@@ -59,6 +60,7 @@ def save(
         )
     if format == "ildg" and (rows, byte_order) != (3, "big"):
         raise InputError("an ILDG file is written with three big-endian rows: use the nersc format for the others")
+    gauge = yield from accept_gauge(gauge)
     measured, links = (yield from plaquette.job(gauge)), gauge.links
     dtype = np.dtype(f"{'>' if byte_order == 'big' else '<'}c{precision // 4}")
     layout = Layout(format.upper(), gauge.dims, dtype, rows, 0, (0, 0), measured.mean, measured.link_trace)

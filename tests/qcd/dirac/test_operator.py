@@ -36,6 +36,19 @@ def test_matches_the_formula(device, shape, blocks, action):
     np.testing.assert_allclose(np.asarray(found), twin.dirac(links, psi, **action), atol=1e-13)
 
 
+@pytest.mark.parametrize("blocks", [None, (1, 2, 1, 3)])
+def test_no_link_across_an_open_boundary_counts(device, blocks):
+    links, psi = fields((6, 2, 4, 2))
+    changed = links.copy()
+    changed[-1, ..., 3, :, :] = twin.random_su3(1, links.shape[1:4])
+    before, after = (
+        np.asarray(run_inline(dslash.job(Gauge(each), Propagator(psi), Action(**EVERYTHING), blocks=blocks), device))
+        for each in (links, changed)
+    )
+    np.testing.assert_array_equal(after, before)
+    np.testing.assert_allclose(after, twin.dirac(links, psi, **EVERYTHING), atol=1e-13)
+
+
 def test_bits_depend_on_neither_policy_nor_lowering(client):
     links, psi = fields((4, 4, 4, 4))
     apply = partial(dslash.job, Gauge(links), Propagator(psi), Action(**WILSON))

@@ -34,6 +34,9 @@ def strength(links, mu, nu):
 def dirac(links, psi, kappa, csw=0.0, twisted_mass=0.0, anisotropy=(1, 1), time_boundary="antiperiodic"):
     xi, nu = anisotropy
     result = (1 + 3 * nu / xi + 1 / (2 * kappa) - 4) * psi + 1j * twisted_mass * spin(GAMMA5, psi)
+    if time_boundary == "open":
+        links = links.copy()
+        links[-1, ..., 3, :, :] = 0
     spatial, temporal = np.broadcast_to(csw, 2)
     for mu in range(4):
         u = links[..., mu, :, :] * (nu / xi if mu < 3 else 1)

@@ -1,0 +1,70 @@
+"""How a job takes a field as its argument.
+
+A `Gauge` or a `Propagator` may be made inside a job, where nothing can wait for a cluster. So one that was made of
+blocks on workers keeps them as they were cut, and the job that uses it converts and checks them where they lie.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+
+from hpcflow.field import Distribution, Field
+from hpcflow.kernel import Array
+from hpcflow.program import Block, Job, Program, Run, read, redistribute
+from hpcflow.qcd.fields import (
+    COMPLEX,
+    GAUGE_CELL,
+    QUARK_CELL,
+    Gauge,
+    Propagator,
+    Source,
+    is_cut_by_site,
+    require,
+    require_finite,
+)
+from hpcflow.qcd.unitarity import ARRAY_ADVICE, distance, require_unitary
+
+AnyQuark = TypeVar("AnyQuark", bound=Source | Propagator)
+
+
+def accept_gauge(gauge: Gauge, name: str = "gauge") -> Job[Gauge]:
+    require(Gauge, **{name: gauge})
+    if is_cut_by_site(gauge.links, GAUGE_CELL):
+        return gauge
+    links, worst = yield from _converted(gauge.links, GAUGE_CELL)
+    require_unitary(worst, "this field", ARRAY_ADVICE)
+    return replace(gauge, links=links)
+
+
+def accept_propagator(quark: Propagator, name: str = "quark") -> Job[Propagator]:
+    require(Propagator, **{name: quark})
+    if is_cut_by_site(quark.values, QUARK_CELL):
+        return quark
+    values, largest = yield from _converted(quark.values, QUARK_CELL)
+    require_finite(largest, "propagator")
+    return replace(quark, values=values)
+
+
+def accept_quark(quark: AnyQuark) -> Job[AnyQuark]:
+    """A source or a propagator."""
+    if isinstance(quark, Source):
+        return quark
+    return (yield from accept_propagator(quark))  # type: ignore[return-value]
+
+
+def _converted(field: Field, cell: tuple[int, ...]) -> Job[tuple[Field, float]]:
+    """The field in complex128 with whole cells, and its worst link's distance from SU(3) or its largest entry."""
+    sites = Distribution(tuple(tuple(filter(None, lengths)) for lengths in field.full_cut.chunks[:4]))
+    wanted = Field(sites, (), COMPLEX, cell)
+    moved = yield from redistribute.job(Field(field.full_cut, field.blocks, field.dtype), wanted.full_cut)
+    phases = [Run(_convert, read("given"), cell == GAUGE_CELL, makes=("converted", "worst"))]
+    outcome = yield Program("convert", len(sites), phases, {"given": moved.blocks}, ["converted"], ["worst"])
+    return replace(wanted, blocks=outcome.outputs["converted"]), float(np.max(outcome.scalars["worst"]))
+
+
+def _convert(block: Block, given: Array, is_gauge: bool) -> tuple[Array, float]:
+    values = block.device.xp.ascontiguousarray(given, COMPLEX)
+    return values, distance(block.device, values) if is_gauge else float(abs(values).max())
