@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from hpcflow.errors import ConvergenceError, InputError
-from hpcflow.stats.masses import effective_mass, prepared
-from hpcflow.stats.resampling import Numbers, as_samples, binned, leave_one_out, spread, with_errors
-from hpcflow.stats.rules import fit_window, is_correlated
+from hpcflow.stats.autocorrelation import Numbers, error_of_mean, warn_if_short
+from hpcflow.stats.goodness import goodness_of_fit
+from hpcflow.stats.masses import folded, masses_of_folded
+from hpcflow.stats.resampling import as_samples, binned, jackknife_error, leave_one_out, with_errors
+from hpcflow.stats.rules import FORMS, check_covariance, fit_window
 
 _log = logging.getLogger("hpcflow.stats")
 _MASSES = (1e-4, 10.0)
@@ -24,7 +28,7 @@ _MOST_STEPS, _SETTLED, _ROUNDING = 300, 1e-11, 1e-15
 class Fit:
     """A mass with its `error`, for each correlator. `effective` has the effective masses, to judge the window by.
 
-    `p_value` is the chance of a larger chi-squared, by Hotelling's distribution; NaN if the fit is not correlated.
+    `p_value` is the chance of a larger `chi2`, and `tau_int` the mass's integrated autocorrelation time.
     """
 
     mass: Numbers
@@ -40,6 +44,7 @@ class Fit:
     samples: int
     effective: Numbers
     effective_error: Numbers
+    tau_int: Numbers | float = math.nan
 
     def __str__(self) -> str:
         chi2 = np.array2string(np.asarray(self.chi2), precision=2, separator=", ", suppress_small=True)
@@ -51,15 +56,17 @@ class Fit:
 
 @dataclass(frozen=True)
 class _Model:
-    """exp(-m t), plus exp(-m (T - t)) if there is a `period`, over its first term's value at the first time."""
+    """exp(-m t) + sign exp(-m (period - t)), over its first term's value at the first time."""
 
     times: Numbers
-    period: int | None
+    period: int
+    sign: int
 
     def shape_and_slope(self, mass: Numbers) -> Numbers:
         """As two columns."""
-        distances = np.array([self.times] if self.period is None else [self.times, self.period - self.times])
+        distances = np.array([self.times, self.period - self.times] if self.sign else [self.times])
         terms = np.exp(-np.multiply.outer(mass, distances := distances - self.times[0]))
+        terms[..., 1:, :] *= self.sign
         return np.stack([terms.sum(axis=-2), -(distances * terms).sum(axis=-2)], axis=-1)
 
     def solve(self, data: Numbers, covariance: Numbers, guess: float) -> Numbers:
@@ -83,7 +90,7 @@ class _Model:
         with np.errstate(all="ignore"):
             # A resample with no signal may run off to infinity. It should widen the error, and not overflow.
             mass = np.minimum(_minimum(at, np.full(data.shape[:-1], guess)), 2 * _MASSES[1])
-            if self.period is not None:  # A cosh with the mass's sign turned differs only by a factor.
+            if self.sign:  # A cosh or a sinh with the mass's sign turned differs only by a factor.
                 mass = abs(mass)
             chi2, _, _, height = at(mass)
             return np.stack([mass, height * np.exp(mass * self.times[0]), chi2], axis=-1)
@@ -108,30 +115,69 @@ def _minimum(at: Callable[[Numbers], Numbers], x: Numbers) -> Numbers:
     return np.where(moving | np.isnan(step), np.nan, x)
 
 
-def _fit_one(model: _Model, samples: Numbers, bin: int, correlated: bool) -> Numbers:
-    """Rows of mass, amplitude and chi-squared: from all the samples, and then with each bin left out; or NaN.
+def _kept_correlation(correlated: bool | None, bins: float, points: int) -> float:
+    """The factor on the covariance's entries off its diagonal, given so many independent bins.
 
-    Each resample has its own covariance, so that the error includes the noise of the weights.
+    Few bins give a covariance spurious small eigenvalues, which would then lead the fit. So by default it is shrunk
+    towards its diagonal, as if it also held one uncorrelated bin for each point. That fades as bins arrive.
     """
-    bins, centre = binned(samples, bin), samples.mean(axis=0)
-    count, deviations = len(bins), bins - bins.mean(axis=0)
+    return bins / (bins + points) if correlated is None else float(correlated)
+
+
+def _scatter_without(deviations: Numbers, reach: int) -> Numbers:
+    """For each bin, the scatter matrix of those that are more than `reach` away from it. Two bins can spare none."""
+    count, scatter = len(deviations), deviations.T @ deviations
+    if count == 2:
+        return scatter
+    index = np.arange(count)
+    first, last = np.maximum(index - reach, 0), np.minimum(index + reach + 1, count)
+
+    def nearby(terms: Numbers) -> Numbers:
+        running = np.concatenate([0 * terms[:1], terms.cumsum(axis=0)])
+        return running[last] - running[first]  # type: ignore[no-any-return]
+
+    own = deviations[:, :, None] * deviations[:, None, :]
+    if not reach:
+        return scatter - own * (count / (count - 1))  # type: ignore[no-any-return]
+    sums, rest = nearby(deviations), (count - last + first)[:, None, None]
+    return scatter - nearby(own) - sums[:, :, None] * sums[:, None, :] / rest  # type: ignore[no-any-return]
+
+
+def _fit_one(model: _Model, centre: Numbers, bins: Numbers, correlated: bool | None, tau: float) -> Numbers:
+    """Rows of mass, amplitude and chi-squared: from all the bins, and then with each left out; or NaN.
+
+    Weights suit the noise that they were estimated from, and so hide some of it. Each resample therefore has its own,
+    from a covariance without its bin and without the neighbours that resemble that bin.
+    """
+    (count, points), deviations = bins.shape, bins - bins.mean(axis=0)
     scatter = deviations.T @ deviations
-    kept = np.ones_like(scatter) if correlated else np.eye(len(scatter))
+    kept = np.where(np.eye(points), 1, _kept_correlation(correlated, count / (2 * tau), points))
     ratio = abs(centre[0] / centre[1]) if centre[:2].all() else 1
-    try:
-        # Strong correlations give chi-squared false minima, which the uncorrelated fit does not have.
-        guess = model.solve(centre, np.diag(scatter.diagonal()), max(np.log(ratio), 0.05))[0]
-        whole = model.solve(centre, kept * scatter / (count * (count - 1)), np.fmax(guess, 0.01))
-        if not _MASSES[0] < whole[0] < _MASSES[1]:
-            return np.full((count + 1, 3), np.nan)
-        own = deviations[:, :, None] * deviations[:, None, :] * (count / (count - 1) * (count > 2))
-        rows = np.vstack([whole, model.solve(leave_one_out(bins), kept * (scatter - own), max(whole[0], 0.01))])
-    except np.linalg.LinAlgError:
-        raise InputError(
-            "the samples' covariance is singular: either a time's real part never varies, "
-            "or configurations repeat, and each needs its own seed or file"
-        ) from None
+    # Strong correlations give chi-squared false minima, which the uncorrelated fit does not have.
+    guess = model.solve(centre, np.diag(scatter.diagonal()), max(np.log(ratio), 0.05))[0]
+    whole = model.solve(centre, kept * scatter / (count * (count - 1)), np.fmax(guess, 0.01))
+    mass, amplitude, _ = whole
+    if not _MASSES[0] < mass < _MASSES[1]:
+        return np.full((count + 1, 3), np.nan)
+    reach = max(0, min(int(2 * tau - 1), (count - points) // 8))
+    # The weights act on the fit's residual. A bin is missing from 2 reach + 1 of them, but must count only once.
+    residual = centre - amplitude * np.exp(-mass * model.times[0]) * model.shape_and_slope(mass)[:, 0]
+    resamples = leave_one_out(bins) - residual * (2 * reach / (2 * reach + 1))
+    rows = np.vstack([whole, model.solve(resamples, kept * _scatter_without(deviations, reach), max(mass, 0.01))])
     return np.where(np.isfinite(rows).all(), rows, np.nan)
+
+
+def _fit_each(model: _Model, centres: Numbers, bins: Numbers, correlated: bool | None, independent: bool) -> Numbers:
+    """[resample, parameter, correlator], from centres as [correlator, t] and bins as [bin, correlator, t]."""
+    if np.ptp(bins, axis=0).all():
+        taus = error_of_mean(bins, bins.mean(axis=0), independent)[1].mean(axis=-1)
+        with suppress(np.linalg.LinAlgError):
+            fits = [_fit_one(model, centres[k], bins[:, k], correlated, tau) for k, tau in enumerate(taus)]
+            return np.stack(fits, axis=-1)
+    raise InputError(
+        "the samples' covariance is singular: either a time's real part never varies, "
+        "or configurations repeat, and each needs its own seed or file"
+    )
 
 
 def fit(
@@ -140,31 +186,37 @@ def fit(
     bin: int = 1,
     form: str = "cosh",
     correlated: bool | None = None,
+    *,
+    independent: bool = False,
+    configurations: ArrayLike | None = None,
 ) -> Fit:
-    """Fit A (exp(-m t) + exp(-m (T - t))), or for "exp" the first term, to each of the correlators [sample, ..., t].
+    """Fit A (exp(-m t) + s exp(-m (T - t))) to each of the correlators [sample, ..., t].
 
-    `window` is the first and the last time. By default the fit is correlated if there are three bins for each time.
+    The `form` is "cosh", "sinh" or "exp", for an s of 1, -1 or 0. `window` is the first and the last time. The weights
+    come from a shrunk covariance, unless `correlated` asks for the full one or for its diagonal. The other arguments
+    are those of `mean`.
     """
-    from scipy.special import fdtrc
-
-    whole = as_samples(correlator)
-    samples, period = prepared(whole, form), whole.shape[-1]
-    times, bins = fit_window(period, form, window), len(binned(samples, bin))
-    full = is_correlated(correlated, bins, len(times))
-    if correlated is None and not full:
-        _log.warning("%d bins are too few for the covariance of %d times, so the fit is uncorrelated", bins, len(times))
-    model, batch = _Model(np.array(times), period if form == "cosh" else None), samples.shape[1:-1]
-    each = samples[..., times].reshape(len(samples), -1, len(times)).swapaxes(0, 1)
-    rows = np.stack([_fit_one(model, one, bin, full) for one in each], axis=-1).reshape(bins + 1, 3, *batch)
-    (mass, amplitude, chi2), dof = rows[0], len(times) - 2
-    with np.errstate(over="ignore"):
-        error, amplitude_error = spread(rows[1:, :2])
+    whole = as_samples(correlator, configurations)
+    samples, period = folded(whole, form), whole.shape[-1]
+    times, batch = fit_window(period, form, window), samples.shape[1:-1]
+    inside = samples[..., times].reshape(len(samples), -1, len(times))
+    bins, model = binned(inside, bin), _Model(np.array(times), period, FORMS[form])
+    check_covariance(correlated, len(bins), len(times))
+    centres = inside.mean(axis=0)
+    rows = _fit_each(model, centres, bins, correlated, independent).reshape(len(bins) + 1, 3, *batch)
+    mass, amplitude, chi2 = rows[0]
     advice = f"from t = {times[0]} to {times[-1]}: choose a window where the effective mass shows a signal"
     if np.isnan(mass).all():
         raise ConvergenceError(f"no mass fits {advice}")
     if np.isnan(mass).any():
         _log.warning("no mass fits the correlators %s %s", np.argwhere(np.isnan(mass)).tolist(), advice)
-    p_value = fdtrc(dof, bins - dof, chi2 * (bins - dof) / (dof * (bins - 1))) if full and dof else chi2 * np.nan
-    local = effective_mass(whole, bin, form)
-    quality = chi2, dof, p_value, full, times[0], times[-1], len(samples)
-    return Fit(mass, error, amplitude, amplitude_error, *quality, local.value, local.error)
+    (error, amplitude_error), (tau, _) = jackknife_error(rows[1:, :2], independent)
+    warn_if_short(tau, len(bins))
+    p_value, is_correlated = chi2 * np.nan, correlated is None or bool(correlated)
+    if is_correlated:
+        tangents = model.shape_and_slope(np.ravel(mass))
+        judged = [goodness_of_fit(centres[k], bins[:, k], each, independent) for k, each in enumerate(tangents)]
+        chi2, p_value = np.transpose(judged).reshape(2, *batch)
+    local = masses_of_folded(samples, period, form, bin, independent)
+    quality = chi2, len(times) - 2, p_value, is_correlated, times[0], times[-1], len(samples)
+    return Fit(mass, error, amplitude, amplitude_error, *quality, local.value, local.error, tau)

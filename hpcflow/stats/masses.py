@@ -6,33 +6,54 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hpcflow.errors import InputError
-from hpcflow.stats.resampling import Estimate, Numbers, as_samples, jackknife_at_once, mean
-from hpcflow.stats.rules import count_times
+from hpcflow.stats.autocorrelation import Numbers, error_of_mean, warn_if_short
+from hpcflow.stats.resampling import Estimate, as_samples, jackknife_at_once
+from hpcflow.stats.rules import FORMS, count_bins, count_times, last_time
 
 _MOST_STEPS, _SETTLED = 60, 1e-8
+_COMPARED = np.arange(1, 4)
+"""The times at which the two halves of a correlator are compared. The signal is clearest near the source."""
 
 
-def prepared(correlator: ArrayLike, form: str) -> Numbers:
-    """The real part. For a cosh, C(t) and C(T - t) are averaged, and t runs to T/2."""
-    samples = as_samples(correlator).real
-    times = count_times(samples.shape, form)
-    if form == "exp":
+def folded(samples: Numbers, form: str) -> Numbers:
+    """The real part. For a cosh, C(t) is averaged with C(T - t), and for a sinh with -C(T - t)."""
+    samples, sign = samples.real, FORMS.get(form)
+    half = np.arange(last_time(count_times(samples.shape, form), form) + 1)
+    if not sign:
         return samples
-    half = np.arange(times // 2 + 1)
-    forward, backward = samples[..., half], samples[..., -half]
-    _require_symmetry(forward[..., :4], backward[..., :4])
-    return (forward + backward) / 2  # type: ignore[no-any-return]
+    _require_symmetry(samples, form)
+    return (samples[..., half] + np.where(half == 0, 1, sign) * samples[..., -half]) / 2  # type: ignore[no-any-return]
 
 
-def _require_symmetry(forward: Numbers, backward: Numbers) -> None:
-    """Refuse halves that differ in sign or threefold, beyond doubt. Folding a baryon would give a wrong mass."""
-    difference = mean(forward - backward)
-    if not (large := abs(difference.value) > abs((forward + backward).mean(axis=0)) / 2).any():
+def _require_symmetry(samples: Numbers, form: str) -> None:
+    """Folding a correlator that lacks the form's symmetry would give a wrong mass."""
+    count_bins(samples.shape, 1)
+    times = _COMPARED[samples.shape[-1] > 2 * _COMPARED]
+    forward, backward = samples[..., times], FORMS[form] * samples[..., -times]
+    if not (wrong := _differ(forward, backward)).any():
         return
-    from scipy.special import stdtrit
+    other = "sinh" if form == "cosh" else "cosh"
+    if _differ(forward, -backward)[wrong].any():
+        raise InputError(
+            f"C(t) and C(T - t) differ in size, so this is no {form}: baryons and open boundaries need `form: exp`"
+        )
+    raise InputError(
+        f"C(T - t) is {'-' * (other == 'sinh')}C(t){'' if wrong.all() else ' in some of the correlators'}, "
+        f"so this is no {form}: it needs `form: {other}`"
+    )
 
-    if (large & (abs(difference.value) > stdtrit(len(forward) - 1, 1 - 1e-5) * difference.error)).any():
-        raise InputError("C(t) and C(T - t) differ, so this is no cosh: baryons and open boundaries need `form: exp`")
+
+def _differ(forward: Numbers, backward: Numbers) -> Numbers:
+    """For each correlator, whether two halves differ beyond doubt, either in sign or by a factor of 5/3 or more."""
+    differences = forward - backward
+    difference = differences.mean(axis=0)
+    large: Numbers = abs(difference) > abs((forward + backward).mean(axis=0)) / 4
+    if large.any():
+        from scipy.special import stdtrit
+
+        error, tau = error_of_mean(differences, difference)
+        large &= abs(difference) > stdtrit(np.maximum(len(forward) / (2 * tau), 2) - 1, 1 - 1e-5) * error
+    return large.any(axis=-1)  # type: ignore[return-value]
 
 
 def local_masses(means: Numbers, times: int, form: str) -> Numbers:
@@ -40,25 +61,43 @@ def local_masses(means: Numbers, times: int, form: str) -> Numbers:
     with np.errstate(all="ignore"):
         decay: Numbers = np.log(means[..., :-1] / means[..., 1:])
     decay[~np.isfinite(decay)] = np.nan
-    if form == "exp":
+    if not (sign := FORMS[form]):
         return decay
-    # The log of cosh(m d) / cosh(m (d - 1)) rises with m from zero. It is concave in m^2 where d is 1 or more, so
-    # Newton's steps in m^2 climb to the root from any start below it.
+    # With f either cosh or sinh, the log of f(m d) / f(m (d - 1)) rises with m from its value at zero. It is concave
+    # in m^2 where d is 1 or more, so Newton's steps in m^2 climb to the root from any start below it.
     distance = times / 2 - np.arange(decay.shape[-1])
-    decay[decay < 0] = np.nan
-    mass = np.maximum(decay, np.sqrt(decay / (distance - 0.5)))
-    with np.errstate(invalid="ignore"):
+    rise = decay if sign > 0 else decay - np.log(distance / (distance - 1))
+    rise = np.where(rise < 0, np.nan, rise)
+    mass: Numbers = np.maximum(rise, np.sqrt((1 if sign > 0 else 3) * rise / (distance - 0.5)))
+    with np.errstate(invalid="ignore", divide="ignore"):
         for _ in range(_MOST_STEPS):
-            near, far = mass * distance, mass * (distance - 1)
-            excess = mass + np.log1p(np.exp(-2 * near)) - np.log1p(np.exp(-2 * far)) - decay
-            step = np.where(decay == 0, 0, -2 * excess / (distance * np.tanh(near) - (distance - 1) * np.tanh(far)))
+            near, far = (sign * np.exp(-2 * mass * d) for d in (distance, distance - 1))
+            excess = mass + np.log((1 + near) / (1 + far)) - decay
+            slope = distance * (1 - near) / (1 + near) - (distance - 1) * (1 - far) / (1 + far)
+            step = np.where(rise == 0, 0, -2 * excess / slope)
             mass = np.sqrt(mass * (mass + step))
             if not (abs(step) > _SETTLED).any():
                 break
     return mass
 
 
-def effective_mass(correlator: ArrayLike, bin: int = 1, form: str = "cosh") -> Estimate:
-    """m(t) from C(t)/C(t + 1), for correlators [sample, ..., t] of the form cosh(m (t - T/2)) or exp(-m t)."""
-    samples = as_samples(correlator)
-    return jackknife_at_once(lambda means: local_masses(means, samples.shape[-1], form), prepared(samples, form), bin)
+def effective_mass(
+    correlator: ArrayLike,
+    bin: int = 1,
+    form: str = "cosh",
+    *,
+    independent: bool = False,
+    configurations: ArrayLike | None = None,
+) -> Estimate:
+    """m(t) from C(t)/C(t + 1), for correlators [sample, ..., t] that are a "cosh" or "sinh" about T/2, or an "exp".
+
+    The other arguments are those of `mean`.
+    """
+    samples = as_samples(correlator, configurations)
+    found = masses_of_folded(folded(samples, form), samples.shape[-1], form, bin, independent)
+    warn_if_short(found.tau_int, len(samples) // bin)
+    return found
+
+
+def masses_of_folded(samples: Numbers, times: int, form: str, bin: int, independent: bool) -> Estimate:
+    return jackknife_at_once(lambda means: local_masses(means, times, form), samples, bin, independent)

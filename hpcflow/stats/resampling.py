@@ -1,28 +1,30 @@
-"""The binned jackknife."""
+"""Means, and functions of means by the jackknife. Their errors allow for autocorrelation."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from hpcflow.errors import InputError
+from hpcflow.stats.autocorrelation import Numbers, error_of_mean, warn_if_short
 from hpcflow.stats.rules import count_bins
-
-Numbers: TypeAlias = NDArray[Any]
 
 
 @dataclass(frozen=True, eq=False)
 class Estimate:
-    """Values and their standard errors. A complex error holds that of each part."""
+    """Values with their standard errors and integrated autocorrelation times, which are 1/2 for independent samples.
+
+    A complex error or time holds that of each part.
+    """
 
     value: Numbers
     error: Numbers
     samples: int
+    tau_int: Numbers | float = math.nan
 
     def __str__(self) -> str:
         return with_errors(self.value, self.error)
@@ -44,7 +46,8 @@ def with_errors(value: ArrayLike, error: ArrayLike) -> str:
     return f"{values / 10.0**power:.{places}f}({digits if places == 1 else digits[::2]})" + f"e{power}" * bool(power)
 
 
-def as_samples(values: ArrayLike) -> Numbers:
+def as_samples(values: ArrayLike, configurations: ArrayLike | None = None) -> Numbers:
+    """Finite numbers in double precision. Those of one configuration become one sample, their mean."""
     if np.ma.is_masked(values):
         raise InputError("some samples are masked: leave them out, or give them values with .filled()")
     try:
@@ -55,7 +58,20 @@ def as_samples(values: ArrayLike) -> Numbers:
         raise InputError(f"samples are numbers or arrays of one shape, but these hold {samples.dtype}")
     if not (finite := np.isfinite(samples)).all():
         raise InputError(f"the samples hold a NaN or an infinity at {np.argwhere(~finite)[0].tolist()}")
-    return samples.astype(np.result_type(samples, np.float64), copy=False)
+    samples = samples.astype(np.result_type(samples, np.float64), copy=False)
+    return samples if configurations is None else _by_configuration(samples, np.asarray(configurations))
+
+
+def _by_configuration(samples: Numbers, labels: Numbers) -> Numbers:
+    """The configurations stay in the order in which they first occur, which is the chain's."""
+    if labels.shape != samples.shape[:1] or not labels.ndim:
+        raise InputError(
+            f"configurations has a label for each sample, but its shape is {list(labels.shape)} "
+            f"and the samples' is {list(samples.shape)}"
+        )
+    _, first, which, counts = np.unique(labels, return_index=True, return_inverse=True, return_counts=True)
+    sums = np.add.reduceat(samples[np.argsort(which, kind="stable")], np.cumsum(counts) - counts)
+    return (sums.T / counts).T[np.argsort(first)]
 
 
 def binned(samples: Numbers, bin: int) -> Numbers:
@@ -72,27 +88,55 @@ def leave_one_out(bins: Numbers) -> Numbers:
     return centre - (bins - centre) / (len(bins) - 1)  # type: ignore[no-any-return]
 
 
-def spread(resampled: Numbers) -> Numbers:
-    """The standard error that follows from the estimates with each bin left out."""
-    if resampled.dtype.kind == "c":
-        return spread(resampled.real) + 1j * spread(resampled.imag)
-    return resampled.std(axis=0) * math.sqrt(len(resampled) - 1)  # type: ignore[no-any-return]
+def jackknife_error(resampled: Numbers, independent: bool) -> tuple[Numbers, Numbers]:
+    """The error and tau_int that follow from the estimates with each bin left out.
+
+    Each departs from their mean by its bin's own share of the noise, so they form a chain as the bins do.
+    """
+    error, tau = error_of_mean(resampled, resampled.mean(axis=0), independent)
+    return error * (len(resampled) - 1), tau
 
 
-def jackknife(function: Callable[[Numbers], ArrayLike], values: ArrayLike, bin: int = 1) -> Estimate:
-    """A function of the samples' mean, with its error."""
-    return jackknife_at_once(lambda means: np.array([function(each) for each in means]), values, bin)
+def jackknife(
+    function: Callable[[Numbers], ArrayLike],
+    values: ArrayLike,
+    bin: int = 1,
+    *,
+    independent: bool = False,
+    configurations: ArrayLike | None = None,
+) -> Estimate:
+    """A function of the samples' mean, with its error. The other arguments are those of `mean`."""
+    samples = as_samples(values, configurations)
+    found = jackknife_at_once(lambda means: np.array([function(each) for each in means]), samples, bin, independent)
+    warn_if_short(found.tau_int, len(samples) // bin)
+    return found
 
 
-def jackknife_at_once(function: Callable[[Numbers], Numbers], values: ArrayLike, bin: int) -> Estimate:
+def jackknife_at_once(
+    function: Callable[[Numbers], Numbers], samples: Numbers, bin: int, independent: bool
+) -> Estimate:
     """As `jackknife`, for a function that maps over a first axis of means."""
-    samples = as_samples(values)
     resampled = leave_one_out(binned(samples, bin))
     results = np.asarray(function(np.concatenate([samples.mean(axis=0, keepdims=True), resampled])))
-    return Estimate(results[0], spread(results[1:]), len(samples))
+    error, tau = jackknife_error(results[1:], independent)
+    return Estimate(results[0], error, len(samples), tau)
 
 
-def mean(values: ArrayLike, bin: int = 1) -> Estimate:
-    """The mean along the first axis, with its standard error from bins of `bin` consecutive samples."""
-    bins = binned(samples := as_samples(values), bin)
-    return Estimate(samples.mean(axis=0), spread(bins) / (len(bins) - 1), len(samples))
+def mean(
+    values: ArrayLike, bin: int = 1, *, independent: bool = False, configurations: ArrayLike | None = None
+) -> Estimate:
+    """The mean along the first axis, whose samples are in the order of their Markov chain, with its error.
+
+    `configurations` labels each sample, and those with one label are averaged first. A single configuration has no
+    error, which is then NaN. Next, each `bin` consecutive samples are averaged. `independent` promises that
+    there is no autocorrelation to look for.
+    """
+    samples = as_samples(values, configurations)
+    if configurations is not None and len(samples) == 1:
+        unknown = samples[0] * np.nan
+        return Estimate(samples[0], unknown, 1, unknown)
+    bins = binned(samples, bin)
+    value = samples.mean(axis=0)
+    error, tau = error_of_mean(bins, value if bins is samples else bins.mean(axis=0), independent)
+    warn_if_short(tau, len(bins))
+    return Estimate(value, error, len(samples), tau)

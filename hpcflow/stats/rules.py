@@ -7,7 +7,8 @@ from numbers import Integral
 
 from hpcflow.errors import InputError
 
-FORMS = ("cosh", "exp")
+FORMS = {"cosh": 1, "sinh": -1, "exp": 0}
+"""The factor on exp(-m (T - t)), the wave that runs backwards around the lattice."""
 
 
 def count_bins(shape: Sequence[int], bin: int) -> int:
@@ -26,36 +27,42 @@ def count_bins(shape: Sequence[int], bin: int) -> int:
 
 def count_times(shape: Sequence[int], form: str) -> int:
     if form not in FORMS:
-        raise InputError(f"the form is cosh or exp, not {form!r}")
+        raise InputError(f"the form is cosh, sinh or exp, not {form!r}")
     if len(shape) < 2 or shape[-1] < 2 or 0 in shape[1:]:
         raise InputError(
             f"expected correlators as [sample, ..., t], but found the shape {list(shape)}: gather them with `over`"
         )
+    if last_time(shape[-1], form) < 1:
+        raise InputError(f"a sinh needs three or more times, but there are {shape[-1]}")
     return shape[-1]
 
 
+def last_time(times: int, form: str) -> int:
+    """A cosh or a sinh is folded about its middle, where a sinh is zero whatever its mass."""
+    return {"cosh": times // 2, "sinh": (times - 1) // 2, "exp": times - 1}[form]
+
+
 def fit_window(times: int, form: str, window: Sequence[int] | None) -> range:
-    """The times that a fit uses. A cosh is folded about its middle, so they end there."""
-    end = times // 2 if form == "cosh" else times - 1
+    """The times that a fit uses."""
+    end = last_time(times, form)
     if window is None:
-        first = max(1, times // 4 if form == "cosh" else times // 8)
-        window = (first, max(first + 1, times // 2 if form == "cosh" else times // 4))
+        first = max(1, times // 8 if form == "exp" else times // 4)
+        window = (first, max(first + 1, times // 4 if form == "exp" else end))
     if (
         not isinstance(window, Collection)
         or len(window) != 2
         or not all(isinstance(t, Integral) for t in window)
         or not 0 <= window[0] < window[1] <= end
     ):
-        why = ", the middle about which a cosh is folded" * (form == "cosh")
+        why = f", since a {form} is folded about its middle" * (form != "exp")
         raise InputError(f"a window is two integers, with 0 <= first < last <= {end}{why}, but got {window!r:.60}")
     return range(window[0], window[1] + 1)
 
 
-def is_correlated(wanted: bool | None, bins: int, points: int) -> bool:
-    """A covariance from barely more bins than points has spurious small eigenvalues, which then lead the fit."""
-    if wanted and bins < points + 2:
+def check_covariance(correlated: bool | None, bins: int, points: int) -> None:
+    """The full covariance must have an inverse with any one bin left out."""
+    if correlated and bins < points + 2:
         raise InputError(
-            f"a correlated fit to {points} times needs at least {points + 2} bins, but there are {bins}: "
-            "take more samples, a narrower window, or `correlated: false`"
+            f"a fit to {points} times with their full covariance needs at least {points + 2} bins, but there are "
+            f"{bins}: leave `correlated` out, or take more samples or a narrower window"
         )
-    return bins >= 3 * points if wanted is None else wanted

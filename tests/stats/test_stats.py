@@ -24,7 +24,7 @@ def ensemble(count, seed=0, curve=None):
 
 def test_the_error_of_a_mean_is_the_standard_error_of_each_part():
     values = np.random.default_rng(0).normal(size=(30, 4, 2)).view(complex)[..., 0] + 1e6
-    found = stats.mean(values)
+    found = stats.mean(values, independent=True)
     assert_allclose(found.value, values.mean(0))
     assert_allclose(found.error, (values.real.std(0, ddof=1) + 1j * values.imag.std(0, ddof=1)) / 30**0.5, 1e-7)
 
@@ -47,7 +47,8 @@ def test_masked_samples_are_refused():
 def test_the_jackknife_of_a_ratio_matches_leaving_each_sample_out():
     values = np.random.default_rng(1).uniform(1, 2, (9, 2))
     each = [np.divide(*np.delete(values, k, 0).mean(0)) for k in range(9)]
-    assert stats.jackknife(lambda m: m[0] / m[1], values).error == pytest.approx(np.std(each) * 8**0.5)
+    found = stats.jackknife(lambda m: m[0] / m[1], values, independent=True)
+    assert found.error == pytest.approx(np.std(each) * 8**0.5)
 
 
 @pytest.mark.parametrize("times", [16, 15, 200])
@@ -71,7 +72,7 @@ def test_a_fit_matches_scipys_with_its_chi_squared(correlated):
     covariance = np.cov(folded.T) / 400 * (1 if correlated else np.eye(5))
     best, errors = curve_fit(cosh, t, folded.mean(0), (3, 0.6), covariance, absolute_sigma=True)
     residual = cosh(t, *best) - folded.mean(0)
-    found = stats.fit(data, (3, 7), correlated=correlated)
+    found = stats.fit(data, (3, 7), correlated=correlated, independent=True)
     assert_allclose([found.amplitude, found.mass], best, 1e-7)
     assert (found.chi2, found.dof) == (pytest.approx(residual @ np.linalg.solve(covariance, residual)), 3)
     if correlated:
@@ -115,11 +116,43 @@ def test_strong_correlations_do_not_lead_a_fit_to_a_false_minimum():
     np.testing.assert_allclose([found.mass, found.error], [found.effective[3], found.effective_error[3]], 1e-6)
 
 
-def test_too_few_bins_for_a_covariance_give_an_uncorrelated_fit_that_says_so(caplog):
-    found = stats.fit(ensemble(6))
-    assert (found.correlated, found.first, found.last, np.isnan(found.p_value)) == (False, 4, 8, True)
-    assert "uncorrelated" in caplog.text
-    assert "uncorrelated" in str(found)
+def test_the_default_fit_does_not_jump_as_samples_arrive():
+    """Noise that is skewed, and almost the same at all times, as a pion's is."""
+    covariance = 0.4**2 * 0.97 ** abs(T[:, None] - T)
+    data = cosh(T, 3, 0.6) * np.exp(np.random.default_rng(5).multivariate_normal(0 * T, covariance, (19, 200)))
+    masses = np.array([stats.fit(data[:count], (4, 8)).mass for count in range(12, 19)])
+    moves = np.diff(masses, axis=0).std(axis=1)
+    assert moves.max() < 1.5 * moves.min()
+    assert masses[3].std() < 1.05 * stats.fit(data[:15], (4, 8), correlated=False).mass.std()
+
+
+@pytest.mark.parametrize("count", [3, 6, 14, 15, 400])
+def test_the_default_fit_is_scipys_with_a_shrunk_covariance(count):
+    data, t = ensemble(count), T[4:9]
+    folded = (data[:, t] + data[:, -t]) / 2
+    full = np.cov(folded.T)
+    shrunk = (count * full + 5 * np.diag(full.diagonal())) / (count + 5)
+    best, _ = curve_fit(cosh, t, folded.mean(0), (3, 0.6), shrunk)
+    found = stats.fit(data, independent=True)
+    assert_allclose([found.amplitude, found.mass], best, 1e-6)
+    assert (found.correlated, np.isnan(found.p_value)) == (True, count <= found.dof)
+
+
+def sinh(t, mass, times=16):
+    return np.exp(-mass * t) - np.exp(-mass * (times - t))
+
+
+@pytest.mark.parametrize("times", [16, 15, 200])
+@pytest.mark.parametrize("mass", [0.02, 0.15, 3.0])
+def test_an_antisymmetric_state_has_a_flat_effective_mass(times, mass):
+    found = stats.effective_mass([[1.0], [2.0]] * sinh(np.arange(times), mass, times), form="sinh")
+    assert_allclose(found.value, np.full((times - 1) // 2, mass), 1e-8)
+
+
+def test_an_antisymmetric_correlator_fits_as_a_sinh():
+    found = stats.fit(ensemble(4000, curve=-2 * sinh(T, 0.15)), form="sinh")
+    assert abs(found.mass - 0.15) < 3 * found.error < 0.005
+    assert (found.amplitude, found.first, found.last) == (pytest.approx(-2, rel=0.01), 4, 7)
 
 
 @pytest.mark.parametrize(
@@ -150,6 +183,13 @@ def test_errors_print_in_the_last_digits(value, error, text):
         (lambda: stats.mean([1.0, np.nan]), r"NaN or an infinity at \[1\]"),
         (lambda: stats.effective_mass(ensemble(1)[0]), "gather them"),
         (lambda: stats.fit(ensemble(9, curve=np.exp(-T) - np.exp(1.3 * (T - 16)))), "form: exp"),
+        (lambda: stats.fit(ensemble(9, curve=sinh(T, 0.15))), "is -C.*form: sinh"),
+        (lambda: stats.effective_mass(ensemble(9, curve=sinh(T, 0.15))), "form: sinh"),
+        (lambda: stats.fit(ensemble(9), form="sinh"), "form: cosh"),
+        (lambda: stats.fit(ensemble(9, curve=np.exp(-T)), form="sinh"), "form: exp"),
+        (lambda: stats.fit(ensemble(9, curve=np.exp(-T) + np.exp(T - 16) / 2)), "form: exp"),
+        (lambda: stats.fit(ensemble(9, curve=sinh(T, 0.15)), (4, 8), form="sinh"), "last <= 7"),
+        (lambda: stats.mean([1.0, 2, 3], configurations=[0, 1]), "a label for each sample"),
         (lambda: stats.fit(ensemble(9), (4, 12)), "folded"),
         (lambda: stats.fit(ensemble(6), correlated=True), "at least 7 bins"),
         (lambda: stats.fit(np.repeat(ensemble(1), 20, 0)), "own seed"),
@@ -169,7 +209,7 @@ def gathering(**more):
 
 def test_only_the_first_axis_of_over_counts_samples(client, tmp_path):
     found = run_workflow(gathering(), out=tmp_path, client=client).value("mean")
-    assert found == {"value": 17, "error": pytest.approx(3**-0.5), "samples": 3}
+    assert found == {"value": 17, "error": pytest.approx(3**-0.5), "samples": 3, "tau_int": 0.5}
 
 
 def test_axes_that_run_together_are_refused():
@@ -189,6 +229,6 @@ def test_a_light_mass_fits_although_some_resamples_prefer_none(seed):
         return masses[np.argmax((shapes @ target) ** 2 / (shapes**2).sum(axis=1))]
 
     resampled = [by_search(np.delete(folded, k, axis=0)) for k in range(12)]
-    found = stats.fit(samples, (4, 8), correlated=False)
+    found = stats.fit(samples, (4, 8), correlated=False, independent=True)
     assert min(resampled) == 0
     assert (found.mass, found.error) == pytest.approx((0.01, np.std(resampled) * 11**0.5), abs=5e-5)
