@@ -8,6 +8,8 @@ import time
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hpcflow.errors import HpcflowError, InputError
@@ -18,7 +20,7 @@ from hpcflow.workflow.outputs import Output, Reader
 from hpcflow.workflow.plan import PathLike, Plan, plan_workflow
 from hpcflow.workflow.publishing import retire_outputs, write_output
 from hpcflow.workflow.resolving import nest
-from hpcflow.workflow.summary import RECORD, StepState, Summary, locked, name_of, write_record
+from hpcflow.workflow.summary import RECORD, StepState, Summary, last_summary, locked, name_of, write_record
 from hpcflow.workflow.templates import compile_value
 from hpcflow.workflow.work import collecting_warnings, explain
 from hpcflow.workflow.workflow import Description, WorkflowError
@@ -51,6 +53,7 @@ class Run:
         self.summary.started = plan.started
         self._troubles: list[dict[str, str]] = []
         self._saved = 0.0
+        self._only_reads = _is_read_only(plan.store.base)
 
     def value(self, reference: str) -> Any:
         """A stored result, such as "total" or "fit.mass", in nested lists over the axes that it varies along."""
@@ -70,12 +73,20 @@ class Run:
     def execute(self) -> None:
         plan, summary = self.plan, self.summary
         with ExitStack() as stack:
+            if _is_read_only(plan.out / RECORD) and self._report_finished():
+                return
             busy = f"another run is writing to '{plan.out}'; wait for it, or choose another --out"
             stack.enter_context(locked(plan.out / RECORD / "lock", busy))
-            busy = f"the store '{plan.store.root}' is being cleaned; run again in a moment"
-            self._locks = stack.enter_context(locked(plan.store.base / "lock", busy, shared=True))
+            if not self._only_reads:
+                busy = f"the store '{plan.store.root}' is being cleaned; run again in a moment"
+                self._locks = stack.enter_context(locked(plan.store.base / "lock", busy, shared=True))
             stack.enter_context(collecting_warnings(summary.warnings))
             plan.hash_inputs()
+            if self._only_reads and plan.agenda.todo:
+                raise InputError(
+                    f"the store '{plan.store.root}' is read-only, and lacks {next(iter(plan.agenda.todo))}; "
+                    "copy it to a place that you may write to, or choose another --store"
+                )
             summary.outputs = retire_outputs(plan)
             keys = self._remember(None)
             try:
@@ -86,6 +97,18 @@ class Run:
                 raise
             finally:
                 self._remember(keys)
+
+    def _report_finished(self) -> bool:
+        """Whether every result and output is there already. If so, the summary says that, and nothing is written."""
+        plan, last = self.plan, last_summary(self.plan.out)
+        if last is None or plan.agenda.todo or len(current := plan.current_outputs()) < len(plan.outputs):
+            return False
+        self.summary.outputs = {
+            name: replace(old, state="current") for name, old in last.outputs.items() if name in current
+        }
+        self.summary.state = "done"
+        self._count()
+        return True
 
     def _work(self, stack: ExitStack) -> None:
         """An output may find a stored array damaged, which is then computed again."""
@@ -100,7 +123,7 @@ class Run:
                 session.compute(self._tick)
             for output in self.plan.outputs:
                 if self.summary.outputs[output.name].state == "waiting":
-                    self._publish(output, bool(repairs_left))
+                    self._publish(output, bool(repairs_left) and not self._only_reads)
 
     def _is_done(self) -> bool:
         """Whether every output is there, and every failure ended in a step that was allowed to do without it."""
@@ -155,7 +178,7 @@ class Run:
         self._count()
         self._saved = time.monotonic()
         try:
-            if keys != before:
+            if keys != before and not self._only_reads:
                 plan.store.remember_run(plan.out, keys)
             if before is None:
                 axes = {name: axis.columns() for name, axis in plan.workflow.axes.items()}
@@ -168,6 +191,10 @@ class Run:
         except OSError as error:
             log.warning("cannot keep the record of this run: %s", explain(error))
         return keys
+
+
+def _is_read_only(folder: Path) -> bool:
+    return not os.access(folder, os.W_OK) and os.access(folder, os.R_OK)
 
 
 def run_workflow(
