@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -76,7 +77,8 @@ class Surroundings:
     def locate(self, path: str | Path) -> Path:
         if isinstance(path, Found):
             return path.path
-        return ((Path.cwd() if isinstance(path, Typed) else self.folder) / Path(path).expanduser()).absolute()
+        name = Path(native(path)).expanduser()
+        return ((Path.cwd() if isinstance(path, Typed) else self.folder) / name).absolute()
 
     def existing(self, name: Any) -> Path:
         """The path of a file or folder that is there."""
@@ -93,6 +95,14 @@ class Surroundings:
                 hint = "; did you mean '/' between folders?"
             raise ValueError(f"cannot read '{path}': {error.strerror}{hint if '?' in hint else ''}") from None
         return path
+
+
+def native(word: str | Path) -> str:
+    """Text as the system gets it. What the locale cannot spell goes in UTF-8, as the workflow has it."""
+    try:
+        return os.fsdecode(os.fsencode(word))
+    except UnicodeEncodeError:
+        return os.fsdecode(str(word).encode(errors="surrogateescape"))
 
 
 def _number(value: Any) -> Any:

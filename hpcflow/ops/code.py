@@ -17,6 +17,7 @@ from hpcflow.formula import suggest
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 _REFLECTION = frozenset({"globals", "locals", "vars", "eval", "exec", "modules", "__doc__", "__globals__", "inspect"})
+_ENVIRONMENT = frozenset({"environ", "environb", "getenv", "expandvars"})
 _TRANSPARENT = (sys.stdlib_module_names | {"h5py", "hpcflow", "matplotlib", "numpy", "scipy"}) - {
     *("concurrent", "ctypes", "dbm", "multiprocessing", "shelve", "sqlite3")
 }
@@ -29,7 +30,8 @@ class Code:
     `digest` ignores comments, layout, docstrings, and the functions in the file that this one cannot reach.
     `signature` is the parameters that it needs and those that it accepts (None for any), where the text tells.
     `literals` are the texts in what it can reach, with `*` for the values in an f-string. They are None if it
-    imports only libraries that open their files through Python.
+    imports only libraries that open their files through Python. `variables` are the same texts if it looks up
+    environment variables, and None if it does not.
     """
 
     module: str
@@ -38,6 +40,7 @@ class Code:
     digest: str
     signature: tuple[tuple[str, ...], tuple[str, ...] | None]
     literals: str | None
+    variables: str | None
 
     def __key__(self) -> str:
         return f"{self.function} {self.digest}"
@@ -66,13 +69,13 @@ def read_code(path: Path, function: str) -> Code:
             _drop_unreachable(trees[main], function)
         for tree in trees.values():
             _drop_docstrings(tree)
-    literals = "\n".join(f'"{text}"' for tree in trees.values() for text in _literals(tree))
+    literals = "\n".join(map(_quoted_literals, trees.values()))
+    variables = literals if any(_ENVIRONMENT.intersection(_words(tree)) for tree in trees.values()) else None
     libraries = {module.partition(".")[0] for tree in trees.values() for module in _imported(tree, "")}
     meaning = [ast.unparse(trees.pop(main)), *sorted((name, ast.unparse(tree)) for name, tree in trees.items())]
     digest = hashlib.sha256(repr([meaning, sorted(compiled.items())]).encode()).hexdigest()[:40]
-    return Code(
-        main, function, sources, digest, signature, literals if libraries - sources.keys() - _TRANSPARENT else None
-    )
+    opaque = libraries - sources.keys() - _TRANSPARENT
+    return Code(main, function, sources, digest, signature, literals if opaque else None, variables)
 
 
 def modules_beside(script: Path) -> list[Path]:
@@ -82,6 +85,33 @@ def modules_beside(script: Path) -> list[Path]:
         with suppress(InputError):
             found += [pair for pair in _imported_beside(name, file, _read(file)[1], script.parent) if pair not in found]
     return [file for _, file in found[1:] if file.is_file()]
+
+
+def imports_of(name: str, file: Path) -> list[str]:
+    """The modules that the module `name` may import."""
+    return list(_imported(_read(file)[1], _package(name, file))) if file.suffix == ".py" else []
+
+
+def literals_of(script: Path) -> str:
+    _drop_docstrings(tree := _read(script)[1])
+    return _quoted_literals(tree)
+
+
+def meaning_of(file: Path, function: str | None = None) -> str:
+    """A hash of a module without its comments and documentation, and without the functions that one cannot reach."""
+    if file.suffix != ".py":
+        return hashlib.sha256(file.read_bytes()).hexdigest()
+    tree = _read(file)[1]
+    if not _REFLECTION.intersection(_words(tree)):
+        if function:
+            _drop_unreachable(tree, function)
+        _drop_docstrings(tree)
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ClassDef):  # The text under an argument is documentation too.
+                node.body = [
+                    s for s in node.body if not (isinstance(s, ast.Expr) and isinstance(s.value, ast.Constant))
+                ]
+    return hashlib.sha256(ast.unparse(tree).encode()).hexdigest()
 
 
 def _read(file: Path) -> tuple[str, ast.Module]:
@@ -95,8 +125,12 @@ def _read(file: Path) -> tuple[str, ast.Module]:
 
 
 def _imported_beside(name: str, file: Path, tree: ast.Module, folder: Path) -> list[tuple[str, Path]]:
-    package = name if file.name == "__init__.py" else name.rpartition(".")[0]
-    return list(dict.fromkeys(found for module in _imported(tree, package) for found in _beside(module, folder)))
+    modules = _imported(tree, _package(name, file))
+    return list(dict.fromkeys(found for module in modules for found in _beside(module, folder)))
+
+
+def _package(name: str, file: Path) -> str:
+    return name if file.name == "__init__.py" else name.rpartition(".")[0]
 
 
 def _imported(tree: ast.Module, package: str) -> Iterator[str]:
@@ -131,6 +165,10 @@ def _words(node: ast.AST) -> Iterator[str]:
             yield inner.id
         elif isinstance(inner, ast.Attribute):
             yield inner.attr
+
+
+def _quoted_literals(tree: ast.Module) -> str:
+    return "\n".join(f'"{text}"' for text in _literals(tree))
 
 
 def _literals(tree: ast.Module) -> Iterator[str]:

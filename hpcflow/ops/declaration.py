@@ -28,9 +28,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from pydantic import PrivateAttr
+from pydantic import PrivateAttr, ValidationInfo, model_validator
 
-from hpcflow.ops.arguments import NOT_IN_KEY, Arguments
+from hpcflow.ops.arguments import NOT_IN_KEY, Arguments, Surroundings
 from hpcflow.ops.plots import Plot
 from hpcflow.ops.sketch import Sketch
 
@@ -64,7 +64,8 @@ class Declared:
 
     `runs` is the implementation, as "module:name". A `@job` or a generator function runs as a job. Any other function
     runs as one task, and gets `Field`s whose blocks are local. Either takes `Op.arguments()` as keywords.
-    `gives` is the kind of the result. Raise `version` whenever the same arguments would give another result.
+    `gives` is the kind of the result. Raise `version` whenever the same arguments would give another result. The code
+    of an op from another package counts in the key by itself.
     `bulky` frees the result's `Field`s after their last use, unless the step says `keep: true` or an output holds
     them; its small parts are stored all the same.
     `formulas` names the arguments whose texts may use params and axes without a `$`: see `Op.scope`.
@@ -84,6 +85,10 @@ class Declared:
     stops_itself: bool = False
 
 
+class Omitted(dict[str, Any]):
+    """A mapping that the user did not give. It leaves no trace in the key, so an op can gain it and keep its keys."""
+
+
 class Op(Arguments):
     """Override what you need. Only `arguments`, `plot` and `export` may import the domain's library."""
 
@@ -95,6 +100,17 @@ class Op(Arguments):
         super().__init_subclass__()
         if declared:
             cls.declared = Declared(**declared)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _code_counts(cls, given: Any, info: ValidationInfo) -> Any:
+        if isinstance(surroundings := info.context, Surroundings) and not cls.__module__.startswith("hpcflow."):
+            from hpcflow.ops.packages import op_digest
+
+            if cls not in surroundings.memo:
+                surroundings.memo[cls] = op_digest(cls.__module__, cls.declared.runs)
+            surroundings.code.append(surroundings.memo[cls])
+        return given
 
     @property
     def scope(self) -> Mapping[str, Any]:

@@ -9,8 +9,9 @@ from typing import Annotated, Any, TypeAlias
 
 from pydantic import AfterValidator, ValidationInfo
 
+from hpcflow.errors import InputError
 from hpcflow.ops.arguments import Found, Mention, Surroundings, input_path
-from hpcflow.ops.sketch import Sketch
+from hpcflow.ops.sketch import Sketch, sketch_of
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,23 @@ def with_paths(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: with_paths(item) for name, item in value.items()}
     return value.path if isinstance(value, GivenFile) else value
+
+
+def words_of(value: Any) -> Iterator[str]:
+    """A value as a program gets it. One that waits for a step gives no word yet."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        yield from (word for item in value for word in words_of(item))
+    elif isinstance(value, int | float | complex | str | Path):
+        if "\0" in str(value):
+            raise InputError("a program cannot be given text that holds a null character")
+        yield str(value).lower() if isinstance(value, bool) else str(value)
+    elif isinstance(value, dict) and value.keys() == {"file"}:
+        yield from words_of(value["file"])
+    elif not isinstance(value, Sketch) or value.kind not in ("any", "array", "text", "file", "list"):
+        found = "nothing; put it in quotes" if value is None else sketch_of(value)
+        raise InputError(f"an argument is text, a number, a file or a list of them, but found {found}")
 
 
 def items_in(value: Any) -> Iterator[Any]:

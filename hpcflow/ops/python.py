@@ -13,6 +13,7 @@ from hpcflow.formula import suggest
 from hpcflow.ops.arguments import Surroundings, Typed
 from hpcflow.ops.code import Code, read_code
 from hpcflow.ops.declaration import Mistake, Op
+from hpcflow.ops.environment import Environment, Variables, variable_mistakes
 from hpcflow.ops.files import UserValue, with_paths
 
 
@@ -50,7 +51,7 @@ def signature_mistakes(code: Code, names: Mapping[str, str]) -> Iterator[Mistake
         yield Mistake(f"{code.function}() also needs {', '.join(missing)}, under `with`", ("with",))
 
 
-class Python(Op, name="python", runs="hpcflow.ops.running.functions:call_function", version=2):
+class Python(Op, name="python", runs="hpcflow.ops.running.functions:call_function", version=2, words=("env",)):
     """Call your own function, as one task.
 
     It gets a field gathered, as a read-only NumPy array, and a result with parts as a dict. It returns numbers,
@@ -63,9 +64,12 @@ class Python(Op, name="python", runs="hpcflow.ops.running.functions:call_functio
         default_factory=dict, alias="with"
     )
     """Its keyword arguments. `{file: path}` and a glob's file arrive as a `Path` whose contents count in the key."""
+    env: Variables
+    """Environment variables, which count in the key. The function runs in a process of its own that has them."""
 
     def mistakes(self) -> Iterator[Mistake]:
-        return signature_mistakes(self.call, dict.fromkeys(self.given, "with"))
+        yield from signature_mistakes(self.call, dict.fromkeys(self.given, "with"))
+        yield from variable_mistakes(self.env)
 
     def arguments(self) -> dict[str, Any]:
-        return {"code": self.call, "given": with_paths(self.given)}
+        return {"code": self.call, "given": with_paths(self.given), "env": Environment.of(self.env)}

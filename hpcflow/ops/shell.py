@@ -13,8 +13,9 @@ from hpcflow.errors import InputError
 from hpcflow.ops.arguments import Surroundings
 from hpcflow.ops.code import modules_beside
 from hpcflow.ops.declaration import Mistake, Op
-from hpcflow.ops.files import UserValue, with_paths
-from hpcflow.ops.sketch import Sketch, sketch_of
+from hpcflow.ops.environment import Environment, Variables, variable_mistakes
+from hpcflow.ops.files import UserValue, with_paths, words_of
+from hpcflow.ops.sketch import Sketch
 
 
 class Shell(
@@ -23,7 +24,7 @@ class Shell(
     runs="hpcflow.ops.running.commands:run_command",
     gives="record",
     version=2,
-    words=("run",),
+    words=("run", "env"),
     stops_itself=True,
 ):
     """Run a program in an empty folder, as one task. The result is `.stdout` and the files that it wrote.
@@ -37,6 +38,8 @@ class Shell(
     file, a file's absolute path and a program written with a `/` are paths whose contents count in the key."""
     files: list[str] | dict[str, str] = Field(default_factory=list)
     """The files to keep: `[out.txt]` gives `$step.out.txt`, and `{table: out.txt}` gives `$step.table`."""
+    env: Variables
+    """Environment variables for the program, beside those of the worker. They count in the key."""
 
     _folder: Path = PrivateAttr()
     _declared: list[Path] = PrivateAttr()
@@ -70,9 +73,10 @@ class Shell(
     def mistakes(self) -> Iterator[Mistake]:
         for index, value in enumerate(self.run):
             try:
-                list(_words(with_paths(value)))
+                list(words_of(with_paths(value)))
             except InputError as error:
                 yield Mistake(str(error), ("run", index))
+        yield from variable_mistakes(self.env)
         for index, (part, name) in enumerate(self._named_files.items()):
             at = ("files", part if isinstance(self.files, dict) else index)
             if PurePath(name).is_absolute() or ".." in PurePath(name).parts:
@@ -84,8 +88,9 @@ class Shell(
         return Sketch.record(stdout=Sketch("text"), **dict.fromkeys(self._named_files, Sketch("file")))
 
     def arguments(self) -> dict[str, Any]:
-        run = list(_words(with_paths(self.run)))
-        return {"run": run, "files": self._named_files, "folder": self._folder, "declared": self._declared}
+        run = list(words_of(with_paths(self.run)))
+        places = {"folder": self._folder, "declared": self._declared}
+        return {"run": run, "files": self._named_files, "env": dict(Environment.of(self.env)), **places}
 
 
 def _names_a_file(word: Any, is_program: bool) -> bool:
@@ -93,17 +98,3 @@ def _names_a_file(word: Any, is_program: bool) -> bool:
     if not isinstance(word, str) or word.startswith(("/dev/", "/proc/", "/sys/")):
         return False
     return os.path.isfile(word) if word.startswith("/") else is_program and "/" in word  # noqa: PTH113 - never raises
-
-
-def _words(value: Any) -> Iterator[str]:
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, list | tuple):
-        yield from (word for item in value for word in _words(item))
-    elif isinstance(value, int | float | complex | str | Path):
-        yield str(value).lower() if isinstance(value, bool) else str(value)
-    elif isinstance(value, dict) and value.keys() == {"file"}:
-        yield from _words(value["file"])
-    elif not isinstance(value, Sketch) or value.kind not in ("any", "array", "text", "file", "list"):
-        found = "nothing; put it in quotes" if value is None else sketch_of(value)
-        raise InputError(f"an argument is text, a number, a file or a list of them, but found {found}")

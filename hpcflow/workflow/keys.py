@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import Enum
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 from hpcflow.errors import InputError
 from hpcflow.ops import Sketch
+from hpcflow.ops.declaration import Omitted
 
 
 def digest(text: str) -> str:
@@ -24,10 +25,15 @@ class Canon:
 
     def __init__(self, hash_file: Callable[[Path], str]) -> None:
         self.hash_file = hash_file
-        self.text: Callable[[Any], str] = json.JSONEncoder(default=self._other, check_circular=False).encode
+        self._encode = json.JSONEncoder(default=self._other, check_circular=False).encode
 
     def __call__(self, value: Any) -> str:
-        return digest(self.text(value))
+        return digest(self._encode(value))
+
+    def text(self, recipe: Mapping[str, Any]) -> str:
+        """The JSON of a step's recipe, which its key is the hash of."""
+        arguments = {name: value for name, value in recipe["arguments"].items() if not isinstance(value, Omitted)}
+        return self._encode({**recipe, "arguments": arguments})
 
     def _other(self, value: Any) -> Any:
         if isinstance(value, Sketch):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import io
 import logging
+import os
 import pickle
 import shutil
 import socket
@@ -22,6 +23,7 @@ from typing import Any
 
 from hpcflow.errors import HpcflowError
 from hpcflow.ops import Sketch
+from hpcflow.ops.environment import Environment
 from hpcflow.ops.running.task import TASK, StepError, Task, ending, supervise
 from hpcflow.store import Check, Store
 from hpcflow.workflow.codec import encode
@@ -132,8 +134,8 @@ def perform(work: Work, folders: Sequence[Path] = ()) -> Done:
     folder, scratch = folders = folders or [work.store.data(Store.new_folder(work.key)) for _ in range(2)]
     start, token = time.time(), TASK.set(task := Task(work.run, work.store.base, scratch, work.timeout))
     try:
-        if work.apart:
-            return _perform_apart(work, task, folders)
+        if (variables := _missing_variables(work)) or work.apart:
+            return _perform_apart(work, task, folders, variables)
         with collecting_warnings(warnings := list[str](), threading.get_ident()):
             tree, leaves = encode(resolve_name(work.runs)(**work.arguments), work.sketch)
         chosen = work.keeping.choose(tree)
@@ -149,12 +151,20 @@ def perform(work: Work, folders: Sequence[Path] = ()) -> Done:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _perform_apart(work: Work, task: Task, folders: Sequence[Path]) -> Done:
+def _missing_variables(work: Work) -> dict[str, str]:
+    """Those that the step asks for, and that this process has otherwise. Its threads share them, so none is set."""
+    asked = (value.native() for value in work.arguments.values() if isinstance(value, Environment))
+    return {name: value for env in asked for name, value in env.items() if os.environ.get(name) != value}
+
+
+def _perform_apart(work: Work, task: Task, folders: Sequence[Path], variables: Mapping[str, str]) -> Done:
     with tempfile.TemporaryFile() as file:
-        pickle.dump(sys.path, file)
+        asked = filter(None, variables.get("PYTHONPATH", "").split(os.pathsep))
+        pickle.dump(([*asked, *sys.path], variables), file)
         pickle.dump((replace(work, apart=False), folders), file, protocol=5)
         file.seek(0)
-        if code := supervise([sys.executable, "-Pc", _CHILD, str(file.fileno())], task, pass_fds=[file.fileno()]):
+        command = [sys.executable, "-Pc", _CHILD, str(file.fileno())]
+        if code := supervise(command, task, pass_fds=[file.fileno()], env={**os.environ, **variables}):
             raise _Crash(f"its process {ending(code)}")
         file.seek(0)
         done = pickle.load(file)
@@ -164,11 +174,13 @@ def _perform_apart(work: Work, task: Task, folders: Sequence[Path]) -> Done:
 
 
 _CHILD = """
-import pickle, sys
+import os, pickle, sys
 with open(int(sys.argv[1]), "r+b") as file:
-    sys.path[:] = pickle.load(file)
+    sys.path[:], variables = pickle.load(file)
     from hpcflow.workflow.work import perform
-    done = perform(*pickle.load(file))
+    arguments = pickle.load(file)
+    os.environ.update(variables)  # Python changes some as it starts, such as LC_CTYPE.
+    done = perform(*arguments)
     file.seek(0)
     pickle.dump(done, file, protocol=5)
 """

@@ -22,26 +22,35 @@ import numpy as np
 from hpcflow.errors import HpcflowError
 from hpcflow.ops.code import Code
 from hpcflow.ops.files import items_in
-from hpcflow.ops.running.reads import Watch, current_watch, listening
+from hpcflow.ops.running.inferring import follow_texts
+from hpcflow.ops.running.listening import current_watch, listening, unheard
+from hpcflow.ops.running.reads import Watch
 from hpcflow.ops.running.task import StepError, current_task
+from hpcflow.ops.running.texts import Text
+from hpcflow.ops.running.variables import names_in
 from hpcflow.ops.sketch import parts_of
 
 
-def call_function(code: Code, given: Mapping[str, Any]) -> Any:
+def call_function(code: Code, given: Mapping[str, Any], env: Mapping[str, str] | None = None) -> Any:
+    """The variables of `env` are set already."""
     arguments = as_plain(given)
-    with users_function(code, list(items_in(arguments))) as function:
+    with users_function(code, list(items_in(arguments)), env) as function:
         return function(**arguments)
 
 
 @contextmanager
-def users_function(code: Code, values: Sequence[Any] = ()) -> Iterator[Callable[..., Any]]:
+def users_function(
+    code: Code, values: Sequence[Any] = (), env: Mapping[str, str] | None = None
+) -> Iterator[Callable[..., Any]]:
     """The function, to call with these values. A failure comes out with a traceback from the user's first frame on."""
     task, folder, loaded = current_task(), code.sources[code.module][0].parent, set(sys.modules)
     declared = [*(value for value in values if isinstance(value, Path)), *(path for path, _ in code.sources.values())]
-    watch, package = Watch(task, folder, declared), _Package.of(code, task.run)
+    watch, package = Watch(task, folder, declared, env or {}), _Package.of(code, task.run)
+    texts = [value for value in values if isinstance(value, str)]
+    if code.variables is not None:
+        texts += watch.looked_up([*names_in(code.variables), *texts])
     if code.literals is not None:
-        texts = [code.literals, *(value for value in values if isinstance(value, str))]
-        watch.named(texts, [str(folder), str(Path.cwd())])
+        follow_texts(watch, [Text(text) for text in (code.literals, *texts)], [str(folder), str(Path.cwd())])
     try:
         with listening(watch):
             yield getattr(import_module(f"{package.name}.{code.module}"), code.function)
@@ -55,8 +64,7 @@ def users_function(code: Code, values: Sequence[Any] = ()) -> Iterator[Callable[
             raise StepError("".join([*traceback.format_list(own), str(error)])) from None
         raise StepError("".join(traceback.format_exception(type(error), error, frames)).rstrip()) from None
     finally:
-        task.reads.update(watch.used())
-        if task.reads:  # Its globals could keep what it read, and the next step would use that unseen.
+        if watch.has_seen_files:  # Its globals could keep what it read, and the next step would use that unseen.
             package.unload()
         unkeyed = [name for name in sys.modules.keys() - loaded if _is_users(name, folder)]
         for name in unkeyed:
@@ -66,6 +74,9 @@ def users_function(code: Code, values: Sequence[Any] = ()) -> Iterator[Callable[
             f"it imported '{min(unkeyed)}' by a way that hides edits to it from the store; use a plain import "
             "statement, such as `from lib import util` for lib/util.py beside the file"
         )
+    if any("import_module" in text for _, text in code.sources.values()):
+        watch.used_modules(sys.modules.keys() - loaded)
+    task.reads.update(watch.used())
 
 
 def _is_users(name: str, folder: Path) -> bool:
@@ -132,7 +143,8 @@ class _Package(MetaPathFinder, Loader):
         if level or top not in self.sources:
             count, module = len(sys.modules), __import__(name, globals, locals, fromlist, level)
             if not level and (watch := current_watch()):
-                watch.imported(top, list(sys.modules)[count:] if len(sys.modules) > count else ())
+                with unheard():
+                    watch.imported(top, list(sys.modules)[count:] if len(sys.modules) > count else ())
             return module
         module = __import__(f"{self.name}.{name}", globals, locals, fromlist)
         return module if fromlist else sys.modules[f"{self.name}.{top}"]

@@ -10,46 +10,60 @@ import glob
 import os
 import re
 import stat
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator
+from enum import Enum, auto
 from functools import lru_cache
 from pathlib import Path
 
-MAX_TEXT = 1 << 18
-"""Anything longer is data."""
+from hpcflow.ops.running.texts import MAX_TEXT
+
 _DEEPEST = 16
 """A link may lead back to its own folder."""
 
-_COMMENT = re.compile(r"(?m)^[ \t]*#(?!!).*")
 _BUILT = re.compile(r"\$?\{[^{}\s/]*\}|\$\w+|%\d*[sd]")
 _WORD = re.compile(r"[\w.~/*?+@-]+")
 _QUOTED = re.compile(r"""(["'])([^"'\n]{1,4000})\1""")
+_FILE_NAME = re.compile(r"\*?/[\w./*?+@ -]*\w|[\w./*?+@-]*[\w*]\.[^\W\d]\w{0,7}")
+"""A path from the root or from a variable's folder, or a name with an extension."""
+_TARGET = re.compile(
+    r"""(?:>+|\b(?:tee|touch|rm)(?:\s+-\w+)*\s|\s-o\s|--(?:out|log)[\w-]*[=\s]|\bof=)\s*("[^"\n]+"|'[^'\n]+'|\S+)"""
+    r"""|\bopen\(([^,\n]+),\s*["'][wax]"""
+)
 
 
-def mentioned(texts: Iterable[str], folders: Iterable[str], run: str, counts: Callable[[str], bool]) -> set[str]:
-    """Globs of files that exist. A relative name may start at any of `folders`, or at a folder that the texts name."""
-    words = {word for text in texts if len(text) <= MAX_TEXT for word in _words(text)}
+class _Found(Enum):
+    FILE = auto()
+    FOLDER = auto()
+    NOTHING = auto()
+
+
+def mentioned(
+    words: Collection[str], folders: Iterable[str], run: str, counts: Callable[[str], bool], missing: bool = False
+) -> set[str]:
+    """Globs of files that exist. A relative name may start at any of `folders`, or at a folder that the words name.
+
+    With `missing`, they include the names of files that are not there: a program may do otherwise once they are.
+    """
     found, starts = set(), list(dict.fromkeys(["/", *folders]))
     for start in starts:
         for word in words:
-            for pattern, is_folder in _matches(start, word, run):
-                if not counts(pattern):
+            for name, kind in _matches(start, word, run, missing):
+                if not counts(name):
                     continue
-                if not is_folder:
-                    found.add(glob.escape(pattern) if "*" not in word and "?" not in word else pattern)
-                elif pattern not in starts and start.count("/") <= _DEEPEST:
-                    starts.append(pattern)
+                if kind is not _Found.FOLDER:
+                    found.add(glob.escape(name) if "*" not in word and "?" not in word else name)
+                elif name not in starts and start.count("/") <= _DEEPEST:
+                    starts.append(name)
     return found
 
 
-def text_of(path: str) -> str:
-    """A small text file without its comment lines, or nothing."""
-    try:
-        if not Path(path).is_file() or Path(path).stat().st_size > MAX_TEXT:
-            return ""
-        return _COMMENT.sub("", Path(path).read_text(encoding="utf-8"))
-    except (OSError, ValueError):
-        return ""
+def words_in(texts: Iterable[str]) -> set[str]:
+    return {word for text in texts if len(text) <= MAX_TEXT for word in _words(text)}
+
+
+def targets_in(texts: Iterable[str]) -> set[str]:
+    """The words that plainly name what is written, as those after `>`, `tee` and `--output` do."""
+    return words_in(after or opened for text in texts for after, opened in _TARGET.findall(text))
 
 
 @lru_cache(256)
@@ -60,24 +74,33 @@ def _words(text: str) -> frozenset[str]:
     return frozenset(word for word in words if len(word) < 4096 and "\0" not in word and re.search(r"[^\W\d]", word))
 
 
-def _matches(start: str, word: str, run: str) -> Iterator[tuple[str, bool]]:
-    """The path or glob, if it names anything, and whether it is a folder."""
+def _matches(start: str, word: str, run: str, missing: bool) -> Iterator[tuple[str, _Found]]:
+    """The path or glob, if it names anything or is `missing`."""
     word = os.path.expanduser(word) if word.startswith("~/") else word  # noqa: PTH111
     if start == "/" and not word.startswith("/"):
         return
+    is_absolute = word.startswith("/") and word[1:].partition("/")[0] in _names("/", run)
+    missing = missing and is_absolute == (start == "/") and bool(_FILE_NAME.fullmatch(word))
     word = word.removeprefix("*/").lstrip("/")  # As after $HERE or $(dirname $0).
     first = word.partition("/")[0]
     if "*" in word or "?" in word:
         pattern = os.path.normpath(f"{glob.escape(start.rstrip('/'))}/{word}")
-        # Such words as `/tmp/$name` and `${n}s` say too little.
-        if re.search(r"(\.[^\W\d]|\w\.|\w/[^/]*\w)[^/]*$", word) and _fits(pattern, run):
-            yield pattern, False
-    elif first in (".", "..") or first in _names(start, run):
+        # Such words as `/tmp/$name` and `${n}s` say too little. Wildcards in many folders' names could walk a disk.
+        few = sum(map(glob.has_magic, pattern.split("/"))) <= 2
+        if few and re.search(r"(\.[^\W\d]|\w\.|\w/[^/]*\w)[^/]*$", word) and (missing or _fits(pattern, run)):
+            yield pattern, _Found.FILE
+    elif missing or first in (".", "..") or first in _names(start, run):
         path = os.path.normpath(f"{start.rstrip('/')}/{word}")
-        with suppress(OSError, ValueError):
-            found = Path(path).stat()
-            if ".." not in word if stat.S_ISDIR(found.st_mode) else found.st_size:  # A flag or a pipe holds nothing.
-                yield path, stat.S_ISDIR(found.st_mode)
+        try:
+            mode = Path(path).stat().st_mode
+        except (OSError, ValueError) as error:
+            if missing and isinstance(error, FileNotFoundError):
+                yield path, _Found.NOTHING
+            return
+        if stat.S_ISREG(mode):
+            yield path, _Found.FILE
+        elif stat.S_ISDIR(mode) and ".." not in word:
+            yield path, _Found.FOLDER
 
 
 @lru_cache(64)
@@ -88,6 +111,4 @@ def _names(folder: str, run: str) -> frozenset[str]:
 
 @lru_cache(1024)
 def _fits(pattern: str, run: str) -> bool:
-    """One with wildcards in several folders' names could walk a whole disk."""
-    few = sum(map(glob.has_magic, pattern.split("/"))) <= 2
-    return few and any(map(os.path.isfile, glob.iglob(pattern)))  # noqa: PTH207
+    return any(map(os.path.isfile, glob.iglob(pattern)))  # noqa: PTH207

@@ -1,201 +1,182 @@
-"""Finds the files that users' code uses without declaring them, so that an edit to one leaves no stale result.
+"""The files and variables that users' code uses without declaring them, so that no change leaves a stale result.
 
-What Python and HDF5 open is heard as it happens. What other programs and libraries open is told by its name.
+What Python and HDF5 open is heard as it happens: see listening.py. What other programs and libraries open is told by
+its name: see inferring.py. Both report to the step's `Watch`.
 """
 
 from __future__ import annotations
 
 import glob
 import os
-import shutil
+import re
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
-from functools import cache
+from collections import ChainMap
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 import platformdirs
 
-from hpcflow.ops.running.mentions import mentioned, text_of
+from hpcflow.ops.installed import is_installed
+from hpcflow.ops.running import variables
 from hpcflow.ops.running.task import StepError, Task
-from hpcflow.store import stamp
+from hpcflow.ops.running.texts import text_of
+from hpcflow.store.reads import ABSENT, DOUBTFUL, VARIABLE, stamp
 
-_SYSTEM = tuple(f"/{name}/" for name in ("bin", "dev", "etc", "lib", "lib64", "proc", "run", "sbin", "sys", "usr"))
-_INSTALLED = (
-    f"{top}/{name}" for top in (sys.prefix, sys.base_prefix) for name in ("bin", "etc", "lib", "lib64", "share", "ssl")
+RECORD = ".hpcflow"
+"""The folder in which a run keeps its record."""
+
+_CACHES = (
+    *(platformdirs.user_cache_dir(name) for name in ("dask-hpcflow", "fontconfig", "matplotlib", "numba")),
+    *(os.path.expanduser(name) for name in ("~/.cupy", "~/.nv", "~/.triton")),  # noqa: PTH111 - never raises
+    os.environ.get("HPCFLOW_CACHE"),
 )
-_OWN = (*_INSTALLED, platformdirs.user_cache_dir(), str(Path(__file__).parents[2]), os.environ.get("HPCFLOW_CACHE"))
-_EVENTS = frozenset({"open", "os.listdir", "os.scandir", "subprocess.Popen", "os.system"})
 
-_current: ContextVar[Watch | None] = ContextVar("watch", default=None)
-_watches: set[Watch] = set()
 _modules: dict[str, tuple[str, str]] = {}
 """For each file of the user's that Python imported for a step: its stamp then, and the run."""
 
 
 class Watch:
-    """One step's files, each with its stamp when first met. `folder` holds the user's code."""
+    """One step's files and variables, each as a pattern with its stamp when first met.
 
-    def __init__(self, task: Task, folder: Path, declared: Iterable[Path]) -> None:
-        self.task, self.folder, self.declared = task, str(folder), set(map(str, declared))
+    `folder` holds the user's code. The `declared` files and the variables in `env` are in the key already.
+    `written` has the patterns that the step is known to write to. It `is_opaque` once it uses a program or a library
+    that may write unseen.
+    """
+
+    def __init__(self, task: Task, folder: Path, declared: Iterable[Path], env: Mapping[str, str]) -> None:
+        self.task, self.folder, self.declared, self.env = task, str(folder), set(map(str, declared)), env
+        self.environment = ChainMap(dict(env), os.environ)
         self.start, self.threads = time.time(), set(threading.enumerate())
-        self.stamps: dict[str, str] = {}
-        self.only_read: dict[str, bool] = {}
-        self.folders: dict[str, float] = {}
+        self.written: set[str] = set()
+        self.is_opaque = False
+        self._ignored = tuple(f"{folder}/" for folder in (*_CACHES, task.store) if folder)
+        self._stamps: dict[str, str] = {}
+        self._read: set[str] = set()  # The files that Python opened to read.
+        self._looked_for: set[str] = set()
+        self._fresh: set[str] = set()  # Of those read, the ones that had changed since the start.
+        self._matched: dict[str, list[str]] = {}  # The files that each glob matched at first.
+        self._listings: dict[str, tuple[str, str]] = {}  # For a listing's glob, its folder and the top of its tree.
+
+    @property
+    def has_seen_files(self) -> bool:
+        """Whether the step used any file, or was heard to look for one."""
+        found = (name.startswith("/") and before != ABSENT for name, before in list(self._stamps.items()))
+        return bool(self._read or self._looked_for or self._listings) or any(found)
 
     def counts(self, name: str) -> bool:
-        """Not what is in the key already, nor installed software, caches, settings and the store."""
-        if name.startswith(tuple(f"{folder}/" for folder in (*_OWN, self.task.store) if folder)):
+        """Not what is in the key already, nor installed software, caches, the store and the records of runs."""
+        inside = f"{name}/"
+        if inside.startswith(self._ignored) or f"/{RECORD}/" in inside or "/__pycache__/" in inside:
             return False
-        if not self.declared.isdisjoint([name, *map(str, Path(name).parents)]):
+        if is_installed(name) and not (name.startswith(f"{self.folder}/") and is_installed(self.folder)):
             return False
-        inner = f"{name}/".removeprefix(f"{self.folder}/")
-        folders = inner.split("/")[:-2]
-        return not inner.startswith(_SYSTEM) and not any(f[:1] == "." or f.endswith("-packages") for f in folders)
+        return self.declared.isdisjoint([name, *map(str, Path(name).parents)])
 
-    def note(self, pattern: str) -> None:
-        if pattern not in self.stamps:
-            self.stamps[pattern] = stamp(pattern)
+    def may_list(self, folder: str) -> bool:
+        """Everybody's files come and go in the system's folders for temporary files."""
+        return folder not in ("", "/", "/dev/shm", tempfile.gettempdir()) and self.counts(f"{folder}/*")
+
+    def note(self, patterns: Iterable[str]) -> set[str]:
+        """Take the stamps of those that are new, and give them."""
+        for pattern in (new := set(patterns) - self._stamps.keys()):
+            self._stamps[pattern] = stamp(pattern)
+            if glob.has_magic(re.sub(r"\[.\]", "", pattern)):
+                self._matched[pattern] = _matches(pattern)
+        return new
 
     def opened(self, name: str, flags: int) -> None:
-        if name.endswith((".py", ".pyc")) or "__pycache__" in name or not self.counts(name):
+        if not self.counts(name) or Path(name).is_dir():
             return
-        pattern, read_only = glob.escape(name), not flags & (os.O_WRONLY | os.O_RDWR)
-        with suppress(OSError):
-            if Path(name).is_dir() or (pattern not in self.stamps and Path(name).stat().st_ctime > self.start):
-                return
-        self.only_read[pattern] = read_only and self.only_read.get(pattern, True)
-        if flags & os.O_WRONLY or (flags & os.O_CREAT and not Path(name).exists()):
-            self.stamps[pattern] = ""
-        self.note(pattern)
+        pattern = glob.escape(name)
+        if flags & (os.O_WRONLY | os.O_RDWR):
+            self.written.add(pattern)
+        if not flags & (os.O_WRONLY | os.O_TRUNC) and pattern not in self._read:
+            self._read.add(pattern)
+            if self._is_recent(name):
+                self._fresh.add(pattern)
+                self._stamps.pop(pattern, None)
+            self.note([pattern])
 
-    def listed(self, folder: str) -> None:
-        if self.counts(f"{folder}/*") and folder not in ("", tempfile.gettempdir()) and self._is_still(folder):
-            self.note(f"{glob.escape(folder)}/*")
+    def looked_for(self, name: str) -> None:
+        """The step asked whether a file exists, or for its size or time. The folders above its own files do."""
+        if self.counts(name) and not any(own.startswith(f"{name.rstrip('/')}/") for own in self.declared):
+            if self._stamps.get(pattern := glob.escape(name)) == ABSENT and pattern not in self._read:
+                del self._stamps[pattern]  # It may be waiting for the file.
+            self._looked_for.add(pattern)
+            self.note([pattern])
 
-    def _is_still(self, folder: str) -> bool:
-        """Whether it is a folder in which nothing was made or removed, as a program does in its scratch."""
-        if not os.path.isdir(folder):  # noqa: PTH112 - never raises
-            return False
-        changed = Path(folder).stat().st_ctime
-        return self.folders.setdefault(folder, changed) == changed <= self.start
+    def listed(self, folder: str, top: str | None = None) -> None:
+        """`top` is a program's argument, under which it may list this folder."""
+        if self.may_list(folder):
+            patterns = [f"{glob.escape(folder)}/*", f"{glob.escape(folder)}/.*"]
+            self._listings |= dict.fromkeys(self.note(patterns), (folder, top or folder))
+
+    def looked_up(self, names: Iterable[str]) -> list[str]:
+        """Note the variables among these names, and give the values of those that are set."""
+        found = variables.counting(names, self.environment)
+        self.note(VARIABLE + name for name in found - self.env.keys())
+        return [self.environment[name] for name in found if name in self.environment]
 
     def imported(self, top: str, new: Iterable[str]) -> None:
         """A package that is being worked on, as on PYTHONPATH, and the `new` modules that came with it."""
+        if self._files_of([top]) or self._files_of(new):
+            self.used_modules([*new, *(name for name in list(sys.modules) if name.partition(".")[0] == top)])
 
-        def files(names: Iterable[str]) -> list[str]:
-            modules = (sys.modules.get(name) for name in names if not name.startswith("hpcflow"))
-            found = (getattr(module, "__dict__", {}).get("__file__") for module in modules)
-            return [glob.escape(file) for file in found if file and self.counts(file)]
+    def used_modules(self, names: Iterable[str]) -> None:
+        """These count, and so do all of the user's that this worker has imported, which they may import in turn."""
+        for file in self._files_of(names):
+            before, run = _modules.setdefault(file, (stamp(glob.escape(file)), self.task.run))
+            if run != self.task.run and before != stamp(glob.escape(file)):
+                raise StepError(f"'{file}' has changed since this worker imported it; restart the cluster")
+        for file, (before, _) in list(_modules.items()):
+            self._stamps[pattern := glob.escape(file)] = before
+            self._read.add(pattern)
+            self.looked_up(variables.read_by(text_of(file)) if file.endswith(".py") else ())
 
-        if not (files([top]) or files(new)):
-            return
-        for pattern in files([*new, *(name for name in list(sys.modules) if name.partition(".")[0] == top)]):
-            before, run = _modules.setdefault(pattern, (stamp(pattern), self.task.run))
-            if run != self.task.run and before != stamp(pattern):
-                raise StepError(f"'{pattern}' has changed since this worker imported it; restart the cluster")
-        for pattern, (before, _) in list(_modules.items()):
-            self.stamps[pattern], self.only_read[pattern] = before, True
-
-    def named(self, texts: Iterable[str], folders: Iterable[str] = ()) -> set[str]:
-        """Note what the texts name, and give those that are new."""
-        beside = (name.rpartition("/")[0] for name in self.declared)
-        starts = [*folders, *(folder for folder in beside if self.counts(f"{folder}/*"))]
-        new = mentioned(texts, starts, self.task.run, self.counts) - self.stamps.keys()
-        for pattern in new:
-            self.note(pattern)
-        return new
-
-    def command(self, words: Sequence[str], cwd: str | None = None) -> None:
-        """A program, what its arguments name, and what the scripts and decks among those name in turn."""
-        program, starts = shutil.which(words[0]) or "", [cwd] if cwd else []
-        for folder in (word.rpartition("=")[2] for word in words[1:]):
-            if folder.startswith("/"):
-                self.listed(folder.rstrip("/"))
-        files = self.named([*words, program], starts) | self.declared.intersection(words)
-        while files:
-            texts = {file: text for file in files if (text := text_of(file))}
-            folders = [folder for file in texts if self.counts(f"{(folder := file.rpartition('/')[0])}/*")]
-            files = self.named([*words, *texts.values()], folders + starts) if texts else set()
+    def _files_of(self, names: Iterable[str]) -> list[str]:
+        modules = (sys.modules.get(name) for name in names if not name.startswith("hpcflow"))
+        found = (getattr(module, "__dict__", {}).get("__file__") for module in modules)
+        return [file for file in found if file and self.counts(file)]
 
     def used(self) -> dict[str, str]:
-        """What changed meanwhile is the step's own product, unless it is known only to have read it."""
-        busy = {f"{glob.escape(folder)}/*" for folder in list(self.folders) if not self._is_still(folder)}
-        return {
-            pattern: before
-            for pattern, before in list(self.stamps.items())
-            if self.only_read.get(pattern) or (pattern not in busy and before == stamp(pattern))
-        }
+        """The stamps of what the step used. What it made itself is left out, and what it may have made is doubtful."""
+        stamps = dict(self._stamps)
+        after = {pattern: stamp(pattern) for pattern in stamps}
+        listings = self._listings if self.is_opaque else {}
+        # A program that changes anything under a folder was given it for its results or its scratch.
+        busy = {top for p, (folder, top) in listings.items() if stamps[p] != after[p] or self._is_recent(folder)}
+        idle = {pattern for pattern, (_, top) in listings.items() if top in busy and stamps[pattern] == after[pattern]}
+        verdicts = {pattern: self._verdict(pattern, before, after[pattern]) for pattern, before in stamps.items()}
+        return {pattern: verdict for pattern, verdict in verdicts.items() if verdict and pattern not in idle}
+
+    def _verdict(self, pattern: str, before: str, after: str) -> str | None:
+        """The stamp to keep, or None for the step's own product."""
+        if pattern in self.written and (after == ABSENT or after != before or pattern in self._fresh):
+            return None
+        if pattern in self._fresh:
+            return None if after == ABSENT else DOUBTFUL * self.is_opaque + before
+        if after == before or pattern in self._read:
+            return before
+        if not self.is_opaque:  # Each of its writes was heard.
+            folder = pattern.rpartition("/")[0] if pattern in self._matched else pattern
+            is_own = any(name.startswith(f"{folder}/") for name in self.written)
+        elif pattern in self._matched:
+            names = self._matched[pattern]
+            is_own = names != _matches(pattern) or not self.written.isdisjoint(map(glob.escape, names))
+        else:
+            is_own = ABSENT in (before, after)
+        return None if is_own else DOUBTFUL + before
+
+    def _is_recent(self, name: str) -> bool:
+        """Whether a file has changed since the step began, or a folder has gained or lost a name."""
+        try:
+            return Path(name).stat().st_ctime > self.start
+        except OSError:
+            return False
 
 
-@contextmanager
-def listening(watch: Watch) -> Iterator[None]:
-    """Tell the watch what this thread does, and the threads that start meanwhile."""
-    _listen()
-    _listen_to_hdf5()
-    token = _current.set(watch)
-    _watches.add(watch)
-    try:
-        yield
-    finally:
-        _watches.discard(watch)
-        _current.reset(token)
-
-
-def current_watch() -> Watch | None:
-    return _current.get()
-
-
-@cache
-def _listen() -> None:
-    sys.addaudithook(_hear)
-
-
-_hearing = threading.local()
-
-
-def _hear(event: str, args: tuple[Any, ...]) -> None:
-    if event not in _EVENTS or not _watches or getattr(_hearing, "busy", False) or isinstance(args[0], int):
-        return
-    _listen_to_hdf5()
-    if sys._getframe(1).f_globals.get("__name__", "").startswith(("importlib", "_frozen_importlib")):
-        return
-    own, _hearing.busy = _current.get(), True
-    try:
-        for watch in [own] if own else [w for w in list(_watches) if threading.current_thread() not in w.threads]:
-            with suppress(OSError, ValueError):  # The call itself reports a bad name.
-                _tell(watch, event, args)
-    finally:
-        _hearing.busy = False
-
-
-def _tell(watch: Watch, event: str, args: tuple[Any, ...]) -> None:
-    if event == "os.system":
-        watch.command(["sh", os.fsdecode(args[0])], str(Path.cwd()))
-    elif event == "subprocess.Popen":
-        watch.command(list(map(os.fsdecode, args[1])), _absolute(args[2]))
-    elif event == "open":
-        watch.opened(_absolute(args[0]), args[2])
-    else:
-        watch.listed(_absolute(args[0]))
-
-
-def _absolute(name: Any) -> str:
-    return os.path.abspath(os.fsdecode(name or "."))  # noqa: PTH100
-
-
-def _listen_to_hdf5() -> None:
-    """HDF5 opens its files itself, and h5py raises no audit event for that."""
-    module: Any = sys.modules.get("h5py.h5f")
-    if (original := getattr(module, "open", None)) and original.__name__ != "audited":
-
-        def audited(name: bytes, flags: int = module.ACC_RDWR, *args: Any, **kwargs: Any) -> Any:
-            _hear("open", (name, None, os.O_RDWR if flags & module.ACC_RDWR else os.O_RDONLY))
-            return original(name, flags, *args, **kwargs)
-
-        module.open = audited
+def _matches(pattern: str) -> list[str]:
+    return sorted(glob.iglob(pattern))  # noqa: PTH207

@@ -8,12 +8,12 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from hpcflow.errors import HpcflowError
 
@@ -47,12 +47,15 @@ def timed_out(seconds: float | None) -> StepError:
     return StepError(f"stopped at its timeout of {seconds:g} s; raise `timeout` if it needs longer")
 
 
+Wait: TypeAlias = Callable[[subprocess.Popen[bytes], float | None], int]
+"""Waits for a process, for at most so many seconds, and gives its exit code."""
+
 _GUARD = "import os, sys; sys.stdin.read(); os.killpg(0, 9)"
 _guards: dict[int, subprocess.Popen[bytes]] = {}
 _busy: dict[int, str] = {}
 
 
-def supervise(command: Sequence[str], task: Task, **options: Any) -> int:
+def supervise(command: Sequence[str], task: Task, wait: Wait = subprocess.Popen.wait, **options: Any) -> int:
     """Run a command, and return its exit code. It dies, with its own children, at the timeout or with this process.
 
     It joins the process group of a guard, which kills the group when our end of its pipe closes.
@@ -64,7 +67,7 @@ def supervise(command: Sequence[str], task: Task, **options: Any) -> int:
     try:
         with subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=_guards[thread].pid, **options) as child:
             try:
-                return child.wait(task.timeout)
+                return wait(child, task.timeout)
             except BaseException:
                 _kill(thread)
                 raise

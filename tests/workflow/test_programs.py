@@ -1,0 +1,51 @@
+"""What a `shell` step's program prints and leaves behind."""
+
+import contextvars
+import os
+import subprocess
+import sys
+
+import pytest
+
+from hpcflow.ops.running import commands
+from hpcflow.ops.running.task import TASK, StepError, Task
+from hpcflow.ops.shell import Shell
+
+
+@pytest.mark.parametrize(("redirect", "words"), [("", "printed over 16 MiB"), (">&2", "printed over 1 MiB of errors")])
+def test_a_program_that_prints_without_end_is_stopped(tmp_path, monkeypatch, redirect, words):
+    """It stalls after 20 MB, so that a failure of this test fills no disk."""
+    monkeypatch.setattr(commands, "MAX_STDERR", 1 << 20, raising=False)
+    op = Shell(run=["sh", "-c", f"yes | head -c 20000000 {redirect}; sleep 60"])
+    context = contextvars.copy_context()
+    context.run(TASK.set, Task("run", tmp_path, tmp_path / "scratch", timeout=10))
+    with pytest.raises(StepError, match=words):
+        context.run(commands.run_command, **op.arguments())
+
+
+def test_all_that_it_prints_arrives_and_what_it_leaves_running_holds_up_nothing(project):
+    run = project.run("""
+        steps:
+          long: {op: shell, run: [sh, -c, 'seq 200000 >&2; seq 200000']}
+          daemon: {op: shell, run: [sh, -c, 'sleep 60 & echo started'], timeout: 30}
+          closed: {op: shell, run: [sh, -c, 'echo early; exec >&- 2>&-; sleep 0.2; echo late > out'], files: [out]}
+        """)
+    assert run.value("long.stdout").split() == [str(k + 1) for k in range(200000)]
+    assert (run.value("daemon.stdout"), run.value("closed.out").read_text()) == ("started\n", "late\n")
+
+
+def test_text_reaches_it_in_any_locale(project):
+    project.write("\N{GREEK SMALL LETTER MU}.dat", "read")
+    project.write(
+        "flow.yaml",
+        """
+        hpcflow: 1
+        steps:
+          a: {op: shell, run: [echo, "β"]}
+          b: {op: shell, run: [sh, -c, 'echo $$K $$(cat $1) > κ', sh, {file: μ.dat}], env: {K: λ}, files: {k: κ}}
+        outputs: {a.txt: $a.stdout, b.txt: $b.k}
+        """,
+    )
+    line = [sys.executable, "-m", "hpcflow_cli", "run", project.file, "--out", project.out, "--workers=1"]
+    subprocess.run(line, env=os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0"}, check=True, capture_output=True)
+    assert [(project.out / name).read_text("utf-8") for name in ("a.txt", "b.txt")] == ["β\n", "λ read\n"]
