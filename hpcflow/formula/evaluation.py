@@ -141,7 +141,7 @@ def _value(
                 return result.item() if is_numpy_integer(result) and not result.shape else result
             case Call(function, arguments, keywords):
                 if function not in functions:
-                    raise LookupError(f"unknown function '{function}'{suggest(function, functions)}")
+                    raise LookupError(_unknown_function(function, functions, bool(arguments)))
                 return functions[function](*map(value, arguments), **{k: value(v) for k, v in keywords})
             case Operation("if", (test, yes, no)):
                 if type(condition := value(test)) in (bool, int, float):
@@ -156,6 +156,14 @@ def _value(
         if isinstance(node, Call) and node.function in functions:
             message = f"in {node.function}(): {message.rpartition('<lambda>() ')[2]}"
         raise FormulaError(message, node.offset) from None
+
+
+def _unknown_function(name: str, functions: Table, has_arguments: bool) -> str:
+    owner, _, last = name.rpartition(".")
+    if owner and last in functions:
+        return f"a formula has no methods or modules: write {last}({'...' if has_arguments else owner}), not {name}()"
+    # Functions have short names, and many that differ in one letter of three have nothing to do with each other.
+    return f"unknown function '{name}'{suggest(last, functions, likeness=0.75)}"
 
 
 def _operate(symbol: str, function: Callable[..., Any], operands: list[Any]) -> Any:

@@ -6,10 +6,13 @@ from difflib import get_close_matches
 LISTED = 12
 
 
-def suggest(name: object, known: Iterable[object]) -> str:
-    """The end of a message about an unknown name: the closest known one, or else the choices."""
+def suggest(name: object, known: Iterable[object], likeness: float = 0.6) -> str:
+    """The end of a message about an unknown name: the closest known one, or else the choices.
+
+    `likeness` is the least share of their letters that two names must have in common.
+    """
     choices = {str(choice).lower(): str(choice) for choice in known}
-    if close := get_close_matches(str(name).lower()[:100], choices, n=1):
+    if close := get_close_matches(str(name).lower()[:100], choices, n=1, cutoff=likeness):
         return f"; did you mean '{choices[close[0]]}'?"
     if not choices:
         return ""

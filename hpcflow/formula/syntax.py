@@ -223,6 +223,8 @@ class _Reader:
                 return Operation(_SYMBOLS[type(op)], each(operand), offset=at)
             case ast.BinOp(op=ast.BitXor()):
                 raise FormulaError(f"write a power with ** and not with ^, in '{self.shown}'", at)
+            case ast.BinOp(op=ast.MatMult()):
+                raise FormulaError("a formula has no '@': tensor equations write a product as A[i,k] * B[k,j]", at)
             case ast.BinOp(left=left, op=op, right=right) if type(op) in _SYMBOLS:
                 return Operation(_SYMBOLS[type(op)], each(left, right), offset=at)
             case ast.BoolOp(op=op, values=values):

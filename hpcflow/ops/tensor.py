@@ -190,6 +190,7 @@ class Equations(
     name="tensor.equations",
     runs="hpcflow.tensor:equations",
     gives="record",
+    version=2,
     bulky=True,
     formulas=("statements", "repeat", "until", "finish"),
 ):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -32,10 +33,12 @@ def _number(name: str, value: Any) -> Any:
 
 
 def _dtype(given: DTypeLike | None) -> np.dtype[Any] | None:
-    try:
-        return None if given is None else np.dtype(given)
-    except (TypeError, ValueError):
-        raise InputError(f"dtype must be a NumPy type, such as 'float32', but it is {given!r:.60}") from None
+    if given is None:
+        return None
+    with suppress(TypeError, ValueError, SyntaxError):
+        if (dtype := np.dtype(given)).kind in "biufc":
+            return dtype
+    raise InputError(f"dtype must be a NumPy type of numbers, such as 'float32', but it is {given!r:.60}")
 
 
 def _method(optimize: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections import Counter
@@ -76,13 +77,16 @@ def parse(spec: str, ranks: Sequence[int]) -> tuple[list[Term], Term]:
 
 def from_sublists(arguments: Sequence[Any]) -> tuple[str, tuple[Any, ...]]:
     """The specification and the operands of `einsum(a, [0, 1], b, [1, 2], [0, 2])`."""
-    from opt_einsum.parser import convert_interleaved_input
-
+    pairs = len(arguments) // 2
     try:
-        spec, operands = convert_interleaved_input(list(arguments))
-    except (KeyError, TypeError) as error:
+        sublists = [list(each) for each in (*arguments[1::2], *arguments[2 * pairs :])]
+        labels = sorted({label for each in sublists for label in each} - {Ellipsis})
+    except TypeError as error:
         raise InputError(f"expected a specification such as 'ik,kj->ij' and then the operands ({error})") from None
-    return spec, tuple(operands)
+    # The letters rise with the labels, because an implicit result has its indices in that order.
+    letters = dict(zip(labels, filter(str.isalpha, map(chr, itertools.count())), strict=False)) | {Ellipsis: _ELLIPSIS}
+    terms = ["".join(letters[label] for label in each) for each in sublists]
+    return "->".join([",".join(terms[:pairs]), *terms[pairs:]]), tuple(arguments[: 2 * pairs : 2])
 
 
 def broadcast(inputs: Sequence[Term], shapes: Sequence[Shape]) -> tuple[list[Term], dict[str, int]]:

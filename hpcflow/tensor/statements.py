@@ -24,6 +24,7 @@ from hpcflow.formula import (
     suggest,
     walk,
 )
+from hpcflow.tensor.ambiguity import ambiguous, require_clear_sums
 from hpcflow.tensor.network import Indexed, Network, Stage, indices_of
 from hpcflow.tensor.notation import (
     addends_of,
@@ -42,6 +43,19 @@ from hpcflow.tensor.semiring import MAX_PLUS, MAX_TIMES, MIN_PLUS
 from hpcflow.tensor.views import Term
 
 _SEMIRINGS = {("min", "+"): MIN_PLUS, ("max", "+"): MAX_PLUS, ("max", "*"): MAX_TIMES}
+_NOT_ELEMENTWISE = {
+    **dict.fromkeys(
+        ("inv", "inverse", "pinv", "solve", "det", "eig", "eigh", "eigvals", "svd", "qr", "cholesky", "expm"),
+        "their functions are element-wise. Compute a function of a whole matrix in a `python` step or with NumPy, "
+        "and give the result among the tensors",
+    ),
+    **dict.fromkeys(("dot", "matmul", "einsum", "outer"), "write the indices, as in C[i,j] = A[i,k] * B[k,j]"),
+    **dict.fromkeys(("trace", "tr"), "repeat the index, as in t = A[i,i]"),
+    "diag": "repeat the index, as in d[i] = A[i,i]",
+    "transpose": "swap the indices, as in B[i,j] = A[j,i]",
+    "norm": "write sqrt(sum(abs(x) ** 2))",
+    "mean": "divide sum(x) by the number of elements",
+}
 
 
 class Reader:
@@ -76,6 +90,7 @@ class Reader:
         if len(set(output)) < len(output):
             raise FormulaError(f"the target {target.name} has an index twice", target.offset)
         self._measure([expression, *[old] * (old is not None)], output, target)  # type: ignore[list-item]
+        require_clear_sums(expression, output)
         if old is None or operator in ("+", "-"):
             signed = Operation("neg", (expression,)) if operator == "-" else expression
             return self._sum(signed, output, self.values[target.name] if old else None)
@@ -97,6 +112,15 @@ class Reader:
                 return Index(name, indices, offset=node.offset)
             case Name(name) if name in self.numbers:
                 return Number(self.numbers[name], offset=node.offset)
+            case Name(name) | Index(name) if name.endswith(".T") and name[:-2] in self.values:
+                raise FormulaError(f"write a transpose with indices, as in B[i,j] = {name[:-2]}[j,i]", node.offset)
+            case Call(function) if advice := _NOT_ELEMENTWISE.get(function.rpartition(".")[2]):
+                raise FormulaError(f"equations have no {function}(): {advice}", node.offset)
+            case Call(function, arguments, keywords) if function.rpartition(".")[2] == "sum" and (
+                function != "sum" or len(arguments) != 1 or keywords
+            ):
+                advice = "its indices say which axes it takes, as in s[j] = sum(A[i,j])"
+                raise FormulaError(f"write sum(...) around one argument: {advice}", node.offset)
             case Name(name) | Index(name):
                 raise FormulaError(f"'{name}' is read before it has a value{suggest(name, self.values)}", node.offset)
             case Operation("list") | Call(keywords=[_, *_]):
@@ -154,7 +178,7 @@ class Reader:
             if explicit and all(visible(a)[index] < 2 for f in having for _, a in addends_of(f)):
                 continue
             if len(having) > 1 and not any(all(index in visible(a) for _, a in addends_of(f)) for f in having):
-                raise _ambiguous(index, node)
+                raise ambiguous(index, node)
         for k, factor in enumerate(factors):
             outside = {*output, *visible(*factors[:k], *factors[k + 1 :])}
             if isinstance(factor, Number):
@@ -181,7 +205,7 @@ class Reader:
                 bracketed = isinstance(node, Call) or (isinstance(node, Operation) and node.operator == "*")
                 below = isinstance(node, Operation) and node.operator == "/"
                 if in_one_addend or ((bracketed or below) and not explicit):
-                    raise _ambiguous(index, node)
+                    raise ambiguous(index, node)
 
     def _tensor(self, node: Expression, outside: set[str]) -> Indexed:
         """An expression as a value, with all its indices but those that reductions take."""
@@ -237,9 +261,3 @@ def _plus(x: Expression, y: Expression) -> Expression:
     if isinstance(y, Operation) and y.operator == "neg":
         return Operation("-", (x, *y.operands))
     return Operation("+", (x, y))
-
-
-def _ambiguous(index: str, node: Expression) -> FormulaError:
-    return FormulaError(
-        f"index {index} could be summed inside this part or outside it: say where with sum()", node.offset
-    )
