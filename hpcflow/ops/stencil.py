@@ -30,13 +30,16 @@ FormulaOrArray = Annotated[Sketch, Takes("array", "text")]
 class FieldArguments(Arguments):
     init: FormulaOrArray = sketch_of(0.0)
     """A number, an array, or a formula of the indices `i`, `j`, `k` and `l`."""
-    boundary: Any = 0.0
-    """The value outside, `periodic`, `edge`, `symmetric` or `antisymmetric`; or a list by axis, of those or pairs."""
+    boundary: Any = None
+    """The value outside, `periodic`, `edge`, `symmetric` or `antisymmetric`; or a list by axis, of those or pairs.
+
+    By default it follows from the other fields' boundaries.
+    """
 
 
 class Receiver(Arguments):
     field: str | None = None
-    """By default the first."""
+    """By default the first that the update evolves."""
     at: Any
     """A position in cells, which may lie between them; a list of positions; or a line {from, to, count}."""
 
@@ -48,7 +51,7 @@ class Source(Receiver):
 
 class Snapshot(Arguments):
     field: str | None = None
-    """By default the first."""
+    """By default the first that the update evolves."""
     every: Count | None = None
     """The steps between two frames. Without it there is one, of the end."""
     at: list[Natural | None] | None = None
@@ -73,6 +76,7 @@ class Evolve(
     name="stencil.evolve",
     runs="hpcflow.stencil:evolve",
     gives="record",
+    version=2,
     bulky=True,
     formulas=("fields", "update", "reduce", "until", "sources"),
 ):
@@ -157,7 +161,7 @@ class Evolve(
             names = tuple(self.axes[index].name if index in self.axes else index for index in along)
             return Sketch("array", shape, dtype, axes=names, labels=labels)
 
-        parts = dict.fromkeys(rules.names, array(cells))
+        parts = dict.fromkeys((rules.main, *rules.names), array(cells))
         for name, points in rules.receivers.items():
             parts[name] = array({"receiver": range(*points.shape)} if points.shape else {}, 1)
         for name, snapshot in rules.snapshots.items():
@@ -179,5 +183,5 @@ class Evolve(
 
     @classmethod
     def plot(cls, result: Any) -> str:
-        """The first field."""
+        """The first field, which is the one that the update evolves."""
         return next(str(name) for name, part in result.items() if isinstance(part, Field | np.ndarray))

@@ -45,7 +45,7 @@ def evolve(**arguments: Any) -> Job[dict[str, Any]]:
             break
         yield Checkpoint(dict(state))
     _check(rules, verdict)
-    result, column = {name: state[name] for name in rules.names} | verdict.reductions, 0
+    result, column = {name: state[name] for name in (rules.main, *rules.names)} | verdict.reductions, 0
     for name, points in rules.receivers.items():
         result[name] = points.interpolate(state[_TRACES][:, column : (column := column + len(points.cells))])
     for name, snapshot in rules.snapshots.items():

@@ -16,7 +16,7 @@ from hpcflow.field import Region
 from hpcflow.field.field import require_unmasked
 from hpcflow.formula import Expression, parse, suggest
 from hpcflow.stencil.faults import settings, whole
-from hpcflow.stencil.statements import STEP
+from hpcflow.stencil.statements import STEP, Step
 from hpcflow.stencil.terms import value_of
 
 MAX_POINTS = 1_000_000
@@ -89,12 +89,12 @@ class Snapshot:
         return tuple(length for length, index in zip(shape, self.at, strict=True) if index is None)
 
 
-def source(given: object, fields: Sequence[str], updated: Region, steps: int, scope: Mapping[str, Any]) -> Source:
-    found = settings(given, field=fields[0], at=None, signal=None)
-    points, signal = Points.between_cells(_field(found, fields), found["at"], updated), found["signal"]
+def source(given: object, step: Step, updated: Region, steps: int) -> Source:
+    found = settings(given, field=None, at=None, signal=None)
+    points, signal = Points.between_cells(_field(found, step), found["at"], updated), found["signal"]
     if isinstance(signal, str):
         signal = parse(signal)
-        shape = real_shape(value_of(signal, {**scope, STEP: np.zeros(1)}))
+        shape = real_shape(value_of(signal, {**step.scope, STEP: np.zeros(1)}))
         if shape not in ((), (1,)):
             raise InputError("a signal's formula must give one number for each step")
     elif (shape := real_shape(signal)) and (shape[0] < steps or shape[1:] not in ((), points.shape)):
@@ -105,13 +105,13 @@ def source(given: object, fields: Sequence[str], updated: Region, steps: int, sc
     return Source(points, signal)
 
 
-def receiver(given: object, fields: Sequence[str], updated: Region) -> Points:
-    found = settings(given, field=fields[0], at=None)
-    return Points.between_cells(_field(found, fields), found["at"], updated)
+def receiver(given: object, step: Step, updated: Region) -> Points:
+    found = settings(given, field=None, at=None)
+    return Points.between_cells(_field(found, step), found["at"], updated)
 
 
-def snapshot(given: object, fields: Sequence[str], shape: Sequence[int], steps: int | None) -> Snapshot:
-    found = settings(given, field=fields[0], every=None, at=[None] * len(shape))
+def snapshot(given: object, step: Step, shape: Sequence[int], steps: int | None) -> Snapshot:
+    found = settings(given, field=None, every=None, at=[None] * len(shape))
     every, at = found["every"], found["at"]
     if every is not None and whole(every, 1) > (steps or 0):
         raise InputError(f"a snapshot every {every} steps needs 'steps' to be at least that")
@@ -119,7 +119,7 @@ def snapshot(given: object, fields: Sequence[str], shape: Sequence[int], steps: 
         raise InputError(f"'at' needs an index or null for each of the {len(shape)} axes, with one null or more")
     if any(index is not None and whole(index, 0) >= length for index, length in zip(at, shape, strict=True)):
         raise InputError(f"the slice at {list(at)} is outside the shape {list(shape)}")
-    return Snapshot(_field(found, fields), every, tuple(at))
+    return Snapshot(_field(found, step), every, tuple(at))
 
 
 def real_shape(value: Any) -> tuple[int, ...] | None:
@@ -135,7 +135,12 @@ def real_shape(value: Any) -> tuple[int, ...] | None:
     return None if array.shape is None else tuple(array.shape)
 
 
-def _field(found: Mapping[str, Any], fields: Sequence[str]) -> int:
+def _field(found: Mapping[str, Any], step: Step) -> int:
+    fields = step.fields
+    if found["field"] is None:
+        if (main := step.main_field()) is None:
+            raise InputError(f"say which 'field' is meant: {', '.join(fields)}")
+        return main
     if found["field"] not in fields:
         raise InputError(f"unknown field '{found['field']}'{suggest(found['field'], fields)}")
     return fields.index(found["field"])

@@ -13,11 +13,12 @@ import numpy as np
 
 from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Region
-from hpcflow.formula import CONSTANTS, Expression, FormulaError, Name, parse, suggest, walk
+from hpcflow.formula import CONSTANTS, Expression, FormulaError, Name, names_in, parse, suggest, walk
 from hpcflow.halo.boundary import Boundary, as_boundary
 from hpcflow.stencil import probes
 from hpcflow.stencil.faults import Faults, settings, whole
 from hpcflow.stencil.graph import Node, reach
+from hpcflow.stencil.outside import Outside
 from hpcflow.stencil.scheme import Scheme, compile_scheme
 from hpcflow.stencil.statements import INDICES, STEP, Step, Update
 from hpcflow.stencil.terms import value_of
@@ -31,11 +32,15 @@ _DTYPES = ("float32", "float64")
 
 @dataclass(frozen=True, eq=False)
 class Rules:
-    """What every block needs to know. `reduce` holds formulas over the scheme's reductions, named "0", "1"..."""
+    """What every block needs to know. `reduce` holds formulas over the scheme's reductions, named "0", "1"...
+
+    `main` is the field that comes first in the result, and stands for the whole in a picture.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     names: tuple[str, ...]
+    main: str
     scheme: Scheme
     updated: Region
     interior: bool
@@ -112,12 +117,12 @@ def describe(
     faults.refuse_if_any()
     assert shape is not None
 
-    names, inits, boundaries = tuple(declared), list[Any](), list[Boundary]()
+    names, inits, written = tuple(declared), list[Any](), list[Boundary | None]()
     for name, each in declared.items():
         with faults.at("fields", name, "init"):
             inits.append(_init(each, shape, scope))
         with faults.at("fields", name, "boundary"):
-            boundaries.append(_boundary(each["boundary"], len(shape)))
+            written.append(None if each["boundary"] is None else _boundary(each["boundary"], len(shape)))
     step = _statements(faults, update, names, shape, scope)
     with faults.at("interior"):
         updated = tuple(slice(0, length) for length in shape)
@@ -130,13 +135,13 @@ def describe(
     injected, recorded, frames = [], {}, {}
     for number, given in enumerate(sources):
         with faults.at("sources", number):
-            injected.append(probes.source(given, names, updated, limit, scope))
+            injected.append(probes.source(given, step, updated, limit))
     for name, given in receivers.items():
         with faults.at("receivers", name):
-            recorded[name] = probes.receiver(given, names, updated)
+            recorded[name] = probes.receiver(given, step, updated)
     for name, given in snapshots.items():
         with faults.at("snapshots", name):
-            frames[name] = probes.snapshot(given, names, shape, steps)
+            frames[name] = probes.snapshot(given, step, shape, steps)
     for field in sorted({source.points.field for source in injected}):
         step.add_sources(field)
     reductions, condition = _reductions(faults, step, reduce, until, shape)
@@ -146,10 +151,27 @@ def describe(
                 raise FormulaError(f"'{name}' is no field, and nothing reads it{suggest(name, names)}", offset)
     faults.refuse_if_any()
 
+    margins = [(span.start, length - span.stop) for span, length in zip(updated, shape, strict=True)]
+    varying = [_varying(init, len(shape)) for init in inits]
+    boundaries = _boundaries(faults, Outside(step, shape, written, varying, margins))
     rims = [(init if isinstance(init, Expression | float) else id(init)) if interior else None for init in inits]
     scheme = compile_scheme(step, boundaries, rims)
+    main = names[step.main_field() or 0]
     rules = Rules(
-        shape, dtype, names, scheme, updated, interior, limit, reductions, condition, every, recorded, frames, scope
+        shape,
+        dtype,
+        names,
+        main,
+        scheme,
+        updated,
+        interior,
+        limit,
+        reductions,
+        condition,
+        every,
+        recorded,
+        frames,
+        scope,
     )
     return Problem(rules, inits, injected, distribution)
 
@@ -163,7 +185,7 @@ def _declared(faults: Faults, fields: Mapping[str, Any]) -> dict[str, dict[str, 
     faults.refuse_if_any()
     for name, given in fields.items():
         with faults.at("fields", name):
-            each = settings(given if isinstance(given, Mapping) else {"init": given}, init=0.0, boundary=0.0)
+            each = settings(given if isinstance(given, Mapping) else {"init": given}, init=0.0, boundary=None)
             declared[name] = each | {"shape": () if isinstance(each["init"], str) else probes.real_shape(each["init"])}
     return declared
 
@@ -221,6 +243,25 @@ def _boundary(given: Any, rank: int) -> Boundary:
     if any(rule is None for pair in boundary for rule in pair):
         raise InputError(f"every side needs a number or a rule, but found {given}")
     return boundary
+
+
+def _varying(init: Any, rank: int) -> list[int]:
+    """The axes along which an init may vary. One that is still to come is asked again once it has a shape."""
+    if isinstance(init, Expression):
+        return [axis for axis in range(rank) if INDICES[axis] in names_in(init)]
+    return list(range(rank)) if probes.real_shape(init) else []
+
+
+def _boundaries(faults: Faults, outside: Outside) -> list[Boundary]:
+    boundaries = []
+    for field, name in enumerate(outside.step.fields):
+        with faults.at("fields", name):
+            boundaries.append(outside.boundary(field))
+    faults.refuse_if_any()
+    with faults.at("update"):
+        outside.require_no_stage(boundaries)
+    faults.refuse_if_any()
+    return boundaries
 
 
 def _statements(

@@ -11,7 +11,7 @@ from typing import Any
 from hpcflow import formula
 from hpcflow.errors import InputError
 from hpcflow.formula import FormulaError
-from hpcflow.stencil.graph import Node, node, rewrite
+from hpcflow.stencil.graph import Node, Offset, loads, node, rewrite
 from hpcflow.stencil.terms import FUNCTIONS, Term, as_node, value_of
 
 INDICES = "ijkl"
@@ -31,7 +31,10 @@ class Version:
 
 
 class Step:
-    """`versions` are in the order of their making, and `latest` has each field's last."""
+    """`versions` are in the order of their making, and `latest` has each field's last.
+
+    `shifts` has the formulas that are read in other cells, with the offsets, and `temporaries` the names of formulas.
+    """
 
     def __init__(self, fields: Sequence[str], rank: int, scope: Mapping[str, Any]) -> None:
         self.fields, self.rank, self.scope = list(fields), rank, scope
@@ -46,6 +49,8 @@ class Step:
             **{name: self._term(version) for name, version in zip(fields, self.latest, strict=True)},
         }
         self.assigned: list[Node] = []
+        self.shifts: dict[tuple[Node, Offset], None] = {}
+        self.temporaries: dict[Node, str] = {}
 
     def run(self, update: Update, number: int) -> None:
         if callable(update):
@@ -71,6 +76,23 @@ class Step:
     def add_sources(self, field: int) -> None:
         self._advance(Version(field, self._term(self.latest[field]).node, has_sources=True))
 
+    def main_field(self) -> int | None:
+        """The field that the statements evolve, or None if that is in doubt.
+
+        It is the first whose new value follows from the step before, and so is no coefficient, no stage that each
+        step computes afresh, and no mere copy as `old` is.
+        """
+        computed = [v for v in self.versions if v.definition and not v.has_sources and not _is_earlier_value(v)]
+        assigned = list(dict.fromkeys(version.field for version in computed))
+        carried = {read.field for root in self.assigned for read, _ in loads([root]) if not read.definition}
+        evolving = [field for field in assigned if field in carried] or assigned or self._assigned_fields()
+        if 0 in evolving:
+            return 0
+        return evolving[0] if evolving and evolving[0] == min(evolving) and 0 not in assigned else None
+
+    def _assigned_fields(self) -> list[int]:
+        return [version.field for version in self.versions if version.definition and not version.has_sources]
+
     def reduction(self, text: str) -> formula.Expression:
         """Note each `sum(...)` and the like in `reduced`, and give the formula with a name in its place."""
 
@@ -80,6 +102,9 @@ class Step:
                     [wide] = rewrite([as_node(self._value(argument))], _widened)
                     self.reduced.append((kind, wide))
                     return formula.Name(str(len(self.reduced) - 1))
+                case formula.Call(function, ()) if (method := function.rpartition(".")[2]) in REDUCTIONS:
+                    owner = function.rpartition(".")[0] or "u"
+                    raise FormulaError(f"write {method}({owner}), and not {function}()", found.offset)
                 case formula.Call(function, arguments, keywords):
                     return formula.Call(function, tuple(map(replace, arguments)), keywords, offset=found.offset)
                 case formula.Operation(operator, operands):
@@ -100,6 +125,12 @@ class Step:
     def _value(self, expression: formula.Expression) -> Any:
         for name in formula.names_in(expression):
             self.unread.pop(name, None)
+        for call in formula.walk(expression):
+            if isinstance(call, formula.Call) and "." in call.function:
+                owner, _, method = call.function.rpartition(".")
+                if method in REDUCTIONS and isinstance(self.names.get(owner), Term):
+                    advice = f"the {method} over all cells belongs in 'reduce', as {method}({owner})"
+                    raise FormulaError(f"a statement sees one cell at a time: {advice}", call.offset)
         return value_of(expression, self.names, {**FUNCTIONS, **{k: partial(_misplaced, k) for k in ("sum", "mean")}})
 
     def _call(self, function: Callable[..., Any]) -> Mapping[str, Any]:
@@ -125,11 +156,14 @@ class Step:
             what = "a param" if name in self.scope else "no plain name" if "." in name else "an index"
             raise FormulaError(f"cannot assign to '{name}', which is {what}: choose another name", offset)
         self.assigned.append(root := as_node(value))
+        shifts = value.shifts if isinstance(value, Term) else ()
         if name in self.fields:
+            self.shifts |= dict.fromkeys(shifts)
             self._advance(Version(self.fields.index(name), root))
             return
         overwritten = name in self.unread
-        self.names[name], self.unread[name] = Term(root, self.rank), (number, offset)
+        self.names[name], self.unread[name] = Term(root, self.rank, shifts), (number, offset)
+        self.temporaries[root] = name
         if overwritten:
             raise FormulaError(f"the temporary '{name}' is assigned again before anything has read it", offset)
 
@@ -139,9 +173,17 @@ class Step:
         self.names[self.fields[version.field]] = self._term(version)
 
 
+def _is_earlier_value(version: Version) -> bool:
+    """Whether a version only keeps what another field was when the step began."""
+    root = version.definition
+    return bool(root and root.op == "load" and not root.attr[0].definition and not any(root.attr[1]))
+
+
 def _widened(leaf: Node) -> Node:
     return node("widen", leaf) if leaf.op == "load" else leaf
 
 
 def _misplaced(kind: str, *_: object) -> None:
-    raise InputError(f"the {kind} over all cells belongs in 'reduce', and not inside another")
+    raise InputError(
+        f"a formula sees one cell at a time: the {kind} over all cells belongs in 'reduce', and not in another"
+    )

@@ -15,10 +15,14 @@ import numpy as np
 from hpcflow import formula
 from hpcflow.errors import InputError
 from hpcflow.formula.evaluation import Table
-from hpcflow.stencil.graph import Node, node, shifted
+from hpcflow.stencil.graph import Node, Offset, node, ordered, shifted
 
 MAX_ORDER = 32
 _REDUCE = "a sum, mean, max or min over all cells belongs in 'reduce'"
+_NO_LOOK_UP = (
+    "a list or an array cannot be looked up by the step or the cell: "
+    "give values by step as a source's whole 'signal', and values by cell as a field's whole 'init'"
+)
 
 ONE_ARGUMENT = (
     *("sqrt", "exp", "log", "log2", "log10", "abs", "sign", "floor", "ceil", "round"),
@@ -60,8 +64,9 @@ def as_node(value: object) -> Node:
 
 
 def apply(op: str, *operands: object) -> Term:
-    rank = next(x.rank for x in operands if isinstance(x, Term))
-    return Term(_fused(op, *map(as_node, operands)), rank)
+    terms = [x for x in operands if isinstance(x, Term)]
+    shifts = {shift: None for term in terms for shift in term.shifts}
+    return Term(_fused(op, *map(as_node, operands)), terms[0].rank, tuple(shifts))
 
 
 def _fused(op: str, *args: Node) -> Node:
@@ -85,18 +90,32 @@ class _NoAttribute(InputError, AttributeError):
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """A value in each cell. `term[1, 0]` is its value in a neighbour. NumPy's element-wise functions take it."""
+    """A value in each cell. `term[1, 0]` is its value in a neighbour. NumPy's element-wise functions take it.
+
+    `shifts` has each formula in it that is read in another cell, with the offset.
+    """
 
     node: Node
     rank: int
+    shifts: tuple[tuple[Node, Offset], ...] = ()
 
     def __getitem__(self, offset: int | Sequence[int]) -> Term:
         given = list(offset) if isinstance(offset, Sequence) else [offset]
+        if any(isinstance(each, Term) and each.node.op == "step" for each in given):
+            raise InputError("a field has no axis for time: keep its earlier values in another, as in 'old = u'")
         if not all(isinstance(each, Real) and float(each).is_integer() for each in given):
             raise InputError("an offset is a whole number of cells from the cell being updated, as in u[-1, 0]")
         if len(given) != self.rank:
             raise InputError(f"expected {self.rank} offsets, one for each axis, but found {len(given)}: {given}")
-        return Term(shifted(self.node, tuple(map(int, given))), self.rank)
+        by = tuple(map(int, given))
+        return Term(shifted(self.node, by), self.rank, self._shifts_after(by))
+
+    def _shifts_after(self, by: Offset) -> tuple[tuple[Node, Offset], ...]:
+        if not self.node.args:
+            return ()
+        here = set(ordered([self.node]))
+        moved = [(root, tuple(map(operator.add, offset, by))) for root, offset in self.shifts]
+        return tuple(dict.fromkeys([*moved, *((root, by) for root, _ in self.shifts if root in here), (self.node, by)]))
 
     def __bool__(self) -> bool:
         raise InputError("a field is neither true nor false: use numpy.where, numpy.maximum, & and |")
@@ -128,7 +147,13 @@ class Term:
     def _as_a_number(self) -> NoReturn:
         raise InputError("a field is no Python number: use NumPy's functions, such as numpy.sin, and not those of math")
 
-    __iter__ = __len__ = __array__ = _as_a_whole
+    def __index__(self) -> NoReturn:
+        raise InputError(_NO_LOOK_UP)
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise InputError(f"a stencil sees one cell at a time, so a field or an index is no array in it; {_NO_LOOK_UP}")
+
+    __iter__ = __len__ = _as_a_whole
     __float__ = __int__ = _as_a_number
     __add__, __radd__ = _method("+"), _method("+", True)
     __sub__, __rsub__ = _method("-"), _method("-", True)
@@ -223,8 +248,12 @@ def value_of(expression: formula.Expression, names: dict[str, Any], functions: T
     """A formula over terms, arrays or numbers."""
 
     def offset(found: formula.Expression) -> Any:
-        if isinstance(found, formula.Index) and isinstance(term := names.get(found.name), Term):
-            return term[[value_of(index, names) for index in found.indices]]
+        if isinstance(found, formula.Index):
+            indices = [value_of(index, names) for index in found.indices]
+            if isinstance(term := names.get(found.name), Term):
+                return term[indices]
+            if found.name in names and any(isinstance(index, Term | np.ndarray) for index in indices):
+                raise InputError(_NO_LOOK_UP)
         return NotImplemented
 
     with np.errstate(all="ignore"):

@@ -1,0 +1,241 @@
+"""What a step reads outside the grid.
+
+A field that has no boundary gets one where the others leave no doubt about it. A formula that is read in other cells
+has none: outside the grid it is computed from its fields' values there. That is right for a flux. It is wrong for a
+stage of a time scheme, which must itself obey the wall, so that is refused.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcflow import formula
+from hpcflow.errors import InputError
+from hpcflow.halo.boundary import Boundary, Rule, image
+from hpcflow.stencil.graph import Node, Offset, extent, loads, ordered, reach
+from hpcflow.stencil.statements import Step
+from hpcflow.stencil.terms import FUNCTIONS, OPERATORS
+
+_MIRRORS = {"symmetric", "antisymmetric"}
+_SIDES = ("lower", "upper")
+_TRIALS = 16
+_DISTURBANCE = 1e-13
+_ON_ARRAYS: dict[str, Callable[..., Any]] = {
+    **formula.OPERATORS,
+    **OPERATORS,
+    **FUNCTIONS,
+    "fma": lambda a, b, c: a * b + c,
+    **dict.fromkeys(("widen", "narrow", "laplace"), lambda x: x),
+}
+
+
+@dataclass(frozen=True)
+class Outside:
+    """`given` has the boundaries that the user wrote, and `varying` the axes along which each field's init may vary.
+
+    With `interior`, only the cells that lie `margins` inside the edges are updated.
+    """
+
+    step: Step
+    shape: Sequence[int]
+    given: Sequence[Boundary | None]
+    varying: Sequence[Collection[int]]
+    margins: Sequence[tuple[int, int]]
+
+    def boundary(self, field: int) -> Boundary:
+        """The field's own, or else the one that the other fields imply. Raises if they imply none."""
+        return self.given[field] or tuple(self._implied(field, axis) for axis in range(self.step.rank))
+
+    def require_no_stage(self, boundaries: Sequence[Boundary]) -> None:
+        """Raises if a formula that stands for a stage of a time scheme is read beyond a wall."""
+        offsets: dict[Node, list[Offset]] = defaultdict(list)
+        for root, offset in self.step.shifts:
+            offsets[root].append(offset)
+        for root in offsets:
+            for axis, read in enumerate(extent(offsets[root], self.step.rank)):
+                if any(read) and self._is_stage(root, axis, read) and not self._obeys(root, axis, read, boundaries):
+                    raise InputError(self._advice(root, axis))
+
+    @cached_property
+    def _roots(self) -> list[Node]:
+        return [*self.step.assigned, *(root for _, root in self.step.reduced)]
+
+    @cached_property
+    def _changing(self) -> set[int]:
+        return {version.field for version in self.step.versions if version.definition}
+
+    @cached_property
+    def _offsets(self) -> Mapping[int, set[Offset]]:
+        """Where each field is read."""
+        found: dict[int, set[Offset]] = {}
+        for version, offset in (load for root in self._roots for load in loads([root])):
+            found.setdefault(version.field, set()).add(offset)
+        return found
+
+    def _is_read_beyond(self, field: int, axis: int, side: int) -> bool:
+        return extent(self._offsets.get(field, ()), self.step.rank)[axis][side] > self.margins[axis][side]
+
+    def _implied(self, field: int, axis: int) -> tuple[Rule, Rule]:
+        sides = [side for side in (0, 1) if self._is_read_beyond(field, axis, side)]
+        written = {other: each[axis] for other, each in enumerate(self.given) if each}
+        periodic = {other for other, (lower, _) in written.items() if lower == "periodic"}
+        if sides and periodic:
+            leaders = (written.keys() & self._changing) or written.keys()
+            if leaders <= periodic and (field not in self._changing or periodic & self._changing):
+                return "periodic", "periodic"
+            if field in self._changing or leaders & periodic:
+                other = self.step.fields[min(periodic)]
+                raise self._doubt(field, axis, sides[0], f"'{other}' is periodic there", "periodic, or 0")
+        at_wall = self._of_changing_field if field in self._changing else self._of_coefficient
+        lower, upper = (at_wall(field, axis, side) if side in sides else 0.0 for side in (0, 1))
+        return lower, upper
+
+    def _walls(self, axis: int, side: int) -> dict[int, Rule]:
+        """The rules that the user wrote for the fields that change."""
+        return {other: each[axis][side] for other, each in enumerate(self.given) if each and other in self._changing}
+
+    def _of_coefficient(self, field: int, axis: int, side: int) -> Rule:
+        walls = set(self._walls(axis, side).values())
+        if axis not in self.varying[field] or walls == {"edge"}:
+            return "edge"
+        if walls and all(isinstance(rule, str) for rule in walls):
+            return "symmetric"
+        if not self._changing & self._offsets.keys():  # Nothing evolves, so this field is the operand.
+            return 0.0
+        raise self._doubt(field, axis, side, "it varies along that axis", "edge to repeat its last cell, or 0")
+
+    def _of_changing_field(self, field: int, axis: int, side: int) -> Rule:
+        """0, unless the field is computed from one that is something else at this wall."""
+        for root in (each.definition for each in self.step.versions if each.field == field and each.definition):
+            inputs = {version.field for version, _ in loads([root])}
+            walls = {other: rule for other, rule in self._walls(axis, side).items() if other in inputs and rule != 0}
+            numbers = {other: rule for other, rule in walls.items() if isinstance(rule, int | float)}
+            if len(numbers) < len(walls) or (numbers and _depends_on(root, numbers)):
+                other, rule = min(walls.items())
+                why = f"it is computed from '{self.step.fields[other]}', whose boundary is {rule}"
+                raise self._doubt(field, axis, side, why, f"{rule} too, or 0")
+        return 0.0
+
+    def _doubt(self, field: int, axis: int, side: int, why: str, choices: str) -> InputError:
+        return InputError(
+            f"'{self.step.fields[field]}' is read beyond the {_SIDES[side]} edge of axis {axis}, and {why}: "
+            f"give it a boundary, such as {choices}"
+        )
+
+    def _is_stage(self, root: Node, axis: int, read: tuple[int, int]) -> bool:
+        """Whether a formula, which is read this far below and above, lives in the cells and not on their faces.
+
+        A flux is read from one side, or leans as far one way as its readers lean the other.
+        """
+        inputs = [(version.field, offset) for version, offset in loads([root]) if version.field in self._changing]
+        below, above = extent((offset for _, offset in inputs), self.step.rank)[axis]
+        if not (below or above):
+            return False
+        if any(root is each.definition and each.field in dict(inputs) for each in self.step.versions):
+            return True  # It is a field's next value.
+        advanced = {term.attr[0].field for term in _addends(root) if term.op == "load" and not any(term.attr[1])}
+        advanced &= self._changing
+        if advanced - {field for field, offset in inputs if offset[axis]}:  # As h + dt * (e[1] - e) does.
+            return True
+        is_centred = min(below, above, *read) > 0 and not (above - below == read[0] - read[1] != 0)
+        return is_centred and (bool(advanced) or not any(self.margins[axis]))
+
+    def _obeys(self, root: Node, axis: int, read: tuple[int, int], boundaries: Sequence[Boundary]) -> bool:
+        """Whether a formula, computed outside the grid, is what a field with such a boundary would be there."""
+        if any(self.margins[axis]):
+            return False
+        changing, length = {version.field for version, _ in loads([root])} & self._changing, self.shape[axis]
+        sample = partial(_sample, root, boundaries, axis, length)
+        for side in (side for side in (0, 1) if read[side]):
+            rules = {boundaries[field][axis][side] for field in changing}
+            if rules == {"periodic"}:
+                continue
+            ghost, inner = (-1, 0) if side == 0 else (length, length - 1)
+            is_fixed = not any(isinstance(rule, str) for rule in rules)
+            # At a wall of fixed value, what lies outside does not depend on the cells inside.
+            found, expected = sample(ghost), sample(ghost, redrawn=changing) if is_fixed else sample(inner)
+            if not any(found.agrees_with(expected, sign) for sign in ((1, -1) if rules & _MIRRORS else (1,))):
+                return False
+        return True
+
+    def _advice(self, root: Node, axis: int) -> str:
+        parts = set(ordered([root]))
+        named = ((name, each) for each, name in self.step.temporaries.items() if each in parts)
+        names = [name for name, each in named if any(reach([each], self.step.rank)[axis])]
+        what = f"the temporary '{names[-1]}'" if names else "a formula of neighbouring cells"
+        return (
+            f"{what} is read beyond a wall of axis {axis}, where it would ignore the boundary. Declare it and any "
+            "other stage of a time scheme in 'fields', each with its own boundary: a rate of change is 0 at a wall "
+            "of fixed value"
+        )
+
+
+def _addends(root: Node) -> Iterator[Node]:
+    """The terms that a formula adds with the factor 1."""
+    stack = [root]
+    while stack:
+        yield (each := stack.pop())
+        stack += {"+": each.args, "-": each.args[:1], "fma": each.args[2:]}.get(each.op, ())
+
+
+class _Sample(NamedTuple):
+    """A formula's values in some trials, and a bound on their rounding errors."""
+
+    values: NDArray[np.float64]
+    noise: float
+
+    @classmethod
+    def of(cls, root: Node, leaf: Callable[[Node], Any]) -> _Sample:
+        """The noise is measured, by computing once more with every operation's result slightly disturbed."""
+        values: dict[Node, Any] = {}
+        rng = np.random.default_rng(0)
+        with np.errstate(all="ignore"):
+            for each in ordered([root]):
+                if each.args:
+                    exact = _ON_ARRAYS[each.op](*(values[arg] for arg in each.args))
+                    values[each] = exact * [np.ones(_TRIALS), 1 + _DISTURBANCE * rng.normal(size=_TRIALS)]
+                else:
+                    values[each] = np.full((2, _TRIALS), each.attr if each.op == "number" else leaf(each), float)
+            exact, disturbed = np.nan_to_num(values[root], posinf=0, neginf=0)
+        return cls(exact, float(abs(disturbed - exact).max()))
+
+    def agrees_with(self, other: _Sample, sign: int = 1) -> bool:
+        return bool(abs(self.values - sign * other.values).max() <= max(self.noise, other.noise))
+
+
+def _depends_on(root: Node, walls: Mapping[int, float]) -> bool:
+    """Whether a formula changes with the level of some fields that are uniform. A difference of them does not."""
+
+    def at(level: float) -> _Sample:
+        levels = {field: level * value for field, value in walls.items()}
+        return _Sample.of(root, lambda leaf: levels.get(leaf.attr[0].field, 1.0) if leaf.op == "load" else 1.0)
+
+    return not at(1).agrees_with(at(0))
+
+
+def _sample(
+    root: Node, boundaries: Sequence[Boundary], axis: int, length: int, cell: int, redrawn: Collection[int] = ()
+) -> _Sample:
+    """A formula in one cell of an axis, over some random fields. Those that are `redrawn` get other values."""
+
+    def leaf(each: Node) -> Any:
+        if each.op == "step":
+            return 1.0
+        if each.op == "index":
+            return each.attr[1] + cell * (each.attr[0] == axis)
+        version, offset = each.attr
+        place, rules = cell + offset[axis], boundaries[version.field][axis]
+        if (source := image(place, length, rules)) is None:
+            return rules[place >= 0]
+        seed = version.field, version.field in redrawn, source[0], offset[:axis], offset[axis + 1 :]
+        return source[1] * np.random.default_rng(zlib.crc32(repr(seed).encode())).uniform(0.1, 0.9, _TRIALS)
+
+    return _Sample.of(root, leaf)
