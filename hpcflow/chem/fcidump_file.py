@@ -16,17 +16,19 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
+from hpcflow.chem.conventions import ROUNDING, require_chemists_order, require_real_orbitals
 from hpcflow.errors import InputError
 
 MAX_ORBITALS = 512
+TRANSFORM_NOISE = 1e-4
+"""How far (pq|rs) and (rs|pq) may differ. Their rounding errors grow as the fourth power of the orbitals'
+coefficients, which reach a thousand in a diffuse basis."""
 _LONGEST_HEADER = 2**20
 _LINES_AT_ONCE = 2**16
-_AGREEMENT = 1e-8
 _END = re.compile(r"[&$]\s*END\b|[/&$]\s*$", re.IGNORECASE)
 _FORTRAN = str.maketrans("Dd,;!\N{MINUS SIGN}", "ee  #-")
 _BARE_EXPONENT = re.compile(r"-(?<=\d-)(?=\d{3}\s)")
 """Fortran drops the E of an exponent with three digits."""
-_CORE_LINE = "line of the core energy, '0.0 0 0 0 0' if none,"
 _OPEN_SHELL = "only closed shells in restricted orbitals are supported"
 _REFUSED = {
     "MS2": _OPEN_SHELL,
@@ -51,12 +53,13 @@ class Header:
 
 @dataclass(frozen=True)
 class Hamiltonian:
-    """`two[pair(p, q), pair(r, s)]` is (pq|rs)."""
+    """`two[pair(p, q), pair(r, s)]` is (pq|rs). `energies` are the orbitals', where the source gives them."""
 
     electrons: int
     core: float
     one: NDArray[np.float64]
     two: NDArray[np.float64]
+    energies: NDArray[np.float64] | None = None
 
 
 def pair(p: Any, q: Any) -> Any:
@@ -143,36 +146,55 @@ def _batch(lines: list[str], first: int, orbitals: int) -> NDArray[np.float64]:
     return np.concatenate([_batch(lines[:half], first, orbitals), _batch(lines[half:], first + half, orbitals)])
 
 
-def _symmetric(size: int, places: Any, values: Any, indices: Any) -> NDArray[np.float64]:
-    """A file may list an integral in several of its equal orders, and must then agree with itself."""
+def _symmetric(size: int, places: Any, values: Any, indices: Any, noise: float = ROUNDING) -> NDArray[np.float64]:
+    """A file may list an integral in several of its equal orders, and must then agree with itself.
+
+    An element and its mirror image may differ by `noise`.
+    """
+
+    def first_conflict(kept: Any, tolerance: float) -> int | None:
+        return next(iter(np.flatnonzero(abs(kept - values) > tolerance * (1 + abs(values)))), None)
+
+    def fill() -> Any:
+        matrix[high, low] = values
+        matrix[low, high] = kept = matrix[high, low]
+        return kept
+
     matrix, high, low = np.zeros((size, size)), np.maximum(*places), np.minimum(*places)
-    matrix[high, low] = values
-    matrix[low, high] = kept = matrix[high, low]
-    if (conflicts := np.flatnonzero(abs(kept - values) > _AGREEMENT * (1 + abs(values)))).size:
-        first = conflicts[0]
-        raise InputError(
-            f"gives the integral {' '.join(map(str, indices[first]))} as both {values[first]} and {kept[first]}: "
-            "expected one set of real, restricted orbitals, in chemists' order"
-        )
+    if first_conflict(fill(), ROUNDING) is not None:
+        matrix[*places] = values
+        for kept, tolerance in ((matrix[*places], ROUNDING), (fill(), noise)):
+            if (first := first_conflict(kept, tolerance)) is not None:
+                raise InputError(
+                    f"gives the integral {' '.join(map(str, indices[first]))} as both {values[first]} and "
+                    f"{kept[first]}: expected one set of real, restricted orbitals, in chemists' order. Complex "
+                    "orbitals, as of definite Lz or momentum, are not supported"
+                )
     return matrix
 
 
-def _require_chemists_order(system: Hamiltonian) -> None:
-    """Under any repulsion 0 <= (pq|pq) <= (pp|qq). Physicists' order swaps the two, and may break no symmetry."""
-    p, q = np.tril_indices(len(system.one), -1)
-    coulomb, exchange = system.two[pair(p, p), pair(q, q)], system.two[pair(p, q), pair(p, q)]
-    excess = exchange - coulomb
-    if excess.size and min(coulomb.min(), excess.min()) > -_AGREEMENT and excess.max() > 1e-3 * abs(exchange).max():
-        k = excess.argmax()
-        i, j = p[k] + 1, q[k] + 1
-        raise InputError(
-            f"has {exchange[k]:.6g} for {i} {j} {i} {j} but only {coulomb[k]:.6g} for {i} {i} {j} {j}, and so seems to "
-            "be in physicists' order: swap the second and the third orbital of each two-electron integral. "
-            "Give a model with such an attraction to chem.molecular_orbitals instead"
-        )
+def _core_energy(values: Any, indices: Any, given: float | None) -> float:
+    if not len(values):
+        if given is None:
+            raise InputError(
+                "has no line of the core energy, which ends in '0 0 0 0'. Either it is cut short, or its writer "
+                "leaves that line out, as some do for models: then give the energy, as in `core: 0`"
+            )
+        return given
+    found = _symmetric(1, indices.T[:2], values, indices).item()
+    if given is not None and abs(given - found) > ROUNDING:
+        raise InputError(f"has the core energy {found}, but `core` is {given}: leave `core` out")
+    return found
 
 
-def read_hamiltonian(path: Path) -> Hamiltonian:
+def _orbital_energies(size: int, values: Any, indices: Any) -> NDArray[np.float64] | None:
+    energies = np.full(size, np.nan)
+    energies[indices[:, 0] - 1] = values
+    return None if np.isnan(energies).any() else energies
+
+
+def read_hamiltonian(path: Path, core: float | None = None) -> Hamiltonian:
+    """`core` is the core energy, for a file that has no line for it."""
     with _opened(path) as file:
         header = _header(file)
         size, line, values, orbitals = header.orbitals, header.lines + 1, [np.empty(0)], [np.empty((0, 4), np.int32)]
@@ -184,18 +206,24 @@ def read_hamiltonian(path: Path) -> Hamiltonian:
             orbitals.append(rows[:, 1:].astype(np.int32))
         value, indices = np.concatenate(values), np.concatenate(orbitals)
         del values, orbitals
-        two, one, core = (np.count_nonzero(indices, axis=1) == count for count in (4, 2, 0))
-        needed = {"one-electron integrals": one, "two-electron integrals": two, _CORE_LINE: core}
-        if lacking := [name for name, found in needed.items() if not found.any()]:
-            raise InputError(f"has no {lacking[0]} and so seems to be cut short")
+        counts = np.count_nonzero(indices, axis=1)
+        two, one, energy, constant = (counts == count for count in (4, 2, 1, 0))
+        for name, found in {"one-electron": one, "two-electron": two}.items():
+            if not found.any():
+                raise InputError(f"has no {name} integrals and so seems to be cut short")
+        core = _core_energy(value[constant], indices[constant], core)
         if (absent := np.setdiff1d(np.arange(1, size + 1), indices[one | two])).size:
             raise InputError(f"has NORB={size}, but no integral of orbital {absent[0]}")
-        p, q, r, s = indices[two].T - 1
+        p, q, r, s = listed = indices[two].T - 1
         system = Hamiltonian(
             header.electrons,
-            _symmetric(1, indices[core].T[:2], value[core], indices[core]).item(),
+            core,
             _symmetric(size, indices[one].T[:2] - 1, value[one], indices[one]),
-            _symmetric(size * (size + 1) // 2, (pair(p, q), pair(r, s)), value[two], indices[two]),
+            _symmetric(size * (size + 1) // 2, (pair(p, q), pair(r, s)), value[two], indices[two], TRANSFORM_NOISE),
+            _orbital_energies(size, value[energy], indices[energy]),
         )
-        _require_chemists_order(system)
+        pairs = pair(*np.indices((size, size)))
+        coulomb, exchange = system.two[np.ix_(pairs.diagonal(), pairs.diagonal())], system.two[pairs, pairs]
+        require_chemists_order(coulomb, exchange)
+        require_real_orbitals(system.one, coulomb, exchange, listed)
         return system

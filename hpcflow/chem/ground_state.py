@@ -2,7 +2,7 @@
 
 DIIS finds any root. The eigenvalues of the equations' Jacobian at a root are the energies of the other singlets above
 it, as in EOM-CCSD, so a negative one shows a lower state. Finding it takes about as long as finding the root, so a
-large system is searched only if the reference does not dominate the root, or itself lies above an excitation.
+large system is searched only if the reference does not dominate the root, or lies above or near an excitation.
 """
 
 from __future__ import annotations
@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from hpcflow.chem.integrals import Integrals, Reals
+from hpcflow.chem.integrals import Integrals
+from hpcflow.chem.reference import Reals
 from hpcflow.errors import ConvergenceError
 from hpcflow.field import Field
 from hpcflow.program import Job, gather
@@ -21,6 +22,8 @@ from hpcflow.tensor.solving import parts_of
 
 _LARGE_AMPLITUDE = 0.25
 _FEW_SINGLES = 16
+_NEAR = 0.1
+"""The excitation energy, in hartree, that correlation might turn negative."""
 _NUDGE = 1e-6
 _MOST_VECTORS = 24
 _SETTLED = 0.05
@@ -32,8 +35,8 @@ def require_ground_state(integrals: Integrals, system: Mapping[str, Any], root: 
     if not (singles := integrals.ev - integrals.eo[:, None]).size:
         return
     amplitudes, doubles = (yield from _amplitudes(root)), singles[:, None, :, None] + singles[:, None, :]
-    unstable = yield from _instabilities(integrals, singles)
-    is_plain = not unstable and singles.min() > 0 >= root["energy"] and abs(amplitudes).max() < _LARGE_AMPLITUDE
+    low = yield from _low_excitations(integrals, singles)
+    is_plain = not low and singles.min() > 0 >= root["energy"] and abs(amplitudes).max() < _LARGE_AMPLITUDE
     if is_plain and singles.size > _FEW_SINGLES:
         return
     gaps, statements = _packed(singles, doubles), [*system["statements"], "t1, t2 = x1, x2", *system["repeat"]]
@@ -45,7 +48,7 @@ def require_ground_state(integrals: Integrals, system: Mapping[str, Any], root: 
 
     lowest_pair, (i, a) = np.zeros_like(doubles), np.unravel_index(singles.argmin(), singles.shape)
     lowest_pair[i, i, a, a] = 1
-    trials = [amplitudes, _packed(0 * singles, lowest_pair), *(_packed(each, 0 * doubles) for each in unstable)]
+    trials = [amplitudes, _packed(0 * singles, lowest_pair), *(_packed(each, 0 * doubles) for each in low)]
     if (lowest := (yield from _lowest_eigenvalue(residual, amplitudes, gaps, trials))) < 0:
         raise ConvergenceError(
             f"CCSD converged to an excited state, with another about {-lowest:.3g} below it: the reference "
@@ -54,12 +57,12 @@ def require_ground_state(integrals: Integrals, system: Mapping[str, Any], root: 
         )
 
 
-def _instabilities(integrals: Integrals, singles: Reals) -> Job[list[Reals]]:
-    """The lowest mixture of single excitations, if it lies below the reference."""
+def _low_excitations(integrals: Integrals, singles: Reals) -> Job[list[Reals]]:
+    """The lowest mixture of single excitations, if it lies below the reference or near it."""
     exchange, coulomb = (yield from _here(integrals.ovov)), (yield from _here(integrals.oovv))
     matrix = (2 * exchange - coulomb.swapaxes(1, 2)).reshape(singles.size, -1) + np.diag(singles.ravel())
     try:
-        np.linalg.cholesky(matrix)
+        np.linalg.cholesky(matrix - _NEAR * np.eye(len(matrix)))
     except np.linalg.LinAlgError:
         return [np.linalg.eigh(matrix)[1][:, 0]]
     return []

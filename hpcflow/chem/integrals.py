@@ -4,34 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Integral
+from numbers import Integral, Real
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from hpcflow.chem.fcidump_file import Hamiltonian, pair, read_hamiltonian
+from hpcflow.chem.canonical import Space
+from hpcflow.chem.conventions import ROUNDING
+from hpcflow.chem.fcidump_file import TRANSFORM_NOISE, Hamiltonian, pair, read_hamiltonian
+from hpcflow.chem.reference import Filling, Orbitals, Reals, writers_filling
 from hpcflow.errors import InputError
 from hpcflow.field import Field
 from hpcflow.tensor import contract
 
 BLOCKS = ("oooo", "ooov", "oovv", "ovov", "ovvv", "vvvv")
 MAX_SITES = 128
-_BRILLOUIN = 1e-3
-"""The largest occupied-virtual element of the Fock matrix, in hartree, that a loosely converged SCF leaves."""
-_CANONICAL = 1e-10
-_RESTARTS = 8
-
-Reals = NDArray[np.float64]
-Orbitals = NDArray[np.intp]
 
 
 @dataclass(frozen=True, eq=False)
 class Integrals:
-    """In canonical orbitals of rising energy, without the frozen ones. `ovvv[i,a,b,c]` is (ia|bc), and so on.
+    """In canonical orbitals, in the source's order, without the frozen ones. `ovvv[i,a,b,c]` is (ia|bc), and so on.
 
     `hf` is the reference's total energy, `eo` and `ev` are the orbital energies, and `fov` is the Fock matrix between
     occupied and virtual orbitals. `occupied` lists the reference's orbitals, as the source counts them from 1.
+    `occupied_rotation[p,i]` and `virtual_rotation[p,a]` are the overlaps of the source's orbitals p with the canonical
+    ones. They are unit matrices as far as the source's are canonical, and None in a result stored without them.
     """
 
     hf: float
@@ -45,41 +43,12 @@ class Integrals:
     ovov: Field
     ovvv: Field
     vvvv: Field
+    occupied_rotation: Reals | None = None
+    virtual_rotation: Reals | None = None
 
 
 def _block(two: Reals, p: Orbitals, q: Orbitals, r: Orbitals, s: Orbitals) -> Reals:
     return two[pair(p[:, None], q)[:, :, None, None], pair(r[:, None], s)]  # type: ignore[no-any-return]
-
-
-def _fock(system: Hamiltonian, occupied: Orbitals) -> Reals:
-    every = np.arange(len(system.one))
-    coulomb = system.two[:, pair(occupied, occupied)].sum(axis=1)[pair(every[:, None], every)]
-    exchange = sum(system.two[np.ix_(pair(every, i), pair(every, i))] for i in occupied)
-    return np.asarray(system.one + 2 * coulomb - exchange)
-
-
-def _lowest_filling(system: Hamiltonian) -> Orbitals:
-    """The closed-shell determinant of least energy, by exchanging one orbital at a time from several starts.
-
-    With n = 1 for a filled orbital, the energy is 2 h.n + n.W.n, where W = 2 J - K.
-    """
-    every, count = np.arange(len(system.one)), system.electrons // 2
-    pairs, h = pair(every[:, None], every), system.one.diagonal()
-    w = 2 * system.two[np.ix_(pairs.diagonal(), pairs.diagonal())] - system.two[pairs, pairs]
-
-    def descend(order: Orbitals) -> tuple[float, list[int]]:
-        full, empty = order[:count].copy(), order[count:].copy()
-        while empty.size:
-            slope, own = 2 * (h + w[:, full].sum(axis=1)), w.diagonal()
-            gain = (own - slope)[full, None] + (own + slope)[empty] - 2 * w[np.ix_(full, empty)]
-            if gain.min() > -1e-9 * (1 + abs(slope).max()):
-                break
-            i, a = np.unravel_index(gain.argmin(), gain.shape)
-            full[i], empty[a] = empty[a], full[i]
-        return round(2 * h[full].sum() + w[np.ix_(full, full)].sum(), 8), sorted(full)
-
-    shuffled = map(np.random.default_rng(0).permutation, [len(every)] * _RESTARTS)
-    return np.array(min(map(descend, [every, np.argsort(h), *shuffled]))[1])
 
 
 def check_choice(orbitals: int, electrons: int, frozen: int, occupied: Sequence[int] | None) -> None:
@@ -93,45 +62,37 @@ def check_choice(orbitals: int, electrons: int, frozen: int, occupied: Sequence[
 
 def _integrals(system: Hamiltonian, frozen: int, occupied: Sequence[int] | None) -> Integrals:
     check_choice(len(system.one), system.electrons, frozen, occupied)
-    full = _lowest_filling(system) if occupied is None else np.sort(np.array(occupied, np.intp), axis=None) - 1
-    spaces, fock = {"o": full, "v": np.setdiff1d(np.arange(len(system.one)), full)}, _fock(system, full)
-    between = fock[np.ix_(*spaces.values())]
-    if occupied is None and (largest := abs(between).max(initial=0)) > _BRILLOUIN:
-        raise InputError(
-            "these are not closed-shell Hartree-Fock orbitals, or integrals are missing: the filling of least energy, "
-            f"{(full + 1).tolist()}, leaves {largest:.2g} in the occupied-virtual block of the Fock matrix. "
-            "To correlate a determinant all the same, list its orbitals in `occupied`"
-        )
-    energies, rotations, is_canonical = {}, {}, True
-    for name, skipped in (("o", frozen), ("v", 0)):
-        within = fock[np.ix_(spaces[name], spaces[name])]
-        values, vectors = np.linalg.eigh(within)
-        energies[name], rotations[name] = values[skipped:], vectors[:, skipped:]
-        is_canonical &= bool(abs(within - np.diag(within.diagonal())).max(initial=0) < _CANONICAL)
-    if is_canonical:
-        spaces = {
-            name: each[np.argsort(fock[each, each], kind="stable")][len(each) - len(energies[name]) :]
-            for name, each in spaces.items()
-        }
+    filling = (
+        writers_filling(system) if occupied is None else Filling(system, np.sort(np.array(occupied, np.intp), None) - 1)
+    )
+    spaces = {"o": Space.of(filling.fock, filling.full, frozen), "v": Space.of(filling.fock, filling.empty)}
+
+    def canonical(values: Reals, names: str) -> Reals:
+        for axis, name in enumerate(names):
+            if (vectors := spaces[name].vectors) is not None:
+                old = "pqrs"[: len(names)]
+                values = contract(f"{old},{old[axis]}t->{old.replace(old[axis], 't')}", values, vectors)
+        return values
 
     def block(names: str) -> Field:
-        values = _block(system.two, *(spaces[name] for name in names))
-        for name in "" if is_canonical else names:
-            values = contract("pqrs,pt->qrst", values, rotations[name])
-        return Field.from_numpy(values)
+        return Field.from_numpy(canonical(_block(system.two, *(spaces[name].orbitals for name in names)), names))
 
-    fov = fock[np.ix_(*spaces.values())] if is_canonical else rotations["o"].T @ between @ rotations["v"]
-    hf = system.core + float((system.one + fock)[full, full].sum())
-    return Integrals(hf, full.astype(np.int64) + 1, energies["o"], energies["v"], fov, *map(block, BLOCKS))
+    o, v = spaces.values()
+    fov, numbers = canonical(filling.fock[np.ix_(o.orbitals, v.orbitals)], "ov"), filling.full.astype(np.int64) + 1
+    return Integrals(filling.energy, numbers, o.energies, v.energies, fov, *map(block, BLOCKS), o.rotation, v.rotation)
 
 
-def fcidump(path: str | Path, frozen: int = 0, occupied: Sequence[int] | None = None) -> Integrals:
+def fcidump(
+    path: str | Path, frozen: int = 0, occupied: Sequence[int] | None = None, core: float | None = None
+) -> Integrals:
     """Read a closed-shell FCIDUMP file. `frozen` leaves the occupied orbitals of lowest energy uncorrelated.
 
-    `occupied` lists the reference's orbitals, counted from 1. By default they are the filling of least energy, which
-    must be a Hartree-Fock solution.
+    `occupied` lists the reference's orbitals, counted from 1. By default they are those of the Hartree-Fock solution
+    that the file was written from. `core` is the core energy, for a file that has no line for it.
     """
-    return _integrals(read_hamiltonian(Path(path)), frozen, occupied)
+    if core is not None and not (isinstance(core, Real) and np.isfinite(core)):
+        raise InputError(f"core must be a finite number, but it is {core!r:.60}")
+    return _integrals(read_hamiltonian(Path(path), core), frozen, occupied)
 
 
 def molecular_orbitals(
@@ -154,10 +115,15 @@ def molecular_orbitals(
         raise InputError("expected finite integrals, but found a NaN or an infinity")
     p, q = np.tril_indices(len(one))
     packed = two[p[:, None], q[:, None], p, q].astype(float)
-    if not all(
-        np.allclose(x, y) for x, y in ((one, one.T), (packed, packed.T), (packed, two[q[:, None], p[:, None], p, q]))
-    ):
-        raise InputError("expected symmetric h[p,q], and (pq|rs) in chemists' order with its eightfold symmetry")
+    mirrored = (
+        (one, one.T, ROUNDING),
+        (packed, packed.T, TRANSFORM_NOISE),
+        (packed, two[q[:, None], p[:, None], p, q], TRANSFORM_NOISE),
+    )
+    if not all(np.allclose(x, y, atol=noise) for x, y, noise in mirrored):
+        raise InputError(
+            "expected symmetric h[p,q], and (pq|rs) in chemists' order with the eightfold symmetry of real orbitals"
+        )
     return _integrals(Hamiltonian(electrons, core, one.astype(float), packed), frozen, occupied)
 
 

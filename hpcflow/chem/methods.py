@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from copy import deepcopy
 from functools import cache
 from importlib.resources import files
 from numbers import Real
 from typing import Any
 
+import numpy as np
 from ruamel.yaml import YAML
 
 from hpcflow.chem.ground_state import require_ground_state
@@ -54,6 +56,7 @@ def ccsd(
 ) -> Job[dict[str, Any]]:
     """The correlation `energy`, the amplitudes `t1[i,a]` and `t2[i,j,a,b]`, and the number of `iterations`.
 
+    The amplitudes are in the orbitals of the integrals' source, with their order and their signs.
     The loop ends when a pass changes the amplitudes by less than `tolerance`, in the 2-norm. A solution
     with a lower state below it is an error, unless `excited` accepts it.
     """
@@ -66,4 +69,16 @@ def ccsd(
     found = yield from equations.job(_checked(integrals), **system)
     if not excited:
         yield from require_ground_state(integrals, system, found)
-    return found
+    return found | (yield from _in_source_orbitals(integrals, found))
+
+
+def _in_source_orbitals(integrals: Integrals, found: Mapping[str, Any]) -> Job[dict[str, Any]]:
+    """The amplitudes, unless the source's orbitals are the canonical ones that they are already in."""
+    o, v = integrals.occupied_rotation, integrals.virtual_rotation
+    if o is None or v is None or all(np.array_equal(each, np.eye(len(each))) for each in (o, v)):
+        return {}
+    statements = [
+        "t1[i,a] = o[i,k] * v[a,c] * t1[k,c]",
+        "t2[i,j,a,b] = o[i,k] * o[j,l] * v[a,c] * v[b,d] * t2[k,l,c,d]",
+    ]
+    return (yield from equations.job({"o": o, "v": v, "t1": found["t1"], "t2": found["t2"]}, statements=statements))

@@ -19,20 +19,22 @@ from hpcflow.tensor.system import System
 _TEXT_BYTES_A_SECOND = 5e7
 
 
-def _integrals(occupied: int, frozen: int, virtual: int) -> Sketch:
+def _integrals(occupied: int, frozen: int, virtual: int, **more: str) -> Sketch:
+    """`more` has further tensors, with the space of each axis."""
     lengths = {"o": occupied - frozen, "v": virtual}
-    spaces = {"eo": "o", "ev": "v", "fov": "ov"} | {name: name for name in BLOCKS}
+    spaces = {"eo": "o", "ev": "v", "fov": "ov"} | {name: name for name in BLOCKS} | more
     arrays = {name: Sketch("array", tuple(lengths[each] for each in axes), "float64") for name, axes in spaces.items()}
     return Sketch(
         "integrals", parts={"hf": Sketch.number(), "occupied": Sketch("array", (occupied,), "int64"), **arrays}
     )
 
 
-class Fcidump(Op, name="chem.fcidump", runs="hpcflow.chem:fcidump", gives="integrals", bulky=True):
+class Fcidump(Op, name="chem.fcidump", runs="hpcflow.chem:fcidump", gives="integrals", version=2, bulky=True):
     """Read closed-shell integrals, find the Hartree-Fock reference, and make its orbitals canonical.
 
     `.hf` is the reference's total energy. The other parts are the tensors `eo`, `ev`, `fov`, `oooo`, `ooov`, `oovv`,
-    `ovov`, `ovvv` and `vvvv`, in chemists' order, and the list `occupied`.
+    `ovov`, `ovvv` and `vvvv`, in chemists' order, the list `occupied`, and the `occupied_rotation` and
+    `virtual_rotation` from the file's orbitals to the canonical ones.
     """
 
     path: InputPath
@@ -40,12 +42,16 @@ class Fcidump(Op, name="chem.fcidump", runs="hpcflow.chem:fcidump", gives="integ
     frozen: Natural = 0
     """How many of the occupied orbitals of lowest energy stay uncorrelated. It leaves `.hf` as it is."""
     occupied: list[Count] | None = None
-    """The reference's orbitals, counted from 1. By default, the filling of least energy."""
+    """The reference's orbitals, counted from 1. By default, those of the solution that the file was written from."""
+    core: Real | None = None
+    """The core energy, for a file that has no line for it."""
 
     def sketch(self) -> Sketch:
         header = read_header(self.path)
         check_choice(header.orbitals, header.electrons, self.frozen, self.occupied)
-        return _integrals(header.electrons // 2, self.frozen, header.orbitals - header.electrons // 2)
+        full = header.electrons // 2
+        rotations = {"occupied_rotation": "oo", "virtual_rotation": "vv"}
+        return _integrals(full, self.frozen, header.orbitals - full, **rotations)
 
     def cost(self, workers: int) -> Cost:
         return Cost(self.path.stat().st_size / _TEXT_BYTES_A_SECOND, read_header(self.path).peak_bytes)
@@ -85,8 +91,11 @@ class Mp2(_Method, name="chem.mp2", runs="hpcflow.chem:mp2", gives="record"):
     """Second-order perturbation theory: the correlation `.energy`, and its `.same_spin` and `.opposite_spin` parts."""
 
 
-class Ccsd(_Method, name="chem.ccsd", runs="hpcflow.chem:ccsd", gives="record", bulky=True):
-    """Coupled cluster with singles and doubles: the correlation `.energy`, `.t1`, `.t2` and `.iterations`."""
+class Ccsd(_Method, name="chem.ccsd", runs="hpcflow.chem:ccsd", gives="record", version=2, bulky=True):
+    """Coupled cluster with singles and doubles: the correlation `.energy`, `.t1`, `.t2` and `.iterations`.
+
+    The amplitudes are in the orbitals of the FCIDUMP file, in its order.
+    """
 
     tolerance: Positive = 1e-8
     """The loop ends when a pass changes the amplitudes by less than this, in the 2-norm."""

@@ -1,0 +1,152 @@
+"""Which orbitals are occupied. An FCIDUMP file does not say, but the Fock matrix of the right ones shows it.
+
+A stretched molecule has several Hartree-Fock solutions, and the writer's need not have the least energy. What marks
+the writer's own filling is that its Fock matrix is diagonal or, in localised orbitals, has no occupied-virtual block.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcflow.chem.fcidump_file import Hamiltonian, pair
+from hpcflow.errors import InputError
+
+Reals: TypeAlias = NDArray[np.float64]
+Orbitals: TypeAlias = NDArray[np.intp]
+
+_LOOSE_SCF = 1e-3
+"""The largest element off the Fock matrix's diagonal, in hartree, that a loosely converged SCF leaves."""
+_TIGHT_SCF = 1e-7
+"""Below this, such elements are rounding, and tell no two fillings apart."""
+_SAME_ENERGY = 1e-6
+_RESTARTS = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Filling:
+    """The closed-shell determinant in which the orbitals `full` are occupied. They count from 0, and rise."""
+
+    system: Hamiltonian
+    full: Orbitals
+
+    @cached_property
+    def empty(self) -> Orbitals:
+        return np.setdiff1d(np.arange(len(self.system.one)), self.full)
+
+    @cached_property
+    def fock(self) -> Reals:
+        return np.asarray(self.system.one + sum(_mean_field(self.system, orbital) for orbital in self.full))
+
+    @property
+    def energy(self) -> float:
+        return self.system.core + float((self.system.one + self.fock)[self.full, self.full].sum())
+
+    @property
+    def gradient(self) -> float:
+        """The largest occupied-virtual element of the Fock matrix, which vanishes at a Hartree-Fock solution."""
+        return float(abs(self.fock[np.ix_(self.full, self.empty)]).max(initial=0))
+
+    @property
+    def off_diagonal(self) -> float:
+        return largest_off_diagonal(self.fock)
+
+    @property
+    def is_canonical(self) -> bool:
+        return self.off_diagonal <= _LOOSE_SCF
+
+    @property
+    def is_aufbau(self) -> bool:
+        """Whether no virtual orbital lies below an occupied one."""
+        energies = self.fock.diagonal()
+        return bool(energies[self.full].max() <= energies[self.empty].min(initial=np.inf) + _SAME_ENERGY)
+
+    def __str__(self) -> str:
+        return str((self.full + 1).tolist())
+
+
+def largest_off_diagonal(matrix: Reals) -> float:
+    return float(abs(matrix - np.diag(matrix.diagonal())).max(initial=0))
+
+
+def writers_filling(system: Hamiltonian) -> Filling:
+    """The Hartree-Fock solution that these are the orbitals of."""
+    count, every = system.electrons // 2, np.arange(len(system.one))
+    orders = [every] if system.energies is None else [np.argsort(system.energies, kind="stable"), every]
+    stated = [Filling(system, np.sort(order[:count])) for order in orders]
+    if stated[0].off_diagonal < _TIGHT_SCF and stated[0].is_aufbau:
+        return stated[0]
+    others = [Filling(system, np.array(full)) for full in sorted({*_promising_fillings(system)})]
+    solutions = _best_solutions(stated, others)
+    if found := [each for each in stated if each in solutions]:
+        return found[0]
+    lowest, highest = (extreme(solutions, key=lambda each: each.energy) for extreme in (min, max))
+    if highest.energy - lowest.energy > _SAME_ENERGY and lowest.is_aufbau and lowest.is_canonical:
+        raise InputError(
+            f"the fillings {lowest} and {highest} are both Hartree-Fock solutions in these orbitals, with the energies "
+            f"{lowest.energy:.8f} and {highest.energy:.8f}: list the orbitals of the one you mean in `occupied`"
+        )
+    return lowest
+
+
+def _best_solutions(stated: Sequence[Filling], others: Sequence[Filling]) -> list[Filling]:
+    """A wrong filling can have no gradient, by symmetry or where a bond is broken, so that alone is not enough."""
+    lowest = min([*stated, *others], key=lambda each: each.energy)
+    plausible = [
+        *(each for each in stated if each.is_aufbau or each.is_canonical),
+        *(each for each in others if each.is_aufbau and each.is_canonical),
+        lowest,
+    ]
+    if not (solutions := [each for each in plausible if each.gradient <= _LOOSE_SCF]):
+        raise InputError(
+            "these are not closed-shell Hartree-Fock orbitals, or integrals are missing: the filling of least energy, "
+            f"{lowest}, leaves {lowest.gradient:.2g} in the occupied-virtual block of the Fock matrix. "
+            "To correlate a determinant all the same, list its orbitals in `occupied`"
+        )
+    if (best := min(each.off_diagonal for each in solutions)) <= _LOOSE_SCF:
+        solutions = [each for each in solutions if each.off_diagonal <= max(10 * best, _TIGHT_SCF)]
+    return [each for each in solutions if each.is_aufbau] or solutions
+
+
+def _mean_field(system: Hamiltonian, orbital: int) -> Reals:
+    """2 J - K: what two electrons in an orbital add to the Fock matrix."""
+    every = np.arange(len(system.one))
+    coulomb = system.two[pair(orbital, orbital)][pair(every[:, None], every)]
+    return np.asarray(2 * coulomb - system.two[np.ix_(pair(every, orbital), pair(every, orbital))])
+
+
+def _promising_fillings(system: Hamiltonian) -> Iterator[tuple[int, ...]]:
+    """Local minima of the energy, and of the sum of the squares off the Fock matrix's diagonal.
+
+    The Fock matrix is linear in the occupations n, so both have the form 2 h.n + n.W.n.
+    """
+    every, above = np.arange(len(system.one)), np.triu_indices(len(system.one), 1)
+    fields = np.array([_mean_field(system, orbital) for orbital in every])
+    couplings, h = fields[:, *above], system.one.diagonal()
+    forms = (h, fields[:, every, every]), (couplings @ system.one[above], couplings @ couplings.T)
+    # The occupations, not yet whole numbers, that have the right sum and would make the Fock matrix diagonal.
+    equations, wanted = np.vstack([couplings.T, np.ones(len(h))]), np.append(-system.one[above], system.electrons // 2)
+    fitted = np.linalg.lstsq(equations, wanted, rcond=None)[0]
+    shuffled = map(np.random.default_rng(0).permutation, [len(every)] * _RESTARTS)
+    starts = [every, np.argsort(h), np.argsort(-fitted), *shuffled]
+    for linear, quadratic in forms:
+        for order in starts:
+            yield _descend(linear, quadratic, order, system.electrons // 2)
+
+
+def _descend(h: Reals, w: Reals, order: Orbitals, count: int) -> tuple[int, ...]:
+    """From the first `count` orbitals of `order`, exchange one at a time while that lowers 2 h.n + n.W.n."""
+    full, empty = order[:count].copy(), order[count:].copy()
+    while empty.size:
+        slope, own = 2 * (h + w[:, full].sum(axis=1)), w.diagonal()
+        gain = (own - slope)[full, None] + (own + slope)[empty] - 2 * w[np.ix_(full, empty)]
+        if gain.min() >= -1e-13 * (abs(h).max() + count * abs(w).max()):
+            break
+        i, a = np.unravel_index(gain.argmin(), gain.shape)
+        full[i], empty[a] = empty[a], full[i]
+    return tuple(sorted(full))
