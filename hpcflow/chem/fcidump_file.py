@@ -153,7 +153,7 @@ def _symmetric(size: int, places: Any, values: Any, indices: Any, noise: float =
     """
 
     def first_conflict(kept: Any, tolerance: float) -> int | None:
-        return next(iter(np.flatnonzero(abs(kept - values) > tolerance * (1 + abs(values)))), None)
+        return next(iter(np.flatnonzero(abs(kept - values) > tolerance * (1 + abs(values)))[:1].tolist()), None)
 
     def fill() -> Any:
         matrix[high, low] = values

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -79,7 +80,9 @@ def _integrals(system: Hamiltonian, frozen: int, occupied: Sequence[int] | None)
 
     o, v = spaces.values()
     fov, numbers = canonical(filling.fock[np.ix_(o.orbitals, v.orbitals)], "ov"), filling.full.astype(np.int64) + 1
-    return Integrals(filling.energy, numbers, o.energies, v.energies, fov, *map(block, BLOCKS), o.rotation, v.rotation)
+    tensors: dict[str, Any] = {name: block(name) for name in BLOCKS}
+    tensors |= {"occupied_rotation": o.rotation, "virtual_rotation": v.rotation}
+    return Integrals(filling.energy, numbers, o.energies, v.energies, fov, **tensors)
 
 
 def fcidump(

@@ -22,6 +22,7 @@ Orbitals: TypeAlias = NDArray[np.intp]
 
 _LOOSE_SCF = 1e-3
 """The largest element off the Fock matrix's diagonal, in hartree, that a loosely converged SCF leaves."""
+_USUAL_SCF = 1e-5
 _TIGHT_SCF = 1e-7
 """Below this, such elements are rounding, and tell no two fillings apart."""
 _SAME_ENERGY = 1e-6
@@ -99,7 +100,7 @@ def _best_solutions(stated: Sequence[Filling], others: Sequence[Filling]) -> lis
     lowest = min([*stated, *others], key=lambda each: each.energy)
     plausible = [
         *(each for each in stated if each.is_aufbau or each.is_canonical),
-        *(each for each in others if each.is_aufbau and each.is_canonical),
+        *(each for each in others if each.off_diagonal <= (_LOOSE_SCF if each.is_aufbau else _USUAL_SCF)),
         lowest,
     ]
     if not (solutions := [each for each in plausible if each.gradient <= _LOOSE_SCF]):
@@ -126,7 +127,7 @@ def _promising_fillings(system: Hamiltonian) -> Iterator[tuple[int, ...]]:
     The Fock matrix is linear in the occupations n, so both have the form 2 h.n + n.W.n.
     """
     every, above = np.arange(len(system.one)), np.triu_indices(len(system.one), 1)
-    fields = np.array([_mean_field(system, orbital) for orbital in every])
+    fields = np.array([_mean_field(system, orbital) for orbital in every.tolist()])
     couplings, h = fields[:, *above], system.one.diagonal()
     forms = (h, fields[:, every, every]), (couplings @ system.one[above], couplings @ couplings.T)
     # The occupations, not yet whole numbers, that have the right sum and would make the Fock matrix diagonal.

@@ -33,7 +33,9 @@ _ON_ARRAYS: dict[str, Callable[..., Any]] = {
     **OPERATORS,
     **FUNCTIONS,
     "fma": lambda a, b, c: a * b + c,
-    **dict.fromkeys(("widen", "narrow", "laplace"), lambda x: x),
+    "widen": np.positive,
+    "narrow": np.positive,
+    "laplace": np.positive,
 }
 
 

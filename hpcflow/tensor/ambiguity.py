@@ -112,7 +112,11 @@ def _check_normalisations(expression: Expression, output: Collection[str]) -> No
         if isinstance(node, Operation) and node.operator == "/":
             above, below = node.operands
             tensor = _norm_of(below)
-            if tensor in factors_of(above) and (free := written(k for k in _tensor_indices(tensor) if k in output)):
+            if (
+                tensor
+                and tensor in factors_of(above)
+                and (free := written(k for k in _tensor_indices(tensor) if k in output))
+            ):
                 raise FormulaError(
                     f"index {free[0]} is the target's, so this divisor is not summed over it: "
                     "for a norm, use sum() and another index, as in sum(x[k] * x[k])",

@@ -13,7 +13,7 @@ import numpy as np
 
 from hpcflow.errors import InputError
 from hpcflow.formula import Expression, evaluate, names_in, parse, suggest
-from hpcflow.kernel import Array, Buffer, Device, Thread, Value, functions, par, select
+from hpcflow.kernel import Array, Buffer, Device, Thread, Value, functions, get_device, par, select
 from hpcflow.kernel.tracer import result_of
 
 Operation = Callable[[Any, Any], Any]
@@ -151,6 +151,15 @@ class _Formula:
 
     def __call__(self, a: Value, b: Value) -> Any:
         return evaluate(self.expression, {"a": a, "b": b}, _FUNCTIONS, operators=_OPERATORS)
+
+
+def on_numpy(operation: Operation, x: Any, y: Any) -> Any:
+    """An operation on NumPy arrays. A formula needs no compiler for that, so `check` can try it."""
+    if not isinstance(operation, _Formula):
+        return _pairwise(get_device("cpu"), operation, x, y)
+    table = {name: getattr(np, name) for name in _FUNCTIONS} | {"min": np.minimum, "max": np.maximum}
+    with np.errstate(all="ignore"):
+        return np.asarray(evaluate(operation.expression, {"a": x * 1.0, "b": y * 1.0}, table), x.dtype)
 
 
 @cache

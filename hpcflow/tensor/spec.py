@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from hpcflow.errors import InputError
+from hpcflow.tensor.laws import require_laws
 from hpcflow.tensor.leaf import Product
 from hpcflow.tensor.semiring import MAX_TIMES, PLUS_TIMES, Semiring
 from hpcflow.tensor.views import Sizes, Term
@@ -215,6 +216,7 @@ def steps_of(
     working = np.dtype(np.float32) if result == np.float16 else result
     whole = Product(tuple(inputs), output, tuple(sizes.items()), working, semiring, alpha)
     steps = ordered(whole, len(operands) + 1, optimize)
+    require_laws(semiring, working, regrouped=len(steps) > 1 or alpha is not None)
     last, copy = steps[-1].result, Product((output,), output, tuple(zip(output, shape, strict=True)), working, semiring)
     if into is not None and not ignored:
         steps.append(Step(replace(copy, alpha=beta), (len(operands),), last, accumulate=True))
