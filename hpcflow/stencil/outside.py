@@ -8,7 +8,7 @@ stage of a time scheme, which must itself obey the wall, so that is refused.
 from __future__ import annotations
 
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -139,31 +139,43 @@ class Outside:
         """
         inputs = [(version.field, offset) for version, offset in loads([root]) if version.field in self._changing]
         below, above = extent((offset for _, offset in inputs), self.step.rank)[axis]
+        advanced = {start.attr[0].field for start in self._starts(root)}
+        for version in (each for each in self.step.versions if each.definition and each.field in advanced):
+            assert version.definition
+            if root in _addends(version.definition) and self._starts(version.definition) == self._starts(root):
+                return True  # The field's next value goes on from it, as in operator splitting.
         if not (below or above):
             return False
         if any(root is each.definition and each.field in dict(inputs) for each in self.step.versions):
             return True  # It is a field's next value.
-        advanced = {term.attr[0].field for term in _addends(root) if term.op == "load" and not any(term.attr[1])}
-        advanced &= self._changing
         if advanced - {field for field, offset in inputs if offset[axis]}:  # As h + dt * (e[1] - e) does.
             return True
         is_centred = min(below, above, *read) > 0 and not (above - below == read[0] - read[1] != 0)
         return is_centred and (bool(advanced) or not any(self.margins[axis]))
+
+    def _starts(self, root: Node) -> list[Node]:
+        """The changing fields to which a formula adds something, as `u + dt * rate` does to `u`."""
+        here = (term for term in _addends(root) if term.op == "load" and not any(term.attr[1]))
+        return [term for term in here if term.attr[0].field in self._changing]
 
     def _obeys(self, root: Node, axis: int, read: tuple[int, int], boundaries: Sequence[Boundary]) -> bool:
         """Whether a formula, computed outside the grid, is what a field with such a boundary would be there."""
         if any(self.margins[axis]):
             return False
         changing, length = {version.field for version, _ in loads([root])} & self._changing, self.shape[axis]
-        sample = partial(_sample, root, boundaries, axis, length)
+        sample = partial(_sample, boundaries, axis, length)
         for side in (side for side in (0, 1) if read[side]):
             rules = {boundaries[field][axis][side] for field in changing}
             if rules == {"periodic"}:
                 continue
             ghost, inner = (-1, 0) if side == 0 else (length, length - 1)
-            is_fixed = not any(isinstance(rule, str) for rule in rules)
-            # At a wall of fixed value, what lies outside does not depend on the cells inside.
-            found, expected = sample(ghost), sample(ghost, redrawn=changing) if is_fixed else sample(inner)
+            if any(isinstance(rule, str) for rule in rules):
+                expected = sample(root, inner)
+            elif len(starts := self._starts(root)) == 1:  # A wall of fixed value holds for every stage of its field.
+                expected = sample(starts[0], ghost)
+            else:  # At least, what lies beyond such a wall does not depend on the cells inside.
+                expected = sample(root, ghost, redrawn=changing)
+            found = sample(root, ghost)
             if not any(found.agrees_with(expected, sign) for sign in ((1, -1) if rules & _MIRRORS else (1,))):
                 return False
         return True
@@ -171,8 +183,8 @@ class Outside:
     def _advice(self, root: Node, axis: int) -> str:
         parts = set(ordered([root]))
         named = ((name, each) for each, name in self.step.temporaries.items() if each in parts)
-        names = [name for name, each in named if any(reach([each], self.step.rank)[axis])]
-        what = f"the temporary '{names[-1]}'" if names else "a formula of neighbouring cells"
+        names = [name for name, each in named if each is root or any(reach([each], self.step.rank)[axis])]
+        what = f"the temporary '{names[-1]}'" if names else "a part of the update"
         return (
             f"{what} is read beyond a wall of axis {axis}, where it would ignore the boundary. Declare it and any "
             "other stage of a time scheme in 'fields', each with its own boundary: a rate of change is 0 at a wall "
@@ -181,11 +193,13 @@ class Outside:
 
 
 def _addends(root: Node) -> Iterator[Node]:
-    """The terms that a formula adds with the factor 1."""
-    stack = [root]
+    """The terms that a formula adds with the factor 1. One that it adds more than twice comes only twice."""
+    stack, seen = [root], Counter[Node]()
     while stack:
-        yield (each := stack.pop())
-        stack += {"+": each.args, "-": each.args[:1], "fma": each.args[2:]}.get(each.op, ())
+        seen[each := stack.pop()] += 1
+        if seen[each] <= 2:
+            yield each
+            stack += {"+": each.args, "-": each.args[:1], "fma": each.args[2:]}.get(each.op, ())
 
 
 class _Sample(NamedTuple):
@@ -224,7 +238,7 @@ def _depends_on(root: Node, walls: Mapping[int, float]) -> bool:
 
 
 def _sample(
-    root: Node, boundaries: Sequence[Boundary], axis: int, length: int, cell: int, redrawn: Collection[int] = ()
+    boundaries: Sequence[Boundary], axis: int, length: int, root: Node, cell: int, redrawn: Collection[int] = ()
 ) -> _Sample:
     """A formula in one cell of an axis, over some random fields. Those that are `redrawn` get other values."""
 

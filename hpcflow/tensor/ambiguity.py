@@ -25,8 +25,7 @@ from hpcflow.tensor.notation import (
 def ambiguous(index: str, part: Expression) -> FormulaError:
     return FormulaError(
         f"index {index} could be summed inside this part or outside it: say where with sum(), as in "
-        f"a / sum(x[{index}] * y[{index}]) or sum(a / (x[{index}] * y[{index}])), "
-        "or compute the part in a statement of its own",
+        "sum(a) / sum(b) or sum(a / b), or compute the part in a statement of its own",
         part.offset,
     )
 

@@ -111,6 +111,7 @@ def heat_in_numpy(boundary, steps):
         (["k1 = laplace(u) / 9", "s = u + k1", "flux = s[1] - s", "u += (flux - flux[-1]) / 9"], 0),
         (["new = u + (u[1] - u) / 2", "h += new[-1]", "u = new"], 0),
         (["half = h + (u[1] - u) / 2", "u += half - half[-1]", "h += u[1] - u"], 0),
+        (["heated = u + 0.1", "u = heated + laplace(heated) / 9"], 0),
         ("u += laplace(u + laplace(u) / 9) / 9", 0),
         (lambda u: u + laplace(u + laplace(u) / 9) / 9, 0),
     ],
@@ -150,9 +151,11 @@ MINMOD = "slope = max(0, min(u[1] - u, u - u[-1])) + min(0, max(u[1] - u, u - u[
         ["g = 27 * (u[1] - u) - (u[2] - u[-1])", "u += (27 * (g - g[-1]) - (g[1] - g[-2])) / 9999"],
         [MINMOD, "flux = (u + slope / 2) ** 2 + (u[1] - slope[1] / 2) ** 2", "u += (flux[-1] - flux) / 9"],
         ["t = u**2", "u += laplace(t) / 9"],
+        ["t = u + 3", "u += laplace(t) / 9"],
+        ["grown = u + u * (1 - u) / 9", "u = grown + laplace(grown) / 9"],
         ["flux = (u[1] - u) / 4", "u, kept = u + flux - flux[-1], flux"],
     ],
-    ids=["QUICK", "Lax-Wendroff", "staggered", "MUSCL", "porous", "kept"],
+    ids=["QUICK", "Lax-Wendroff", "staggered", "MUSCL", "porous", "level", "split", "kept"],
 )
 def test_fluxes_are_no_stages(update, boundary):
     scheme = describe(shape=[12], fields={"u": {"boundary": boundary}, "kept": 0}, update=update, steps=1).rules.scheme
