@@ -12,6 +12,7 @@ from hpcflow.store.files import (
     write_array,
     writing,
 )
+from hpcflow.store.folders import adopt_folder, verify_folder
 from hpcflow.store.hashes import Hashes
 from hpcflow.store.locks import Locks
 from hpcflow.store.reads import Reads, stamp
@@ -28,11 +29,13 @@ __all__ = [
     "Store",
     "StoreError",
     "adopt_file",
+    "adopt_folder",
     "collect",
     "read_array",
     "replacing",
     "stamp",
     "verify",
+    "verify_folder",
     "write_array",
     "writing",
 ]

@@ -17,6 +17,7 @@ import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -139,7 +140,8 @@ def perform(work: Work, folders: Sequence[Path] = ()) -> Done:
         with collecting_warnings(warnings := list[str](), threading.get_ident()):
             tree, leaves = encode(resolve_name(work.runs)(**work.arguments), work.sketch)
         chosen = work.keeping.choose(tree)
-        files = {number: write_leaf(folder, number, leaves[number], scratch) for number in chosen}
+        movable = None if _share_files(leaves) else scratch
+        files = {number: write_leaf(folder, number, leaves[number], movable) for number in chosen}
         held = {number: leaf for number, leaf in enumerate(leaves) if number not in chosen}
         hosts = (socket.gethostname(),)
         return Done(start, time.time(), tree, files, held, folder.name, hosts, warnings, task.reads)
@@ -149,6 +151,15 @@ def perform(work: Work, folders: Sequence[Path] = ()) -> Done:
     finally:
         TASK.reset(token)
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _share_files(leaves: Sequence[Any]) -> bool:
+    """Whether moving one of a result's files or folders would take something from another, so that all are copied."""
+    if len(paths := [leaf for leaf in leaves if isinstance(leaf, Path)]) < 2:
+        return False
+    links = (inner for path in paths if path.is_dir() for inner in path.rglob("*") if inner.is_symlink())
+    places = sorted(path.resolve() for path in paths)
+    return any(links) or any(later.is_relative_to(earlier) for earlier, later in pairwise(places))
 
 
 def _missing_variables(work: Work) -> dict[str, str]:

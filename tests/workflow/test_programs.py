@@ -49,3 +49,11 @@ def test_text_reaches_it_in_any_locale(project):
     line = [sys.executable, "-m", "hpcflow_cli", "run", project.file, "--out", project.out, "--workers=1"]
     subprocess.run(line, env=os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0"}, check=True, capture_output=True)
     assert [(project.out / name).read_text("utf-8") for name in ("a.txt", "b.txt")] == ["β\n", "λ read\n"]
+
+
+def test_a_file_may_be_kept_under_two_names(project):
+    run = project.run("""
+        steps:
+          a: {op: shell, run: [sh, -c, 'echo 1 > x; ln -s x latest'], files: {one: x, again: x, link: latest}}
+        """)
+    assert [run.value(f"a.{part}").read_text() for part in ("one", "again", "link")] == ["1\n"] * 3
