@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import resource
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -22,16 +23,32 @@ def _least_quota(root: Path) -> int:
     return min(_quotas(root), default=0)
 
 
+def usable_memory(root: Path = Path("/")) -> int:
+    """How many bytes this process and its children may take, by the machine's size and their limits."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), resource.getrlimit(resource.RLIMIT_RSS)[1]]
+    limits += [int(limit) for [limit] in _limits(root, "memory", ("memory.limit_in_bytes",), ("memory.max",))]
+    return min(limit for limit in limits if limit > 0)
+
+
 def _quotas(root: Path) -> Iterator[int]:
-    """In cores, rounded up. A group is bound by those above it, and a container sees its own as the top one."""
+    """In cores, rounded up."""
+    for quota, period in _limits(root, "cpu", ("cpu.cfs_quota_us", "cpu.cfs_period_us"), ("cpu.max",)):
+        yield math.ceil(int(quota) / int(period))
+
+
+def _limits(root: Path, controller: str, version_1: tuple[str, ...], version_2: tuple[str, ...]) -> Iterator[list[str]]:
+    """The words in the files that hold a limit, for each control group that sets it.
+
+    A group is bound by those above it, and a container sees its own as the top one.
+    """
     membership = root / "proc/self/cgroup"
     for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controllers, path = line.split(":", 2)
-        if not controllers or "cpu" in controllers.split(","):
-            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+        if not controllers or controller in controllers.split(","):
+            files = version_1 if controllers else version_2
             group = Path(path.lstrip("/"))
             for folder in (root / "sys/fs/cgroup" / controllers / level for level in (group, *group.parents)):
                 with suppress(OSError):
-                    quota, period = " ".join((folder / name).read_text() for name in files).split()
-                    if quota.isdigit():  # no limit is "max" or "-1"
-                        yield math.ceil(int(quota) / int(period))
+                    words = " ".join((folder / name).read_text() for name in files).split()
+                    if words[0].isdigit():  # no limit is "max" or "-1"
+                        yield words

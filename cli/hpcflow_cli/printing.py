@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 _SHOWN = 8
+_LONG_WAIT = 5  # seconds
 _COLOURS = {"done": "green", "running": "cyan"}
 
 
@@ -89,7 +90,9 @@ def show_summary(summary: Summary, brief: bool = False) -> None:
     ]
     show_table(["step", "op", "points", *states], rows)
     for item in summary.running:
-        say(f"running: {name_of(item)} {progress_values(item['values'])}")
+        if item["step"] not in summary.waits:
+            say(f"running: {name_of(item)} {progress_values(item['values'])}")
+    _show_waits(summary)
     for warning in () if brief else summary.warnings[:_SHOWN]:
         say(f"warning: {warning}", fg="yellow")
     _show_outputs(summary)
@@ -102,12 +105,34 @@ def show_summary(summary: Summary, brief: bool = False) -> None:
         say(textwrap.indent(message, "    "), err=True)
     if len(alike) > _SHOWN:
         say(f"\nfor the other failures: hpcflow status --json {summary.out}", err=True)
+    if summary.error:
+        say(f"\n{summary.error}", err=True, fg="red")
     where = f" on {summary.cluster}" if summary.cluster else ", with nothing to compute" * (summary.state == "done")
+    where += f", having lost {counted(summary.lost_workers, 'worker')}" * bool(summary.lost_workers)
     again = "; the same command goes on from here" * (summary.state in ("interrupted", "killed"))
     if summary.state == "done" and (failed := sum(step.failed for step in summary.steps.values())):
         again = f", without {counted(failed, 'failed point')}; the same command tries those again"
     joint = {"done": "in", "running": "for"}.get(summary.state, "after")
     say(f"\n{summary.state} {joint} {duration(summary.seconds)}{where}{again}", fg=_COLOURS.get(summary.state, "red"))
+
+
+def incident(item: dict[str, Any]) -> str:
+    return f"at {duration(item['seconds'])}: {item['text']}"
+
+
+def _show_waits(summary: Summary) -> None:
+    """What is holding the run up, or else what did for long; and what has befallen it."""
+    for step, reason in list(summary.waits.items())[: 3 * _SHOWN]:
+        say(f"{step} waits for {reason}")
+    if summary.state != "running":
+        for wait in [wait for wait in summary.waited if wait["seconds"] >= _LONG_WAIT][:_SHOWN]:
+            say(f"{wait['step']} waited {duration(wait['seconds'])} for {wait['reason']}")
+    if (earlier := len(summary.incidents) - 3 * _SHOWN) > 0:
+        say(f"for {counted(earlier, 'earlier incident')}: hpcflow status --json {summary.out}", fg="yellow")
+    for item in summary.incidents[-3 * _SHOWN :]:
+        say(incident(item), fg="yellow")
+    for trouble in summary.troubles[:_SHOWN]:
+        say(f"now: {trouble}", fg="yellow")
 
 
 def _show_outputs(summary: Summary) -> None:

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from hpcflow.workflow.summary import name_of
-from hpcflow_cli.printing import duration, progress_values, say
+from hpcflow_cli.printing import duration, incident, progress_values, say
 
 if TYPE_CHECKING:
     from hpcflow.workflow import Summary
@@ -23,11 +23,11 @@ _WARNINGS = 20
 def showing_progress() -> Iterator[Callable[[Summary], None]]:
     """Nothing starts before the first call: a cluster forks its workers only while no other thread runs."""
     live: Any = None
-    next_line, warned = None, 0
+    next_line, warned, told = None, 0, 0
 
     def show(summary: Summary) -> None:
-        nonlocal live, next_line, warned
-        if next_line is None and summary.state == "running":
+        nonlocal live, next_line, warned, told
+        if next_line is None and summary.state == "running" and summary.cluster:
             next_line = time.monotonic() + _FIRST_LINE_SECONDS
             say(
                 f"running on {summary.cluster}"
@@ -44,6 +44,9 @@ def showing_progress() -> Iterator[Callable[[Summary], None]]:
         for warning in summary.warnings[warned:_WARNINGS]:
             say(f"warning: {warning}", err=True, fg="yellow")
             warned += 1
+        for item in summary.incidents[told:]:
+            say(incident(item), err=True, fg="yellow")
+            told += 1
         if live:
             live.update(_bars(summary), refresh=True)
         elif next_line and summary.state == "running" and time.monotonic() > next_line:
@@ -57,10 +60,11 @@ def showing_progress() -> Iterator[Callable[[Summary], None]]:
 def _line(summary: Summary) -> str:
     steps = summary.steps.values()
     ran, waiting, failed = (sum(getattr(step, state) for step in steps) for state in ("ran", "waiting", "failed"))
-    jobs = [f"{name_of(item)} {progress_values(item['values'])}".strip() for item in summary.running[:3]]
-    return "; ".join(
-        [f"{duration(summary.seconds)}: {ran:,} done, {waiting:,} to go" + f", {failed:,} failed" * bool(failed), *jobs]
-    )
+    running = [item for item in summary.running if item["step"] not in summary.waits]
+    jobs = [f"{name_of(item)} {progress_values(item['values'])}".strip() for item in running[:3]]
+    waits = [f"{step} waits for {reason}" for step, reason in list(summary.waits.items())[:3]]
+    counts = f"{duration(summary.seconds)}: {ran:,} done, {waiting:,} to go" + f", {failed:,} failed" * bool(failed)
+    return "; ".join([counts, *jobs, *waits])
 
 
 def _bars(summary: Summary) -> Any:
@@ -76,6 +80,8 @@ def _bars(summary: Summary) -> Any:
         note = next(
             (f"{item['point']} {progress_values(item['values'])}".strip() for item in jobs if item["values"]), ""
         )
+        if name in summary.waits:
+            jobs, note = [], f"waits for {summary.waits[name]}"
         table.add_row(
             Text(name),
             ProgressBar(ended + step.waiting, ended, width=24, pulse=bool(jobs) and not ended),

@@ -57,7 +57,8 @@ def run(
             run.summary.state = "interrupted"
         except DeviceError as error:
             raise InputError(str(error)) from None
-        watch(run.summary)
+        finally:
+            watch(run.summary)
     show_json(asdict(run.summary)) if as_json else show_summary(run.summary, brief=True)
     raise typer.Exit({"done": 0, "interrupted": 130}.get(run.summary.state, 1))
 
@@ -84,6 +85,7 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Show what would run and why, with time and memory."""
+    from hpcflow.machine import usable_cores, usable_memory
     from hpcflow.workflow import plan_workflow
 
     if graph and graph.suffix.lower() != ".svg":
@@ -92,13 +94,14 @@ def plan(
         planned = plan_workflow(file, _values(values), out=out, store=store)
     steps, current = planned.steps(workers), planned.current_outputs()
     outputs = {output.name: "current" if output.name in current else "to write" for output in planned.outputs}
+    too_large = planned.too_large(usable_memory(), workers or usable_cores(), "this machine has")
     if graph:
         from hpcflow.workflow.picture import picture
 
         with writing(graph):
             graph.write_text(picture(steps), encoding="utf-8")
     if as_json:
-        show_json({"steps": [asdict(step) for step in steps], "outputs": outputs})
+        show_json({"steps": [asdict(step) for step in steps], "outputs": outputs, "too_large": too_large})
         return
     rows = []
     for step in steps:
@@ -124,6 +127,8 @@ def plan(
         partly = any(step.to_run and step.seconds is None for step in steps)
         work += f", {'at least' if partly else 'roughly'} {duration(total)} on one core"
     say(f"\n{work}; {len(outputs) - len(current)} of {counted(len(outputs), 'output')} to write")
+    for complaint in too_large:
+        say(f"cannot run here: {complaint}", fg="yellow")
 
 
 def _values(assignments: list[str] | None) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import pickle
 import shutil
 import tempfile
@@ -17,14 +16,15 @@ from distributed.utils import sync
 from hpcflow.cluster.job import Orders
 from hpcflow.cluster.keeper import Keeper
 from hpcflow.cluster.profile import QUEUES, Batch
-from hpcflow.cluster.scaler import MOST_FAILURES, Scaler, job_class
+from hpcflow.cluster.scaler import MOST_FAILURES, Scaler, job_class, make_job
 from hpcflow.cluster.scheduler import event_loop, furnish, private_client, private_scheduler
 from hpcflow.cluster.settings import state_folder
 from hpcflow.cluster.worker import Contact
+from hpcflow.contexts.news import News
+from hpcflow.contexts.watching import listener
 from hpcflow.errors import HpcflowError, InputError
 
-logger = logging.getLogger(__name__)
-
+PROMPT = 5  # seconds within which a job may start without a word about the wait
 STRAGGLERS = 30  # seconds to wait for the rest of the first job's workers
 
 
@@ -34,6 +34,7 @@ def batch_cluster(profile: Batch, wait: bool = True) -> Iterator[Client]:
     if not shutil.which(command := job_class(profile.kind).submit_command.split()[0]):
         raise InputError(f"The profile is for {QUEUES[profile.kind]}, but `{command}` is not on the PATH here.")
     logs = profile.folder or state_folder("jobs")
+    make_job(profile, "tls://", "job", logs)  # A header that cannot be written is refused before anything starts.
     logs.mkdir(0o700, parents=True, exist_ok=True)
     with ExitStack() as stack:
         folder = Path(tempfile.mkdtemp(prefix="hpcflow-", dir=logs))
@@ -58,13 +59,14 @@ def batch_cluster(profile: Batch, wait: bool = True) -> Iterator[Client]:
 
 
 def _wait_for_first_job(scaler: Scaler) -> None:
-    began, said = time.monotonic(), False
+    began, who = time.monotonic(), listener()
+    waiting = News([f"Waiting for {QUEUES[scaler.profile.kind]} to start the first job."])
     while not scaler.scheduler.workers:
         if len(scaler.failures) >= MOST_FAILURES:
             raise HpcflowError(f"The queue gives no workers. {scaler.failures[-1]}")
-        if not said and (said := time.monotonic() - began > 10):
-            logger.warning("Waiting for %s to start the first job.", QUEUES[scaler.profile.kind])
-        time.sleep(0.05)
+        if time.monotonic() - began > PROMPT:
+            who.news(waiting)
+        time.sleep(0.1)
     deadline = time.monotonic() + STRAGGLERS
     while len(scaler.scheduler.running) < scaler.profile.workers and time.monotonic() < deadline:
         time.sleep(0.05)

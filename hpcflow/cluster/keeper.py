@@ -23,6 +23,7 @@ from typing import NoReturn
 
 from hpcflow.cluster.seats import Seat
 from hpcflow.cluster.worker import Contact, die_with_parent, serve
+from hpcflow.contexts.terms import own_code
 
 POLL = 0.1  # seconds
 FAILED = 113  # the status of a worker that raised, as opposed to one that a task or a signal ended
@@ -37,6 +38,7 @@ class Keeper:
         reader, self._writer = Pipe(duplex=False)
         self._process: subprocess.Popen[bytes] | None = None
         if _can_fork():
+            own_code()  # The workers inherit it with the code itself, and need not read the files again.
             self.pid = _fork(lambda: self._become_keeper(reader, folder))
         else:
             code = "import sys; _, pipe, folder, *sys.path[:] = sys.argv\n"

@@ -16,7 +16,7 @@ from hpcflow.errors import InputError
 from hpcflow.formula import suggest
 from hpcflow.source import Source, SourceError
 
-TEXTS = ("queue", "account", "directives", "setup", "folder")  # as typed: the account 0042 is not 42
+TEXTS = ("queue", "account", "directives", "omit", "setup", "folder")  # as typed: the account 0042 is not 42
 QUEUES = {"slurm": "SLURM", "pbs": "PBS", "lsf": "LSF", "sge": "SGE", "moab": "Moab", "oar": "OAR"}
 
 
@@ -26,9 +26,10 @@ class ProfileError(SourceError):
 
 
 def _bytes(value: object) -> int:
+    """A bare K, M, G or T counts in powers of 1024, as it does for every queue."""
     with suppress(ValueError):
         if isinstance(value, str) and re.fullmatch(r"[\d.]+ *[kmgt]i?b?", value.strip(), re.IGNORECASE):
-            return int(parse_bytes(value))
+            return int(parse_bytes(re.sub(r"(?i)([kmgt])$", r"\1iB", value.strip())))
     raise ValueError("expected a size with its unit, such as 240GB or 64GiB")
 
 
@@ -129,6 +130,9 @@ class Batch(_Section):
     queue: Line | None = None
     account: Line | None = None
     directives: list[Line] = []
+    omit: list[Line] = []
+    parallel_environment: Line = "smp"
+    memory_resource: Line | None = None
     setup: list[str] = []
     python: Line = sys.executable
     interface: Line | None = None
@@ -137,6 +141,13 @@ class Batch(_Section):
     lifetime: Seconds | None = None
     idle: Seconds = 60
     dashboard: bool = True
+
+    @model_validator(mode="after")
+    def _suits_the_queue(self) -> Self:
+        for setting, kinds in (("parallel_environment", ["sge"]), ("memory_resource", ["sge", "oar"])):
+            if setting in self.model_fields_set and self.kind not in kinds:
+                raise ValueError(f"{setting} is only for {' and '.join(kinds)}; leave it out")
+        return self
 
     @model_validator(mode="after")
     def _retires_in_time(self) -> Self:

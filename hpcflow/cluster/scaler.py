@@ -16,7 +16,10 @@ from typing import Any
 
 from distributed import Scheduler
 
+from hpcflow.cluster.header import resources, trimmed
 from hpcflow.cluster.profile import QUEUES, Batch
+from hpcflow.contexts import protocol
+from hpcflow.contexts.news import Supply
 from hpcflow.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -30,30 +33,21 @@ VANISHED = 10  # seconds without a worker, after which a job that left no mark c
 
 def make_job(profile: Batch, address: str, name: str, folder: Path) -> Any:
     """One of dask-jobqueue's jobs. Its script leaves a mark in `folder` as it ends, however it ends."""
-    minutes, seconds = divmod(math.ceil(profile.walltime), 60)
-    if profile.kind == "lsf":  # which counts in whole minutes
-        walltime = "{:02}:{:02}".format(*divmod(minutes + bool(seconds), 60))
-    else:
-        walltime = "{:02}:{:02}:{:02}".format(*divmod(minutes, 60), seconds)
     mark, log = (shlex.quote(str(path)) for path in (folder / f"{name}.ended", log_of(folder, name)))
     prologue = [f"trap {shlex.quote(f'touch {mark}')} EXIT", f"exec >>{log} 2>&1", "hpcflow_started=$(date +%s)"]
-    account = {"project" if profile.kind in ("lsf", "sge", "oar") else "account": profile.account}
-    return job_class(profile.kind)(
+    job = job_class(profile.kind)(
         address,
         name=name,
         job_name="hpcflow",
-        cores=profile.workers * profile.threads,
         processes=1,
-        memory=profile.memory,
-        walltime=walltime,
-        queue=profile.queue,
-        job_extra_directives=["-o /dev/null"] * (profile.kind in ("slurm", "lsf")) + profile.directives,
         job_script_prologue=prologue + profile.setup,
         python=shlex.quote(profile.python),
         worker_command="hpcflow.cluster.job",
         worker_extra_args=["--orders", shlex.quote(str(folder / "orders")), "--started", "$hpcflow_started"],
-        **account,
+        **resources(profile),
     )
+    job.job_header = trimmed(job.job_header, profile)
+    return job
 
 
 def log_of(folder: Path, name: str) -> Path:
@@ -96,9 +90,17 @@ class Scaler:
                 await self._scale()
             except Exception as error:  # the queue may be down for a moment
                 self._fail(f"{error}".strip())
+            self.scheduler.plugins[protocol.PLUGIN].supply = self._supply()  # type: ignore[attr-defined]
             with suppress(TimeoutError):
                 pause = BACK_OFF if len(self.failures) >= MOST_FAILURES else INTERVAL
                 await asyncio.wait_for(self._stopping.wait(), pause)
+
+    def _supply(self) -> Supply:
+        """There is hope until a job has also failed after the queue was left alone for a while."""
+        queue = QUEUES[self.profile.kind]
+        if len(self.failures) > MOST_FAILURES:
+            return Supply(False, f"{queue} gives no workers. {self.failures[-1]}".removesuffix("."))
+        return Supply(True, f"{queue} has yet to start a job")
 
     async def _review(self, workers: dict[str, list[str]], now: float) -> None:
         """Note the jobs that have arrived, and forget those that have ended."""
@@ -136,6 +138,8 @@ class Scaler:
         await self._review(workers, now)
         wanted = max(math.ceil(scheduler.adaptive_target() / profile.workers), profile.jobs.min, self.eager)
         wanted = min(wanted, profile.jobs.max)
+        if not wanted:  # The next run deserves tries of its own.
+            self.failures.clear()
         while len(self.jobs) < wanted and not self._stopping.is_set():
             name = next(self._names)
             job = make_job(profile, scheduler.address, name, self.folder)

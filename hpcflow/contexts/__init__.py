@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from hpcflow.contexts.errors import ContextError, GangAborted, PolicyError, WorkerLost
+from hpcflow.contexts.errors import ClusterLost, ContextError, GangAborted, PolicyError, WorkerLost
 from hpcflow.contexts.rules.model import Counters, WorkerInfo
 from hpcflow.contexts.rules.policies import Policy
 from hpcflow.contexts.status import Status
@@ -27,6 +27,7 @@ _MODULES = {
 }
 
 __all__ = [
+    "ClusterLost",
     "Context",
     "ContextError",
     "Counters",

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
@@ -15,6 +17,26 @@ from hpcflow.contexts.rules.model import DEFAULT, DEVICES
 from hpcflow.contexts.rules.spec import named
 
 
+@dataclass(frozen=True)
+class Owner:
+    """Whose tasks are being submitted: a `step` of the work that one `watch` follows.
+
+    With a `trace`, the scheduler notes under that name on which hosts they run. `inputs` are paths with their hashes,
+    which each worker checks with the help of the `store`. A gang that is to hold new state fails with `WorkersOccupied`
+    rather than wait behind long tasks, if `fewest` workers are free to take it instead.
+    """
+
+    watch: str
+    step: str
+    trace: str = ""
+    fewest: int = 1
+    store: bytes = b""
+    inputs: tuple[tuple[bytes, str], ...] = ()
+
+
+OWNER: ContextVar[Owner] = ContextVar("owner")
+
+
 def annotate(context: str | None, *, device: str | None = None, flops: float = 0) -> AbstractContextManager[None]:
     """Put the tasks that are submitted inside in a context (None is the default one), each counting as `flops`."""
     annotations: dict[str, Any] = {protocol.CONTEXT: DEFAULT if context is None else named(context).name}
@@ -24,6 +46,10 @@ def annotate(context: str | None, *, device: str | None = None, flops: float = 0
         annotations[protocol.DEVICE] = device
     if flops:
         annotations[protocol.FLOPS] = as_flops(flops)
+    if owner := OWNER.get(None):
+        annotations[protocol.OWNER] = owner.watch, owner.step, owner.trace
+        if owner.inputs:
+            annotations[protocol.INPUTS] = owner.watch, owner.store, owner.inputs
     return dask.annotate(**annotations)
 
 

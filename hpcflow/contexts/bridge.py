@@ -45,6 +45,7 @@ def check_internals(scheduler: Scheduler) -> None:
             "check_idle",
             "unrunnable",
             "validate",
+            "_workers_added_total",
         ),
         "WorkStealing": (scheduler.extensions.get("stealing"), "put_key_in_stealable"),
         "ShuffleSchedulerPlugin": (scheduler.plugins.get("shuffle"), "_calculate_worker_for"),
@@ -78,6 +79,7 @@ class Bridge:
         self.scheduler = scheduler
         self._chosen: dict[TaskState, WorkerState] = {}
         self.adaptive = False  # whether something asks how far to scale the cluster
+        self.unequipped: set[str] = set()  # workers that have yet to take our plugin, and would choke on its messages
         self._graphs: set[asyncio.Future[None]] = set()
 
     def take_over(
@@ -146,7 +148,7 @@ class Bridge:
 
     def tell(self, address: str, **message: Any) -> None:
         """Send a message that reaches the worker in order with its tasks."""
-        if address in self.scheduler.stream_comms:
+        if address in self.scheduler.stream_comms and address not in self.unequipped:
             self.scheduler.worker_send(address, message)
 
     async def graphs_taken(self) -> None:
@@ -182,6 +184,9 @@ class Bridge:
         known = "gpu" not in ws.extra or "hpcflow" in ws.extra or ws.resources.get("GPU")
         return bool(known) and ws.status in (Status.running, Status.paused)
 
+    def never_had_a_worker(self) -> bool:
+        return not self.scheduler._workers_added_total
+
     def worker(self, address: str) -> Worker:
         ws = self.scheduler.workers[address]
         ours = ws.extra.get("hpcflow", {})
@@ -189,7 +194,7 @@ class Bridge:
         memory = ws.memory_limit or MEMORY_LIMIT
         if device == "gpu":
             memory = ours.get("device_memory") or ws.extra.get("gpu", {}).get("memory-total") or memory
-        info = WorkerInfo(address, ws.host, device, int(memory), ours.get("threads", 1))
+        info = WorkerInfo(address, ws.host, device, int(memory), ours.get("threads", 1), ws.server_id)
         places = tuple(f"{ws.host} {domain}" for domain in ("", *ours.get("domains", ())))
         worker = Worker(info, ws.nthreads, ws.resources, tuple(ours.get("cores", ())), places)
         worker.status = "running" if ws.status == Status.running else "paused"

@@ -17,3 +17,11 @@ class GangAborted(HpcflowError):
 
 class WorkerLost(HpcflowError):
     """A worker that a gang needs has died, retired or stayed paused."""
+
+
+class WorkersOccupied(HpcflowError):
+    """A gang that has not started would wait behind long tasks, and should be placed again."""
+
+
+class ClusterLost(HpcflowError):
+    """The work cannot go on: no worker can come for it, or the scheduler has gone."""

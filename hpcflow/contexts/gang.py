@@ -12,7 +12,7 @@ import dask
 from distributed import Client, Future, get_worker
 
 from hpcflow.contexts import protocol
-from hpcflow.contexts.annotations import annotate
+from hpcflow.contexts.annotations import OWNER, annotate
 from hpcflow.contexts.errors import ContextError, GangAborted
 from hpcflow.contexts.hardware import widened
 from hpcflow.contexts.worker import ContextsWorkerPlugin, Member
@@ -42,8 +42,10 @@ def submit_gang(
             f"A gang needs one worker for each member, all different; found {len(arguments)} members "
             f"and {len(set(workers))} different workers."
         )
+    fewest = owner.fewest if holds_state and (owner := OWNER.get(None)) else 0
+    settings = {"addresses": tuple(workers), "holds_state": holds_state, "fewest": fewest}
     with annotate(context, flops=flops):
-        return submit_members(client, function, arguments, name, addresses=tuple(workers), holds_state=holds_state)
+        return submit_members(client, function, arguments, name, **settings)
 
 
 def submit_members(

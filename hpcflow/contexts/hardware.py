@@ -1,15 +1,28 @@
-"""Giving one task more cores than its worker has."""
+"""A worker's host: giving one task more cores than its worker has, and telling which processes share the host."""
 
 from __future__ import annotations
 
 import os
+import socket
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
 
 import psutil
 import threadpoolctl
 
 THREAD_VARIABLES = ("HPCFLOW_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+
+
+@cache
+def process_space() -> str:
+    """The same in two processes if each can look at the other, and signal it, by its process id."""
+    if sys.platform != "linux":
+        return f"{socket.gethostname()} {os.getuid()}"
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot} {Path('/proc/self/ns/pid').readlink()} {os.getuid()}"
 
 
 def use_threads(threads: int) -> None:

@@ -13,12 +13,16 @@ from distributed.scheduler import Scheduler, TaskState, WorkerState
 from tornado.ioloop import PeriodicCallback
 
 from hpcflow.contexts import protocol
+from hpcflow.contexts.admission import Admission
 from hpcflow.contexts.bridge import Bridge
 from hpcflow.contexts.errors import ContextError
+from hpcflow.contexts.news import Supply
+from hpcflow.contexts.owners import Owners
 from hpcflow.contexts.rules import checks, demand, events, gangs, lifecycle
 from hpcflow.contexts.rules.board import Board
 from hpcflow.contexts.rules.model import Fail, Gang, Needs, Recall, Start, Status, Task, Tell
 from hpcflow.contexts.rules.step import TICK, decide, tick
+from hpcflow.contexts.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +41,10 @@ class ContextsPlugin(SchedulerPlugin):
         self.scheduler = scheduler
         self.board = Board()
         self.bridge = Bridge(scheduler)
+        self.watchdog = Watchdog(scheduler)
+        self.admission = Admission(scheduler, self.watchdog, self.reconsider)
+        self.owners = Owners()
+        self.supply: Supply | None = None  # as whatever scales the cluster says, if it is ours
         self.tasks: dict[Hashable, Task] = {}
         self.changed = asyncio.Event()  # pulsed after each round of decisions
         self._refused: dict[Hashable, ContextError] = {}
@@ -88,15 +96,34 @@ class ContextsPlugin(SchedulerPlugin):
         self.wake()
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
+        self.watchdog.joined(worker)
+        self.admission.worker_joined(worker)
         if worker not in self.board.workers and self.bridge.started(worker):
-            events.worker_joined(self.board, self.bridge.worker(worker))
+            joining = self.bridge.worker(worker)
+            joining.barred = self._bars(worker)
+            events.worker_joined(self.board, joining)
             self.wake()
+
+    def reconsider(self, address: str) -> None:
+        """Let a worker into the contexts or keep it out, as its handshakes now stand."""
+        if worker := self.board.workers.get(address):
+            events.worker_barred(self.board, worker, self._bars(address))
+            self.wake()
+
+    def _bars(self, address: str) -> bool:
+        return address in self.bridge.unequipped or self.admission.bars(address)
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **_: Any) -> None:
         self._change(worker, "gone", "died")
 
     def log_event(self, topic: str, msg: Any) -> None:
-        if isinstance(msg, dict) and msg.get("action") == "worker-status-change" and topic in self.scheduler.workers:
+        action = msg.get("action") if isinstance(msg, dict) else None
+        if action == "remove-worker" and topic == "all":  # Only here does Dask say why, and what the worker ran.
+            steps = (self.tasks[key].step for key in msg["processing-tasks"] if key in self.tasks)
+            self.watchdog.left(msg["worker"], msg["expected"], filter(None, steps))
+            self.admission.worker_left(msg["worker"])
+            self.bridge.unequipped.discard(msg["worker"])
+        elif action == "worker-status-change" and topic in self.scheduler.workers:
             if topic not in self.board.workers:  # it has started, or its retirement was called off
                 self.add_worker(self.scheduler, topic)
             elif msg["status"] in STATUSES:
@@ -104,6 +131,8 @@ class ContextsPlugin(SchedulerPlugin):
 
     def remove_client(self, scheduler: Scheduler, client: str) -> None:
         lifecycle.client_left(self.board, client)
+        self.admission.client_left(client)
+        self.owners.client_left(client)
         self.wake()
 
     def valid_workers_downscaling(self, scheduler: Scheduler, workers: list[WorkerState]) -> list[WorkerState]:
@@ -115,6 +144,7 @@ class ContextsPlugin(SchedulerPlugin):
         task = self.tasks[ts.key] = Task(ts.key, board.default, ts.prefix.name, client, annotations=annotations)
         task.number = next(board.numbers)
         if annotations:
+            self.owners.add(task)
             try:
                 if protocol.SUBMITTED_IN in annotations:
                     task.context = lifecycle.find(board, annotations[protocol.SUBMITTED_IN], closed=True)
@@ -155,6 +185,8 @@ class ContextsPlugin(SchedulerPlugin):
         elif state == "memory":
             spans = details.get("startstops", ())
             seconds = sum(span["stop"] - span["start"] for span in spans if span["action"] == "compute")
+            if task.step and task.worker:
+                self.owners.ran(task, self.watchdog.host(task.worker.address))
             events.task_finished(board, task, seconds, ts.nbytes)
         elif state == "erred":
             events.task_stopped(board, task, "failed")
@@ -164,7 +196,7 @@ class ContextsPlugin(SchedulerPlugin):
             wanted = state == "released" and bool(ts.waiters or ts.who_wants)
             events.task_stopped(board, task, "was released", again=wanted)
             if state == "forgotten":
-                del self.tasks[key]
+                self.owners.remove(self.tasks.pop(key))
                 self._refused.pop(key, None)
 
     def _change(self, address: str, status: Status, what: str) -> None:
@@ -220,6 +252,9 @@ class ContextsPlugin(SchedulerPlugin):
         self.changed.clear()
 
     def _tick(self) -> None:
+        self.watchdog.look()
+        for worker in self.board.workers.values():
+            worker.silence = self.watchdog.silence(worker.address)
         tick(self.board)
         self.act()
 

@@ -9,6 +9,8 @@ DEVICE = "hpcflow_device"
 FLOPS = "hpcflow_flops"
 GPU_PART = "hpcflow_gpu_part"
 GANG = "hpcflow_gang"
+OWNER = "hpcflow_owner"
+INPUTS = "hpcflow_inputs"
 
 # Messages
 REQUEST = "hpcflow_request"
@@ -18,3 +20,9 @@ RECALL = "hpcflow-recall"
 RECALLED = "hpcflow-recalled"
 HELLO = "hpcflow-hello"
 LEAVING = "hpcflow-leaving"
+AWAITS = "hpcflow-awaits"
+CALL = "hpcflow_call"
+EXAMINE = "hpcflow_examine"
+
+# The topic of Dask's events under which the scheduler announces lost and refused workers
+INCIDENTS = "hpcflow"

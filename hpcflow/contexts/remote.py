@@ -11,18 +11,23 @@ from distributed import Client
 from distributed.protocol import pickle
 
 from hpcflow.contexts import protocol
+from hpcflow.contexts.annotations import OWNER
 from hpcflow.contexts.errors import ContextError
 from hpcflow.contexts.rules.model import WorkerInfo
 from hpcflow.contexts.service import install
 
-_connected: WeakKeyDictionary[Client, object] = WeakKeyDictionary()
+_connected: WeakKeyDictionary[Client, tuple[object, str | None]] = WeakKeyDictionary()
 
 
-async def connect(client: Client) -> None:
-    """Install the scheduler and worker plugins, unless the cluster has them."""
-    if _connected.get(client, False) is not client.scheduler_comm:  # which changes if the client reconnects
-        await client._run_on_scheduler(install)
-        _connected[client] = client.scheduler_comm
+async def connect(client: Client) -> str | None:
+    """Install the scheduler and worker plugins, unless the cluster has them. Gives the scheduler's `own_code()`."""
+    if client not in _connected or _connected[client][0] is not client.scheduler_comm:  # as after reconnecting
+        try:
+            code = await client._run_on_scheduler(install)
+        except ImportError as error:
+            raise ContextError(f"The scheduler cannot import hpcflow ({error}). Install dask-hpcflow there.") from None
+        _connected[client] = client.scheduler_comm, code
+    return _connected[client][1]
 
 
 async def request(client: Client, verb: str, *, ordered: bool = False, **arguments: Any) -> Any:
@@ -52,5 +57,6 @@ async def define(client: Client, contexts: Mapping[str, Mapping[str, Any]]) -> N
 
 async def workers_of(client: Client, context: str | None) -> list[WorkerInfo]:
     """The workers that the context may use now, oldest first. While it has none this waits, and counts as demand."""
-    workers: list[WorkerInfo] = await request(client, "workers", name=context)
+    waiter = (owner.watch, owner.step) if (owner := OWNER.get(None)) else None
+    workers: list[WorkerInfo] = await request(client, "workers", name=context, waiter=waiter)
     return workers

@@ -5,10 +5,10 @@ from __future__ import annotations
 import asyncio
 import math
 import pkgutil
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 from distributed.protocol import pickle
@@ -17,53 +17,40 @@ from tornado.routing import PathMatches
 
 from hpcflow.contexts import protocol
 from hpcflow.contexts.bridge import check_internals
+from hpcflow.contexts.equipping import equip_workers
 from hpcflow.contexts.errors import ContextError
+from hpcflow.contexts.news import News, Supply, Wait
 from hpcflow.contexts.plugin import ContextsPlugin
 from hpcflow.contexts.rules import checks, demand, lifecycle
 from hpcflow.contexts.rules.board import Board
 from hpcflow.contexts.rules.hypervisor import rebalance
 from hpcflow.contexts.rules.model import DEVICES, WorkerInfo
 from hpcflow.contexts.status import Status, status_of, survey
-from hpcflow.contexts.worker import ContextsWorkerPlugin
+from hpcflow.contexts.terms import Terms, own_code
 
 # The page belongs to a higher layer, so it is named here as an op names its implementation.
 PAGE = "hpcflow.dashboard:mount"
 
 
-async def install(dask_scheduler: Scheduler) -> None:
-    """Give a scheduler and its workers the contexts, unless they have them."""
+async def install(dask_scheduler: Scheduler) -> str:
+    """Give a scheduler and its workers the contexts, unless they have them. Says which hpcflow the scheduler runs."""
     scheduler = dask_scheduler
     async with scheduler.extensions.setdefault(protocol.PLUGIN, asyncio.Lock()):
-        if protocol.PLUGIN in scheduler.plugins:
-            return
-        check_internals(scheduler)
-        scheduler.stream_handlers[protocol.HELLO] = partial(_greet, scheduler)
-        # Workers first: one that got a message of ours without its plugin would drop its connection.
-        pickled = pickle.dumps(ContextsWorkerPlugin())
-        try:
-            await scheduler.register_worker_plugin(None, pickled, protocol.PLUGIN, idempotent=False)
-        except ImportError as error:
-            del scheduler.worker_plugins[protocol.PLUGIN]
-            raise ContextError(f"A worker cannot import hpcflow ({error}). Install dask-hpcflow on all.") from None
-        plugin = ContextsPlugin(scheduler)
-        plugin.attach()
-        service = Service(plugin)
-        scheduler.handlers[protocol.REQUEST] = service.answer
-        scheduler.stream_handlers[protocol.FLUSH] = service.note_flush
-        mount_page(scheduler)
+        if protocol.PLUGIN not in scheduler.plugins:
+            check_internals(scheduler)
+            plugin = ContextsPlugin(scheduler)
+            await equip_workers(plugin)
+            plugin.attach()
+            service = Service(plugin)
+            scheduler.handlers[protocol.REQUEST] = service.answer
+            scheduler.stream_handlers[protocol.FLUSH] = service.note_flush
+            mount_page(scheduler)
+    return own_code()
 
 
 async def dask_setup(scheduler: Scheduler) -> None:
     """What `dask scheduler --preload hpcflow.contexts` calls."""
     await install(scheduler)
-
-
-def _greet(scheduler: Scheduler, worker: str) -> None:
-    """A worker's plugin has started."""
-    if ws := scheduler.workers.get(worker):
-        ws.extra.setdefault("hpcflow", {})
-        if plugin := scheduler.plugins.get(protocol.PLUGIN):
-            plugin.add_worker(scheduler, worker)
 
 
 def mount_page(scheduler: Scheduler) -> None:
@@ -180,8 +167,10 @@ class Service:
             await asyncio.wait_for(self._until(client, reached), timeout)
         return reached()
 
-    async def workers(self, client: str, name: str | None) -> list[WorkerInfo]:
-        board = self.board
+    async def workers(self, client: str, name: str | None, waiter: tuple[str, str] | None = None) -> list[WorkerInfo]:
+        """`waiter` is the watch and the step that ask."""
+        board, plugin = self.board, self.plugin
+        await plugin.admission.settled(client)  # A worker that has just joined is about to say which hpcflow it runs.
         context = lifecycle.find(board, name, closed=True)
         while context.successor:
             context = context.successor
@@ -193,12 +182,45 @@ class Service:
             context.appetite.waiters += 1
             try:
                 board.unbalanced = True
-                self.plugin.wake()
-                await self._until(client, lambda: bool(context.workers or context.successor))
+                plugin.wake()
+                with plugin.owners.waiting(waiter, context):
+                    await self._until(client, lambda: bool(context.workers or context.successor))
             finally:
                 context.appetite.waiters -= 1
-            return await self.workers(client, name)
-        return list(status_of(board, context).workers)
+            return await self.workers(client, name, waiter)
+        return [
+            replace(w.info, occupied=board.occupied_for(w), held_up=plugin.watchdog.is_held_up(w.address))
+            for w in sorted(context.workers, key=lambda worker: worker.number)
+        ]
+
+    async def capacity(self, client: str, ceiling: float) -> tuple[list[WorkerInfo], float]:
+        """The workers that may be used now, and the most that the cluster is known to be able to have."""
+        self._note_ceiling(ceiling)
+        workers = list(status_of(self.board, self.board.default).workers)
+        return workers, max(len(workers), sum(self.board.ceiling.values()))
+
+    async def insist(self, client: str, key: str, terms: Terms) -> None:
+        await self.plugin.admission.insist(client, key, terms)
+
+    async def relent(self, client: str, key: str) -> None:
+        self.plugin.admission.relent(key)
+
+    async def hosts(self, client: str, trace: str) -> list[str]:
+        return self.plugin.owners.hosts(client, trace)
+
+    async def news(self, client: str, watch: str) -> News:
+        plugin = self.plugin
+        supply = plugin.supply or (Supply(True) if plugin.bridge.adaptive else None)
+        if plugin.admission.is_asking():
+            supply = Supply(True)
+        elif refusals := plugin.admission.refusals():  # Further workers from the same source would be refused too.
+            supply = Supply(False, refusals.removesuffix("."))
+        waits = plugin.owners.waits(self.board, watch)
+        if supply and supply.note:
+            waits |= {step: Wait(f"{w.reason}. {supply.note}", True) for step, w in waits.items() if w.stranded}
+        workers = Counter(worker.info.device for worker in self.board.default.workers)
+        troubles = plugin.watchdog.troubles() + plugin.admission.troubles()
+        return News(troubles, waits, workers, supply, plugin.bridge.never_had_a_worker())
 
     async def _until(self, client: str, condition: Callable[[], bool]) -> None:
         while not condition():

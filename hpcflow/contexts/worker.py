@@ -1,11 +1,15 @@
-"""The worker plugin: it keeps gangs' members, and gives back tasks that have not started."""
+"""The worker plugin: it keeps gangs' members, gives back tasks that have not started, and answers for its worker."""
 
 from __future__ import annotations
 
+import asyncio
 import logging
+import pickle
+import socket
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,9 +19,14 @@ from distributed.core import Status
 from distributed.diagnostics.plugin import WorkerPlugin
 from distributed.worker import Worker
 from distributed.worker_state_machine import FreeKeysEvent
+from tornado.ioloop import PeriodicCallback
 
 from hpcflow.contexts import protocol
 from hpcflow.contexts.green import on_part_of_gpu
+from hpcflow.contexts.hardware import process_space
+from hpcflow.contexts.inputs import check_inputs
+from hpcflow.contexts.terms import examine, own_code
+from hpcflow.contexts.witness import PULSE_SECONDS, Witness
 
 logger = logging.getLogger(__name__)
 
@@ -61,14 +70,21 @@ class Member:
 
 
 @dataclass(frozen=True)
-class _OnPartOfGpu:
-    """Stands in for a task's `run_spec`, because the current stream must be set on the thread that runs the task."""
+class _Prepared:
+    """Stands in for a task's `run_spec`, to do on the task's own thread what must come before it.
+
+    That is checking its input `files`, and making the stream of its `part` of a GPU the current one.
+    """
 
     task: Any
-    part: tuple[int, int]
+    worker: str
+    files: tuple[Any, ...] | None
+    part: tuple[int, int] | None
 
     def __call__(self, inputs: Any) -> Any:
-        with on_part_of_gpu(*self.part):
+        if self.files:
+            check_inputs(self.worker, *self.files)
+        with on_part_of_gpu(*self.part) if self.part else nullcontext():
             return self.task(inputs)
 
     def __getattr__(self, name: str) -> Any:
@@ -76,17 +92,32 @@ class _OnPartOfGpu:
 
 
 class ContextsWorkerPlugin(WorkerPlugin):
+    """It is made in the scheduler. `awaited` has the peer of each message of a gang that is still on its way."""
+
     name = protocol.PLUGIN
+
+    def __init__(self) -> None:
+        self.scheduler_space = process_space()
 
     async def setup(self, worker: Worker) -> None:
         self.worker = worker
         self.members: dict[tuple[str, int], Member] = {}
         worker.stream_handlers[protocol.MEMBER] = self._hear
         worker.stream_handlers[protocol.RECALL] = self._recall
+        worker.handlers[protocol.EXAMINE] = self._examine
+        worker.handlers[protocol.CALL] = self._call
+        self.awaited: dict[Hashable, str] = {}
+        self._awaited_before: set[tuple[Hashable, str]] = set()
+        self._witness = None
+        if process_space() != self.scheduler_space:
+            self._witness = Witness(worker.scheduler.address, worker.contact_address or worker.address, worker.security)
+        self._pulses = PeriodicCallback(self._pulse, 1000 * PULSE_SECONDS)
+        self._pulses.start()
         from_dask_cuda = any(preload.name == "dask_cuda.initialize" for preload in worker.preloads)
         if from_dask_cuda and "GPU" not in worker.state.total_resources:
             await worker.set_resources(GPU=1)
-        worker.batched_send({"op": protocol.HELLO})
+        facts = {"code": own_code(), "host": socket.gethostname(), "space": process_space()}
+        worker.batched_send({"op": protocol.HELLO, **facts})
         if worker.lifetime:
             notice = min(worker.lifetime / 4, LONGEST_NOTICE)
             age = 0 if worker.status == Status.init else time.time() - psutil.Process().create_time()
@@ -95,13 +126,38 @@ class ContextsWorkerPlugin(WorkerPlugin):
     def transition(self, key: Key, start: str, finish: str, **_: Any) -> None:
         if finish == "executing":
             ts: Any = self.worker.state.tasks[key]
-            if (part := ts.annotations.get(protocol.GPU_PART)) and not ts.run_spec.is_coro:
-                ts.run_spec = _OnPartOfGpu(ts.run_spec, part)
+            files, part = ts.annotations.get(protocol.INPUTS), ts.annotations.get(protocol.GPU_PART)
+            if (files or part) and not ts.run_spec.is_coro:
+                ts.run_spec = _Prepared(ts.run_spec, self.worker.address, files, part)
+
+    def _pulse(self) -> None:
+        """Show the witness that the event loop runs, and name the peers that have kept us waiting for a whole pulse."""
+        if self._witness:
+            self._witness.pulse()
+        fetching = self.worker.state.in_flight_workers
+        awaited = {*self.awaited.items(), *((key, peer) for peer, keys in fetching.items() for key in keys)}
+        if peers := {peer for _, peer in awaited & self._awaited_before}:
+            self.worker.batched_send({"op": protocol.AWAITS, "peers": list(peers)})
+        self._awaited_before = awaited
+
+    async def _examine(self, terms: bytes) -> list[str]:
+        return await asyncio.to_thread(examine, pickle.loads(terms))
+
+    async def _call(self, peer: str) -> bool:
+        """Whether another worker answers this one."""
+        try:
+            return bool(await self.worker.rpc(peer).identity())
+        except OSError:
+            return False
 
     def _give_notice(self) -> None:
         self.worker.batched_send({"op": protocol.LEAVING})
 
     def teardown(self, worker: Worker) -> None:
+        self._pulses.stop()
+        if self._witness:
+            self._witness.dismiss()
+            self._witness = None
         for epoch, rank in list(self.members):
             self._hear("release", epoch, rank)
 

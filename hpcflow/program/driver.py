@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
@@ -13,8 +15,13 @@ from weakref import WeakKeyDictionary
 
 from distributed import Client, Future
 
-from hpcflow.contexts import GangAborted, WorkerInfo, WorkerLost, connect, current_context, workers_of
-from hpcflow.errors import InputError
+from hpcflow.contexts import GangAborted, WorkerInfo, WorkerLost, current_context, workers_of
+from hpcflow.contexts.annotations import OWNER
+from hpcflow.contexts.errors import WorkersOccupied
+from hpcflow.contexts.handshake import shake_hands
+from hpcflow.contexts.rules.teams import LONG, worth_waiting_for
+from hpcflow.contexts.watching import POLL_SECONDS, listener, owned, watching
+from hpcflow.errors import DeviceError, InputError
 from hpcflow.program.inline import execute, local_device
 from hpcflow.program.jobs import Checkpoint, Fetch, Job, Locate, Request, Resources, Restore, Survey
 from hpcflow.program.lowerings import Setting, finished, owners_of, results, run_as_gang, run_as_graph
@@ -31,7 +38,7 @@ _FRESH_SECONDS = 0.05
 
 @dataclass
 class _Cluster:
-    """What one client has learnt about its workers, and how many of its gangs each is serving."""
+    """What one client has learnt about its workers, by their ids, and how many of its gangs each is serving."""
 
     traits: dict[str, Traits] = field(default_factory=dict)
     load: Counter[str] = field(default_factory=Counter)
@@ -69,15 +76,26 @@ class Driver:
         If a worker is lost, the job is made again and finds its checkpoint. `WorkerLost` is raised after a
         few losses with no checkpoint between them, as happens at once when its inputs went with the worker.
         """
-        await connect(self.client)
         run = _Run(self, name, context, observer or Observer(), share if callable(share) else lambda: share)
-        while True:
-            try:
-                return await run.drive(start())
-            except (WorkerLost, GangAborted) as error:
-                run.losses += 1
-                if run.losses > _RESTARTS:
-                    raise WorkerLost(str(error)) from None
+        async with watching(self.client, name):
+            await shake_hands(self.client)
+            fewest = OWNER.get().fewest
+            while True:
+                try:
+                    with owned(fewest=fewest):
+                        return await run.drive(start())
+                except (WorkerLost, GangAborted, DeviceError) as error:
+                    if run.short_handed:  # Its share may have been more than the free workers could hold.
+                        fewest = sys.maxsize
+                    elif isinstance(error, DeviceError):
+                        raise
+                    run.losses += 1
+                    if run.losses > _RESTARTS:
+                        raise WorkerLost(str(error)) from None
+                    listener().incident(
+                        f"{name} starts again, from its checkpoint if it has one "
+                        f"(retry {run.losses} of {_RESTARTS}): {error}"
+                    )
 
     def run_blocking(self, start: Callable[[], Job[T]], name: str = "job") -> T:
         return self.client.sync(self.run, start, name=name, context=current_context())  # type: ignore[no-any-return]
@@ -99,11 +117,12 @@ class _Run:
         self.cluster = _clusters.setdefault(driver.client, _Cluster())
         self.name, self.context, self.observer, self.share = name, context, observer, share
         self.losses = 0
+        self.short_handed = False  # whether its present gang does without workers that long tasks occupy
         self.surveyed: Resources | None = None
         self.known = _Known()
 
     async def drive(self, job: Job[T]) -> T:
-        self.surveyed, self.known, answer = None, _Known(), None
+        self.surveyed, self.known, self.short_handed, answer = None, _Known(), False, None
         while True:
             try:
                 request = job.send(answer)
@@ -147,28 +166,49 @@ class _Run:
             known.holders |= await self.client.who_has(unknown)
         return known.holders
 
-    async def _traits(self, workers: list[WorkerInfo]) -> dict[str, Traits]:
-        known = self.cluster.traits
-        if new := [worker.address for worker in workers if worker.address not in known]:
-            try:
-                known.update(await self.client.run(introduce, workers[0].device, workers=new))
-            except OSError as error:
-                raise WorkerLost(f"a worker did not answer: {error}") from None
-        return {worker.address: known[worker.address] for worker in workers}
+    async def _acquainted(self, workers: list[WorkerInfo]) -> list[WorkerInfo]:
+        """The workers as they are once their traits are known, but for those that are held up while others are not."""
+        asking: dict[str, asyncio.Task[None]] = {}
+        try:
+            while True:
+                answering = [worker for worker in workers if not worker.held_up] or workers
+                if not (new := [worker for worker in answering if worker.id not in self.cluster.traits]):
+                    return workers
+                for worker in new:
+                    if worker.id not in asking or asking[worker.id].done():
+                        asking[worker.id] = asyncio.create_task(self._introduce(worker))
+                done, _ = await asyncio.wait([asking[worker.id] for worker in new], timeout=POLL_SECONDS)
+                await asyncio.gather(*done)
+                if any(worker.id not in self.cluster.traits for worker in new):
+                    workers = await self._workers()
+        finally:
+            for task in asking.values():
+                task.cancel()
+
+    async def _introduce(self, worker: WorkerInfo) -> None:
+        try:
+            answers = await self.client.run(introduce, worker.device, workers=[worker.address])
+            self.cluster.traits[worker.id] = answers[worker.address]
+        except OSError as error:
+            if any(other.id == worker.id and not other.held_up for other in await self._workers()):
+                raise WorkerLost(f"worker {worker.address} did not answer: {error}") from None
 
     def _offer(self, workers: list[WorkerInfo]) -> int:
         return max(1, len(workers) // max(1, self.share()))
 
     async def _survey(self) -> Resources:
-        self.known = _Known(workers := await self._workers())
-        traits = (await self._traits(workers)).values()
+        """Occupied workers count too, so that how a job is cut, and with it its last bits, never depends on them."""
+        self.known = _Known(workers := await self._acquainted(await self._workers()))
+        answered = [worker for worker in workers if worker.id in self.cluster.traits]
+        traits = [self.cluster.traits[worker.id] for worker in answered]
+        unseen_hosts = {worker.host for worker in workers} - {worker.host for worker in answered}
         return Resources(
             self._offer(workers),
             workers[0].device,
             min(each.threads for each in traits),
             min(worker.memory for worker in workers),
             min(each.vector_bytes for each in traits),
-            len({each.neighbourhood for each in traits}) == 1,
+            len({each.neighbourhood for each in traits}) == 1 and not unseen_hosts,
         )
 
     async def _should_pause(self, team: list[str]) -> bool:
@@ -176,7 +216,8 @@ class _Run:
             return True
         workers = await self._workers()
         resized = self.surveyed is not None and self._offer(workers) != self.surveyed.workers
-        return resized or not {worker.address for worker in workers}.issuperset(team)
+        relieved = self.short_handed and any(w.address not in team and not w.occupied for w in workers)
+        return resized or relieved or not {worker.address for worker in workers}.issuperset(team)
 
     def _may_run_here(self, program: Program) -> bool:
         """A brief program on inputs in this process, unless the caller says where or how it runs, or follows it."""
@@ -197,26 +238,46 @@ class _Run:
         if self.lowering == "graph" or (self.lowering == "auto" and not changes):
             outcome = await run_as_graph(program, setting)
         else:
-            traits = await self._traits(workers)
-            team += await self._place(program, list(traits), min(program.blocks, self._offer(workers)), known)
-            self.cluster.load.update(team)
-            try:
-                outcome = await run_as_gang(program, setting, {address: traits[address] for address in team})
-            finally:
-                self.cluster.load.subtract(team)
+            outcome = await self._run_gang(program, setting, workers, team, known)
         self.observer.ran(program.name, tuple(team), start, time.time(), outcome.seconds)
         return outcome
 
-    async def _place(self, program: Program, addresses: list[str], members: int, known: _Known) -> list[str]:
+    async def _run_gang(
+        self, program: Program, setting: Setting, workers: list[WorkerInfo], team: list[str], known: _Known
+    ) -> Outcome:
+        """Fills in `team`. If long tasks occupy some workers, the others take the blocks that those would have had."""
+        while True:
+            workers = await self._acquainted(workers)
+            wanted, occupied = min(program.blocks, self._offer(workers)), {w.address: w.occupied for w in workers}
+            usable = set(worth_waiting_for(occupied, wanted, OWNER.get().fewest))
+            ready = {w.address: w for w in workers if w.address in usable and w.id in self.cluster.traits}
+            if len(ready) < (members := min(wanted, len(usable))):
+                await asyncio.sleep(POLL_SECONDS)
+            else:
+                team[:] = await self._place(program, ready, members, known)
+                traits = {address: self.cluster.traits[ready[address].id] for address in team}
+                self.short_handed = members < wanted
+                self.cluster.load.update(team)
+                try:
+                    with suppress(WorkersOccupied):
+                        outcome = await run_as_gang(program, setting, traits)
+                        self.short_handed = False
+                        return outcome
+                finally:
+                    self.cluster.load.subtract(team)
+            workers = await self._workers()
+
+    async def _place(self, program: Program, workers: dict[str, WorkerInfo], members: int, known: _Known) -> list[str]:
         """A worker for each member: among the least busy, the one that already holds most of its inputs."""
         owners = owners_of(program.blocks, members)
         inputs = [
             (owners[b], x) for blocks in program.inputs.values() for b, x in enumerate(blocks) if isinstance(x, Future)
         ]
-        holders = await self._holders([x for _, x in inputs], known) if len(addresses) > 1 else {}
+        holders = await self._holders([x for _, x in inputs], known) if len(workers) > 1 else {}
         holds = Counter((rank, address) for rank, x in inputs for address in holders.get(x.key, ()))
+        busy = {address: (worker.occupied >= LONG, self.cluster.load[address]) for address, worker in workers.items()}
         team: list[str] = []
         for rank in range(members):
-            free = (address for address in addresses if address not in team)
-            team.append(min(free, key=lambda address: (self.cluster.load[address], -holds[rank, address])))
+            free = (address for address in workers if address not in team)
+            team.append(min(free, key=lambda address: (busy[address], -holds[rank, address])))
         return team

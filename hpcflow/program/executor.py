@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from hpcflow.kernel import Device
+from hpcflow.program.agreement import Agreement, agreed
 from hpcflow.program.control import Free, Lap, Replay, Test, Walk
 from hpcflow.program.phases import (
     AllReduce,
@@ -51,6 +52,8 @@ class Executor:
         self.walk = Walk(program)
         self._recordings: dict[Repeat, tuple[list[str], _Recording]] = {}
         self._aside: list[Callable[[], object]] = []
+        peer = next(iter(router.transports.values()), None)
+        self._agreement = peer and Agreement(peer.connections, router.rank, len(router.transports) + 1)
         written = written_in_place(program.phases)
         for name, by_block in inputs.items():
             for index, value in by_block.items():
@@ -63,7 +66,9 @@ class Executor:
             match event:
                 case Test(name):
                     self._timed("wait", self.device.synchronize)
-                    event.answer = bool(self.values[self.router.mine[0]][name])
+                    event.answer = agreed(name, (values[name] for values in self.values.values()))
+                    if self._agreement:
+                        self._agreement.record(name, event.answer)
                 case Replay(loop):
                     self._replay(loop)
                 case Free(names):
@@ -76,14 +81,19 @@ class Executor:
                     if laps == next_look and seconds < math.inf:
                         elapsed = self._slowest(start)
                         if elapsed * (1 + 0.5 / laps) >= seconds:
-                            self.router.settle()
+                            self._settle()
                             return False
                         next_look += max(1, min(laps, int(laps * (seconds / elapsed - 1))))
                 case _:
                     self._timed(*self._step(event))
         self._timed("wait", self.device.synchronize)
-        self.router.settle()
+        self._settle()
         return True
+
+    def _settle(self) -> None:
+        self.router.settle()
+        if self._agreement:
+            self._agreement.conclude()
 
     def scalars(self, names: Sequence[str]) -> dict[str, dict[int, Any]]:
         return {name: {index: for_client(v.get(name)) for index, v in self.values.items()} for name in names}

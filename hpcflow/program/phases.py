@@ -183,7 +183,7 @@ class Rename:
 class Repeat:
     """Run `body` until the value named `until` is true, at most `limit` times. Bursts end between two passes.
 
-    `until` is tested before each pass, and must be the same on every block.
+    `until` is tested before each pass, and it is an error unless it is the same on every block.
     `pausable` lets the driver leave the loop early, to take a checkpoint or to resize; the rest of the program
     runs as usual, and its outcome says `paused`.
     `replayable` promises that the body has no loop, and that its `Run`s only launch kernels, the same ones with

@@ -6,16 +6,23 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from hpcflow.kernel import Array
 from hpcflow.program.phases import Exchange, Message
+
+if TYPE_CHECKING:
+    from hpcflow.program.transports.connections import Connections
 
 _GATHER = -1
 
 
 class Transport(Protocol):
     """Ordered channels to other members, numbered alike at both ends."""
+
+    @property
+    def connections(self) -> Connections:
+        """The member's way to send small messages that are no part of a channel."""
 
     def send(self, peer: int, channel: int, arrays: Sequence[Array]) -> None:
         """The arrays must stay as they are until the next `flush`."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 import logging
+import os
 import platform
 import socket
 import sys
@@ -20,6 +21,8 @@ from typing import Any
 
 import hpcflow
 from hpcflow.contexts import WorkerLost
+from hpcflow.contexts.remote import request
+from hpcflow.contexts.watching import listener, owned
 from hpcflow.ops import Op, Sketch
 from hpcflow.ops.running.task import StepError
 from hpcflow.program import Job
@@ -30,7 +33,7 @@ from hpcflow.workflow.codec import decode, subtree
 from hpcflow.workflow.graph import Instance, Node, Recipe, Use
 from hpcflow.workflow.jobs import Follower, Porter
 from hpcflow.workflow.tasks import Tasks
-from hpcflow.workflow.work import Done, Work
+from hpcflow.workflow.work import Done, Work, explain
 
 log = logging.getLogger("hpcflow")
 
@@ -86,9 +89,16 @@ class Memory:
 
 
 class Performer:
-    """`watched` has the latest progress of each job that is running, and `flops_done` each context's flops."""
+    """`watched` has the latest progress of each job that is running, and `flops_done` each context's flops.
 
-    def __init__(self, agenda: Agenda, driver: Driver, locks: Locks, run: str, checkpoint: float) -> None:
+    The workers of a `private` cluster are this process's own, and see the files that it sees.
+    """
+
+    def __init__(
+        self, agenda: Agenda, driver: Driver, locks: Locks, run: str, checkpoint: float, private: bool = False
+    ) -> None:
+        self.private = private
+        self.short_of_memory: set[Node] = set()
         self.agenda, self.graph, self.store = agenda, agenda.graph, agenda.store
         self.driver, self.locks, self.run, self.checkpoint = driver, locks, run, checkpoint
         self.tasks, self.memory, self.workers = Tasks(driver.client), Memory(), 1
@@ -100,6 +110,10 @@ class Performer:
 
     async def perform(self, node: Node, kept: list[tuple[int, ...]] | None, dropped: list[str]) -> tuple[Result, bool]:
         """The node's result, and whether it was computed here. It gathers only the `kept` points."""
+        with owned(step=node.step.name, store=os.fsencode(self.store.root)):
+            return await self._perform(node, kept, dropped)
+
+    async def _perform(self, node: Node, kept: list[tuple[int, ...]] | None, dropped: list[str]) -> tuple[Result, bool]:
         recipe = self.graph.recipe(node, kept)
         try:
             instance = await self._arrive(node, recipe, kept) if recipe.uses and recipe.text else recipe.instance
@@ -165,15 +179,22 @@ class Performer:
     async def _compute(self, node: Node, recipe: Recipe, op: Op, files: list[Path], dropped: list[str]) -> Result:
         hashes = list(map(self.graph.canon.hash_file, files))
         cost, porter = op.cost(self.workers), Porter(self.driver, self.store, node)
+        inputs = () if self.private else tuple(zip(map(os.fsencode, files), hashes, strict=True))
+        retries = node.step.settings.retries
+        self.short_of_memory.add(node)
         async with self.memory.reserve(cost.memory):
-            for retries_left in range(node.step.settings.retries, -1, -1):
+            self.short_of_memory.remove(node)
+            for retry in range(1, retries + 2):
                 follower = Follower(porter, self.checkpoint, {})
                 try:
-                    done = await self._attempt(node, op, follower, cost.memory)
+                    with owned(inputs=inputs, fewest=self._fewest(cost.memory)):
+                        done = await self._attempt(node, op, follower, cost.memory)
                     break
                 except Exception as error:
-                    if not retries_left or isinstance(error, WorkerLost):
+                    if retry > retries or isinstance(error, WorkerLost):
                         raise
+                    cause = explain(error).strip().rpartition("\n")[2]
+                    listener().incident(f"{node} failed, and starts again (retry {retry} of {retries}): {cause}")
                 finally:
                     self.watched.pop(node, None)
         upstream = (self.agenda.results[use.node] for use in recipe.uses if use.node in self.agenda.results)
@@ -213,16 +234,21 @@ class Performer:
 
     def _share(self, node: Node, memory: int) -> int:
         """How many of a step's points divide the workers: all of them, if each then has memory enough."""
-        needed = max(1, -(-memory // self.memory.each)) if self.memory.each else 1
-        return max(1, min(self._points[node.step.name], self.workers // needed))
+        return max(1, min(self._points[node.step.name], self.workers // self._fewest(memory)))
+
+    def _fewest(self, memory: int) -> int:
+        """How many workers it takes to hold this much."""
+        return max(1, -(-memory // self.memory.each)) if self.memory.each else 1
 
     async def _attempt(self, node: Node, op: Op, follower: Follower, memory: int) -> Done:
         arguments, keeping, timeout = op.arguments(), self.agenda.keeping(node), node.step.settings.timeout
         if job := job_of(type(op)):
             self.watched[node], start = follower.values, time.time()
-            value = await follower.run(lambda: job(**arguments), lambda: self._share(node, memory))
-            done = await follower.porter.save(value, op.sketch(), keeping, self.store.new_folder(node.key))
-            return replace(done, start=start, hosts=follower.hosts)
+            with owned(trace="" if self.private else node.key):
+                value = await follower.run(lambda: job(**arguments), lambda: self._share(node, memory))
+                done = await follower.porter.save(value, op.sketch(), keeping, self.store.new_folder(node.key))
+            hosts = () if self.private else await request(self.driver.client, "hosts", trace=node.key)
+            return replace(done, start=start, hosts=tuple(hosts))
         apart = timeout is not None and not op.declared.stops_itself
         work = Work(
             op.declared.runs, arguments, _bare(op.sketch()), keeping, self.store, node.key, self.run, timeout, apart

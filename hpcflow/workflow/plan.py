@@ -118,12 +118,18 @@ class Plan:
         return [op.cost(workers) for op in ops if op]
 
     def require_memory(self, available: int, workers: int) -> None:
-        for name in self.graph.nodes:
-            if (needed := max((cost.memory for cost in self.costs(name, workers)), default=0)) > available:
-                raise InputError(
-                    f"the step '{name}' needs about {needed / 1e9:,.1f} GB of memory, and the workers have "
-                    f"{available / 1e9:,.1f} GB; make it smaller, or choose a larger --cluster"
-                )
+        if complaints := self.too_large(available, workers, "the workers have"):
+            raise InputError("\n".join(complaints))
+
+    def too_large(self, available: int, workers: int, who_has: str) -> list[str]:
+        """A sentence for each step that has points to run, and needs more than the `available` bytes."""
+        needs = {name: max((c.memory for c in self.costs(name, workers)), default=0) for name in self.graph.nodes}
+        return [
+            f"the step '{name}' needs about {needed / 1e9:,.1f} GB of memory, and {who_has} "
+            f"{available / 1e9:,.1f} GB; make it smaller, or choose a larger --cluster"
+            for name, needed in needs.items()
+            if needed > available
+        ]
 
     def current_outputs(self) -> set[str]:
         """The outputs that are on disk as this workflow would write them."""

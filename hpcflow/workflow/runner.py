@@ -5,13 +5,15 @@ from __future__ import annotations
 import asyncio
 import heapq
 import logging
+import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import TypeAlias
 
-from hpcflow.contexts import connect, define, workers_of
+from hpcflow.contexts import define
 from hpcflow.contexts.remote import ceiling, request
+from hpcflow.contexts.watching import listener
 from hpcflow.ops.running.task import stop_commands
 from hpcflow.workflow.agenda import Agenda, Turn, Unavailable
 from hpcflow.workflow.graph import Node
@@ -28,6 +30,8 @@ MAX_LOSSES = 5
 _POLL_SECONDS = 0.25
 _MEMORY_SHARE = 0.8
 _MOST_COMING = 256
+_SAMPLED = 1000
+"""How many of the first nodes in a queue are looked at, to name the steps that wait in it."""
 _WHOLE = 1 << 10
 """The weight of one task or job in a window. A step in a batch weighs its share of that."""
 
@@ -35,12 +39,22 @@ _WHOLE = 1 << 10
 class Runner:
     """Each context has a window for its jobs and one for its tasks, so that a busy context holds up no other.
 
-    `flops` has those of one point of each step whose op counts them.
+    `flops` has those of one point of each step whose op counts them. `require_memory(bytes, workers)` refuses the
+    steps that the cluster could never hold. `waits` is replaced now and then: what steps wait for, as far as it knows.
     """
 
-    def __init__(self, agenda: Agenda, performer: Performer, flops: Mapping[Step, float]) -> None:
+    def __init__(
+        self,
+        agenda: Agenda,
+        performer: Performer,
+        flops: Mapping[Step, float],
+        require_memory: Callable[[int, int], None],
+    ) -> None:
         self.agenda, self.performer, self.client = agenda, performer, performer.driver.client
         self._flops = flops
+        self._require_memory: Callable[[int, int], None] | None = require_memory
+        self.waits: dict[str, str] = {}
+        self._claimed: set[Node] = set()
         self.running: dict[Node, asyncio.Task[None]] = {}
         self._load: Counter[Lane] = Counter()
         self._lanes: dict[Lane, list[Turn]] = defaultdict(list)
@@ -51,7 +65,6 @@ class Runner:
 
     async def run(self) -> None:
         workflow = self.agenda.graph.workflow
-        await connect(self.client)
         if workflow.contexts:
             await define(self.client, {name: given or {} for name, given in workflow.contexts.items()})
         self._open = {name: [] for name in workflow.contexts}
@@ -90,9 +103,29 @@ class Runner:
     async def _survey(self) -> None:
         threads = await self.client.nthreads()
         self.performer.workers, self.performer.tasks.slots = max(1, len(threads)), max(1, sum(threads.values()))
-        with suppress(TimeoutError):  # The last worker has just gone.
-            workers = await asyncio.wait_for(workers_of(self.client, None), 1) if threads else []
-            self.performer.memory.resize([int(worker.memory * _MEMORY_SHARE) for worker in workers])
+        workers, most = await request(self.client, "capacity", ceiling=ceiling(self.client))
+        memory = [worker.memory for worker in workers]
+        if workers:
+            self.performer.memory.resize([int(each * _MEMORY_SHARE) for each in memory])
+            if self._require_memory and most < math.inf:  # Workers that are to come count as the largest here.
+                self._require_memory(sum(memory) + (int(most) - len(workers)) * max(memory), int(most))
+            self._require_memory = None
+
+    def _own_waits(self) -> dict[str, str]:
+        """What holds back the steps of which no point has been handed to the cluster."""
+        counts, waits = self.agenda.counts, {}
+        for name, nodes in self.agenda.graph.nodes.items():
+            if counts[name]["waiting"]:
+                used = dict.fromkeys(use.node.step.name for use in nodes[0].uses)
+                waits[name] = ", ".join(f"'{step}'" for step in used if counts[step]["waiting"])
+        waits = {name: f"the results of {steps}" for name, steps in waits.items() if steps}
+        waits |= {turn[1].step.name: "a free worker" for queue in self._lanes.values() for turn in queue[:_SAMPLED]}
+        waits |= {step.name: "other steps to use its results" for step, parked in self._parked.items() if parked}
+        waits |= {node.step.name: "another run or step that is computing the same result" for node in self._claimed}
+        waits |= {node.step.name: "memory that other steps hold" for node in self.performer.short_of_memory}
+        for node in self.running.keys() - self.performer.short_of_memory - self._claimed:
+            waits.pop(node.step.name, None)
+        return waits
 
     async def _account(self) -> None:
         """Tell the contexts what has been computed since the last time, and what is left."""
@@ -109,6 +142,7 @@ class Runner:
                 await self._account()
                 await asyncio.sleep(1)
                 await self._survey()
+                self.waits = self._own_waits()
                 self._wake.set()
         finally:
             self._wake.set()
@@ -159,6 +193,7 @@ class Runner:
             else:
                 self.agenda.finish(node, *await self.performer.perform(node, *gaps))
         except Claimed:
+            self._claimed.add(node)
             asyncio.get_running_loop().call_later(_POLL_SECONDS, self._offer_again, node)
         except Unavailable as loss:
             self._recover(node, loss)
@@ -170,6 +205,7 @@ class Runner:
             self._wake.set()
 
     def _offer_again(self, node: Node) -> None:
+        self._claimed.discard(node)
         self.agenda.push(node)
         self._wake.set()
 
@@ -182,6 +218,7 @@ class Runner:
         if self._losses[node] > MAX_LOSSES + len(node.uses):
             self.agenda.fail(node, f"gave up after {self._losses[node]} losses, the last because {loss}")
         else:
+            listener().incident(f"{node} starts again: {loss}")
             self.agenda.again(node)
 
 

@@ -8,16 +8,20 @@ import threading
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from statistics import fmean
 
 from distributed import Client
 
-from hpcflow import contexts
 from hpcflow.cluster import describe, open_cluster
-from hpcflow.errors import HpcflowError, InputError
+from hpcflow.contexts import ClusterLost
+from hpcflow.contexts.news import News
+from hpcflow.contexts.remote import request
+from hpcflow.contexts.watching import listening, watching
+from hpcflow.errors import InputError
 from hpcflow.program.driver import Driver
 from hpcflow.store import Locks
+from hpcflow.workflow.chronicle import Chronicle
+from hpcflow.workflow.needs import handshake_for
 from hpcflow.workflow.options import Options
 from hpcflow.workflow.performing import Performer
 from hpcflow.workflow.plan import Plan
@@ -27,46 +31,79 @@ from hpcflow.workflow.summary import Summary
 _TICK_SECONDS = 0.1
 
 
-@dataclass(frozen=True)
 class Session:
-    plan: Plan
-    client: Client
-    locks: Locks
-    options: Options
-    summary: Summary
-    name: str
+    """It opens the cluster on first use, and leaves its closing to `stack`."""
+
+    def __init__(self, plan: Plan, locks: Locks, options: Options, summary: Summary, stack: ExitStack) -> None:
+        self.plan, self.locks, self.options, self.summary, self._stack = plan, locks, options, summary, stack
+        self.name, self.chronicle = uuid.uuid4().hex[:12], Chronicle(summary)
+        self._client: Client | None = None
 
     def compute(self, tick: Callable[[], None]) -> None:
         """Work through the agenda on the client's event loop, calling `tick` from this thread meanwhile."""
-        driver = Driver(self.client, self.options.lowering)
-        performer = Performer(self.plan.agenda, driver, self.locks, self.name, self.options.checkpoint)
+        self.chronicle.show = tick
+        try:
+            with listening(self.chronicle):
+                self._client = self._client or self._open()
+                self._work(self._client, tick)
+        finally:
+            self.summary.running = []
+            self.chronicle.close()
+
+    def _open(self) -> Client:
+        options = self.options
+        # Local workers are forks of this process, and inherit what it has imported.
+        for step in {node.step for node in self.plan.agenda.todo}:
+            is_job(step)
+        client = options.client or self._stack.enter_context(
+            open_cluster(options.cluster, options.workers, options.threads, options.device)
+        )
+        self.chronicle.description = description = describe(client)
+        self.chronicle.news(News())
+        self.summary.cluster, self.summary.dashboard = str(description), description.dashboard
+        return client
+
+    def _work(self, client: Client, tick: Callable[[], None]) -> None:
+        plan, options = self.plan, self.options
+        private = options.client is None and options.cluster is None
+        driver = Driver(client, options.lowering)
+        performer = Performer(plan.agenda, driver, self.locks, self.name, options.checkpoint, private)
         costs = {
-            step: self.plan.costs(name, 1)
-            for name, step in self.plan.workflow.steps.items()
-            if self.plan.agenda.counts[name]["waiting"] and is_job(step)
+            step: plan.costs(name, 1)
+            for name, step in plan.workflow.steps.items()
+            if plan.agenda.counts[name]["waiting"] and is_job(step)
         }
         flops = {step: fmean(c.flops for c in each) for step, each in costs.items() if any(c.flops for c in each)}
-        ended = threading.Event()
+        runner = Runner(plan.agenda, performer, flops, plan.require_memory)
+        needs, ended = handshake_for(client, plan), threading.Event()
 
         async def work() -> None:
             try:
-                await Runner(self.plan.agenda, performer, flops).run()
+                async with watching(client, "the run"), needs:
+                    await runner.run()
+                    if self.summary.incidents:  # The summary should end with the workers that are left.
+                        self.chronicle.news(await request(client, "news", watch=""))
             finally:
                 ended.set()
 
-        future = asyncio.run_coroutine_threadsafe(work(), self.client.loop.asyncio_loop)  # type: ignore[union-attr]
+        future = asyncio.run_coroutine_threadsafe(work(), client.loop.asyncio_loop)  # type: ignore[union-attr]
         try:
             while not concurrent.futures.wait([future], _TICK_SECONDS).done:
                 self.summary.running = [
                     {"step": node.step.name, "point": node.label, "values": values.copy()}
                     for node, values in performer.watched.copy().items()
                 ]
+                self.chronicle.write(runner.waits)
                 tick()
             future.result()
-        except OSError as error:
-            raise HpcflowError(f"lost the cluster: {error}; what was finished is kept, so run again") from None
+            self.chronicle.write({})
+        except (ClusterLost, OSError) as error:
+            self.summary.error = str(error) if isinstance(error, ClusterLost) else f"lost the cluster: {error}."
+            raise ClusterLost(f"{self.summary.error} What was finished is kept, so run again.") from None
+        except InputError as refusal:
+            self.summary.error = str(refusal)
+            raise
         finally:
-            self.summary.running = []
             if future.cancel():
                 ended.wait(0.7)
 
@@ -75,16 +112,5 @@ class Session:
 def open_session(plan: Plan, locks: Locks, options: Options, summary: Summary) -> Iterator[Session]:
     if options.client and options.client.asynchronous:
         raise InputError("a workflow runs on a blocking Client, and this one was made with asynchronous=True")
-    # Local workers are forks of this process, and inherit what it has imported.
-    for step in {node.step for node in plan.agenda.todo}:
-        is_job(step)
     with ExitStack() as stack:
-        client = options.client or stack.enter_context(
-            open_cluster(options.cluster, options.workers, options.threads, options.device)
-        )
-        if options.client is None and options.cluster is None:
-            workers = client.sync(contexts.workers_of, client, None)
-            plan.require_memory(sum(worker.memory for worker in workers), len(workers))
-        description = describe(client)
-        summary.cluster, summary.dashboard = str(description), description.dashboard
-        yield Session(plan, client, locks, options, summary, uuid.uuid4().hex[:12])
+        yield Session(plan, locks, options, summary, stack)

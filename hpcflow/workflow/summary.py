@@ -54,7 +54,11 @@ class Summary:
     A run is done, too, if its only failures are points that `allow_missing` let drop out.
 
     `running` has a step, a point and progress values for each job under way, and `failures` a step, a point and a
-    message for each failure.
+    message for each failure. `error` is what ended the whole run early, if anything did.
+
+    `waits` says what each step that is not running waits for now, and `troubles` what is wrong with the cluster.
+    `waited` has a step, a reason and the seconds for each wait that took one or more. `incidents` has the seconds into
+    the run and a text for each lost worker, retry and trouble.
     """
 
     workflow: str
@@ -70,6 +74,12 @@ class Summary:
     failures: list[dict[str, str]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     outputs: dict[str, OutputState] = field(default_factory=dict)
+    error: str = ""
+    waits: dict[str, str] = field(default_factory=dict)
+    troubles: list[str] = field(default_factory=list)
+    waited: list[dict[str, Any]] = field(default_factory=list)
+    incidents: list[dict[str, Any]] = field(default_factory=list)
+    lost_workers: int = 0
 
     @property
     def store_root(self) -> Path:
@@ -124,7 +134,8 @@ def read_summary(out: str | os.PathLike[str]) -> Summary:
         with closing(Locks(lock)) as locks:
             if locks.take(shared=True) and locks.real:
                 summary = last_summary(Path(out)) or summary
-                summary.state, summary.running = summary.state.replace("running", "killed"), []
+                summary.state = summary.state.replace("running", "killed")
+                summary.running, summary.waits, summary.troubles = [], {}, []
     return summary
 
 

@@ -7,14 +7,15 @@ import io
 import pickle
 import uuid
 from collections import defaultdict
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from distributed import Client, Future, KilledWorker
 
-from hpcflow.contexts import WorkerLost, annotate
+from hpcflow.contexts import WorkerLost, annotate, workers_of
+from hpcflow.contexts.annotations import OWNER
+from hpcflow.contexts.watching import listener, owned
 from hpcflow.ops.running.task import StepError
 from hpcflow.workflow.graph import Node
 from hpcflow.workflow.work import BATCH_SECONDS, Done, Work, block_number, perform_all
@@ -48,6 +49,7 @@ class _Item:
     parcel: bytes
     blocks: list[Future[Any]]
     answer: asyncio.Future[Done]
+    inputs: tuple[tuple[bytes, str], ...]
 
 
 class Tasks:
@@ -69,8 +71,10 @@ class Tasks:
         """Dask cannot tell which task killed a worker. So a suspect runs again in a process of its own, and if it
         is guilty, so do the other points of its step."""
         if not work.apart and node.step not in self._crashing:
-            with suppress(KilledWorker):
+            try:
                 return await self._perform(node, work)
+            except KilledWorker:
+                listener().incident(f"{node} starts again in a process of its own, as its workers keep dying")
         try:
             done = await self._perform(node, replace(work, apart=True))
         except KilledWorker:
@@ -82,7 +86,8 @@ class Tasks:
     async def _perform(self, node: Node, work: Work) -> Done:
         packer = _Packer(file := io.BytesIO())
         packer.dump(work)
-        item = _Item(node.label, file.getvalue(), packer.blocks, asyncio.get_running_loop().create_future())
+        answer = asyncio.get_running_loop().create_future()
+        item = _Item(node.label, file.getvalue(), packer.blocks, answer, OWNER.get().inputs)
         if item.blocks or len(item.parcel) > _SMALL_PARCEL:
             self._send(node.step, [item])
         else:
@@ -133,8 +138,10 @@ class Tasks:
         key = (f"{step.name}-{uuid.uuid4().hex}", label)
         parcels: Any = [item.parcel for item in items]
         if len(parcels[0]) > _SMALL_PARCEL:
+            await workers_of(self.client, None)  # Scattering would give up on a cluster whose workers are yet to come.
             [parcels] = await self.client.scatter([parcels], hash=False, asynchronous=True)
-        with annotate(step.settings.context):
+        inputs = tuple(dict.fromkeys(each for item in items for each in item.inputs))
+        with owned(inputs=inputs), annotate(step.settings.context):
             future = self.client.submit(perform_all, parcels, *items[0].blocks, key=key)
         try:
             if error := await future.exception():

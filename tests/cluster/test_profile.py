@@ -64,12 +64,62 @@ def test_the_gpu_profile_asks_slurm_for_its_gpus(tmp_path):
     assert str(tmp_path / "a b/orders") in shlex.split(script.splitlines()[-1])
 
 
-@pytest.mark.filterwarnings("ignore:OAR Job memory")
 @pytest.mark.parametrize("kind", QUEUES)
 def test_every_queue_gets_its_name_and_account(kind, profile, tmp_path):
     text = BATCH.replace("slurm", kind) + "queue: long\naccount: 04711"
     header = make_job(read_profile(profile(text)), "tls://head:1", "job1", tmp_path).job_header
     assert "long" in header and "04711" in header and "01:00" in header
+
+
+@pytest.fixture
+def header(profile, tmp_path):
+    def lines(kind, more):
+        text = f"kind: {kind}\nwalltime: 1h\nworkers: 3\nthreads: 2\n{more}"
+        job = make_job(read_profile(profile(text)), "tls://head:1", "job1", tmp_path)
+        return [
+            line.partition(" ")[2] for line in job.job_script().splitlines() if line[:2] != "#!" and line[:1] == "#"
+        ]
+
+    return lines
+
+
+@pytest.mark.parametrize(
+    ("kind", "more", "expected"),
+    [
+        ("slurm", "memory: 240G", ["--mem=240G", "--cpus-per-task=6"]),
+        ("slurm", "memory: 1500M", ["--mem=1500M"]),
+        ("slurm", "memory: 1.5GiB", ["--mem=1536M"]),
+        ("slurm", "memory: 240GB", ["--mem=228882M"]),
+        ("pbs", "memory: 240G", ["-l select=1:ncpus=6:mem=240GB"]),
+        ("moab", "memory: 10.5g", ["-l select=1:ncpus=6:mem=10752MB"]),
+        ("lsf", "memory: 12G", ["-n 6", f"-M {12 * 1024 * 1024}"]),
+        ("sge", "memory: 12G", ["-pe smp 6", "-l mem_free=2G"]),
+        ("sge", "memory: 12G\nparallel_environment: omp\nmemory_resource: h_vmem", ["-pe omp 6", "-l h_vmem=2G"]),
+        ("oar", "memory: 12G", ["-l /nodes=1/core=6,walltime=01:00:00", "-p memcore>=2048"]),
+    ],
+)
+def test_the_header_asks_for_the_profiles_cores_and_memory(header, kind, more, expected):
+    assert set(expected) <= set(header(kind, more))
+
+
+@pytest.mark.parametrize(
+    ("kind", "more", "gone", "kept"),
+    [
+        ("slurm", "omit: [--mem]", "--mem=4G", "-n 1"),
+        ("slurm", "omit: [-n]\nqueue: big-nodes", "-n 1", "-p big-nodes"),
+        ("slurm", "directives: [--mem-per-cpu=1G]", "--mem=4G", "--mem-per-cpu=1G"),
+        ("sge", "directives: [-pe mpi 6]", "-pe smp 6", "-pe mpi 6"),
+        ("oar", "omit: [-p]", "-p memcore>=683", "-n hpcflow"),
+    ],
+)
+def test_a_line_of_the_header_can_be_left_out(header, kind, more, gone, kept):
+    lines = header(kind, f"memory: 4G\n{more}")
+    assert gone in header(kind, "memory: 4G") and gone not in lines and kept in lines
+
+
+def test_omitting_a_line_that_is_not_there_is_refused(header):
+    with pytest.raises(InputError, match=r"omits '--memory', but no line .* --mem=4G"):
+        header("slurm", "memory: 4G\nomit: [--memory]")
 
 
 def test_a_scheduler_by_address_and_tls_files(two_workers, profile, tmp_path):

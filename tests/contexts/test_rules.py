@@ -330,6 +330,17 @@ def test_a_worker_that_stays_paused_fails_its_gang():
     assert not sim.ran and all(isinstance(sim.outcomes[task], WorkerLost) for task in members)
 
 
+@pytest.mark.parametrize("seconds", [3, 20])
+def test_a_gang_is_not_starved_by_the_long_tasks_that_it_lets_pass(seconds):
+    sim = Simulation(3)
+    for _ in range(3):
+        sim.submit("default", seconds=seconds)
+        sim.advance(seconds / 3.3)
+    began, members = sim.time, sim.gang("default", list(sim.board.workers.values()))
+    sim.submit("default", 200, seconds)
+    assert sim.finish(members) - began < 5 * seconds
+
+
 def test_an_expiring_worker_leaves_once_another_can_take_over():
     sim = Simulation(1)
     (old,) = sim.board.workers.values()

@@ -274,6 +274,13 @@ class Board:
         """How many tasks a worker runs at once, going by the first."""
         return next((worker.slots for worker in self.workers.values()), 1)
 
+    def occupied_for(self, worker: Worker) -> float:
+        """For how long a worker has had no thread for a gang. Other programs' bursts do not count: they take turns."""
+        running = list(itertools.islice(worker.sent, worker.slots))
+        if len(running) < worker.slots or any(task.gang and task.gang.addresses for task in running):
+            return worker.silence
+        return max(worker.silence, self.now() - max(worker.progress_at, *(task.sent_at for task in running)))
+
     def busy(self, context: Context) -> bool:
         counters = context.counters
         return bool(counters.ready_tasks or counters.running_tasks) or self.now() - context.active_at < LINGER

@@ -35,6 +35,7 @@ def watch(board: Board, punctual: bool) -> None:
     now = board.now()
     board.stirred.update(board.workers.values())
     gangs.enforce_deadlines(board)
+    gangs.displace(board)
     for worker in board.workers.values():
         if worker.status == "paused" and now - worker.status_since > PAUSE_LIMIT:
             gangs.lose(board, worker, f"has been paused for {PAUSE_LIMIT:g} s, probably short of memory")
@@ -75,10 +76,11 @@ def _dispatch_gangs(board: Board) -> set[Worker]:
         workers = None if context.paused else gangs.choose(board, gang)
         if not workers or not claimed.isdisjoint(workers) or any(_owed(board, w, gang) for w in workers):
             continue
-        claimed.update(workers)
-        if all(worker.available and not worker.sent for worker in workers):
+        if all(gangs.has_room(board, worker, gang) for worker in workers):
+            claimed.update(workers)
             gangs.launch(board, gang, workers)
-        else:
+        elif gangs.drains(board, gang, workers):
+            claimed.update(workers)
             # Tasks of equal rank are left to finish: recalled, they would come before the gang and be sent again.
             for worker in workers:
                 board.recall(worker, (task for task in worker.sent if task.context.rank > context.rank))

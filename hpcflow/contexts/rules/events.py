@@ -56,7 +56,17 @@ def worker_joined(board: Board, worker: Worker) -> None:
     worker.number, worker.status_since = next(board.numbers), board.now()
     board.workers[worker.address] = worker
     board.present[worker.info.device] += 1
-    board.assign(board.default, board.default.workers | {worker}, "a worker joined")
+    if not worker.barred:
+        board.assign(board.default, board.default.workers | {worker}, "a worker joined")
+
+
+def worker_barred(board: Board, worker: Worker, barred: bool) -> None:
+    if barred != worker.barred:
+        worker.barred = barred
+        if barred:
+            board.assign(board.default, board.default.workers - {worker}, "a worker has not passed the handshake")
+        elif worker.status != "leaving":
+            board.assign(board.default, board.default.workers | {worker}, "a worker joined")
 
 
 def worker_changed(board: Board, worker: Worker, status: Status, what: str) -> None:
@@ -65,7 +75,7 @@ def worker_changed(board: Board, worker: Worker, status: Status, what: str) -> N
         return
     worker.status, worker.status_since = status, board.now()
     board.unbalanced = True
-    if status == "running":
+    if status == "running" and not worker.barred:
         board.assign(board.default, board.default.workers | {worker}, f"a worker {what}")
     elif status == "paused":
         board.recall(worker, worker.sent)

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from hpcflow.contexts.errors import GangAborted, WorkerLost
+from hpcflow.contexts.errors import GangAborted, WorkerLost, WorkersOccupied
 from hpcflow.contexts.rules.board import Board
 from hpcflow.contexts.rules.model import Fail, Gang, Task, Tell, Worker
+from hpcflow.contexts.rules.teams import LONG, worth_waiting_for
 
 GRACE = 2.0  # seconds for members to end by themselves after an abort, so that each can report its own error
+DRAIN = 1.5 * LONG  # seconds for which workers idle at first, so that a gang can start on all of them
+URGENT_DRAIN = 30.0  # the same, for a gang that outranks the tasks that it waits for
 KEEP = 0.1  # seconds for which a worker waits for the next burst, rather than start less urgent work
 
 
@@ -40,8 +43,49 @@ def choose(board: Board, gang: Gang) -> list[Worker] | None:
     teams = sorted(hosts.values(), key=len, reverse=True)
     if gang.parallel:
         return teams[0] if teams else None
-    workers = sorted((worker for team in teams for worker in team), key=lambda w: bool(w.sent or w.gang))
+    workers = sorted((worker for team in teams for worker in team), key=lambda w: not has_room(board, w, gang))
     return workers[: gang.size] if len(workers) >= gang.size else None
+
+
+def has_room(board: Board, worker: Worker, gang: Gang) -> bool:
+    """A member starts on an empty worker, or on a spare thread beside tasks that have proved long."""
+    if not worker.available or not worker.sent:
+        return worker.available
+    spare = len(worker.sent) < worker.slots and not gang.parallel
+    return spare and all(board.now() - task.sent_at >= LONG for task in worker.sent)
+
+
+def drains(board: Board, gang: Gang, workers: list[Worker]) -> bool:
+    """Whether to keep other tasks off the workers that a gang waits for.
+
+    A drain that long tasks outlast is called off until they end, or the idle workers would wait with the gang, perhaps
+    for a task that waits for them. Each drain may last as long as the gang has already waited, so one succeeds.
+    """
+    now = board.now()
+    gang.blockers = [task for task in gang.blockers if task.state == "sent" and task.worker in workers]
+    if gang.blockers:
+        return False
+    if gang.waiting_since is None:
+        gang.waiting_since = now
+    if gang.draining_since is None:
+        gang.draining_since = now
+    running = [task for worker in workers if not has_room(board, worker, gang) for task in worker.sent]
+    outranks = all(task.context.rank > gang.context.rank for task in running)
+    if now - gang.draining_since > max(URGENT_DRAIN if outranks else DRAIN, gang.draining_since - gang.waiting_since):
+        gang.blockers = [task for task in running if not (task.gang and task.gang.addresses)]
+        if gang.blockers:
+            gang.draining_since = None
+    return not gang.blockers
+
+
+def displace(board: Board) -> None:
+    """Hand back the gangs that have not started, if their clients would now choose other workers."""
+    for gang in board.gangs:
+        if gang.fewest and not gang.error and all(member.state == "ready" for member in gang.members):
+            workers = gang.context.on(gang.device(board.workers) or "cpu")
+            occupied = {worker.address: board.occupied_for(worker) for worker in workers}
+            if (occupied.keys() - worth_waiting_for(occupied, gang.size, gang.fewest)) & set(gang.addresses):
+                abort(board, gang, WorkersOccupied("Long tasks occupy workers that the gang was to run on."))
 
 
 def launch(board: Board, gang: Gang, workers: list[Worker]) -> None:

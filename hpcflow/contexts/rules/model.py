@@ -24,18 +24,25 @@ Status = Literal["running", "leaving", "paused", "gone"]
 
 @dataclass(frozen=True)
 class WorkerInfo:
-    """One worker: a GPU, or a team of `threads` cores, that may use `memory` bytes."""
+    """One worker: a GPU, or a team of `threads` cores, that may use `memory` bytes.
+
+    `id` tells it from a later worker at the same address. In an answer of `workers_of`, tasks have `occupied` all its
+    threads for that many seconds, and it may be `held_up`, so that it would not answer a question now.
+    """
 
     address: str
     host: str
     device: str = "cpu"
     memory: int = 0
     threads: int = 1
+    id: str = ""
+    occupied: float = field(default=0.0, compare=False)
+    held_up: bool = field(default=False, compare=False)
 
 
 @dataclass(eq=False)
 class Worker:
-    """A worker as the rules see it. One that is `leaving` is in no context, and runs only what names it."""
+    """A worker as the rules see it. One that is `leaving` or `barred` is in no context, and runs only what names it."""
 
     info: WorkerInfo
     slots: int = 1
@@ -46,6 +53,8 @@ class Worker:
     status: Status = "running"
     status_since: float = 0.0
     expiring: bool = False  # near its wall time: it leaves as soon as another worker can take over
+    barred: bool = False  # it has not passed a client's handshake
+    silence: float = 0.0  # seconds for which it has not been heard, if that is longer than usual
     sent: dict[Task, None] = field(default_factory=dict)
     backlog: float = 0.0  # seconds expected of `sent`
     contexts: set[Context] = field(default_factory=set)  # that hold it
@@ -62,7 +71,7 @@ class Worker:
 
     @property
     def available(self) -> bool:
-        return self.status in ("running", "leaving") and self.gang is None
+        return self.status in ("running", "leaving") and self.gang is None and not self.silence
 
 
 @dataclass
@@ -122,6 +131,7 @@ class Task:
     estimate: float = 0.0
     sent_at: float = 0.0
     recalling: bool = False
+    step: str = ""  # the workflow's step or the job that it belongs to, if any
     spent: bool = False  # a gang's member that has had its one start
 
 
@@ -130,7 +140,8 @@ class Gang:
     """Tasks that start together, each alone on its worker.
 
     Without `addresses` the rules choose the workers. A `parallel` gang has one member, for which all the context's
-    workers on one host sleep.
+    workers on one host sleep. With `fewest`, its client would rather place it again, on at least that many workers,
+    than have it wait behind long tasks.
     """
 
     epoch: str
@@ -138,11 +149,15 @@ class Gang:
     addresses: tuple[str, ...] = ()
     holds_state: bool = False
     parallel: bool = False
+    fewest: int = 0
     members: list[Task] = field(default_factory=list)
     workers: tuple[Worker, ...] = ()
     enlisted: set[Task] = field(default_factory=set)  # members that their workers know of
     error: Exception | None = None
     deadline: float = math.inf  # for the members of an aborted gang to end by themselves
+    waiting_since: float | None = None  # when it first had its workers drained
+    draining_since: float | None = None
+    blockers: list[Task] = field(default_factory=list)  # that outlasted a drain: until they end, others may start
 
     @property
     def context(self) -> Context:

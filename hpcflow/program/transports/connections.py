@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import asyncio
 from collections import Counter, defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent import futures
 from typing import Any
 
 from distributed import Worker
+from distributed.core import send_recv
 from distributed.protocol import to_serialize
 
-from hpcflow.contexts import GangAborted, WorkerLost, current_member
+from hpcflow.contexts import GangAborted, WorkerLost, current_member, protocol
 from hpcflow.kernel import Array, Device
 
 POLL_SECONDS = 0.1
+_BROKEN_CONNECTIONS = 3
 
 
 class _PostOffice:
@@ -28,8 +30,9 @@ class _PostOffice:
         return self.letters[gang].setdefault(key, futures.Future())
 
     def deliver(self, gang: str, key: str, contents: Any) -> None:
-        if gang not in self.closed:
-            self.letter(gang, key).set_result(contents)
+        """A letter comes twice if its connection broke before the sender had heard that it arrived."""
+        if gang not in self.closed and not (letter := self.letter(gang, key)).done():
+            letter.set_result(contents)
 
 
 def listen(worker: Worker) -> None:
@@ -39,6 +42,8 @@ def listen(worker: Worker) -> None:
 
 
 class Connections:
+    """`while_waiting` is called now and then for as long as the member is kept waiting."""
+
     def __init__(self, worker: Worker, gang: str, device: Device) -> None:
         self.device, self._worker, self._gang = device, worker, gang
         self._loop: asyncio.AbstractEventLoop = worker.loop.asyncio_loop  # type: ignore[attr-defined]
@@ -46,19 +51,46 @@ class Connections:
         self._rank, self._addresses = current_member().rank, current_member().workers
         self._serial: Counter[tuple[int, int, object]] = Counter()
         self._sending: deque[futures.Future[None]] = deque()
+        self._awaited: dict[object, str] = worker.plugins[protocol.PLUGIN].awaited  # type: ignore[attr-defined]
+        self.while_waiting: Callable[[], None] = lambda: None
+
+    @property
+    def connections(self) -> Connections:
+        return self
 
     def post(self, peer: int, topic: object, contents: Any) -> None:
-        key, address = self._key(self._rank, peer, topic), self._addresses[peer]
+        delivery = self._deliver(self._addresses[peer], self._key(self._rank, peer, topic), contents)
+        self._sending.append(asyncio.run_coroutine_threadsafe(delivery, self._loop))
 
-        async def deliver() -> None:
-            try:
-                await self._worker.rpc(address).hpcflow_deliver(
-                    gang=self._gang, key=key, contents=to_serialize(contents)
-                )
-            except OSError as error:
-                raise WorkerLost(f"worker {address} cannot be reached: {error}") from None
+    async def _deliver(self, address: str, key: str, contents: Any) -> None:
+        """It tries to connect for as long as the gang lasts. The peer may only be holding the GIL, and if it is dead
+        or cut off, the scheduler learns through `awaited` that it should look, and ends the gang."""
+        pool, broken = self._worker.rpc, 0
+        self._awaited[self._gang, key, address] = address
+        try:
+            while True:
+                try:
+                    comm = await pool.connect(address)
+                except OSError:
+                    await asyncio.sleep(POLL_SECONDS)
+                    continue
+                try:
+                    await send_recv(
+                        comm, op="hpcflow_deliver", gang=self._gang, key=key, contents=to_serialize(contents)
+                    )
+                    return
+                except OSError as error:
+                    if (broken := broken + 1) > _BROKEN_CONNECTIONS:
+                        raise WorkerLost(f"worker {address} cannot be reached: {error}") from None
+                finally:
+                    pool.reuse(address, comm)
+        finally:
+            del self._awaited[self._gang, key, address]
 
-        self._sending.append(asyncio.run_coroutine_threadsafe(deliver(), self._loop))
+    def has_arrived(self, peer: int, topic: object) -> bool:
+        """Whether `collect` would return at once."""
+        letter = self._office.letters[self._gang].get(self._key(peer, self._rank, topic, peek=True))
+        return letter is not None and letter.done()
 
     def collect(self, peer: int, topic: object) -> Any:
         key = self._key(peer, self._rank, topic)
@@ -71,6 +103,7 @@ class Connections:
         if current_member().aborted.is_set():
             raise GangAborted("another member of the gang stopped")
         self.flush()
+        self.while_waiting()
 
     def send(self, peer: int, channel: int, arrays: Sequence[Array]) -> None:
         copies = [array.copy() for array in arrays]
@@ -89,15 +122,20 @@ class Connections:
 
     def settle(self) -> None:
         while self._sending:
-            self._wait(self._sending.popleft())
+            self._wait(self._sending[0])
+            self.flush()
 
     def close(self) -> None:
+        while self._sending:
+            self._sending.pop().cancel()
         self._office.closed.append(self._gang)
         self._office.letters.pop(self._gang, None)
 
-    def _key(self, source: int, target: int, topic: object) -> str:
-        self._serial[source, target, topic] += 1
-        return f"{source} {topic} {self._serial[source, target, topic]}"
+    def _key(self, source: int, target: int, topic: object, peek: bool = False) -> str:
+        """The name of the next letter on a topic."""
+        serial = self._serial[source, target, topic]
+        self._serial[source, target, topic] += not peek
+        return f"{source} {topic} {serial}"
 
     def _wait(self, future: futures.Future[Any]) -> Any:
         while not futures.wait([future], POLL_SECONDS).done:

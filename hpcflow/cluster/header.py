@@ -1,0 +1,77 @@
+"""A batch job's header: what a profile asks for, in each queue's own terms. dask-jobqueue writes the lines."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any
+
+from hpcflow.cluster.profile import Batch
+from hpcflow.errors import InputError
+
+# A queue refuses a header with both, or takes the wrong one. So a directive that matches the pattern replaces the line.
+_REPLACED_BY = {
+    "slurm": {"--mem": r"--mem(-per-cpu|-per-gpu)?\b(?!-)"},
+    "sge": {"-pe": r"-pe\b", "-l mem_free": r"-l.*\b(mem_free|m_mem_free|h_vmem|h_data|h_rss|virtual_free|mem)="},
+    "pbs": {"-l select": r"-l\s*(select|nodes)="},
+    "moab": {"-l select": r"-l\s*(select|nodes)="},
+}
+
+
+def resources(profile: Batch) -> dict[str, Any]:
+    """The arguments of dask-jobqueue's job that make its header."""
+    kind, cores = profile.kind, profile.workers * profile.threads
+    arguments: dict[str, Any] = {"cores": cores, "memory": profile.memory, "queue": profile.queue}
+    arguments["project" if kind in ("lsf", "sge", "oar") else "account"] = profile.account
+    minutes, seconds = divmod(math.ceil(profile.walltime), 60)
+    arguments["walltime"] = "{:02}:{:02}:{:02}".format(*divmod(minutes, 60), seconds)
+    own = ["-o /dev/null"] * (kind in ("slurm", "lsf"))
+    match kind:
+        case "slurm":
+            arguments["job_mem"] = _size(profile.memory)
+        case "pbs" | "moab":
+            arguments["resource_spec"] = f"select=1:ncpus={cores}:mem={_size(profile.memory)}B"
+        case "lsf":
+            from dask_jobqueue.lsf import lsf_detect_units
+
+            # LSF counts whole minutes, and its units are powers of 1024 where dask-jobqueue divides by those of 1000.
+            arguments["walltime"] = "{:02}:{:02}".format(*divmod(minutes + bool(seconds), 60))
+            unit = arguments["lsf_units"] = lsf_detect_units()  # type: ignore[no-untyped-call]
+            power = 1 + "kmgtpez".index(unit[0])
+            arguments["mem"] = math.ceil(profile.memory / 1024**power) * 1000**power
+        case "sge":  # which multiplies a request by the number of slots
+            arguments["resource_spec"] = f"{profile.memory_resource or 'mem_free'}={_size(profile.memory / cores)}"
+            own += [f"-pe {profile.parallel_environment} {cores}"] * (cores > 1)
+        case "oar":
+            arguments["memory_per_core_property_name"] = profile.memory_resource or "memcore"
+    return arguments | {"job_extra_directives": own + profile.directives}
+
+
+def trimmed(header: str, profile: Batch) -> str:
+    """The header without the lines that the profile omits, or replaces by directives of its own."""
+    lines = {line: line.partition(" ")[2] for line in header.splitlines()}
+    ours = {line: text for line, text in lines.items() if text not in profile.directives}
+    for start in profile.omit:
+        if not any(_starts(text, start) for text in ours.values()):
+            raise InputError(
+                f"The profile omits {start!r}, but no line of the job's header starts so. "
+                f"Its lines are: {'; '.join(ours.values())}"
+            )
+    replaced = [
+        start
+        for start, pattern in _REPLACED_BY.get(profile.kind, {}).items()
+        if any(re.match(pattern, directive) for directive in profile.directives)
+    ]
+    unwanted = {line for line, text in ours.items() if any(_starts(text, start) for start in profile.omit + replaced)}
+    return "\n".join(line for line in lines if line not in unwanted)
+
+
+def _starts(text: str, start: str) -> bool:
+    """`--mem` starts `--mem=4G`, but not `--mem-per-cpu=1G`."""
+    return re.match(rf"{re.escape(start.rstrip('= '))}(?![\w-])", text) is not None
+
+
+def _size(count: float) -> str:
+    """In whole GiB if it is that, and otherwise in MiB, rounded up."""
+    mebibytes = math.ceil(count / 2**20)
+    return f"{mebibytes}M" if mebibytes % 1024 else f"{mebibytes // 1024}G"

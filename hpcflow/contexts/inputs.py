@@ -1,0 +1,35 @@
+"""On a worker: making sure that a task's input files are those that its client hashed."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections.abc import Iterable
+from functools import lru_cache
+from pathlib import Path
+
+from hpcflow.errors import InputError
+from hpcflow.store import Hashes, Store
+
+
+@lru_cache(maxsize=16)
+def _checked(run: str, store: bytes) -> tuple[Hashes, set[tuple[bytes, str]]]:
+    """The store remembers hashes by inode and times, so a file that the client hashed is not read again here."""
+    return Hashes(Store(os.fsdecode(store))), set()
+
+
+def check_inputs(worker: str, run: str, store: bytes, inputs: Iterable[tuple[bytes, str]]) -> None:
+    """`inputs` are paths with their hashes. Each is looked at once in a run."""
+    hashes, passed = _checked(run, store)
+    for name, expected in inputs:
+        if (name, expected) in passed:
+            continue
+        path, who = Path(os.fsdecode(name)), f"the worker {worker} on {socket.gethostname()}"
+        advice = "Keep inputs where all the hosts share them, or give each the same copy"
+        try:
+            found = hashes(path)
+        except InputError as error:
+            raise InputError(f"{who} {error}. {advice}") from None
+        if found != expected:
+            raise InputError(f"{who} has other contents in '{path}' than the command found there. {advice}")
+        passed.add((name, expected))

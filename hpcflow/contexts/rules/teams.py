@@ -1,0 +1,22 @@
+"""Which workers a program's gang should count on, while long tasks occupy some of them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+LONG = 1.0  # seconds after which a running task is no longer expected to end at any moment
+
+
+def worth_waiting_for(occupied: Mapping[str, float], wanted: int, fewest: int) -> list[str]:
+    """The workers from which to choose `wanted` members, given for how long each has had no thread free.
+
+    A gang does with fewer, down to `fewest`, once the others have been occupied for long enough: the more it would
+    lose, the longer it waits.
+    """
+    free = [address for address, seconds in occupied.items() if seconds < LONG]
+    if len(free) >= min(wanted, len(occupied)):
+        return free
+    shortest = min(seconds for seconds in occupied.values() if seconds >= LONG)
+    if len(free) >= max(fewest, 1) and shortest >= LONG * wanted / (2 * len(free)):
+        return free
+    return list(occupied)

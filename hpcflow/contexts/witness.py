@@ -1,0 +1,88 @@
+"""A worker's witness: a small process that tells the scheduler whether its worker is alive while it cannot answer.
+
+A function that holds the GIL silences a worker just as SIGSTOP does, and only another process on its host can tell the
+two apart. The scheduler looks for itself at the workers on its own host, and the others each start a witness. It runs
+this file as a script, and imports nothing but the standard library until its worker first falls silent.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import select
+import signal
+import site
+import subprocess
+import sys
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+PULSE_SECONDS = 1.0
+TESTIFY = "hpcflow_testify"  # the scheduler's handler, named here because the script does not import hpcflow
+
+
+class Witness:
+    """The worker's end. Call `pulse` from its event loop, every `PULSE_SECONDS`."""
+
+    def __init__(self, scheduler: str, address: str, security: Any) -> None:
+        reader, self._pipe = os.pipe()
+        # In a session of its own, so that a signal to the worker's whole group does not reach it.
+        command = [sys.executable, "-PS", __file__, str(reader), str(os.getpid())]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[reader], start_new_session=True)
+        os.close(reader)
+        os.set_blocking(self._pipe, False)
+        assert self._process.stdin is not None
+        with self._process.stdin as orders:  # They hold the cluster's key, which must not be on a command line.
+            pickle.dump((sys.path, scheduler, address, pickle.dumps(security)), orders)
+
+    def pulse(self) -> None:
+        with suppress(OSError):
+            os.write(self._pipe, b".")
+
+    def dismiss(self) -> None:
+        os.close(self._pipe)
+        self._process.kill()
+        self._process.wait()
+
+
+def is_stopped(pid: int) -> bool:
+    """Whether a process has ended, or is held by a signal or a debugger."""
+    import psutil
+
+    try:
+        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP, psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return True
+
+
+def _testify(scheduler: str, address: str, security: bytes, stopped: bool) -> bool:
+    """Whether the scheduler still counts on the worker."""
+    import asyncio
+
+    from distributed import rpc
+
+    async def tell() -> bool:
+        arguments = pickle.loads(security).get_connection_args("worker")
+        async with rpc(scheduler, connection_args=arguments) as remote:
+            return bool(await getattr(remote, TESTIFY)(worker=address, stopped=stopped))
+
+    return asyncio.run(tell())
+
+
+def _watch(pulses: int, worker: int) -> None:
+    sys.path[:], scheduler, address, security = pickle.load(sys.stdin.buffer)
+    set_up_imports = cache(site.main)  # An editable installation needs the hooks that were skipped for a quick start.
+    while os.getppid() == worker:
+        if select.select([pulses], [], [], 2 * PULSE_SECONDS)[0]:
+            if not os.read(pulses, 4096):
+                return
+            continue
+        set_up_imports()
+        with suppress(OSError):
+            if not _testify(scheduler, address, security, is_stopped(worker)) and is_stopped(worker):
+                os.kill(worker, signal.SIGKILL)  # It has been given up, and whatever started it can now replace it.
+
+
+if __name__ == "__main__":
+    _watch(*map(int, sys.argv[1:]))

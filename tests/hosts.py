@@ -1,0 +1,101 @@
+"""Hosts on one machine, for tests of clusters: each has its own network, name, process ids and `/dev/shm`.
+
+They are joined by a bridge that leads nowhere else, and they all end with the process that made them.
+"""
+
+import os
+import shutil
+import subprocess
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+
+NAMESPACES = ["--net", "--uts", "--pid", "--mount"]
+SCRATCH = Path("/dev/shm")
+"""A folder of which each host has its own."""
+
+
+def _start(setup):
+    """A process in new namespaces, which lasts until its standard input closes, and the first process inside them."""
+    command = ["unshare", *NAMESPACES, "--fork", "--kill-child", "--mount-proc", "sh", "-ec"]
+    script = f"{setup}; ip link set lo up; echo up; read _"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    process = subprocess.Popen([*command, script], text=True, **pipes)
+    if process.stdout.readline() != "up\n":
+        pytest.skip(f"test hosts need the right to make namespaces: {process.communicate()[1].strip()}")
+    return process, psutil.Process(process.pid).children()[0]
+
+
+class Host:
+    def __init__(self, name, address, setup):
+        self.name, self.address = name, address
+        self._holder, self._first = _start(setup)
+        self.pid = self._first.pid
+
+    def command(self, *words):
+        """A command line that runs the words on this host, in the present folder."""
+        return ["nsenter", "--target", str(self.pid), *NAMESPACES, f"--wdns={Path.cwd()}", *map(str, words)]
+
+    def run(self, *words, **options):
+        return subprocess.run(self.command(*words), check=True, capture_output=True, text=True, **options).stdout
+
+    def halt(self):
+        """End every process on it."""
+        if self._holder.poll() is None:
+            self._first.kill()
+            self._holder.communicate()
+
+
+class Network:
+    def __init__(self):
+        self.hosts = []
+        self._switch = Host("switch", None, "ip link add bridge0 up type bridge")
+
+    def add(self, count):
+        rules = "add table bridge cuts; add chain bridge cuts forward { type filter hook forward priority 0; }"
+        try:
+            self._switch.run("nft", rules)
+        except subprocess.CalledProcessError as error:
+            pytest.skip(f"test hosts need nftables on a bridge: {error.stderr.strip()}")
+        for k in range(count):
+            host = Host(f"node{k}", f"10.91.0.{k + 1}", f"hostname node{k}; mount -t tmpfs scratch {SCRATCH}")
+            self.hosts.append(host)
+            cable = f"ip link add {host.name} master bridge0 up type veth peer name eth0 netns {host.pid}"
+            # Process ids are this side's, so only the switch's network is entered.
+            subprocess.run(["nsenter", "--target", str(self._switch.pid), "--net", *cable.split()], check=True)
+            host.run("sh", "-ec", f"ip address add {host.address}/24 dev eth0; ip link set eth0 up")
+
+    def cut(self, host, other=None):
+        """Drop in silence all that passes between two hosts, or between one and the rest."""
+        for near, far in (("iifname", "oifname"), ("oifname", "iifname")):
+            between = f"{near} {host.name}" + (f" {far} {other.name}" if other else "")
+            self._switch.run("nft", f"add rule bridge cuts forward {between} drop")
+
+    def heal(self):
+        self._switch.run("nft", "flush chain bridge cuts forward")
+
+    def crash(self, host):
+        """It goes without closing a connection."""
+        self.cut(host)
+        host.halt()
+
+    def close(self):
+        for host in (*self.hosts, self._switch):
+            host.halt()
+
+
+@contextmanager
+def network(count):
+    """`count` hosts, named node0 and so on. The test is skipped where they cannot be made."""
+    if missing := [tool for tool in ("unshare", "nsenter", "ip", "nft") if not shutil.which(tool)]:
+        pytest.skip(f"test hosts need {', '.join(missing)}")
+    if os.geteuid():
+        pytest.skip("test hosts need root")
+    made = Network()
+    try:
+        made.add(count)
+        yield made
+    finally:
+        made.close()
