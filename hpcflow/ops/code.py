@@ -18,6 +18,8 @@ from hpcflow.formula import suggest
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 _REFLECTION = frozenset({"globals", "locals", "vars", "eval", "exec", "modules", "__doc__", "__globals__", "inspect"})
 _ENVIRONMENT = frozenset({"environ", "environb", "getenv", "expandvars"})
+_OPAQUE_FUNCTIONS = frozenset({"mmread", "mminfo"})
+"""These belong to a transparent library, and open their files in compiled code all the same."""
 _TRANSPARENT = (sys.stdlib_module_names | {"h5py", "hpcflow", "matplotlib", "numpy", "scipy"}) - {
     *("concurrent", "ctypes", "dbm", "multiprocessing", "shelve", "sqlite3")
 }
@@ -74,7 +76,7 @@ def read_code(path: Path, function: str) -> Code:
     libraries = {module.partition(".")[0] for tree in trees.values() for module in _imported(tree, "")}
     meaning = [ast.unparse(trees.pop(main)), *sorted((name, ast.unparse(tree)) for name, tree in trees.items())]
     digest = hashlib.sha256(repr([meaning, sorted(compiled.items())]).encode()).hexdigest()[:40]
-    opaque = libraries - sources.keys() - _TRANSPARENT
+    opaque = (libraries - sources.keys() - _TRANSPARENT) | (words & _OPAQUE_FUNCTIONS)
     return Code(main, function, sources, digest, signature, literals if opaque else None, variables)
 
 

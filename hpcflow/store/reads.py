@@ -2,6 +2,9 @@
 
 Its result is kept under a key that also holds their stamps, and its own key leads to their list. So a change to one of
 them leads to no result, and neither does the loss of the list.
+
+A file that changes under a program was either edited by the user or written by the program. It is taken for a product
+of steps once one was seen to make it, or if it changes under the same step twice in a row. An entry of its own says so.
 """
 
 from __future__ import annotations
@@ -28,6 +31,8 @@ PROGRAM = "the place on PATH of "
 """Before a program's name, it makes a pattern that stands for where the program is found."""
 DOUBTFUL = "?"
 """Before a stamp, it says that the file changed while the step ran, and that nobody saw who changed it."""
+MADE = "+"
+"""In place of a stamp, it says that the file came into being while the step ran."""
 
 
 def _digest(value: object) -> str:
@@ -75,15 +80,17 @@ class Reads:
         return self._key(key, stamps, portable=True)
 
     def changed(self, stamps: Mapping[str, str]) -> list[str]:
-        now = {pattern: self._stamp(pattern) for pattern in stamps}
-        settled = self._as_seen_here(stamps)
-        return [pattern for pattern, before in settled.items() if now[pattern] != before.removeprefix(DOUBTFUL)]
+        return [pattern for pattern, before in self._counting(stamps).items() if self._stamp(pattern) != before]
 
     def remember(self, key: str, stamps: Mapping[str, str]) -> str:
         """The key for the result of a step that has just used these files and variables."""
         doubtful = [pattern for pattern, before in stamps.items() if before.startswith(DOUBTFUL)]
-        own = self._products(key, doubtful)
-        stamps = {p: before.removeprefix(DOUBTFUL) for p, before in self._as_seen_here(stamps).items() if p not in own}
+        last = self._store.read(key, "reads") if doubtful else None
+        again = set(doubtful).intersection(last.provenance.get("doubtful", ()) if last else ())
+        for pattern in again.union(pattern for pattern, before in stamps.items() if before == MADE):
+            mark = _product_key(pattern)
+            self._store.write(Entry(mark, [], self._store.new_folder(mark), {}, {"product": pattern}), "reads")
+        stamps = self._counting(stamps)
         for pattern, before in stamps.items():
             if not pattern.startswith("/") and before != self._stamp(pattern):
                 log.warning(
@@ -101,17 +108,19 @@ class Reads:
         self._store.write(Entry(key, list(stamps), self._store.new_folder(key), {}, facts), "reads")
         return self._key(key, stamps, portable)
 
-    def _products(self, key: str, doubtful: list[str]) -> set[str]:
-        """The files that changed under the step the last time too. It writes those itself."""
-        entry = self._store.read(key, "reads") if doubtful else None
-        return set(doubtful).intersection(entry.provenance.get("doubtful", ()) if entry else ())
-
-    def _as_seen_here(self, stamps: Mapping[str, str]) -> dict[str, str]:
-        """A variable or a program that only the workers have belongs to the cluster, as its installed packages do."""
-        return {
-            pattern: ABSENT if not pattern.startswith("/") and self._stamp(pattern) == ABSENT else before
-            for pattern, before in stamps.items()
-        }
+    def _counting(self, stamps: Mapping[str, str]) -> dict[str, str]:
+        """Without products. A variable that only workers have belongs to the cluster, as its installed packages do."""
+        counting = {}
+        for pattern, before in stamps.items():
+            if not pattern.startswith("/") and self._stamp(pattern) == ABSENT:
+                counting[pattern] = ABSENT
+            elif before != MADE and not (before[0] == DOUBTFUL and self._store.read(_product_key(pattern), "reads")):
+                counting[pattern] = before.removeprefix(DOUBTFUL)
+        return counting
 
     def _key(self, key: str, stamps: Mapping[str, str], portable: bool) -> str:
         return _digest([key, None if portable else self._folder, sorted(stamps.items())])
+
+
+def _product_key(pattern: str) -> str:
+    return _digest(["product", pattern])

@@ -6,6 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import h5py
 import pytest
 
 from hpcflow.ops.installed import is_installed
@@ -85,6 +86,52 @@ def test_files_that_are_run_hidden_or_missing(project, two_workers, request):
         assert numbers(project, steps, two_workers) == dict.fromkeys(steps, value)
 
 
+def test_files_behind_an_hdf5_file_and_those_that_scipy_opens(project, two_workers):
+    project.write(
+        "g.py",
+        """
+        import h5py
+        def read(path, name):
+            with h5py.File(path) as file: return int(file[name][0])
+        """,
+    )
+    project.write("m.py", "import scipy.io\ndef f(path): return int(scipy.io.mmread(path)[0, 0])")
+    with h5py.File(project.folder / "front.h5", "w") as file:
+        file["link"] = h5py.ExternalLink("link.h5", "x")
+        for name in ("virtual", "late"):
+            layout = h5py.VirtualLayout((1,), int)
+            layout[:] = h5py.VirtualSource(f"{name}.h5", "x", (1,))
+            file.create_virtual_dataset(name, layout, fillvalue=1)
+    front = {"file": f"{project.folder}/front.h5"}
+    steps = {name: python(project, "read", path=front, name=name) for name in ("link", "virtual", "late")}
+    steps["matrix"] = {"op": "python", "call": f"{project.folder}/m.py:f", "with": {"path": f"{project.folder}/m.mtx"}}
+    for value in (1, 22):
+        project.write("m.mtx", f"%%MatrixMarket matrix array real general\n1 1\n{value}\n")
+        for name in ("link", "virtual", "late")[: 2 + (value > 1)]:
+            with h5py.File(project.folder / f"{name}.h5", "w") as file:
+                file["x"] = [value]
+        assert numbers(project, steps, two_workers) == dict.fromkeys(steps, value)
+
+
+def test_a_file_that_changes_before_a_function_opens_it(project):
+    """The new time stands in for a user who saves the file just after the step began."""
+    project.write("n.txt", "1")
+    project.write(
+        "g.py",
+        """
+        import os, time
+        from pathlib import Path
+        def f():
+            time.sleep(0.05)
+            os.utime(path := Path(__file__).with_name("n.txt"))
+            return path.read_text()
+        """,
+    )
+    assert project.run("steps: {a: {op: python, call: g.py:f}}").value("a") == "1" and project.ran() == {}
+    project.write("n.txt", "2")
+    assert project.run().value("a") == "2"
+
+
 @pytest.mark.parametrize("name", ["/usr/workspace/me/x", "/usr/local/data/x", "/dev/shm/x", "/run/media/me/x"])
 def test_users_keep_data_among_the_systems_folders(name):
     assert not is_installed(name) and is_installed("/usr/lib/x") and is_installed("/dev/urandom")
@@ -113,8 +160,7 @@ def test_names_inside_a_compiled_program(project, monkeypatch):
     assert project.plan()["a"].reasons == {"$SOLVER_SCALE changed": 1}
 
 
-def test_a_module_that_is_imported_by_name(project, tmp_path_factory, monkeypatch):
-    monkeypatch.setattr("hpcflow.ops.running.reads._modules", {})
+def test_a_module_that_is_imported_by_name(project, tmp_path_factory):
     (library := tmp_path_factory.mktemp("library") / "chosen_by_name.py").write_text("N = 1")
     project.write(
         "g.py",
@@ -124,7 +170,8 @@ def test_a_module_that_is_imported_by_name(project, tmp_path_factory, monkeypatc
         def f(k): return importlib.import_module("chosen_by_name").N
         """,
     )
-    assert project.ran("sweep: {k: [1, 2, 3, 4]}\nsteps: {a: {op: python, call: g.py:f, with: {k: $k}}}") == {"a": 4}
+    text = "sweep: {k: [1, 2, 3, 4]}\nsteps: {a: {op: python, call: g.py:f, with: {k: $k}}}"
+    assert project.ran(text, client=None, workers=1) == {"a": 4}
     library.write_text("N = 22")
     assert project.plan()["a"].to_run == 4
 
@@ -143,6 +190,38 @@ def test_a_file_that_is_edited_under_a_program(project):
     with pytest.warns(UserWarning, match="state.txt changed while"):
         project.run(text.replace("edited", "writes"))
     assert [project.ran(), project.ran()] == [{"a": 1}, {}]
+
+
+def test_what_steps_write_through_libraries_and_programs_is_no_input(project):
+    project.write(
+        "g.py",
+        """
+        import importlib.metadata, os, sqlite3, subprocess, tempfile
+        from pathlib import Path
+        HERE = Path(__file__).resolve().parent
+        def library(k, n):
+            os.makedirs(HERE / "figures", exist_ok=True)
+            importlib.metadata.entry_points(group="none")
+            sqlite3.connect(HERE / f"table{k}.db").execute(f"pragma user_version = {n}").connection.close()
+        def program(n):
+            with tempfile.TemporaryDirectory() as folder:
+                Path(folder, "in").write_text("1")
+                subprocess.run("cat in > out", shell=True, cwd=folder, check=True)
+                return Path(folder, "out").read_text()
+        """,
+    )
+    project.write("grow.sh", 'truncate -s +1 "$(dirname "$0")/state.bin"')
+    text = """
+        params: {n: 1}
+        sweep: {k: [1, 2, 3]}
+        steps:
+          program: {op: python, call: g.py:program, with: {n: $n}}
+          library: {op: python, call: g.py:library, with: {k: $k, n: $n}}
+          script: {op: shell, run: [sh, {file: grow.sh}, $n]}
+        """
+    for n in (1, 2):
+        assert project.ran(text, {"n": n}, client=None, workers=1) == {"program": 1, "library": 3, "script": 1}
+        assert project.ran(text, {"n": n}) == {}
 
 
 def test_looking_for_what_is_missing_does_not_tie_a_result_to_its_folder(project, tmp_path_factory, two_workers):

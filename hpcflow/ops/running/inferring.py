@@ -36,7 +36,9 @@ def follow_command(watch: Watch, words: Sequence[str], cwd: str | None = None) -
     if own[0].reads_environment:
         own.append(Text(line, line))
     files = follow_texts(watch, own, starts) | _follow_imports(watch, line if "python" in line else "")
-    files |= {name for name in watch.declared if name in words or name in watch.env.values() or name.endswith(".py")}
+    files |= (declared := watch.declared.intersection([*words, *watch.env.values()]))
+    if any(name.endswith(".py") for name in declared):  # The modules beside a script are declared with it.
+        files |= {name for name in watch.declared if name.endswith(".py")}
     while texts := {file: text for file in files if any(text := text_of(file))}:
         starts += [folder for file in texts if watch.counts(f"{(folder := file.rpartition('/')[0])}/*")]
         files = follow_texts(watch, [*own, *texts.values()], starts)

@@ -15,13 +15,14 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from hpcflow.errors import InputError
 from hpcflow.ops.installed import is_installed
 from hpcflow.ops.running.inferring import follow_command
 from hpcflow.ops.running.reads import Watch
 
 _CHANGES = {"os.mkdir": 0, "os.remove": 0, "os.rmdir": 0, "os.rename": 1, "os.link": 1, "os.symlink": 1}
 """The audit events that make or remove a name, and which of their arguments that is."""
-_EVENTS = frozenset({"open", "look", "os.listdir", "os.scandir", "subprocess.Popen", "os.system", *_CHANGES})
+_EVENTS = frozenset({"open", "look", "hdf5", "os.listdir", "os.scandir", "subprocess.Popen", "os.system", *_CHANGES})
 
 _current: ContextVar[Watch | None] = ContextVar("watch", default=None)
 _watches: set[Watch] = set()
@@ -94,13 +95,36 @@ def _listen_to_hdf5() -> None:
             return create(name, *args, **kwargs)
 
         module.open, module.create = audited, audited_create
+    group: Any = getattr(sys.modules.get("h5py._hl.group"), "Group", None)
+    if group and (get := group.__getitem__).__name__ != "audited_get":
+
+        def audited_get(self: Any, name: Any) -> Any:
+            _hear("hdf5", (found := get(self, name),))
+            return found
+
+        group.__getitem__ = audited_get
+
+
+def _files_behind(thing: Any) -> Iterator[Any]:
+    """The files of an HDF5 group or dataset: through a link, or in a virtual dataset, they are not the opened one."""
+    from hpcflow.field.hdf5 import sources_of
+
+    if not Path(name := _absolute(sys.modules["h5py.h5f"].get_name(thing.id))).is_file():
+        return
+    yield name
+    if getattr(thing, "is_virtual", False) or getattr(thing, "external", None):
+        try:
+            yield from (source.path for source in sources_of(thing))
+        except InputError:  # A source is missing, and may come later.
+            sources = thing.virtual_sources() if thing.is_virtual else ()
+            yield from (Path(name).parent / source.file_name for source in sources)
 
 
 def _hear(event: str, args: tuple[Any, ...]) -> None:
     if event not in _EVENTS or not _watches or getattr(_hearing, "busy", False) or isinstance(args[0], int):
         return
     _listen_to_hdf5()
-    if _is_incidental(event, args, sys._getframe(1)):
+    if _is_incidental(event, sys._getframe(1)):
         return
     own = _current.get()
     with unheard():
@@ -109,13 +133,15 @@ def _hear(event: str, args: tuple[Any, ...]) -> None:
                 _tell(watch, event, args)
 
 
-def _is_incidental(event: str, args: tuple[Any, ...], frame: FrameType | None) -> bool:
-    """Whether Python is searching for a module, or an installed library for its settings while it is imported."""
+def _is_incidental(event: str, frame: FrameType | None) -> bool:
+    """Whether Python is searching for a module or a plugin, or a library for its settings while it is imported."""
     if frame and frame.f_code.co_filename.startswith("<frozen importlib"):
         return event != "open" or frame.f_code.co_name != "get_data"
-    while event == "look" and frame and (caller := frame.f_back):
+    while frame and (caller := frame.f_back):
+        if str(frame.f_globals.get("__name__")).startswith(("importlib.metadata", "importlib_metadata")):
+            return True
         if frame.f_code.co_name == "<module>" and caller.f_code.co_filename.startswith("<frozen importlib"):
-            return is_installed(frame.f_code.co_filename)
+            return event == "look" and is_installed(frame.f_code.co_filename)
         frame = caller
     return False
 
@@ -127,6 +153,9 @@ def _tell(watch: Watch, event: str, args: tuple[Any, ...]) -> None:
         follow_command(watch, list(map(os.fsdecode, args[1])), _absolute(args[2]))
     elif event == "open":
         watch.opened(_source(_absolute(args[0])), args[2])
+    elif event == "hdf5":
+        for name in _files_behind(args[0]):
+            watch.opened(_absolute(name), os.O_RDONLY)
     elif event == "look":
         watch.looked_for(_absolute(args[0]))
     elif event in _CHANGES:

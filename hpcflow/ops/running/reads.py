@@ -23,11 +23,12 @@ from hpcflow.ops.installed import is_installed
 from hpcflow.ops.running import variables
 from hpcflow.ops.running.task import StepError, Task
 from hpcflow.ops.running.texts import text_of
-from hpcflow.store.reads import ABSENT, DOUBTFUL, VARIABLE, stamp
+from hpcflow.store.reads import ABSENT, DOUBTFUL, MADE, VARIABLE, stamp
 
 RECORD = ".hpcflow"
 """The folder in which a run keeps its record."""
 
+_WORKINGS = (RECORD, "__pycache__", "dask-scratch-space")
 _CACHES = (
     *(platformdirs.user_cache_dir(name) for name in ("dask-hpcflow", "fontconfig", "matplotlib", "numba")),
     *(os.path.expanduser(name) for name in ("~/.cupy", "~/.nv", "~/.triton")),  # noqa: PTH111 - never raises
@@ -69,7 +70,7 @@ class Watch:
     def counts(self, name: str) -> bool:
         """Not what is in the key already, nor installed software, caches, the store and the records of runs."""
         inside = f"{name}/"
-        if inside.startswith(self._ignored) or f"/{RECORD}/" in inside or "/__pycache__/" in inside:
+        if inside.startswith(self._ignored) or any(f"/{folder}/" in inside for folder in _WORKINGS):
             return False
         if is_installed(name) and not (name.startswith(f"{self.folder}/") and is_installed(self.folder)):
             return False
@@ -88,9 +89,10 @@ class Watch:
         return new
 
     def opened(self, name: str, flags: int) -> None:
+        if (pattern := glob.escape(name)) in self._read and not flags & (os.O_WRONLY | os.O_RDWR):
+            return
         if not self.counts(name) or Path(name).is_dir():
             return
-        pattern = glob.escape(name)
         if flags & (os.O_WRONLY | os.O_RDWR):
             self.written.add(pattern)
         if not flags & (os.O_WRONLY | os.O_TRUNC) and pattern not in self._read:
@@ -102,7 +104,8 @@ class Watch:
 
     def looked_for(self, name: str) -> None:
         """The step asked whether a file exists, or for its size or time. The folders above its own files do."""
-        if self.counts(name) and not any(own.startswith(f"{name.rstrip('/')}/") for own in self.declared):
+        is_above = any(own.startswith(f"{name.rstrip('/')}/") for own in (*self.declared, f"{sys.prefix}/"))
+        if not is_above and self.counts(name):
             if self._stamps.get(pattern := glob.escape(name)) == ABSENT and pattern not in self._read:
                 del self._stamps[pattern]  # It may be waiting for the file.
             self._looked_for.add(pattern)
@@ -142,7 +145,7 @@ class Watch:
         return [file for file in found if file and self.counts(file)]
 
     def used(self) -> dict[str, str]:
-        """The stamps of what the step used. What it made itself is left out, and what it may have made is doubtful."""
+        """The stamps of what the step used. What it plainly wrote is left out; what it may have is marked."""
         stamps = dict(self._stamps)
         after = {pattern: stamp(pattern) for pattern in stamps}
         listings = self._listings if self.is_opaque else {}
@@ -153,8 +156,11 @@ class Watch:
         return {pattern: verdict for pattern, verdict in verdicts.items() if verdict and pattern not in idle}
 
     def _verdict(self, pattern: str, before: str, after: str) -> str | None:
-        """The stamp to keep, or None for the step's own product."""
-        if pattern in self.written and (after == ABSENT or after != before or pattern in self._fresh):
+        """The stamp to keep, if any."""
+        is_untouched = after == before != ABSENT and pattern not in self._fresh
+        if pattern in self.written and not (
+            is_untouched and (pattern in self._read or pattern not in self._looked_for)
+        ):
             return None
         if pattern in self._fresh:
             return None if after == ABSENT else DOUBTFUL * self.is_opaque + before
@@ -162,13 +168,11 @@ class Watch:
             return before
         if not self.is_opaque:  # Each of its writes was heard.
             folder = pattern.rpartition("/")[0] if pattern in self._matched else pattern
-            is_own = any(name.startswith(f"{folder}/") for name in self.written)
-        elif pattern in self._matched:
-            names = self._matched[pattern]
-            is_own = names != _matches(pattern) or not self.written.isdisjoint(map(glob.escape, names))
-        else:
-            is_own = ABSENT in (before, after)
-        return None if is_own else DOUBTFUL + before
+            return None if any(name.startswith(f"{folder}/") for name in self.written) else DOUBTFUL + before
+        names = self._matched.get(pattern)
+        if after == ABSENT or not self.written.isdisjoint(map(glob.escape, names or ())):
+            return None
+        return MADE if before == ABSENT or (names and names != _matches(pattern)) else DOUBTFUL + before
 
     def _is_recent(self, name: str) -> bool:
         """Whether a file has changed since the step began, or a folder has gained or lost a name."""
