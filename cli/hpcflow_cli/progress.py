@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _FIRST_LINE_SECONDS, _LINE_SECONDS = 2, 60
 _ROWS = 16
+_NAMED = 3  # jobs, and waits, in one line of a log
 _WARNINGS = 20
 
 
@@ -61,8 +62,8 @@ def _line(summary: Summary) -> str:
     steps = summary.steps.values()
     ran, waiting, failed = (sum(getattr(step, state) for step in steps) for state in ("ran", "waiting", "failed"))
     running = [item for item in summary.running if item["step"] not in summary.waits]
-    jobs = [f"{name_of(item)} {progress_values(item['values'])}".strip() for item in running[:3]]
-    waits = [f"{step} waits for {reason}" for step, reason in list(summary.waits.items())[:3]]
+    jobs = [f"{name_of(item)} {progress_values(item['values'])}".strip() for item in running[:_NAMED]]
+    waits = [f"{step} waits for {reason}" for step, reason in list(summary.waits.items())[:_NAMED]]
     counts = f"{duration(summary.seconds)}: {ran:,} done, {waiting:,} to go" + f", {failed:,} failed" * bool(failed)
     return "; ".join([counts, *jobs, *waits])
 

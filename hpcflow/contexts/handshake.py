@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
 from weakref import WeakKeyDictionary
 
@@ -16,7 +16,7 @@ from distributed import Client
 
 from hpcflow.contexts.errors import ContextError
 from hpcflow.contexts.remote import connect, request
-from hpcflow.contexts.terms import Terms, fingerprint, other_code, own_code
+from hpcflow.contexts.terms import Terms, other_code, own_code
 from hpcflow.store import Store, writing
 
 _shaken: WeakKeyDictionary[Client, object] = WeakKeyDictionary()
@@ -37,19 +37,19 @@ async def handshake(
     client: Client,
     store: Store | None = None,
     modules: Iterable[str] = (),
-    own_modules: Iterable[str] = (),
     libraries: Iterable[str] = (),
+    sources: Mapping[str, Callable[[], str]] | None = None,
 ) -> AsyncIterator[None]:
     """Inside, workers must also write to the `store`, import the `modules` and have the `libraries` installed.
 
-    Those of `own_modules` must also be the same code as here. It raises a `ContextError` that names each worker which
-    falls short.
+    Each function in `sources` hashes some users' code, and must give the same there as here. It raises a `ContextError`
+    that names each worker which falls short.
     """
     await shake_hands(client)
-    key, sources = secrets.token_hex(8), {name: fingerprint(name) for name in own_modules}
+    key, hashes = secrets.token_hex(8), {name: (digest, digest()) for name, digest in (sources or {}).items()}
     with _marked(store) as mark:
-        imported = tuple(sorted({*modules, *sources}))
-        terms = Terms(own_code(), imported, tuple(sorted(libraries)), sources, str(store.root) if store else "", mark)
+        root = str(store.root) if store else ""
+        terms = Terms(own_code(), tuple(sorted(modules)), tuple(sorted(libraries)), hashes, root, mark)
         try:
             await request(client, "insist", key=key, terms=terms)
             yield

@@ -253,8 +253,9 @@ class ContextsPlugin(SchedulerPlugin):
 
     def _tick(self) -> None:
         self.watchdog.look()
-        for worker in self.board.workers.values():
-            worker.silence = self.watchdog.silence(worker.address)
+        obstacles = self.watchdog.obstacles()
+        for address, worker in self.board.workers.items():
+            worker.silence, worker.obstacle = self.watchdog.silence(address), obstacles.get(address, "")
         tick(self.board)
         self.act()
 

@@ -126,13 +126,19 @@ class Watchdog:
         silence = self.silence(worker)
         return silence > self.notice or bool(silence and self._vitals[worker].ws.processing)
 
+    def obstacles(self) -> dict[str, str]:
+        """What the tasks on some workers wait for. One that is silent but alive is just running its task."""
+        silent = (worker for worker in self._vitals if self.silence(worker) and not self._is_vouched_for(worker))
+        links = {worker: f"a connection from the worker {worker} to {peer}" for worker, peer in self._cut(self.notice)}
+        return links | {worker: f"an answer from the worker {worker}" for worker in silent}
+
     def troubles(self) -> list[str]:
         found, end = [], f"is given up after {self.limit:g} s"
         for worker, vitals in self._vitals.items():
             if self.silence(worker) > self.notice:
                 if not vitals.facts:
                     found.append(f"The worker {self.name(worker)} does not answer, and gets no work until it does.")
-                elif vitals.stopped is False and vitals.unaccounted < self.notice:
+                elif self._is_vouched_for(worker):
                     found.append(f"The worker {self.name(worker)} is too busy to answer.")
                 else:
                     state = "is stopped" if vitals.stopped else "does not answer"
@@ -186,6 +192,9 @@ class Watchdog:
         removal = asyncio.create_task(self.scheduler.remove_worker(vitals.ws.address, stimulus_id=protocol.PLUGIN))
         self._removals.add(removal)
         removal.add_done_callback(self._removals.discard)
+
+    def _is_vouched_for(self, worker: str) -> bool:
+        return self._vitals[worker].stopped is False and self._vitals[worker].unaccounted < self.notice
 
     def _cut(self, seconds: float) -> list[tuple[str, str]]:
         return [pair for pair, link in self._links.items() if link.unanswered > seconds]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import heapq
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
@@ -28,7 +29,7 @@ class Chronicle(Listener):
         self.description: Description | None = None
         self.show: Callable[[], None] = lambda: None
         self._news = News()
-        self._seconds: Counter[tuple[str, str]] = Counter()
+        self._seconds: dict[tuple[str, str], float] = defaultdict(float)
         self._written = time.monotonic()
 
     def incident(self, text: str, lost: bool = False) -> None:
@@ -50,12 +51,13 @@ class Chronicle(Listener):
     def write(self, own: Mapping[str, str]) -> None:
         """`own` has the reasons that the run itself knows, by step. The scheduler's come first."""
         summary, news, now = self.summary, self._news, time.monotonic()
-        summary.waits = {**own, **{step: wait.reason for step, wait in news.waits.items()}}
+        waits = {step: wait.reason for step, wait in news.waits.items()}
+        summary.waits = waits | {step: reason for step, reason in own.items() if step not in waits}
         summary.troubles = list(news.troubles)
         for wait in summary.waits.items():
-            self._seconds[wait] += now - self._written  # type: ignore[assignment]
+            self._seconds[wait] += now - self._written
         self._written = now
-        longest = self._seconds.most_common(_MOST_WAITS)
+        longest = heapq.nlargest(_MOST_WAITS, self._seconds.items(), key=lambda item: item[1])
         summary.waited = [{"step": step, "reason": why, "seconds": s} for (step, why), s in longest if s >= 1]
         if self.description and news.workers is not None:
             present = replace(self.description, cpus=news.workers.get("cpu", 0), gpus=news.workers.get("gpu", 0))

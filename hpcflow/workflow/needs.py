@@ -6,12 +6,14 @@ import ast
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager
+from functools import partial
 
 from distributed import Client
 
 from hpcflow.contexts.handshake import handshake
-from hpcflow.contexts.terms import is_installed
+from hpcflow.contexts.terms import can_find
 from hpcflow.ops.code import Code
+from hpcflow.ops.packages import op_digest
 from hpcflow.workflow.plan import Plan
 
 
@@ -20,13 +22,15 @@ def handshake_for(client: Client, plan: Plan) -> AbstractAsyncContextManager[Non
     ops = {op for node in plan.agenda.todo if (op := node.step.op)}
     # An implementation that could not be imported here fails its own step, with the reason.
     modules = {op.declared.runs.partition(":")[0] for op in ops} & sys.modules.keys()
-    own = {op.__module__ for op in ops if op.__module__.partition(".")[0] != "hpcflow"}
+    outside = [op for op in ops if not op.__module__.startswith("hpcflow.")]
+    modules |= {op.__module__ for op in outside}
+    sources = {op.declared.name: partial(op_digest, op.__module__, op.declared.runs) for op in outside}
     # A step in a context of its own may be meant for just those workers that have its libraries.
     nodes = {node.step: node for node in plan.agenda.todo if not node.step.settings.context}
     steps = (plan.graph.instantiate(node, plan.graph.sketcher([])).op for node in nodes.values())
     codes = [value for step in steps if step for value in vars(step).values() if isinstance(value, Code)]
     libraries = {name for code in codes for name in _libraries(code)}
-    return handshake(client, plan.store, modules, own, libraries)
+    return handshake(client, plan.store, modules, libraries, sources)
 
 
 def _libraries(code: Code) -> Iterator[str]:
@@ -44,5 +48,5 @@ def _libraries(code: Code) -> Iterator[str]:
                 return
         for name in {module.partition(".")[0] for module in modules}:
             beside = (file.parent / name).is_dir() or any(file.parent.glob(f"{name}.*"))
-            if not beside and is_installed(name):
+            if not beside and can_find(name):
                 yield name

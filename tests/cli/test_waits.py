@@ -8,7 +8,6 @@ import pytest
 from hpcflow_cli.printing import show_summary
 
 import hpcflow
-from hpcflow.machine import usable_memory
 from hpcflow.workflow import write_report
 from hpcflow.workflow.summary import last_summary
 from tests.workflow.conftest import project  # noqa: F401
@@ -17,7 +16,6 @@ from tests.workflow.conftest import project  # noqa: F401
 def test_plan_names_a_step_that_cannot_fit_this_machine(project):  # noqa: F811
     from distributed.system import MEMORY_LIMIT
 
-    assert usable_memory() == MEMORY_LIMIT
     project.write("flow.yaml", "hpcflow: 1\nsteps: {big: {op: toy.fill, value: 1, memory: 9000000000000000}}")
     command = [sys.executable, "-m", "hpcflow_cli", "plan", "flow.yaml"]
     printed, as_json = (

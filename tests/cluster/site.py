@@ -80,7 +80,7 @@ class Site:
     def start(self, text, *arguments):
         (self.folder / "flow.yaml").write_text(f"hpcflow: 1\n{text}")
         command = ["-m", "hpcflow_cli", "run", self.folder / "flow.yaml", "--out", self.folder / "out"]
-        return self._python([*command, "--cluster", self.address, *arguments], self.head)
+        return self.python([*command, "--cluster", self.address, *arguments], self.head)
 
     def finish(self, run, code=0, seconds=120):
         """All that the command printed."""
@@ -93,7 +93,7 @@ class Site:
         return self.finish(self.start(text, *arguments), code)
 
     def hpcflow(self, command):
-        return self.finish(self._python(["-m", "hpcflow_cli", command, self.folder / "out"], None))
+        return self.finish(self.python(["-m", "hpcflow_cli", command, self.folder / "out"], None))
 
     def record(self):
         path = self.folder / "out/.hpcflow/run.json"
@@ -108,9 +108,9 @@ class Site:
 
     def _dask(self, command, options, host, environment=None):
         where = ["--host", host.address if host else "127.0.0.1"]
-        return self._python(["-m", f"distributed.cli.dask_{command}", *where, *options], host, environment)
+        return self.python(["-m", f"distributed.cli.dask_{command}", *where, *options], host, environment)
 
-    def _python(self, arguments, host, environment=None):
+    def python(self, arguments, host, environment=None):
         command, log = [sys.executable, "-P", *map(str, arguments)], self.folder / f"{len(self.processes)}.log"
         with log.open("w") as output:
             process = subprocess.Popen(

@@ -3,14 +3,18 @@
 import json
 import os
 import subprocess
+import sys
 import threading
 import time
 
+import dask
 import numpy as np
 import pytest
 
 import hpcflow
 from hpcflow.cluster import open_cluster, scaler
+from hpcflow.cluster.opening import from_profile
+from hpcflow.cluster.profile import read_profile
 from hpcflow.errors import HpcflowError
 from hpcflow.program import Program, Repeat, Run, Survey, run, update
 from tests.cluster import slurm
@@ -133,3 +137,29 @@ def test_a_job_cancelled_in_the_queue_is_noticed(profile, monkeypatch):
 def test_a_queue_that_refuses_is_reported(profile):
     with pytest.raises(HpcflowError, match="nvalid partition"):
         open_cluster(profile("queue: nowhere")).__enter__()
+
+
+def test_a_run_says_that_it_waits_for_the_queue(profile, hpcflow_command, tmp_path, eventually):
+    (tmp_path / "flow.yaml").write_text(WORKFLOW)
+    command = [sys.executable, "-m", "hpcflow_cli", "run", "flow.yaml", "--cluster", profile("directives: [--hold]")]
+    waiting, log = "Waiting for SLURM to start the first job", tmp_path / "log"
+    with log.open("w") as output, subprocess.Popen(command, cwd=tmp_path, stdout=output, stderr=output) as process:
+        try:
+            eventually(lambda: waiting in log.read_text(), 40)
+            eventually(lambda: waiting in hpcflow_command("status", tmp_path / "results/flow").stdout)
+        finally:
+            process.terminate()
+
+
+def test_a_wait_for_a_queue_whose_jobs_all_fail_ends(profile, monkeypatch):
+    def surveying():
+        yield Survey()
+
+    monkeypatch.setattr(scaler, "BACK_OFF", 0.5)
+    failing = read_profile(profile("setup: ['echo no such module', 'exit 1']"))
+    with (
+        dask.config.set({"hpcflow.timeouts.no-workers": "500ms"}),
+        from_profile(failing, wait=False),
+        pytest.raises(HpcflowError, match=r"(?s)SLURM gives no workers.*no such module"),
+    ):
+        run(surveying)

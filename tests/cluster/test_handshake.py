@@ -86,18 +86,19 @@ def test_a_worker_that_cannot_import_hpcflow_or_a_library_is_refused_by_name(tmp
 
 
 def test_a_worker_that_keeps_an_old_copy_of_an_op_is_refused(tmp_path):
-    text = "from hpcflow.ops import Op\nclass N(Op, name='mine.n', runs='mine:n'): pass\ndef n(): return {}\n"
+    text = "from hpcflow.ops import Op\nclass N(Op, name='mine.n', runs='my_work:n'): pass"
     (info := tmp_path / "mine-1.dist-info").mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: mine\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[hpcflow.ops]\nmine = mine\n")
     flow = "steps: {n: {op: mine.n}}\noutputs: {n.json: $n}"
     with site(tmp_path) as cluster:
         [worker] = cluster.joined(cluster.worker())
-        (tmp_path / "mine.py").write_text(text.format(1))
+        (tmp_path / "mine.py").write_text(text)
+        (tmp_path / "my_work.py").write_text("def n(): return 1")
         cluster.run(flow)
-        (tmp_path / "mine.py").write_text(text.format(22))
-        printed = cluster.run(flow, "--store", tmp_path / "another", code=2)
-        assert worker.address in printed and "runs other code for mine" in printed
+        (tmp_path / "my_work.py").write_text("def n(): return 22")
+        printed = cluster.run(flow, code=2)
+        assert worker.address in printed and "runs other code for mine.n" in printed
 
 
 @pytest.fixture(scope="module")

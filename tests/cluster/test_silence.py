@@ -137,3 +137,15 @@ def test_a_head_node_that_is_cut_off_ends_the_run(hosts):
     made.cut(made.hosts[0])
     printed = cluster.finish(command, code=1, seconds=60)
     assert printed.count("Lost the worker") == 2 and "No worker came" in printed
+
+
+def test_a_transfer_between_two_workers_that_are_cut_apart_does_not_wait_for_ever(hosts):
+    made, cluster, (first, second) = hosts
+    made.cut(first.host, second.host)
+    script = f"""
+import distributed, hpcflow
+with distributed.Client("{cluster.address}") as client, hpcflow.context("any"):
+    parts = [client.submit(abs, -k, workers=[w], allow_other_workers=True) for k, w in enumerate(client.nthreads(), 1)]
+    print(client.submit(sum, parts).result(60))
+"""
+    assert cluster.finish(cluster.python(["-c", script], cluster.head)).split()[-1] == "3"

@@ -1,13 +1,17 @@
 """Gangs beside other people's long tasks, and members that disagree."""
 
 import ctypes
+import os
+import signal
 import time
 
+import dask
 import distributed
 import numpy as np
 import pytest
 
 from hpcflow import stencil
+from hpcflow.cluster import local_cluster
 from hpcflow.contexts import connect, submit_gang
 from hpcflow.errors import InputError
 from hpcflow.program import AllReduce, Exchange, Message, Part, Program, Repeat, Run, read, run, update
@@ -72,12 +76,11 @@ def test_other_tasks_go_on_while_a_gang_waits_for_a_long_task(tmp_path, eventual
 def test_a_worker_that_holds_the_gil_holds_up_no_other_job():
     options = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": None, "host": "127.0.0.1"}
     with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster) as client:
-        first, second = client.nthreads()
+        first, second = pids = client.run(os.getpid)
         held = client.submit(lambda: ctypes.PyDLL(None).sleep(40), workers=[first])
         time.sleep(0.5)
         assert run(counted) == (3, {second}) and not held.done()
-        for nanny in cluster.workers.values():
-            nanny.process.process._process.kill() if nanny.worker_address == first else None
+        os.kill(pids[first], signal.SIGKILL)
 
 
 def _advance(block, count, limits):
@@ -116,3 +119,20 @@ def test_only_a_clients_first_call_shakes_hands(monkeypatch):
         monkeypatch.setitem(handlers, "broadcast", None)
         run(counted)
         assert set(verbs) - {"news"} == {"workers"}
+
+
+def _hold_the_gil(block, seconds):
+    ctypes.PyDLL(None).sleep(seconds * block.index)
+    time.sleep(0.3 * (1 - block.index))
+    return np.array([block.index + 1])
+
+
+def test_a_member_may_hold_the_gil_for_longer_than_a_connection_takes_to_time_out(monkeypatch, caplog):
+    def slow():
+        phases = [Run(_hold_the_gil, 4, makes="x"), AllReduce("x")]
+        return (yield Program("slow", 2, phases, scalars=["x"])).scalars["x"][0].item()
+
+    monkeypatch.setenv("DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT", "2s")
+    with dask.config.set({"distributed.comm.timeouts.connect": "2s"}), local_cluster(2, device="cpu", dashboard=False):
+        assert run(slow) == 3
+    assert "starts again" not in caplog.text

@@ -19,7 +19,8 @@ def admit(board: Board, task: Task, gang: Gang) -> None:
     """A member is to be computed. Refuse if it has had its one start, or if its gang cannot run."""
     board.gangs[gang] = None
     if task.spent:
-        error = WorkerLost(f"The result of {task.key} was lost, and a gang's member never runs twice.")
+        address = gang.workers[gang.members.index(task)].address
+        error = WorkerLost(f"Worker {address} took a gang's result with it, and a member never runs twice.")
         board.orders.append(Fail(task, gang.error or error))
     elif gang.error:
         board.orders.append(Fail(task, gang.error))

@@ -55,6 +55,7 @@ class Worker:
     expiring: bool = False  # near its wall time: it leaves as soon as another worker can take over
     barred: bool = False  # it has not passed a client's handshake
     silence: float = 0.0  # seconds for which it has not been heard, if that is longer than usual
+    obstacle: str = ""  # what its tasks wait for, if it is silent and not known to be alive, or cannot reach a peer
     sent: dict[Task, None] = field(default_factory=dict)
     backlog: float = 0.0  # seconds expected of `sent`
     contexts: set[Context] = field(default_factory=set)  # that hold it

@@ -15,8 +15,8 @@ PAUSED_FOR_GOOD = 600.0  # seconds after which an idle worker is no longer expec
 def of_tasks(board: Board, tasks: Collection[Task]) -> Wait | None:
     """What one step's tasks wait for, or None if they are getting on."""
     sent = [(task, task.worker) for task in tasks if task.worker]
-    if silent := next((worker for _, worker in sent if worker.silence), None):
-        return Wait(f"an answer from the worker {silent.address}")
+    if obstacle := next((worker.obstacle for _, worker in sent if worker.obstacle), None):
+        return Wait(obstacle)
     if any(task in islice(worker.sent, worker.slots) for task, worker in sent):
         return None
     if sent:
