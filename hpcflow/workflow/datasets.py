@@ -13,10 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcflow.errors import InputError
+from hpcflow.field.conventions import CF_ATTRIBUTES
 from hpcflow.workflow.sweeps import Axis
 from hpcflow.workflow.table import Stack, Table, plain
 
-_RESERVED = ("zarr.json", "coordinates", "labels", "missing", "scale_factor", "add_offset", "missing_value")
+_RESERVED = ("coordinates", "labels", "missing", *CF_ATTRIBUTES)
 """Names that a record's own part cannot have as an attribute, because readers give them a meaning."""
 _NO_VARIABLE = "This is a netCDF dimension but not a netCDF variable."
 """How NetCDF-4 marks the scale of a dimension that has no labels."""

@@ -135,8 +135,8 @@ def _check_format(output: Output, sketch: Sketch, op: type[Op] | None) -> None:
     elif suffix not in formats:
         found = f"'{suffix}' is no output format" if suffix else f"the output '{output.name}' has no extension"
         raise InputError(
-            f"{found}; hpcflow writes {', '.join(formats)}. For another format, let a `python` or `shell` step write "
-            "the file, and give that file as the output's value"
+            f"{found}; hpcflow writes {', '.join(formats)}. For another format, let a `shell` step write the file, "
+            "name it among the step's `files`, and give it as the output's value"
         )
     elif suffix == ".npy" and sketch.kind == "record":
         raise InputError(f"a .npy file holds one array, so name one of the parts: {', '.join(sketch.parts or ())}")

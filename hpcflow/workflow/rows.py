@@ -6,7 +6,6 @@ import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -39,12 +38,19 @@ def rows_of(table: Table) -> Iterator[list[Any]]:
         lead = [values[k] for columns, k in zip(swept, index, strict=True) for values in columns.values()]
         joins = [_Join(name, headers, point) for name, headers in dimensions.items()]
         readers = [(_reader(name, point.get(name), joins), name in split) for name in names]
-        for at in product(*(range(join.length) for join in joins)):
+        for at in _indices([join.length for join in joins]):
             row = [*lead, *(column[k] for join, k in zip(joins, at, strict=True) for column in join.columns)]
             for read, is_complex in readers:
                 value = read(at)
                 row += [getattr(value, "real", None), getattr(value, "imag", None)] if is_complex else [value]
             yield row + missing
+
+
+def _indices(lengths: Sequence[int]) -> Iterator[tuple[int, ...]]:
+    """In row-major order. `itertools.product` would first list every index of a long axis."""
+    if not lengths:
+        return iter([()])
+    return ((*outer, k) for outer in _indices(lengths[:-1]) for k in range(lengths[-1]))
 
 
 def _along(point: Point, dimension: str) -> dict[str, tuple[int, Sequence[Any] | None]]:
