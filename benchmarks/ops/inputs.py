@@ -119,7 +119,7 @@ def quark(dims: tuple[int, ...]) -> Input:
     """No op reads a propagator, so a workflow has a `python` step do it."""
     saved = _saved(_complex_noise(*dims[::-1], 4, 4, 3, 3), 4)
     entry = {"op": "python", "call": f"{own_code.__file__}:read_quark", "with": {"path": {"file": saved.entry["path"]}}}
-    return replace(saved, entry=entry, for_hpcflow=lambda: qcd.Propagator(saved.for_hpcflow()))
+    return replace(saved, entry=entry, for_hpcflow=lambda: qcd.Propagator(saved.for_hpcflow(), (0, 0, 0, 0)))
 
 
 def hubbard(sites: int, for_peer: Callable[[int, float], object]) -> Input:

@@ -16,4 +16,4 @@ def smooth(thread, x, n, y):
 def read_quark(path):
     from hpcflow import qcd
 
-    return qcd.Propagator(np.load(path))
+    return qcd.Propagator(np.load(path), (0, 0, 0, 0))

@@ -206,3 +206,12 @@ def test_only_open_clover_quarks_are_solved_again(tmp_path, action, version):
 def test_an_unknown_op_gets_only_a_likely_suggestion(name, advice):
     with pytest.raises(InputError, match=advice):
         find_op(name)
+
+
+def test_a_python_step_keeps_what_a_propagator_is(client, tmp_path):
+    (tmp_path / "steps.py").write_text("from hpcflow import qcd\ndef double(s): return qcd.Propagator(2 * s)\n")
+    steps = solving("quark", time_boundary="periodic")
+    steps["doubled"] = {"op": "python", "call": f"{tmp_path}/steps.py:double", "with": {"s": "$quark"}}
+    steps["nucleon"] = {"op": "qcd.nucleon", "quark": "$doubled", "momentum": MOMENTUM}
+    found = run_workflow(flow(**steps), out=tmp_path / "out", client=client).value("nucleon")
+    assert_allclose(found, 8 * qcd.nucleon(solved(time_boundary="periodic"), MOMENTUM), atol=1e-12)

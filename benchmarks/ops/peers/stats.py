@@ -3,9 +3,24 @@
 import numpy as np
 
 
+def _error_and_time(chain):
+    """Wolff's Gamma method with S = 2, a lag at a time until every window has closed."""
+    count, deviations = len(chain), chain - chain.mean(0)
+    variance = np.einsum("n...,n...->...", deviations, deviations) / count
+    summed, tau = 0.5, np.full_like(variance, np.nan)
+    for lag in range(1, count // 2):
+        summed = summed + np.einsum("n...,n...->...", deviations[lag:], deviations[:-lag]) / (count - lag) / variance
+        partial = np.maximum(summed, 0.5 + 1e-15)
+        tail = 2 / np.log((2 * partial + 1) / (2 * partial - 1))
+        closes = np.isnan(tau) & ((np.exp(-lag / tail) < tail / np.sqrt(lag * count)) | (lag == count // 2 - 1))
+        tau = np.where(closes, partial * (count + 2 * lag + 1) / (count + 1), tau)
+        if not np.isnan(tau).any():
+            break
+    return np.sqrt(2 * tau * variance * (count + 1)) / count, tau
+
+
 def mean(values):
-    deviations = values - values.mean(0)
-    return np.sqrt(np.einsum("n...,n...->...", deviations, deviations) / (len(values) * (len(values) - 1)))
+    return _error_and_time(values)[0]
 
 
 def _folded(correlator):
@@ -18,7 +33,7 @@ def _resampled(samples):
 
 
 def _error(resampled):
-    return resampled.std(0) * np.sqrt(len(resampled) - 1)
+    return mean(resampled) * (len(resampled) - 1)
 
 
 def effective_mass(correlator):
@@ -34,13 +49,15 @@ def effective_mass(correlator):
 
 
 def fit(correlator, window):
-    """By Gauss-Newton, each resample with its own covariance. A fit comes with its effective masses."""
+    """By Gauss-Newton, each resample with its own shrunk covariance. A fit comes with its effective masses."""
     effective_mass(correlator)
     times = np.arange(window[0], window[1] + 1)
     samples, d = _folded(correlator)[..., times], correlator.shape[-1] / 2 - times
     deviations, means = samples - samples.mean(0), _resampled(samples)
     own = deviations[..., None] * deviations[..., None, :]
-    weights = np.linalg.inv(own.sum(0) - own * len(own) / (len(own) - 1))
+    worth = len(samples) / (2 * _error_and_time(samples)[1].mean(-1))[..., None, None]
+    kept = np.where(np.eye(len(times)), 1, worth / (worth + len(times)))
+    weights = np.linalg.inv(kept * (own.sum(0) - own * len(own) / (len(own) - 1)))
     mass, step = np.log(means[..., :1] / means[..., 1:2]), np.inf
     height = means[..., :1] / np.cosh(mass * d[0])
     while np.max(abs(step)) > 1e-11:

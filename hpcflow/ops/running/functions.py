@@ -10,6 +10,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import is_dataclass
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
@@ -89,7 +90,8 @@ def _is_users(name: str, folder: Path) -> bool:
 def as_plain(value: Any) -> Any:
     """A result whose fields are local, as users see it: read-only NumPy arrays, lists and dicts."""
     if hasattr(value, "__array__") and not isinstance(value, np.generic):
-        array = np.asarray(value).view()
+        # A record's array may carry what the record knows, as a propagator's does its origin.
+        array = (np.asanyarray(value) if is_dataclass(value) else np.asarray(value)).view()
         array.flags.writeable = False
         return array
     if (parts := parts_of(value)) is not None:
