@@ -37,7 +37,7 @@ class Shell(
     """The program and its arguments, as typed. A list gives one argument for each item. `{file: path}`, a glob's
     file, a file's absolute path and a program written with a `/` are paths whose contents count in the key."""
     files: list[str] | dict[str, str] = Field(default_factory=list)
-    """The files to keep: `[out.txt]` gives `$step.out.txt`, and `{table: out.txt}` gives `$step.table`."""
+    """The files and folders to keep: `[out.txt]` gives `$step.out.txt`, and `{table: out.txt}` gives `$step.table`."""
     env: Variables
     """Environment variables for the program, beside those of the worker. They count in the key."""
 
@@ -68,7 +68,7 @@ class Shell(
 
     @property
     def _named_files(self) -> dict[str, str]:
-        return self.files if isinstance(self.files, dict) else {name: name for name in self.files}
+        return self.files if isinstance(self.files, dict) else {name.rstrip("/"): name for name in self.files}
 
     def mistakes(self) -> Iterator[Mistake]:
         for index, value in enumerate(self.run):

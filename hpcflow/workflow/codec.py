@@ -1,7 +1,8 @@
 """A result as a JSON tree with numbered leaves, and back. Never pickle: reading a store runs no code from it.
 
 None, booleans, integers, floats, text and lists stand as they are. Anything else is a mapping whose "is" says
-what: a complex, tuple, dict, record (a dataclass), small array, or a leaf: an npy array, a field or a file.
+what: a complex, tuple, dict, record (a dataclass), small array, or a leaf: an npy array, a field, a file
+or a folder.
 """
 
 from __future__ import annotations
@@ -79,8 +80,8 @@ def _tree(leaf: Callable[..., Any], value: Any, sketch: Sketch | None, path: tup
             bytes=value.nbytes,
             **axes,
         )
-    if isinstance(value, Path) and value.is_file():
-        return leaf("file", value, name=value.name)
+    if isinstance(value, Path) and (value.is_file() or value.is_dir()):
+        return leaf("folder" if value.is_dir() else "file", value, name=value.name)
     if isinstance(value, complex):
         return {"is": "complex", "values": [value.real, value.imag]}
     if isinstance(value, list | tuple):
@@ -98,7 +99,7 @@ def _tree(leaf: Callable[..., Any], value: Any, sketch: Sketch | None, path: tup
     found = "a dict whose keys are not all text" if isinstance(value, dict) else f"a {type(value).__name__}"
     raise InputError(
         f"the result holds {found}{f' at {list(path)}' * bool(path)}; it may hold numbers, text, NumPy arrays, "
-        "fields, files that exist, and lists and dicts of them"
+        "fields, files and folders that exist, and lists and dicts of them"
     )
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hpcflow.store import Check, adopt_file, read_array, verify, write_array
+from hpcflow.store import Check, adopt_file, adopt_folder, read_array, verify, verify_folder, write_array
 from hpcflow.workflow.codec import leaves_of
 
 if TYPE_CHECKING:
@@ -40,6 +40,8 @@ def write_leaf(folder: Path, number: int, leaf: Any, scratch: Path | None = None
     """Write a leaf that is in this process. A file under `scratch` is moved, and any other is copied."""
     if isinstance(leaf, Path):
         ours = scratch is not None and (leaf.parent == scratch or leaf.resolve().is_relative_to(scratch.resolve()))
+        if leaf.is_dir():
+            return adopt_folder(folder, f"{number}/{leaf.name}", leaf, move=ours)
         return (adopt_file(folder, f"{number}/{leaf.name}", leaf, move=ours),)
     if hasattr(leaf, "blocks"):
         return tuple(_write_block(index, block, folder, number) for index, block in enumerate(leaf.blocks))
@@ -49,6 +51,8 @@ def write_leaf(folder: Path, number: int, leaf: Any, scratch: Path | None = None
 def read_leaf(folder: Path, facts: Mapping[str, Any], checks: Sequence[Check]) -> Any:
     if facts["is"] == "file":
         return verify(folder, checks[0])
+    if facts["is"] == "folder":
+        return verify_folder(folder, f"{facts['leaf']}/{facts['name']}", checks)
     if facts["is"] == "npy":
         return read_array(folder, checks[0])
     return _field(facts, [read_array(folder, check) for check in checks])

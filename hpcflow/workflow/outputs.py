@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
@@ -19,7 +20,7 @@ from hpcflow.workflow.codec import decode, subtree
 from hpcflow.workflow.graph import Graph, Node, Use, point_at
 from hpcflow.workflow.leaves import SMALL_FIELD, read_leaf
 from hpcflow.workflow.resolving import Point, Unresolved, sound, spots
-from hpcflow.workflow.summary import RECORD
+from hpcflow.workflow.summary import RECORD, last_summary
 from hpcflow.workflow.sweeps import Axis
 from hpcflow.workflow.templates import Pick, Reference
 
@@ -46,7 +47,7 @@ class Output:
         uses: list[Use] = []
         resolver = graph.sketcher(uses)
         values = [resolver(self.template, point) for point in self.points()]
-        labels = [axis.columns() for axis in sound(self.axes)]
+        labels = [axis.columns(spelled=self.suffix == ".csv") for axis in sound(self.axes)]
         edition = [_EDITIONS[self.suffix]] if self.suffix in _EDITIONS else []
         return graph.canon([self.title, labels, values, *edition]), uses, sketch_of(values[0])
 
@@ -67,6 +68,7 @@ def expand_outputs(graph: Graph, out: Path, store: Store) -> dict[Output, tuple[
     workflow = graph.workflow
     outputs: dict[Output, tuple[str, list[Use]]] = {}
     taken: dict[str, bool] = {}
+    written = cache(lambda: last.outputs if (last := last_summary(out)) else {})
     inputs = {path.resolve() for path in graph.inputs}
     for name, template, place in workflow.outputs:
         check_picks(workflow, [template], sound=not workflow.source.problems)
@@ -77,7 +79,9 @@ def expand_outputs(graph: Graph, out: Path, store: Store) -> dict[Output, tuple[
                 text = graph.sketcher([])(name, point_at(named, index))
                 if not isinstance(text, str):
                     raise InputError("an output's name is text, and may use params and axes but no step")
-                output = Output(_inside(text, out, store, taken), template, place, point_at(named, index), axes)
+                output = Output(
+                    _inside(text, out, store, taken, written), template, place, point_at(named, index), axes
+                )
                 if inputs and (out / output.name).resolve() in inputs:
                     raise InputError(f"the output '{text}' would replace a file that a step reads; choose another name")
                 key, uses, sketch = output.outline(graph)
@@ -92,8 +96,11 @@ def expand_outputs(graph: Graph, out: Path, store: Store) -> dict[Output, tuple[
     return outputs
 
 
-def _inside(name: str, out: Path, store: Store, taken: dict[str, bool]) -> str:
-    """The name in its normal form. `taken` says of each earlier one, and of its folders, whether it is a file."""
+def _inside(name: str, out: Path, store: Store, taken: dict[str, bool], written: Callable[[], Collection[str]]) -> str:
+    """The name in its normal form. `taken` says of each earlier one, and of its folders, whether it is a file.
+
+    `written` gives the outputs of the last run, which may be folders.
+    """
     path = PurePosixPath(os.path.normpath(name))
     if re.search("[\0\ud800-\udfff]", name) or any(len(part.encode()) > 200 for part in path.parts):
         raise InputError(f"{name!r:.40} cannot name a file, which takes at most 200 bytes of text")
@@ -106,7 +113,7 @@ def _inside(name: str, out: Path, store: Store, taken: dict[str, bool]) -> str:
         raise InputError(f"the output '{name}' is among hpcflow's own files; choose another folder")
     if str(path) in taken or any(taken.setdefault(str(parent), False) for parent in path.parents):
         raise InputError(f"the output '{name}' collides with another; give each its own name")
-    if (out / path).is_dir() and not (out / path / "zarr.json").is_file():
+    if (out / path).is_dir() and not (out / path / "zarr.json").is_file() and str(path) not in written():
         raise InputError(
             f"the output '{name}' would replace the folder {out / path}; move that, or choose another name"
         )

@@ -19,7 +19,7 @@ Point = Mapping[str, Column]
 
 def rows_of(table: Table) -> Iterator[list[Any]]:
     """A header, then a row for each point and index. A part without some dimension repeats along it."""
-    swept = [axis.columns() for axis in table.axes]
+    swept = [axis.columns(spelled=True) for axis in table.axes]
     points = _with_distinct_dimensions([table.stored_columns(value) for value in table.values], table.axes)
     names = list(dict.fromkeys(name for point in points for name in point))
     split = {name for point in points for name, column in point.items() if column.array.dtype.kind == "c"}

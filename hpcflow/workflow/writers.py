@@ -15,6 +15,7 @@ import numpy as np
 
 from hpcflow.errors import InputError
 from hpcflow.ops.sketch import parts_of
+from hpcflow.source import Spelled, unspelled
 from hpcflow.workflow.datasets import write_h5, write_zarr
 from hpcflow.workflow.resolving import nest
 from hpcflow.workflow.rows import rows_of
@@ -28,8 +29,11 @@ JSON_ITEMS = 1 << 16
 
 
 def write(table: Table, path: Path, suffix: str) -> None:
-    if not table.axes and isinstance(table.values[0], Path):
-        shutil.copyfile(table.values[0], path)
+    if not table.axes and isinstance(source := table.values[0], Path):
+        if source.is_dir():
+            shutil.copytree(source, path, copy_function=shutil.copyfile)
+        else:
+            shutil.copyfile(source, path)
     else:
         _WRITERS[suffix.lower()](table, path)
 
@@ -113,9 +117,13 @@ def _csv(table: Table, path: Path) -> None:
 
 def _cell(value: Any) -> Any:
     """A spreadsheet runs text that starts like a formula, unless an apostrophe stands before it."""
-    if isinstance(value, str):
+    if isinstance(value, str) and not isinstance(value, Spelled):
         return "'" + value if value.lstrip().startswith(("=", "+", "-", "@")) or value[:1] in ("\t", "\r") else value
-    return json.dumps(plain(value), ensure_ascii=False) if isinstance(value, list | tuple | dict | bool) else value
+    return (
+        json.dumps(plain(unspelled(value)), ensure_ascii=False)
+        if isinstance(value, list | tuple | dict | bool)
+        else value
+    )
 
 
 def _figure(table: Table, path: Path, kind: str) -> None:

@@ -57,3 +57,22 @@ def test_a_file_may_be_kept_under_two_names(project):
           a: {op: shell, run: [sh, -c, 'echo 1 > x; ln -s x latest'], files: {one: x, again: x, link: latest}}
         """)
     assert [run.value(f"a.{part}").read_text() for part in ("one", "again", "link")] == ["1\n"] * 3
+
+
+def test_a_folder_among_its_files(project):
+    text = """
+        params: {n: 1}
+        steps:
+          make:
+            op: shell
+            run: [sh, -c, 'mkdir -p d/deep d/empty none; echo $1 > d/deep/n$1; echo top > d/top', sh, $n]
+            files: [d/, none, d/top]
+          use: {op: shell, run: [sh, -c, 'cat "$1"/deep/*; ls "$2"', sh, $make.d, $make.none]}
+        outputs: {copy: $make.d}
+        """
+    for n in (1, 2):
+        assert project.run(text, {"n": n}).value("use.stdout") == f"{n}\n" and project.ran(text, {"n": n}) == {}
+        copied = {str(path.relative_to(project.out / "copy")) for path in (project.out / "copy").rglob("*")}
+        assert copied == {"deep", f"deep/n{n}", "empty", "top"}
+    next(project.out.glob(".store/**/deep/n2")).unlink()
+    assert project.ran(text, {"n": 2}) == {"make": 1}

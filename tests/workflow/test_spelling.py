@@ -69,6 +69,13 @@ def test_axes_keep_theirs_in_labels_and_names_too(project):
     assert labels == ["beta=5.70", "beta=6", 'pair={"id": 01, "r": 1.0}']
 
 
+def test_a_table_has_the_labels_as_typed(project):
+    text = "sweep: {v: [%s, -0.50]}\nsteps: {a: {op: python, call: f.py:same, with: {x: $v}}}\noutputs: {a.csv: $a}"
+    for typed in ("0043", "43"):
+        project.run(text % typed)
+        assert (project.out / "a.csv").read_text().split() == ["v,a", f"{typed},43", "-0.50,-0.5"]
+
+
 def test_a_spelling_picks_among_files(project):
     for name in ("1.1", "1.10", "07", "7"):
         project.write(f"v/{name}", name)

@@ -42,8 +42,8 @@ def run_command(
         raise StepError("\n".join(filter(None, [f"'{run[0]}' {ending(code)}", printed.last(), _unmarked(run, folder)])))
     result: dict[str, Any] = {"stdout": printed.stdout.decode(errors="replace")}
     for part, name in files.items():
-        if not (path := work / native(name)).is_file():
-            written = sorted(str(path.relative_to(work)) for path in work.rglob("*") if path.is_file())
+        if not ((path := work / native(name)).is_file() or path.is_dir()):
+            written = sorted(str(path.relative_to(work)) for path in work.rglob("*"))
             raise StepError(f"'{run[0]}' did not write the file '{name}'{suggest(name, written)}")
         result[part] = path
     task.reads.update(watch.used())
