@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from hpcflow.errors import InputError
+from hpcflow.field.conventions import decoded
 from hpcflow.field.distribution import Distribution
 from hpcflow.kernel.arrays import on_gpu, to_host
 
@@ -35,7 +36,7 @@ class Field:
     def from_numpy(cls, array: ArrayLike, distribution: Distribution | None = None) -> Field:
         """View an array as a field, by default of one block. Nothing is copied, so leave the array as it is."""
         require_unmasked(array)
-        whole = np.asarray(array)
+        whole = np.asarray(decoded(array))
         cut = distribution or Distribution.even(whole.shape)
         if whole.shape[: len(cut.shape)] != cut.shape:
             raise InputError(f"the blocks add up to {list(cut.shape)}, but the array has the shape {list(whole.shape)}")

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import fields
 from functools import lru_cache
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import AfterValidator, Discriminator, Field, Tag
+from pydantic import AfterValidator, Discriminator, Field, Tag, ValidationInfo, model_validator
 
 from hpcflow.errors import InputError
 from hpcflow.ops.arguments import Arguments, Array, Count, FormulaText, InputPath, Takes, Unkeyed
+from hpcflow.ops.array import count_in_key
 from hpcflow.ops.declaration import Cost, Mistake, Op
 from hpcflow.ops.running.array_files import ArrayFile
 from hpcflow.ops.sketch import Sketch
@@ -55,9 +57,15 @@ class OwnSemiring(Arguments):
 
 class OnDisk(Arguments):
     path: InputPath
-    """A Zarr, HDF5 or .npy file, which is read a panel at a time."""
+    """A Zarr, HDF5, NetCDF or .npy file, which is read a panel at a time."""
     dataset: str | None = None
     """Which array of the file, if it has several."""
+
+    @model_validator(mode="after")
+    def _complete_key(self, info: ValidationInfo) -> Self:
+        with suppress(InputError):  # The op's `sketch` reports it.
+            count_in_key(ArrayFile(self.path, self.dataset).header(), info)
+        return self
 
     def stored(self) -> Stored:
         return Stored.of(ArrayFile(self.path, self.dataset).open)

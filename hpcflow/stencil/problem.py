@@ -13,6 +13,7 @@ import numpy as np
 
 from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Region
+from hpcflow.field.conventions import decoded
 from hpcflow.formula import CONSTANTS, Expression, FormulaError, Name, names_in, parse, suggest, walk
 from hpcflow.halo.boundary import Boundary, as_boundary
 from hpcflow.stencil import probes
@@ -186,6 +187,7 @@ def _declared(faults: Faults, fields: Mapping[str, Any]) -> dict[str, dict[str, 
     for name, given in fields.items():
         with faults.at("fields", name):
             each = settings(given if isinstance(given, Mapping) else {"init": given}, init=0.0, boundary=None)
+            each["init"] = decoded(each["init"])
             declared[name] = each | {"shape": () if isinstance(each["init"], str) else probes.real_shape(each["init"])}
     return declared
 

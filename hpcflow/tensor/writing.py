@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from hpcflow.errors import InputError
+from hpcflow.field.conventions import decoded
 from hpcflow.field.field import value_of
 from hpcflow.kernel import Array, get_device, to_host
 from hpcflow.kernel.arrays import is_array, on_gpu
@@ -53,6 +54,8 @@ def check_out(out: Any, last: Product, operands: Sequence[Any]) -> None:
         raise InputError(
             f"`out` is {list(out.shape)} of {out.dtype}, but the result {list(last.shape)} of {last.dtype}"
         )
+    if decoded(out) is not out:
+        raise InputError("`out` has attributes, such as scale_factor, that change its numbers: write to a plain array")
     if is_on_disk(out) and any(_place(file) == _place(out) for x in operands for file in _files_under(x)):
         raise InputError("`out` is also an operand, which would be overwritten while it is read: write to a new array")
 
