@@ -1,9 +1,8 @@
-import contextvars
 import functools
 import os
-import shutil
 import time
-from contextlib import ExitStack
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 import dask
@@ -13,13 +12,15 @@ from hypothesis import settings
 
 from hpcflow.errors import DeviceError
 from hpcflow.kernel import get_device
+from tests.simulated_gpu import ledger
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 ROOT = Path(__file__).parent.parent
 os.environ.setdefault("HPCFLOW_CACHE", str(ROOT / ".kernel_cache"))
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+LEDGER = os.environ.get("SIMULATED_GPU_LEDGER")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "cli"), os.environ.get("PYTHONPATH")]))
 
 
 @functools.cache
@@ -31,17 +32,23 @@ def has_gpu():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not has_gpu():
-        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("gpu") and not LEDGER and not has_gpu():
+        pytest.skip("needs a CUDA device; `make test` runs these again on a simulated one")
+    if item.get_closest_marker("simulated") and not LEDGER:
+        pytest.skip("needs the simulated GPU")
+    if item.get_closest_marker("hardware") and LEDGER:
+        pytest.skip("needs a real card")
 
 
 def pytest_terminal_summary(terminalreporter):
-    from tests.cuda_shim import COMPILED
-
-    if COMPILED:
-        terminalreporter.section("kernels compiled by NVRTC: most registers, and bytes spilled")
-        for (name, architecture), (registers, spilled) in sorted(COMPILED.items()):
-            terminalreporter.line(f"{name:32} {architecture} {registers:4} {spilled:6}")
+    compiled = (
+        [entry.detail.split() for entry in ledger.read(Path(LEDGER)) if entry.event == "compile"] if LEDGER else []
+    )
+    if compiled:
+        terminalreporter.section("kernels compiled by NVRTC for sm_90: most registers, and bytes spilled")
+    for name, usages in groupby(sorted(compiled), key=itemgetter(0)):
+        registers, spilled = (max(map(int, column)) for column in list(zip(*usages, strict=True))[1:])
+        terminalreporter.line(f"{name.removeprefix('hpcflow_'):32} {registers:4} {spilled:6}")
 
 
 @pytest.fixture(scope="session")
@@ -51,16 +58,10 @@ def shared():
     return Path(os.environ["HPCFLOW_SHARED"])
 
 
-@pytest.fixture(scope="session", params=["cpu", "shim", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.fixture(scope="session", params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def device(request):
-    """Each back end: LLVM, CUDA C on the host, and CUDA C on a GPU. Run a job on it with `run_inline(job, device)`."""
-    if request.param != "shim":
-        return get_device(request.param)
-    if not shutil.which("g++"):
-        pytest.skip("running CUDA C on the host needs g++")
-    from tests.cuda_shim import ShimGpu
-
-    return ShimGpu()
+    """Each back end. Run a job on it with `run_inline(job, device)`."""
+    return get_device(request.param)
 
 
 @pytest.fixture(autouse=True)
@@ -78,11 +79,10 @@ def standing(device):
     """A cluster that is nobody's default, so that only tests which ask for it run there."""
     from hpcflow.cluster import local_cluster
 
-    apart, stack = contextvars.Context(), ExitStack()
-    client = apart.run(stack.enter_context, local_cluster(workers=2, device=device, dashboard=False))
+    client = local_cluster(workers=2, device=device, dashboard=False)
     distributed.client._del_global_client(client)
     yield client
-    apart.run(stack.close)
+    client.close()
 
 
 @pytest.fixture(scope="session")

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
 
 import typer
 
 from hpcflow.errors import DeviceError
+from hpcflow_cli.findings import Finding, attempt
 from hpcflow_cli.printing import AsJson, show_json, show_table, size
+from hpcflow_cli.workflows import Cluster, DeviceKind
 
 
 def _versions() -> str:
     import platform
-    from importlib.metadata import version
 
-    packages = ("dask-hpcflow", "distributed", "numpy", "llvmlite")
-    return ", ".join([f"Python {platform.python_version()}", *(f"{name} {version(name)}" for name in packages)])
+    import distributed
+    import llvmlite
+    import numpy
+
+    import hpcflow
+
+    versions = (f"{package.__name__} {package.__version__}" for package in (hpcflow, distributed, numpy, llvmlite))
+    return ", ".join([f"Python {platform.python_version()}", *versions])
 
 
 def _machine() -> str:
@@ -37,36 +43,22 @@ def _ops() -> str:
     return f"all {len([resolve_name(op.declared.runs) for op in all_ops().values()])} load"
 
 
-def _kernel(kind: str) -> str:
-    import numpy as np
+def _cpu() -> str:
+    from hpcflow.kernel import get_device
+    from hpcflow.kernel.trial import try_device
 
-    from hpcflow.kernel import get_device, launch, par
-    from hpcflow.kernel.arrays import to_host
-
-    def double(thread: Any, x: Any, n: Any) -> None:
-        for i in thread.partition(n):
-            x[i] = x[i] + x[i]
-
-    values = get_device(kind).xp.arange(1000.0)
-    launch(double, par(), values, values.size)
-    if not np.array_equal(to_host(values), 2 * np.arange(1000.0)):
-        raise ArithmeticError("a kernel gave a wrong result")
+    try_device(get_device("cpu"))
     return "a kernel compiled, and gave the right result"
 
 
-def _cluster() -> str:
-    import numpy as np
+def _gpu(required: bool) -> Finding:
+    from hpcflow.cluster.gpus import find_cards
 
-    from hpcflow.cluster import local_cluster
-    from hpcflow.field import Distribution, Field
-    from hpcflow.program import redistribute, run
-
-    whole = np.arange(16.0).reshape(4, 4)
-    rows, columns = Field.from_numpy(whole, Distribution.even([4, 4], [2, 1])), Distribution.even([4, 4], [1, 2])
-    with local_cluster(workers=2, device="cpu", dashboard=False):
-        if not np.array_equal(run(lambda: redistribute.job(rows, columns), "gang"), whole):
-            raise ArithmeticError("an exchange between two workers gave a wrong result")
-    return "two workers started, and exchanged blocks as a gang"
+    try:
+        cards = find_cards()
+    except DeviceError as error:
+        return Finding("gpu", "FAILED" if required else "none", str(error))
+    return Finding("gpu", "ok", ", ".join(f"{card.name} with {size(card.memory)}" for card in cards))
 
 
 def _folder() -> str:
@@ -85,28 +77,28 @@ def _folder() -> str:
     return f"is writable, {locking}, and has {size(shutil.disk_usage('.').free)} free"
 
 
-_CHECKS: dict[str, Callable[[], str]] = {
-    "versions": _versions,
-    "machine": _machine,
-    "this folder": _folder,
-    "cluster": _cluster,
-    "ops": _ops,
-    "cpu": lambda: _kernel("cpu"),
-    "gpu": lambda: _kernel("gpu"),
-}
+def _findings(cluster: str | None, device: str) -> Iterator[Finding]:
+    from hpcflow.cluster import local_cluster, open_cluster
+    from hpcflow_cli.doctor_cluster import examine_cluster
+
+    for name, check in {"versions": _versions, "machine": _machine, "this folder": _folder, "ops": _ops}.items():
+        yield attempt(name, check)
+    if cluster is not None:
+        yield from examine_cluster(lambda: open_cluster(cluster, device=device), device)
+        return
+    if device != "cpu":
+        yield (gpu := _gpu(required=device == "gpu"))
+        device = "gpu" if gpu.state == "ok" else "cpu"
+    # Two CPU workers are the fewest that exchange anything. They are forked, so they start before any kernel runs here.
+    yield from examine_cluster(lambda: local_cluster(2 if device == "cpu" else None, None, device, False), device)
+    yield attempt("cpu", _cpu)
 
 
-def doctor(as_json: AsJson = False) -> None:
-    """Check that this machine can run workflows."""
-    found = {}
-    for name, check in _CHECKS.items():
-        try:
-            found[name] = {"state": "ok", "detail": check()}
-        except Exception as error:
-            optional = name == "gpu" and isinstance(error, DeviceError)
-            found[name] = {"state": "none" if optional else "FAILED", "detail": str(error)}
+def doctor(cluster: Cluster = None, device: DeviceKind = "auto", as_json: AsJson = False) -> None:
+    """Check that this machine, or a cluster, can run workflows."""
+    findings = list(_findings(cluster, device))
     if as_json:
-        show_json(found)
+        show_json({name: {"state": state, "detail": detail} for name, state, detail in findings})
     else:
-        show_table(["check", "", ""], ([name, *outcome.values()] for name, outcome in found.items()))
-    raise typer.Exit(int(any(outcome["state"] == "FAILED" for outcome in found.values())))
+        show_table(["check", "", ""], findings)
+    raise typer.Exit(int(any(finding.state == "FAILED" for finding in findings)))

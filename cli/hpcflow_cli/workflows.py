@@ -23,6 +23,8 @@ Values = Annotated[
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="Where outputs go. By default results/<file's stem>.")]
 StoreRoot = Annotated[Path | None, typer.Option(metavar="DIR", help="Where results are kept. By default <out>/.store.")]
 Workers = Annotated[int | None, typer.Option(min=1, metavar="N", help="By default one for each usable core or GPU.")]
+DeviceKind = Annotated[Literal["auto", "cpu", "gpu"], typer.Option(help="What the workers compute on.")]
+Cluster = Annotated[str | None, typer.Option(metavar="NAME|PROFILE", help="A standing cluster or a profile.")]
 
 
 def run(
@@ -32,11 +34,9 @@ def run(
     store: StoreRoot = None,
     workers: Workers = None,
     threads: Annotated[int | None, typer.Option(min=1, metavar="N", help="The cores of each worker.")] = None,
-    device: Annotated[Literal["auto", "cpu", "gpu"], typer.Option(help="What the workers compute on.")] = "auto",
+    device: DeviceKind = "auto",
     lowering: Annotated[Literal["auto", "graph", "gang"], typer.Option(help="How programs become tasks.")] = "auto",
-    cluster: Annotated[
-        str | None, typer.Option(metavar="NAME|PROFILE", help="A standing cluster or a profile.")
-    ] = None,
+    cluster: Cluster = None,
     checkpoint: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="The time between checkpoints.")] = 120,
     as_json: AsJson = False,
 ) -> None:

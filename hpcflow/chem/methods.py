@@ -42,9 +42,9 @@ def _checked(integrals: Integrals) -> Integrals:
 
 
 @job
-def mp2(integrals: Integrals) -> Job[dict[str, Any]]:
+def mp2(integrals: Integrals, workers: int | None = None) -> Job[dict[str, Any]]:
     """The correlation `energy`, with its `same_spin` and `opposite_spin` parts."""
-    found = yield from equations.job(_checked(integrals), **equations_of("mp2"))
+    found = yield from equations.job(_checked(integrals), workers=workers, **equations_of("mp2"))
     if not math.isfinite(found["energy"]):
         raise InputError("MP2 diverges, as an occupied and a virtual orbital have the same energy")
     return found
@@ -52,7 +52,11 @@ def mp2(integrals: Integrals) -> Job[dict[str, Any]]:
 
 @job
 def ccsd(
-    integrals: Integrals, tolerance: float = 1e-8, max_iterations: int = 100, excited: bool = False
+    integrals: Integrals,
+    tolerance: float = 1e-8,
+    max_iterations: int = 100,
+    excited: bool = False,
+    workers: int | None = None,
 ) -> Job[dict[str, Any]]:
     """The correlation `energy`, the amplitudes `t1[i,a]` and `t2[i,j,a,b]`, and the number of `iterations`.
 
@@ -66,7 +70,7 @@ def ccsd(
         "max_iterations": max_iterations,
         "scope": {"tolerance": tolerance},
     }
-    found = yield from equations.job(_checked(integrals), **system)
+    found = yield from equations.job(_checked(integrals), workers=workers, **system)
     if not excited:
         yield from require_ground_state(integrals, system, found)
     return found | (yield from _in_source_orbitals(integrals, found))

@@ -1,4 +1,4 @@
-"""Finding this machine's GPUs."""
+"""Finding the GPUs of this machine on which a worker would work."""
 
 from __future__ import annotations
 
@@ -6,10 +6,13 @@ import json
 import os
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from importlib import import_module
 from importlib.util import find_spec
 
 from hpcflow.errors import DeviceError
+
+PROBE_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -22,32 +25,61 @@ class Card:
 
 
 def find_cards() -> list[Card]:
-    """The GPUs on which CuPy works, or a DeviceError that says why there is none.
+    """The GPUs that can run our kernels, or a DeviceError that says why there is none.
 
     Another process tries them, so that this one holds no CUDA context and survives a broken driver.
     """
     if find_spec("cupy") is None:
         raise DeviceError("CuPy is not installed (it comes with the extra cuda12 or cuda13)")
     code = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as module; module.report()"
+    command = [sys.executable, "-c", code, *sys.path]
     try:
-        probe = subprocess.run([sys.executable, "-c", code, *sys.path], capture_output=True, text=True, timeout=120)
+        probe = subprocess.run(command, capture_output=True, text=True, timeout=PROBE_SECONDS)
     except subprocess.TimeoutExpired:
-        raise DeviceError("the CUDA driver did not answer in 120 s") from None
+        raise DeviceError(f"the CUDA driver did not answer in {PROBE_SECONDS} s") from None
     if probe.returncode:
         raise DeviceError((probe.stderr.strip().splitlines() or ["the CUDA driver crashed"])[-1])
     return [Card(*card) for card in json.loads(probe.stdout.splitlines()[-1])]
 
 
 def report() -> None:
+    """The other process's side of `find_cards`."""
     try:
-        import cupy
-        from cuda.bindings import driver  # noqa: F401  (the kernels launch through it)
-
-        runtime, visible = cupy.cuda.runtime, os.environ.get("CUDA_VISIBLE_DEVICES")
-        cards = [runtime.getDeviceProperties(number) for number in range(runtime.getDeviceCount())]
-        cupy.empty(1)
+        cards = _usable_cards()
+        _require_working_dask_cuda()
     except Exception as error:
         sys.exit(" ".join(str(error).split()))
-    indices = visible.split(",") if visible else range(len(cards))
-    found = [(str(k).strip(), c["name"].decode(), c["totalGlobalMem"]) for k, c in zip(indices, cards, strict=False)]
-    print(json.dumps(found))
+    print(json.dumps(list(map(astuple, cards))))
+
+
+def _usable_cards() -> list[Card]:
+    """Each card must be one that NVRTC compiles for, and the first of those must run a kernel."""
+    from hpcflow.kernel import gpu
+    from hpcflow.kernel.trial import try_device
+
+    count, visible = gpu.count_cards(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    indices = [word.strip() for word in visible.split(",")] if visible else list(map(str, range(count)))
+    cards, refusals = dict[int, Card](), []
+    for number in range(count):
+        try:
+            found = gpu.supported_card(number)
+            cards[number] = Card(indices[number], found["name"].decode(), found["totalGlobalMem"])
+        except DeviceError as refusal:
+            refusals.append(refusal)
+    if not cards:
+        raise refusals[0]
+    import_module("cupy").cuda.runtime.setDevice(min(cards))
+    try_device(gpu.Gpu())
+    return list(cards.values())
+
+
+def _require_working_dask_cuda() -> None:
+    """Left to itself, pip pairs the latest Dask with a dask-cuda so old that it cannot be imported."""
+    try:
+        if find_spec("dask_cuda"):
+            import_module("dask_cuda.device_host_file")
+    except Exception as error:
+        raise DeviceError(
+            f"dask-cuda cannot be imported ({error}): install this project again with its extra cuda12 or cuda13, "
+            "which takes a dask-cuda and a Dask that fit each other"
+        ) from None

@@ -34,10 +34,10 @@ def open_cluster(
         return local_cluster(workers, threads, device)
     # Profiles need pydantic and YAML, which a plain run should not wait for.
     from hpcflow.cluster import standing
-    from hpcflow.cluster.profile import Local, resized
+    from hpcflow.cluster.profile import Batch, Local, resized
 
     profile = _profile(os.fspath(cluster))
-    chosen = device if isinstance(profile, Local) and device != "auto" else None
+    chosen = device if isinstance(profile, Local | Batch) and device != "auto" else None
     sized = resized(profile, workers=workers, threads=threads, device=chosen)
     return standing.reach(os.fspath(cluster)) if sized is None else from_profile(sized)
 

@@ -181,10 +181,12 @@ def read_profile(path: str | Path) -> Profile:
 
 
 def resized(profile: P, **choices: object) -> P:
-    """The profile with what the command line says, where that is not None. Only a local one can be changed so."""
+    """The profile with what the command line says, where that is not None. A batch one takes only a device."""
     given = {name: value for name, value in choices.items() if value is not None}
     if isinstance(profile, Local):
         return profile.model_copy(update=given)
+    if isinstance(profile, Batch) and "device" in given:
+        profile = profile.model_copy(update={"device": given.pop("device")})
     if given:
         raise InputError(f"This cluster has its own {' and '.join(given)}. Leave out --{' and --'.join(given)}.")
     return profile

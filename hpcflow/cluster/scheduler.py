@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from hpcflow.cluster.gate import Gate
 from hpcflow.cluster.settings import DASK_SETTINGS, RESTART, hasten, quiet_dask
 from hpcflow.contexts import connect, contexts
 from hpcflow.contexts.service import board_of, install
+from hpcflow.errors import InputError
 
 NO_DASHBOARD = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
 
@@ -43,9 +44,19 @@ class Hosting(SchedulerPlugin):
 
 
 class PrivateClient(Client):
-    """A client whose `dashboard_link` has the secret prefix."""
+    """A client whose `dashboard_link` has the secret prefix. What it has `owned` is closed after it."""
 
     link: str | None = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.owned = ExitStack()
+        super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]
+
+    def close(self, *args: Any, **kwargs: Any) -> Any:
+        if self.asynchronous:  # on its own event loop, which could not wait for the cluster to stop
+            return super().close(*args, **kwargs)  # type: ignore[no-untyped-call]
+        with self.owned:
+            return super().close(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     @property
     def dashboard_link(self) -> str | None:
@@ -68,6 +79,14 @@ class Description:
     @property
     def device(self) -> str:
         return "gpu" if self.gpus else "cpu"
+
+    def require(self, device: str) -> None:
+        """Refuse a kind of worker that is not there. A cluster with no workers at all may yet get that kind."""
+        if self.workers and not {"cpu": self.cpus, "gpu": self.gpus}.get(device, self.workers):
+            raise InputError(
+                f"The device is {device}, but the cluster has no {device.upper()} worker: it has {self}. "
+                "Leave out --device, or choose another cluster."
+            )
 
     def __str__(self) -> str:
         counts = " and ".join(f"{count} {kind}" for count, kind in ((self.gpus, "GPU"), (self.cpus, "CPU")) if count)
@@ -116,16 +135,16 @@ async def furnish(scheduler: Scheduler, dashboard: bool, note: str, ceiling: dic
     board.ceiling = ceiling
 
 
-@contextmanager
-def private_client(address: str, security: Security, loop: IOLoop | None = None, **options: Any) -> Iterator[Client]:
-    with (
-        dask.config.set({"distributed.admin.large-graph-warning-threshold": "1GB"}),
-        PrivateClient(address, security=security, loop=loop, **options) as client,  # type: ignore[no-untyped-call]
-    ):
+def private_client(address: str, security: Security, loop: IOLoop | None = None, **options: Any) -> PrivateClient:
+    client = PrivateClient(address, security=security, loop=loop, **options)
+    with ExitStack() as on_failure:
+        on_failure.callback(client.close)
+        client.owned.enter_context(dask.config.set({"distributed.admin.large-graph-warning-threshold": "1GB"}))
         hasten(client.scheduler_comm)
-        client.sync(connect, client)
-        client.link = client.run_on_scheduler(_hosting)[0]
-        yield client
+        client.sync(connect, client)  # type: ignore[no-untyped-call]
+        client.link = client.run_on_scheduler(_hosting)[0]  # type: ignore[no-untyped-call]
+        on_failure.pop_all()
+    return client
 
 
 def _hosting(dask_scheduler: Scheduler) -> tuple[str | None, str] | None:

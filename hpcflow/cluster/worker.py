@@ -9,6 +9,8 @@ import signal
 import sys
 import time
 from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any
 
 import dask
 from distributed import Security, Worker
@@ -19,6 +21,8 @@ from hpcflow.contexts.hardware import use_threads
 
 PR_SET_PDEATHSIG = 1
 CONNECT_SECONDS = 60
+SPILL_SHARE = 0.8
+"""Of a card's memory. As in dask-cuda's own workers, results beyond it move to the host."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ def serve(seat: Seat, contact: Contact) -> None:
     if seat.cores:
         os.sched_setaffinity(0, seat.cores)
     if seat.cards:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(card.index for card in seat.cards)
+        _place_by_card(seat)
     use_threads(seat.threads)
     if "numpy.random" in sys.modules:  # or every fork would draw the same numbers
         sys.modules["numpy.random"].seed()
@@ -54,12 +58,30 @@ def serve(seat: Seat, contact: Contact) -> None:
         loop.run_until_complete(_work(seat, contact))  # and then wait for no thread
 
 
-def dask_setup(worker: Worker) -> None:
-    """The preload of a worker that dask-cuda starts."""
-    die_with_parent()
-    os.dup2(2, 1)
-    use_threads(worker.startup_information["hpcflow"](worker)["threads"])
-    worker.http_server.stop()
+def _place_by_card(seat: Seat) -> None:
+    """Make the seat's card this process's first, and move to those of our cores that are nearest to it."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(card.index for card in seat.cards)
+    if find_spec("dask_cuda"):
+        from dask_cuda.utils import get_cpu_affinity, nvml_device_index
+
+        near = os.sched_getaffinity(0) & set(get_cpu_affinity(nvml_device_index(0, os.environ["CUDA_VISIBLE_DEVICES"])))
+        if len(near) >= seat.threads:
+            os.sched_setaffinity(0, near)
+
+
+def _results_store(seat: Seat) -> Any:
+    """Dask's own would count results on a card against the host's memory, and write them to disk.
+
+    That of dask-cuda counts each where it lies, and spills from the card to the host and from there to disk.
+    """
+    if not seat.cards:
+        return None
+    if not find_spec("dask_cuda"):
+        return {}
+    from dask_cuda.device_host_file import DeviceHostFile
+
+    on_host = seat.memory * dask.config.get("distributed.worker.memory.target")
+    return DeviceHostFile, {"device_memory_limit": int(seat.device_memory * SPILL_SHARE), "memory_limit": int(on_host)}
 
 
 async def _work(seat: Seat, contact: Contact) -> None:
@@ -68,6 +90,7 @@ async def _work(seat: Seat, contact: Contact) -> None:
         name=f"{seat.name}-{os.getpid()}",
         nthreads=1,
         memory_limit=seat.memory,
+        data=_results_store(seat),
         resources={"GPU": 1} if seat.cards else {},
         security=contact.security,
         host=contact.host,

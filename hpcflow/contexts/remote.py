@@ -15,6 +15,7 @@ from hpcflow.contexts.annotations import OWNER
 from hpcflow.contexts.errors import ContextError
 from hpcflow.contexts.rules.model import WorkerInfo
 from hpcflow.contexts.service import install
+from hpcflow.contexts.transfers import serialise_device_arrays
 
 _connected: WeakKeyDictionary[Client, tuple[object, str | None]] = WeakKeyDictionary()
 
@@ -22,6 +23,7 @@ _connected: WeakKeyDictionary[Client, tuple[object, str | None]] = WeakKeyDictio
 async def connect(client: Client) -> str | None:
     """Install the scheduler and worker plugins, unless the cluster has them. Gives the scheduler's `own_code()`."""
     if client not in _connected or _connected[client][0] is not client.scheduler_comm:  # as after reconnecting
+        serialise_device_arrays()
         try:
             code = await client._run_on_scheduler(install)
         except ImportError as error:

@@ -26,6 +26,7 @@ from hpcflow.contexts.green import on_part_of_gpu
 from hpcflow.contexts.hardware import process_space
 from hpcflow.contexts.inputs import check_inputs
 from hpcflow.contexts.terms import examine, own_code
+from hpcflow.contexts.transfers import fail_dependents, serialise_device_arrays
 from hpcflow.contexts.witness import PULSE_SECONDS, Witness
 
 logger = logging.getLogger(__name__)
@@ -116,6 +117,8 @@ class ContextsWorkerPlugin(WorkerPlugin):
         from_dask_cuda = any(preload.name == "dask_cuda.initialize" for preload in worker.preloads)
         if from_dask_cuda and "GPU" not in worker.state.total_resources:
             await worker.set_resources(GPU=1)
+        a_cpu_of_ours = "hpcflow" in worker.startup_information and "GPU" not in worker.state.total_resources
+        serialise_device_arrays(to_card=not a_cpu_of_ours)
         facts = {"code": own_code(), "host": socket.gethostname(), "space": process_space()}
         worker.batched_send({"op": protocol.HELLO, **facts})
         if worker.lifetime:
@@ -124,7 +127,9 @@ class ContextsWorkerPlugin(WorkerPlugin):
             worker.loop.call_later(max(worker.lifetime - age - notice, 0), self._give_notice)
 
     def transition(self, key: Key, start: str, finish: str, **_: Any) -> None:
-        if finish == "executing":
+        if (start, finish) == ("flight", "error"):
+            fail_dependents(self.worker, key)
+        elif finish == "executing":
             ts: Any = self.worker.state.tasks[key]
             files, part = ts.annotations.get(protocol.INPUTS), ts.annotations.get(protocol.GPU_PART)
             if (files or part) and not ts.run_spec.is_coro:

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from hpcflow.errors import InputError
 from hpcflow.field.conventions import decoded
 from hpcflow.field.distribution import Distribution
+from hpcflow.field.fetching import may_be_on_gpu, values_of
 from hpcflow.kernel.arrays import on_gpu, to_host
 
 _MASKED_CHUNKS = "the array's chunks are masked arrays: give them values with dask.array.ma.filled"
@@ -64,11 +65,16 @@ class Field:
         )
 
     def to_dask(self) -> Any:
-        """A Dask array over the same blocks, which stay where they are."""
+        """A Dask array over the same blocks, which stay on their workers. Its chunks are NumPy arrays."""
         import dask.array
 
         name, distribution = f"field-{uuid.uuid4().hex}", self.distribution
-        graph = {(name, *distribution.position(k), *[0] * len(self.cell)): block for k, block in enumerate(self.blocks)}
+        graph = {
+            (name, *distribution.position(k), *[0] * len(self.cell)): (to_host, block)
+            if may_be_on_gpu(block)
+            else block
+            for k, block in enumerate(self.blocks)
+        }
         chunks = self.full_cut.chunks
         return dask.array.Array(graph, name, chunks, meta=np.empty([0] * len(chunks), self.dtype))
 
@@ -98,7 +104,7 @@ class Field:
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         """Wait for the blocks and gather them. A job uses `program.gather`, which does not block."""
-        whole = self.assemble([value_of(block) for block in self.blocks])
+        whole = self.assemble(values_of(self.blocks))
         return np.array(whole, dtype, copy=copy)
 
 
@@ -125,12 +131,3 @@ def checked_chunk(chunk: Any, shape: Sequence[int], dtype: DTypeLike) -> Any:
 
 def _as_declared(chunk: Any, block_info: Any = None) -> Any:
     return checked_chunk(chunk, block_info[None]["chunk-shape"], block_info[None]["dtype"])
-
-
-def value_of(block: Any) -> Any:
-    """A block's array, waiting for it if it is a future."""
-    if not hasattr(block, "result"):
-        return block
-    if block.client.status == "closed":
-        raise InputError("this field lived on a cluster that has closed: gather or save it while the cluster is open")
-    return block.result()

@@ -95,6 +95,10 @@ class Device(ABC):
     def memory(self) -> int:
         """The device's memory in bytes."""
 
+    def reach(self) -> tuple[str, frozenset[str]]:
+        """A card's bus address, and those of the cards whose memory this process could map. A CPU has neither."""
+        return "", frozenset()
+
     @abstractmethod
     def _address(self, array: Array) -> int: ...
 

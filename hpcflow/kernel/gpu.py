@@ -34,6 +34,36 @@ def checked(answer: tuple[Any, ...]) -> Any:
     return answer[-1]
 
 
+def count_cards() -> int:
+    """How many cards this process sees. If there is none, the error says what is missing."""
+    runtime = cupy.cuda.runtime
+    try:
+        return int(runtime.getDeviceCount())
+    except runtime.CUDARuntimeError as error:
+        if not (driver_version := runtime.driverGetVersion()):
+            raise DeviceError("this machine has no CUDA driver") from None
+        if (supported := driver_version // 1000) < (installed := nvrtc.version()[0]):
+            fix = "install this project with its extra cuda12" if supported == 12 else "the driver needs an update"
+            raise DeviceError(f"the driver is for CUDA {supported}, but CUDA {installed} is installed: {fix}") from None
+        raise DeviceError(f"CUDA finds no card ({error})") from None
+
+
+def supported_card(number: int) -> dict[str, Any]:
+    """A card's properties, if the installed NVRTC can compile for it."""
+    card: dict[str, Any] = cupy.cuda.runtime.getDeviceProperties(number)
+    capability, known = 10 * card["major"] + card["minor"], nvrtc.capabilities()
+    if capability in known:
+        return card
+    installed = nvrtc.version()[0]
+    if capability > min(known):
+        fix = "install this project with its extra cuda13" if installed < 13 else "install a later nvidia-cuda-nvrtc"
+    else:
+        fix = "install this project with its extra cuda12" if installed > 12 else "it is too old for this project"
+    raise DeviceError(
+        f"the {card['name'].decode()} is an sm_{capability}, which CUDA {installed} cannot compile for: {fix}"
+    )
+
+
 class _Function:
     def __init__(self, form: Form, disjoint: bool, cooperative: bool, gpu: Gpu) -> None:
         self._threads, self._shared = form.slots * form.lanes, shared_bytes(form)
@@ -78,13 +108,19 @@ class Gpu(Device):
 
     def __init__(self) -> None:
         super().__init__()
-        try:
-            card = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.runtime.getDevice())
-        except cupy.cuda.runtime.CUDARuntimeError as error:
-            raise DeviceError(f"no GPU can be used ({error}): run with --device cpu") from None
+        count_cards()
+        card = supported_card(cupy.cuda.runtime.getDevice())
         self.name, self.architecture = card["name"].decode(), f"sm_{card['major']}{card['minor']}"
         self._multiprocessors, self.shared_limit = int(card["multiProcessorCount"]), int(card["sharedMemPerBlockOptin"])
         self._memory, self._aside = int(card["totalGlobalMem"]), cupy.cuda.Stream(non_blocking=True)
+
+    def reach(self) -> tuple[str, frozenset[str]]:
+        runtime, own = cupy.cuda.runtime, cupy.cuda.runtime.getDevice()
+        peers = [k for k in range(count_cards()) if k == own or runtime.deviceCanAccessPeer(own, k)]
+        # The instances of a partitioned card share its address, and not its memory.
+        return runtime.deviceGetPCIBusId(own), frozenset(
+            () if "MIG" in self.name else map(runtime.deviceGetPCIBusId, peers)
+        )
 
     def multiprocessors(self) -> int:
         """How many the current stream may use, which in a green context is only a part of the card."""

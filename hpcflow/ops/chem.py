@@ -75,6 +75,8 @@ class Hubbard(Op, name="chem.hubbard", runs="hpcflow.chem:hubbard", gives="integ
 class _Method(Op):
     integrals: Annotated[Sketch, Takes("integrals")]
     """From `chem.fcidump` or `chem.hubbard`."""
+    workers: Unkeyed[Count | None] = None
+    """How many workers share the work. By default all, or one if the molecule is small."""
 
     def _arguments(self) -> tuple[System, Sketch, dict[str, float]]:
         system = System(**equations_of(self.declared.name.removeprefix("chem.")))

@@ -227,6 +227,8 @@ class Equations(
     """Run after the loop."""
     results: list[str] | None = None
     """The names to give. By default, all that are assigned."""
+    workers: Unkeyed[Count | None] = None
+    """How many workers share the work. By default all, or one if the equations are small."""
 
     def _system(self) -> System:
         return System(**{each.name: getattr(self, each.name) for each in fields(System)})

@@ -22,9 +22,10 @@ from hpcflow.contexts.handshake import shake_hands
 from hpcflow.contexts.rules.teams import LONG, worth_waiting_for
 from hpcflow.contexts.watching import POLL_SECONDS, listener, owned, watching
 from hpcflow.errors import DeviceError, InputError
+from hpcflow.field.fetching import fetch
 from hpcflow.program.inline import execute, local_device
 from hpcflow.program.jobs import Checkpoint, Fetch, Job, Locate, Request, Resources, Restore, Survey
-from hpcflow.program.lowerings import Setting, finished, owners_of, results, run_as_gang, run_as_graph
+from hpcflow.program.lowerings import Setting, finished, owners_of, run_as_gang, run_as_graph
 from hpcflow.program.observer import Observer
 from hpcflow.program.phases import Outcome, Program, written_in_place
 from hpcflow.program.workers import Traits, introduce, this_worker
@@ -57,10 +58,12 @@ _clusters: WeakKeyDictionary[Client, _Cluster] = WeakKeyDictionary()
 
 
 class Driver:
-    def __init__(self, client: Client, lowering: str = "auto") -> None:
+    """With a `device` of "cpu" or "gpu", jobs take only workers of that kind."""
+
+    def __init__(self, client: Client, lowering: str = "auto", device: str = "auto") -> None:
         if lowering not in LOWERINGS:
             raise InputError(f"a lowering is one of {', '.join(LOWERINGS)}, not {lowering!r}")
-        self.client, self.lowering = client, lowering
+        self.client, self.lowering, self.device = client, lowering, device
 
     async def run(
         self,
@@ -113,7 +116,7 @@ class _Run:
     def __init__(
         self, driver: Driver, name: str, context: str | None, observer: Observer, share: Callable[[], int]
     ) -> None:
-        self.client, self.lowering = driver.client, driver.lowering
+        self.client, self.lowering, self.device = driver.client, driver.lowering, driver.device
         self.cluster = _clusters.setdefault(driver.client, _Cluster())
         self.name, self.context, self.observer, self.share = name, context, observer, share
         self.losses = 0
@@ -140,8 +143,8 @@ class _Run:
                 self.surveyed = await self._survey()
                 return self.surveyed
             case Fetch(blocks):
-                fetched = iter(await results(self.client, [block for block in blocks if isinstance(block, Future)]))
-                return [next(fetched) if isinstance(block, Future) else block for block in blocks]
+                await finished(block for block in blocks if isinstance(block, Future))
+                return await fetch(self.client, blocks)
             case Locate(blocks):
                 await finished(futures := [block for block in blocks if isinstance(block, Future)])
                 holders = await self._holders(futures, self.known)
@@ -154,12 +157,16 @@ class _Run:
         return None
 
     async def _workers(self) -> list[WorkerInfo]:
-        """The context's workers of one kind: the kind that the job last saw, or else GPUs if there are any."""
+        """The context's workers of one kind: that which the job last saw, or was asked for, or else GPUs if any."""
         workers = await workers_of(self.client, self.context)
-        kind = self.surveyed.device if self.surveyed else max(worker.device for worker in workers)
-        if not (alike := [worker for worker in workers if worker.device == kind]):
+        kind = self.surveyed.device if self.surveyed else self.device
+        if kind == "auto":
+            kind = max(worker.device for worker in workers)
+        if alike := [worker for worker in workers if worker.device == kind]:
+            return alike
+        if self.surveyed:
             raise WorkerLost(f"{self.name} was planned for {kind.upper()} workers, and its context has none left")
-        return alike
+        raise InputError(f"the device is {kind}, but the context of {self.name} has no {kind.upper()} worker")
 
     async def _holders(self, futures: list[Future[Any]], known: _Known) -> dict[Any, list[str]]:
         if unknown := [future for future in futures if future.key not in known.holders]:

@@ -6,7 +6,7 @@ import os
 import sys
 from typing import Any, TypeVar
 
-from hpcflow.field.field import value_of
+from hpcflow.field.fetching import value_of, values_of
 from hpcflow.kernel import Device, get_device
 from hpcflow.machine import usable_cores
 from hpcflow.program.executor import Executor
@@ -45,7 +45,7 @@ def _answer(request: Request, device: Device) -> Any:
         case Survey():
             return Resources(1, device.kind, device.threads, device.memory(), device.vector_bytes)
         case Fetch(blocks):
-            return [value_of(block) for block in blocks]
+            return values_of(blocks)
         case Locate(blocks):
             return [[] for _ in blocks]
     return None

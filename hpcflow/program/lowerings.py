@@ -10,13 +10,13 @@ from typing import Any
 
 from distributed import Client, Future
 
-from hpcflow.contexts import GangAborted, annotate, submit_gang
+from hpcflow.contexts import GangAborted, WorkerLost, annotate, submit_gang
 from hpcflow.program import member
 from hpcflow.program.control import Lap, Test, Walk
 from hpcflow.program.graph import GraphBuilder
 from hpcflow.program.observer import Observer
 from hpcflow.program.phases import Outcome, Program
-from hpcflow.program.workers import Traits
+from hpcflow.program.workers import Traits, transports_of
 
 _TASKS_A_GRAPH = 400
 
@@ -37,7 +37,7 @@ async def finished(futures: Iterable[Future[Any]]) -> None:
     """Wait for all of them, and raise the failure that caused the others."""
     errors = [error for future in futures if (error := await future.exception())]
     if errors:
-        raise min(errors, key=lambda error: isinstance(error, GangAborted))
+        raise min(errors, key=lambda error: (isinstance(error, GangAborted), isinstance(error, WorkerLost)))
 
 
 async def results(client: Client, futures: Sequence[Future[Any]]) -> list[Any]:
@@ -96,9 +96,9 @@ async def run_as_gang(program: Program, setting: Setting, team: Mapping[str, Tra
     token, workers = f"{setting.name}-{uuid.uuid4().hex}", list(team)
     owners = owners_of(program.blocks, len(workers))
     held = [[block for block, owner in enumerate(owners) if owner == rank] for rank in range(len(workers))]
-    transport = program.transport or ("cuda-ipc" if all(t.reaches_all_gpus for t in team.values()) else "shared-memory")
+    transports = transports_of(list(team.values()), program.transport)
     neighbourhoods = tuple(traits.neighbourhood for traits in team.values())
-    assignment = member.Assignment(replace(program, inputs={}), owners, setting.device, transport, neighbourhoods)
+    assignment = member.Assignment(replace(program, inputs={}), owners, setting.device, transports, neighbourhoods)
 
     def submit(
         function: Any, arguments: Sequence[tuple[Any, ...]], on: Sequence[str], **more: Any

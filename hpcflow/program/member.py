@@ -29,7 +29,7 @@ class Assignment:
     program: Program
     owners: tuple[int, ...]
     device: str
-    transport: str
+    transports: tuple[str, ...]
     neighbourhoods: tuple[str, ...]
 
 
@@ -75,11 +75,7 @@ def first_burst(token: str, assignment: Assignment, inputs: Mapping[str, Mapping
     member, table, device = current_member(), _table(), get_device(assignment.device)
     connections = Connections(get_worker(), token, device)
     here = assignment.neighbourhoods[member.rank]
-    near = (
-        within_host(assignment.transport, device, connections)
-        if assignment.neighbourhoods.count(here) > 1
-        else connections
-    )
+    near = within_host(assignment.transports[member.rank], device, connections)
     transports: dict[int, Transport] = {
         rank: near if there == here else connections
         for rank, there in enumerate(assignment.neighbourhoods)

@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from distributed import Worker, get_worker
 
+from hpcflow.errors import InputError
 from hpcflow.kernel import get_device
+from hpcflow.kernel.trial import try_device
 from hpcflow.program.transports.connections import listen
 
 
 @dataclass(frozen=True)
 class Traits:
-    """Workers with the same `neighbourhood` can open each other's memory."""
+    """Workers with the same `neighbourhood` can open each other's memory.
+
+    A GPU worker has a `card`, and could map the memory of the `reachable` cards. Both are bus addresses.
+    """
 
     threads: int
     vector_bytes: int
     neighbourhood: str
-    reaches_all_gpus: bool
+    card: str = ""
+    reachable: frozenset[str] = frozenset()
 
 
 def this_worker() -> Worker | None:
@@ -38,9 +46,30 @@ def introduce(kind: str, dask_worker: Worker) -> Traits:
     if sys.platform == "linux":
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         neighbourhood = f"{boot} {Path('/proc/self/ns/pid').readlink()} {os.getuid()}"
-    reaches_all_gpus = False
-    if kind == "gpu":
-        cuda = device.xp.cuda.runtime
-        others = set(range(cuda.getDeviceCount())) - {cuda.getDevice()}
-        reaches_all_gpus = all(cuda.deviceCanAccessPeer(cuda.getDevice(), other) for other in others)
-    return Traits(device.threads, device.vector_bytes, neighbourhood, reaches_all_gpus)
+    return Traits(device.threads, device.vector_bytes, neighbourhood, *device.reach())
+
+
+async def try_worker(kind: str, dask_worker: Worker) -> Traits:
+    """As `introduce`, once a trial kernel has given the right result on the worker's device."""
+    await asyncio.to_thread(lambda: try_device(get_device(kind)))
+    return introduce(kind, dask_worker)
+
+
+def transports_of(team: Sequence[Traits], wanted: str | None = None) -> tuple[str, ...]:
+    """How each member of a gang reaches the others of its neighbourhood: as `wanted`, or else in the fastest way."""
+
+    def within(neighbourhood: str) -> str:
+        members = [traits for traits in team if traits.neighbourhood == neighbourhood]
+        if len(members) == 1:
+            return "connections"
+        cards = {member.card for member in members}
+        ipc = all(member.reachable >= cards for member in members)
+        if wanted == "cuda-ipc" and all(cards) and not ipc:
+            raise InputError(
+                f"the transport cuda-ipc needs workers that all reach each other's cards, and those of the cards "
+                f"{', '.join(sorted(cards))} do not: leave the transport out, or choose shared-memory"
+            )
+        return wanted or ("cuda-ipc" if ipc else "shared-memory")
+
+    chosen = {name: within(name) for name in {traits.neighbourhood for traits in team}}
+    return tuple(chosen[traits.neighbourhood] for traits in team)

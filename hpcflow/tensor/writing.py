@@ -15,7 +15,7 @@ import numpy as np
 
 from hpcflow.errors import InputError
 from hpcflow.field.conventions import decoded
-from hpcflow.field.field import value_of
+from hpcflow.field.fetching import value_of
 from hpcflow.kernel import Array, get_device, to_host
 from hpcflow.kernel.arrays import is_array, on_gpu
 from hpcflow.program import Job, Survey, run

@@ -46,7 +46,10 @@ def _tree(leaf: Callable[..., Any], value: Any, sketch: Sketch | None, path: tup
     import numpy as np
 
     from hpcflow.field import Field
+    from hpcflow.kernel.arrays import on_gpu, to_host
 
+    if on_gpu(value):
+        value = to_host(value)
     if len(path) > MAX_DEPTH:
         raise InputError(f"a result nests at most {MAX_DEPTH} deep, and cannot hold itself")
     known, tree = (sketch and sketch.parts) or {}, partial(_tree, leaf)
@@ -71,6 +74,8 @@ def _tree(leaf: Callable[..., Any], value: Any, sketch: Sketch | None, path: tup
             return {"is": "array", **facts, "values": np.ravel(value).view(value.real.dtype).tolist()}
     if isinstance(value, Field):
         chunks = [list(map(int, lengths)) for lengths in value.distribution.chunks]
+        if any(map(on_gpu, value.blocks)):  # A step made it on its worker's GPU, and it may go to the command.
+            value = dataclasses.replace(value, blocks=tuple(map(to_host, value.blocks)))
         return leaf(
             "field",
             value,
@@ -98,7 +103,7 @@ def _tree(leaf: Callable[..., Any], value: Any, sketch: Sketch | None, path: tup
         return str.__str__(value)
     found = "a dict whose keys are not all text" if isinstance(value, dict) else f"a {type(value).__name__}"
     raise InputError(
-        f"the result holds {found}{f' at {list(path)}' * bool(path)}; it may hold numbers, text, NumPy arrays, "
+        f"the result holds {found}{f' at {list(path)}' * bool(path)}; it may hold numbers, text, NumPy or CuPy arrays, "
         "fields, files and folders that exist, and lists and dicts of them"
     )
 

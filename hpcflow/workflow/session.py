@@ -59,6 +59,7 @@ class Session:
             open_cluster(options.cluster, options.workers, options.threads, options.device)
         )
         self.chronicle.description = description = describe(client)
+        description.require(options.device)
         self.chronicle.news(News())
         self.summary.cluster, self.summary.dashboard = str(description), description.dashboard
         return client
@@ -66,7 +67,7 @@ class Session:
     def _work(self, client: Client, tick: Callable[[], None]) -> None:
         plan, options = self.plan, self.options
         private = options.client is None and options.cluster is None
-        driver = Driver(client, options.lowering)
+        driver = Driver(client, options.lowering, options.device)
         performer = Performer(plan.agenda, driver, self.locks, self.name, options.checkpoint, private)
         costs = {
             step: plan.costs(name, 1)

@@ -152,6 +152,15 @@ def test_doctor(tmp_path):
     done = subprocess.run([sys.executable, "-m", "hpcflow_cli", "doctor", "--json"], capture_output=True, cwd=tmp_path)
     checks = json.loads(done.stdout)
     assert done.returncode == 0 and checks["cluster"]["state"] == checks["cpu"]["state"] == "ok"
+    assert [checks[f"CPU {route}"]["state"] for route in ("tasks", "connections", "shared-memory")] == ["ok"] * 3
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_doctor_fails_on_a_cluster_that_is_not_there(tmp_path):
+    (tmp_path / "site.yaml").write_text("kind: scheduler\nfile: nowhere.json\ntimeout: 1s")
+    command = [sys.executable, "-m", "hpcflow_cli", "doctor", "--json", "--cluster", "site.yaml"]
+    done = subprocess.run(command, capture_output=True, cwd=tmp_path)
+    assert done.returncode == 1 and "nowhere.json" in json.loads(done.stdout)["cluster"]["detail"]
 
 
 def test_a_terminal_sees_bars_with_a_jobs_progress(tmp_path):

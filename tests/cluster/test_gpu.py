@@ -6,6 +6,8 @@ import hpcflow
 from hpcflow.cluster import describe, local_cluster
 from hpcflow.contexts import annotate, workers_of
 from hpcflow.errors import DeviceError
+from hpcflow.kernel import get_device
+from hpcflow.kernel.trial import try_device
 from tests.contexts.plain import where
 
 pytestmark = pytest.mark.gpu
@@ -32,7 +34,7 @@ def test_auto_takes_the_gpus_and_says_so():
     with local_cluster(dashboard=False) as client:
         description = describe(client)
         assert description.device == "gpu" and not description.cpus and "GPU worker" in str(description)
-        assert client.submit(multiprocessors).result()
+        assert client.submit(lambda: try_device(get_device("gpu"))).exception() is None
         assert client.submit(os.getenv, "HPCFLOW_THREADS").result() == "1"
 
 
@@ -47,6 +49,7 @@ def test_cpu_and_gpu_workers_share_a_cluster_and_count_apart(mixed):
                 }
 
 
+@pytest.mark.hardware
 def test_contexts_own_separate_parts_of_a_gpu(mixed):
     def used(name):
         with annotate(name, device="gpu"):

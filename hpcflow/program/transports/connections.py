@@ -51,6 +51,7 @@ class Connections:
         self._rank, self._addresses = current_member().rank, current_member().workers
         self._serial: Counter[tuple[int, int, object]] = Counter()
         self._sending: deque[futures.Future[None]] = deque()
+        self._received: dict[tuple[int, int], list[Array]] = {}
         self._awaited: dict[object, str] = worker.plugins[protocol.PLUGIN].awaited  # type: ignore[attr-defined]
         self.while_waiting: Callable[[], None] = lambda: None
 
@@ -111,10 +112,13 @@ class Connections:
         self.post(peer, channel, copies)
 
     def receive(self, peer: int, channel: int, like: Sequence[Array]) -> Sequence[Array]:
-        return [self.device.asarray(array) for array in self.collect(peer, channel)]
+        self._received[peer, channel] = [self.device.asarray(array) for array in self.collect(peer, channel)]
+        return self._received[peer, channel]
 
     def release(self, peer: int, channel: int) -> None:
-        """What was received belongs to the receiver."""
+        """On a GPU the next message may take this one's memory at once, on another stream than its reader's."""
+        self.device.synchronize()
+        del self._received[peer, channel]
 
     def flush(self) -> None:
         while self._sending and self._sending[0].done():

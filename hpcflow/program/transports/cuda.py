@@ -6,16 +6,29 @@ A contiguous face is copied from where it lies. Any other is packed first.
 from __future__ import annotations
 
 import ctypes
+import fcntl
+import os
+import threading
 from collections import deque
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import cupy
+from cuda.bindings import driver
 from cupy.cuda import runtime
 
+from hpcflow.contexts import GangAborted
 from hpcflow.kernel import Array
+from hpcflow.kernel.gpu import checked
 from hpcflow.program.transports.connections import Connections
 from hpcflow.program.transports.shared_memory import Mailbox, SharedMemory, padded, parts_of
+
+
+@cache
+def _copy_stream() -> Any:
+    """One for all gangs of this process, because CuPy's pool reuses memory only within a stream."""
+    return cupy.cuda.Stream(non_blocking=True)
 
 
 class _CudaMailboxes(SharedMemory):
@@ -23,7 +36,7 @@ class _CudaMailboxes(SharedMemory):
 
     def __init__(self, connections: Connections) -> None:
         super().__init__(connections)
-        self._stream = cupy.cuda.Stream(non_blocking=True)
+        self._stream = _copy_stream()
         self._signals: deque[tuple[Any, ctypes.c_void_p]] = deque()
         self._landing: dict[Mailbox, Array] = {}
         self.addresses: dict[Mailbox, int] = {}
@@ -33,7 +46,8 @@ class _CudaMailboxes(SharedMemory):
         with self._stream:
             offset = 0
             for array in arrays:
-                self._copy(self.addresses[box] + offset, cupy.ascontiguousarray(array).data.ptr, array.nbytes)
+                packed = cupy.ascontiguousarray(array)
+                self._copy(self.addresses[box] + offset, packed.data.ptr, array.nbytes)
                 offset += padded(array.nbytes)
             self.signal(box.full)
 
@@ -58,7 +72,8 @@ class _CudaMailboxes(SharedMemory):
         self.flush()
         self._stream.synchronize()
         self._landing.pop(box, None)
-        self.give_back(box, self.addresses.pop(box))
+        if box in self.addresses:  # It is not if the card ran out of memory for it.
+            self.give_back(box, self.addresses.pop(box))
         super().discard(box)
 
     def give_back(self, box: Mailbox, address: int) -> None:
@@ -75,8 +90,8 @@ class Staged(_CudaMailboxes):
         return max(capacity, 1)
 
     def export(self, box: Mailbox) -> None:
+        runtime.hostRegister(box.shared.ctypes.data, box.shared.nbytes, 0)
         self.addresses[box] = box.shared.ctypes.data
-        runtime.hostRegister(self.addresses[box], box.shared.nbytes, 0)
 
     def attach(self, box: Mailbox, exported: None) -> None:
         self.export(box)
@@ -86,23 +101,52 @@ class Staged(_CudaMailboxes):
 
 
 class DeviceToDevice(_CudaMailboxes):
-    """Through the sender's device memory, which the receiver maps by CUDA IPC."""
+    """Through the sender's device memory, which the receiver maps by CUDA IPC.
+
+    CUDA does not allow that memory to be freed while it is mapped. So the receiver holds a lock on the mailbox for as
+    long, which also ends with its process. The sender marks the mailbox withdrawn, and frees it when it has the lock.
+    """
 
     def __init__(self, connections: Connections) -> None:
         super().__init__(connections)
-        self._own: set[Mailbox] = set()
+        self._lent: dict[Mailbox, Array] = {}
+        self._mapped: dict[Mailbox, int] = {}
 
     def shared_bytes(self, capacity: int) -> int:
-        return 0
+        return 1  # the mark
 
-    def export(self, box: Mailbox) -> bytes:
-        self._own.add(box)
-        self.addresses[box] = runtime.malloc(max(box.capacity, 1))
-        return bytes(runtime.ipcGetMemHandle(self.addresses[box]))
+    def export(self, box: Mailbox) -> tuple[bytes, int]:
+        """A handle stands for the whole allocation of which CuPy's pool gave us a part."""
+        with self._stream:
+            memory = cupy.get_default_memory_pool().malloc(max(box.capacity, 1))
+        self._lent[box], self.addresses[box] = memory, memory.ptr
+        runtime.free(0)  # Makes the device's context current on this thread.
+        start = int(checked(driver.cuMemGetAddressRange(memory.ptr)[:2]))
+        return bytes(runtime.ipcGetMemHandle(start)), memory.ptr - start
 
-    def attach(self, box: Mailbox, exported: bytes) -> None:
-        self.addresses[box] = runtime.ipcOpenMemHandle(exported)
+    def attach(self, box: Mailbox, exported: tuple[bytes, int]) -> None:
+        fcntl.flock(box.descriptor, fcntl.LOCK_SH)
+        try:
+            if box.shared[0]:
+                raise GangAborted("another member of the gang stopped")
+            self._mapped[box] = runtime.ipcOpenMemHandle(exported[0])
+        except BaseException:
+            fcntl.flock(box.descriptor, fcntl.LOCK_UN)
+            raise
+        self.addresses[box] = self._mapped[box] + exported[1]
 
     def give_back(self, box: Mailbox, address: int) -> None:
-        (runtime.free if box in self._own else runtime.ipcCloseMemHandle)(address)
-        self._own.discard(box)
+        if box in self._mapped:
+            runtime.ipcCloseMemHandle(self._mapped.pop(box))
+            fcntl.flock(box.descriptor, fcntl.LOCK_UN)
+        else:
+            box.shared[0] = 1
+            arguments = os.dup(box.descriptor), self._lent.pop(box)
+            threading.Thread(target=_hold_while_mapped, args=arguments, daemon=True).start()
+
+
+def _hold_while_mapped(descriptor: int, memory: object) -> None:
+    """The memory goes back to the pool as this returns."""
+    fcntl.flock(descriptor, fcntl.LOCK_EX)
+    fcntl.flock(descriptor, fcntl.LOCK_UN)
+    os.close(descriptor)

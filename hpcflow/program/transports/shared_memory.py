@@ -11,14 +11,17 @@ import mmap
 import os
 import time
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from hpcflow.contexts import WorkerLost
+from hpcflow.contexts import GangAborted
 from hpcflow.kernel import Array
 from hpcflow.program.transports.connections import POLL_SECONDS, Connections
 
+_NAME = "hpcflow-mailbox"
 _LINE = 64
 _HEADER = mmap.PAGESIZE
 _SPINS = 200
@@ -40,6 +43,19 @@ def parts_of(data: Array, like: Sequence[Array]) -> list[Array]:
         parts.append(data[start : start + array.nbytes].view(array.dtype).reshape(array.shape))
         start += padded(array.nbytes)
     return parts
+
+
+def _reopened(process: int, descriptor: int, inode: int) -> int:
+    """A descriptor of another process's mailbox. If its gang has failed, the number may stand for anything by now."""
+    with suppress(FileNotFoundError, ProcessLookupError):
+        handle = os.open(f"/proc/{process}/fd/{descriptor}", os.O_PATH)  # which holds the file without opening it
+        try:
+            path = Path(f"/proc/self/fd/{handle}")
+            if os.fstat(handle).st_ino == inode and _NAME in path.readlink().name:
+                return os.open(path, os.O_RDWR)
+        finally:
+            os.close(handle)
+    raise GangAborted(f"the member in process {process} has left the gang")
 
 
 class Mailbox:
@@ -77,7 +93,8 @@ class SharedMemory:
         if not box or box.capacity < size:
             old, box = box, self._create(size)
             self._outgoing[peer, channel] = box
-            self.connections.post(peer, f"mailbox {channel}", (os.getpid(), box.descriptor, self.export(box)))
+            where = os.getpid(), box.descriptor, os.fstat(box.descriptor).st_ino
+            self.connections.post(peer, f"mailbox {channel}", (*where, self.export(box)))
             if old:
                 self.discard(old)
         self.write(box, arrays)
@@ -134,7 +151,7 @@ class SharedMemory:
         box.close()
 
     def _create(self, capacity: int) -> Mailbox:
-        descriptor = os.memfd_create("hpcflow-mailbox")
+        descriptor = os.memfd_create(_NAME)
         os.fchmod(descriptor, 0o600)
         os.ftruncate(descriptor, _HEADER + self.shared_bytes(capacity))
         box = Mailbox(descriptor, capacity)
@@ -142,12 +159,13 @@ class SharedMemory:
             _libc.sem_init(semaphore, 1, 0)
         return box
 
-    def _open(self, capacity: int, process: int, descriptor: int, exported: Any) -> Mailbox:
+    def _open(self, capacity: int, process: int, descriptor: int, inode: int, exported: Any) -> Mailbox:
+        box = Mailbox(_reopened(process, descriptor, inode), capacity)
         try:
-            box = Mailbox(os.open(f"/proc/{process}/fd/{descriptor}", os.O_RDWR), capacity)
-        except FileNotFoundError:
-            raise WorkerLost(f"the worker in process {process} left its gang") from None
-        self.attach(box, exported)
+            self.attach(box, exported)
+        except BaseException:
+            box.close()
+            raise
         return box
 
     def _wait(self, semaphore: ctypes.c_void_p) -> None:

@@ -1,0 +1,14 @@
+"""Runs a command on simulated cards: python -m tests.simulated_gpu 0,1 hpcflow run pion.yaml --device gpu"""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.simulated_gpu import environment, ledger
+
+with tempfile.TemporaryDirectory() as folder:
+    path = Path(folder, "ledger")
+    status = subprocess.call(sys.argv[2:], env=environment(sys.argv[1], path))
+    faults = ledger.faults(path)
+sys.exit("\n".join(f"{fault.card}: {fault.detail}" for fault in faults) or status)
