@@ -80,19 +80,26 @@ def writers_filling(system: Hamiltonian) -> Filling:
     count, every = system.electrons // 2, np.arange(len(system.one))
     orders = [every] if system.energies is None else [np.argsort(system.energies, kind="stable"), every]
     stated = [Filling(system, np.sort(order[:count])) for order in orders]
-    if stated[0].off_diagonal < _TIGHT_SCF and stated[0].is_aufbau:
+    if system.energies is not None and stated[0].off_diagonal < _TIGHT_SCF and stated[0].is_aufbau:
         return stated[0]
     others = [Filling(system, np.array(full)) for full in sorted({*_promising_fillings(system)})]
     solutions = _best_solutions(stated, others)
-    if found := [each for each in stated if each in solutions]:
-        return found[0]
     lowest, highest = (extreme(solutions, key=lambda each: each.energy) for extreme in (min, max))
-    if highest.energy - lowest.energy > _SAME_ENERGY and lowest.is_aufbau and lowest.is_canonical:
-        raise InputError(
-            f"the fillings {lowest} and {highest} are both Hartree-Fock solutions in these orbitals, with the energies "
-            f"{lowest.energy:.8f} and {highest.energy:.8f}: list the orbitals of the one you mean in `occupied`"
-        )
+    if found := [each for each in stated if each in solutions]:
+        # Symmetry alone can make every Fock matrix diagonal, as for H2 in a minimal basis. Order then proves little.
+        if system.energies is None and lowest.off_diagonal < _TIGHT_SCF:
+            _require_no_rival(lowest, found[0])
+        return found[0]
+    _require_no_rival(lowest, highest)
     return lowest
+
+
+def _require_no_rival(lowest: Filling, other: Filling) -> None:
+    if other.energy - lowest.energy > _SAME_ENERGY and lowest.is_aufbau and lowest.is_canonical:
+        raise InputError(
+            f"the fillings {lowest} and {other} are both Hartree-Fock solutions in these orbitals, with the energies "
+            f"{lowest.energy:.8f} and {other.energy:.8f}: list the orbitals of the one you mean in `occupied`"
+        )
 
 
 def _best_solutions(stated: Sequence[Filling], others: Sequence[Filling]) -> list[Filling]:

@@ -199,3 +199,14 @@ def test_a_state_that_only_correlation_brings_below_the_reference_is_found():
         two[p, q, r, s] = two[r, s, p, q] = 0.3
     with pytest.raises(ConvergenceError, match="excited state"):
         chem.ccsd(chem.molecular_orbitals(one, two, 2))
+
+
+def test_order_alone_does_not_choose_the_higher_of_two_solutions(read, dump):
+    """Symmetry makes the Fock matrix of either filling diagonal, and each has its occupied orbital lowest."""
+    scf = solved("H 0 0 0; H 0 0 2", "sto-3g", True)
+    assert read(dump(scf)).hf == pytest.approx(scf.e_tot)
+    text = dump(scf, scf.mo_coeff[:, ::-1])
+    with pytest.raises(InputError, match=r"\[2\] and \[1\] are both"):
+        read(text)
+    assert read(text, occupied=[2]).hf == pytest.approx(scf.e_tot)
+    assert read(text + f"{scf.mo_energy[1]} 1 0 0 0\n{scf.mo_energy[0]} 2 0 0 0\n").hf == pytest.approx(scf.e_tot)
