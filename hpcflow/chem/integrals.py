@@ -17,6 +17,7 @@ from hpcflow.chem.fcidump_file import TRANSFORM_NOISE, Hamiltonian, pair, read_h
 from hpcflow.chem.reference import Filling, Orbitals, Reals, writers_filling
 from hpcflow.errors import InputError
 from hpcflow.field import Field
+from hpcflow.field.field import array_of
 from hpcflow.tensor import contract
 
 BLOCKS = ("oooo", "ooov", "oovv", "ovov", "ovvv", "vvvv")
@@ -107,7 +108,7 @@ def molecular_orbitals(
     occupied: Sequence[int] | None = None,
 ) -> Integrals:
     """As `fcidump`, from h[p,q] and (pq|rs) in real orthonormal orbitals."""
-    one, two = np.asarray(one), np.asarray(two)
+    one, two = array_of(one), array_of(two)
     if one.ndim != 2 or one.shape + two.shape != one.shape[:1] * 6 or "c" in (one.dtype.kind, two.dtype.kind):
         raise InputError(
             f"expected real arrays of shapes (n, n) and (n, n, n, n), but found {one.shape} and {two.shape}"

@@ -36,8 +36,7 @@ class Field:
     @classmethod
     def from_numpy(cls, array: ArrayLike, distribution: Distribution | None = None) -> Field:
         """View an array as a field, by default of one block. Nothing is copied, so leave the array as it is."""
-        require_unmasked(array)
-        whole = np.asarray(decoded(array))
+        whole = array_of(array)
         cut = distribution or Distribution.even(whole.shape)
         if whole.shape[: len(cut.shape)] != cut.shape:
             raise InputError(f"the blocks add up to {list(cut.shape)}, but the array has the shape {list(whole.shape)}")
@@ -112,6 +111,18 @@ def require_unmasked(array: object) -> None:
     """A field has no mask, so whatever lies under one would count as data."""
     if hasattr(array, "mask") and np.ma.is_masked(array):  # Importing numpy.ma is slow.
         raise InputError("the array has masked cells: give them values with .filled()")
+
+
+def array_of(given: ArrayLike) -> NDArray[Any]:
+    """What a user gave, as a NumPy array of the numbers that it means."""
+    require_unmasked(given)
+    if not isinstance(given, list | tuple):
+        return np.asarray(decoded(given))
+    items = given if all(map(np.isscalar, given[:1])) else [array_of(row) for row in given]
+    try:
+        return np.asarray(items)
+    except ValueError:
+        raise InputError("expected numbers or arrays of one shape, but their shapes differ") from None
 
 
 def checked_chunk(chunk: Any, shape: Sequence[int], dtype: DTypeLike) -> Any:

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Field
-from hpcflow.field.field import require_unmasked
+from hpcflow.field.field import array_of
 from hpcflow.kernel import Array, get_device, to_host
 from hpcflow.qcd.contraction_rules import QuarkFacts
 from hpcflow.qcd.quark_arrays import QuarkArray
@@ -57,8 +57,7 @@ def _as_field(values: Any, cell: tuple[int, ...], name: str) -> Field:
     elif hasattr(values, "__dask_graph__") and hasattr(values, "_meta"):
         values = Field.from_dask(values)
     if not (stays := is_cut_by_site(values, cell) or _is_remote(values)):
-        require_unmasked(values)
-        values = np.array(values, COMPLEX, order="C")
+        values = np.array(array_of(values), COMPLEX, order="C")
     if values.shape[4:] != cell or 0 in values.shape:
         raise InputError(
             f"a {name} has the shape [t, z, y, x, {', '.join(map(str, cell))}], but this one has {list(values.shape)}"

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hpcflow.errors import InputError
+from hpcflow.field.field import array_of
 from hpcflow.stats.autocorrelation import Numbers, error_of_mean, warn_if_short
 from hpcflow.stats.rules import count_bins
 
@@ -48,12 +49,7 @@ def with_errors(value: ArrayLike, error: ArrayLike) -> str:
 
 def as_samples(values: ArrayLike, configurations: ArrayLike | None = None) -> Numbers:
     """Finite numbers in double precision. Those of one configuration become one sample, their mean."""
-    if np.ma.is_masked(values):
-        raise InputError("some samples are masked: leave them out, or give them values with .filled()")
-    try:
-        samples = np.asarray(values)
-    except ValueError:
-        raise InputError("samples are numbers or arrays of one shape, but their shapes differ") from None
+    samples = array_of(values)
     if samples.dtype.kind not in "biufc":
         raise InputError(f"samples are numbers or arrays of one shape, but these hold {samples.dtype}")
     if not (finite := np.isfinite(samples)).all():

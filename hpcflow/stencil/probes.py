@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from hpcflow.errors import InputError
 from hpcflow.field import Region
+from hpcflow.field.conventions import decoded
 from hpcflow.field.field import require_unmasked
 from hpcflow.formula import Expression, parse, suggest
 from hpcflow.stencil.faults import settings, whole
@@ -91,7 +92,7 @@ class Snapshot:
 
 def source(given: object, step: Step, updated: Region, steps: int) -> Source:
     found = settings(given, field=None, at=None, signal=None)
-    points, signal = Points.between_cells(_field(found, step), found["at"], updated), found["signal"]
+    points, signal = Points.between_cells(_field(found, step), found["at"], updated), decoded(found["signal"])
     if isinstance(signal, str):
         signal = parse(signal)
         shape = real_shape(value_of(signal, {**step.scope, STEP: np.zeros(1)}))
