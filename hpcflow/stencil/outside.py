@@ -115,7 +115,7 @@ class Outside:
         raise self._doubt(field, axis, side, "it varies along that axis", "edge to repeat its last cell, or 0")
 
     def _of_changing_field(self, field: int, axis: int, side: int) -> Rule:
-        """0, unless the field is computed from one that is something else at this wall."""
+        """0, unless the field is computed from one that is something else at this wall, or is a coefficient."""
         for root in (each.definition for each in self.step.versions if each.field == field and each.definition):
             inputs = {version.field for version, _ in loads([root])}
             walls = {other: rule for other, rule in self._walls(axis, side).items() if other in inputs and rule != 0}
@@ -124,7 +124,16 @@ class Outside:
                 other, rule = min(walls.items())
                 why = f"it is computed from '{self.step.fields[other]}', whose boundary is {rule}"
                 raise self._doubt(field, axis, side, why, f"{rule} too, or 0")
+            if field not in self.step.carried() and self._stays_away_from_zero(root, field):
+                raise self._doubt(field, axis, side, "its formula is not 0 there", "its value at the wall, or edge")
         return 0.0
+
+    def _stays_away_from_zero(self, root: Node, field: int) -> bool:
+        """Whether a formula of other fields in its own cell is not 0 where those that change are, as 1 + u**2."""
+        if any(version.field == field or any(offset) for version, offset in loads([root])):
+            return False
+        at_wall = _Sample.of(root, lambda leaf: float(leaf.op != "load" or leaf.attr[0].field not in self._changing))
+        return bool(abs(at_wall.values).max() > at_wall.noise)
 
     def _doubt(self, field: int, axis: int, side: int, why: str, choices: str) -> InputError:
         return InputError(

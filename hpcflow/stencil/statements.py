@@ -84,11 +84,15 @@ class Step:
         """
         computed = [v for v in self.versions if v.definition and not v.has_sources and not _is_earlier_value(v)]
         assigned = list(dict.fromkeys(version.field for version in computed))
-        carried = {read.field for root in self.assigned for read, _ in loads([root]) if not read.definition}
+        carried = self.carried()
         evolving = [field for field in assigned if field in carried] or assigned or self._assigned_fields()
         if 0 in evolving:
             return 0
         return evolving[0] if evolving and evolving[0] == min(evolving) and 0 not in assigned else None
+
+    def carried(self) -> set[int]:
+        """The fields whose values from the step before are read."""
+        return {read.field for root in self.assigned for read, _ in loads([root]) if not read.definition}
 
     def _assigned_fields(self) -> list[int]:
         return [version.field for version in self.versions if version.definition and not version.has_sources]

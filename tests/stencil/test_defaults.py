@@ -218,3 +218,13 @@ def test_the_message_names_the_real_cause(change, message):
     problem = {"shape": [3], "fields": {"u": 0}, "update": "u = u[1]", "steps": 2, "params": {"w": [1, 2, 3]}}
     with pytest.raises(InputError, match=message):
         describe(**problem | change)
+
+
+@pytest.mark.parametrize("formula", ["0.1 + 0.1 * u**2", "0.1 + 0.05 * sin(n)"])
+def test_a_coefficient_that_each_step_computes_is_not_taken_for_0_outside(formula):
+    flux = ["flux = min(D, D[1]) * (u[1] - u)", "u += flux - flux[-1]"]
+    with pytest.raises(InputError, match=r"'D' is read beyond .* its formula is not 0 there"):
+        evolve(fields={"u": np.ones(4), "D": 0}, update=[f"D = {formula}", *flux], steps=1)
+    fields = {"u": np.ones(4), "D": {"boundary": 0.1}}
+    found = evolve(fields=fields, update=[f"D = {formula}", *flux], steps=1)
+    np.testing.assert_allclose(found["u"], [0.9, 1, 1, 0.9])
