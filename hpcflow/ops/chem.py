@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import StrictBool
 
@@ -12,6 +13,7 @@ from hpcflow.chem.fcidump_file import read_header
 from hpcflow.chem.integrals import BLOCKS, check_choice, check_sites
 from hpcflow.ops.arguments import Count, InputPath, Natural, Positive, Real, Takes, Unkeyed
 from hpcflow.ops.declaration import Cost, Op
+from hpcflow.ops.planning import Foresighted
 from hpcflow.ops.sketch import Sketch
 from hpcflow.ops.tensor import cost_of, results_of
 from hpcflow.tensor.system import System
@@ -93,7 +95,7 @@ class Mp2(_Method, name="chem.mp2", runs="hpcflow.chem:mp2", gives="record"):
     """Second-order perturbation theory: the correlation `.energy`, and its `.same_spin` and `.opposite_spin` parts."""
 
 
-class Ccsd(_Method, name="chem.ccsd", runs="hpcflow.chem:ccsd", gives="record", version=2, bulky=True):
+class Ccsd(_Method, Foresighted, name="chem.ccsd", runs="hpcflow.chem:ccsd", gives="record", version=2, bulky=True):
     """Coupled cluster with singles and doubles: the correlation `.energy`, `.t1`, `.t2` and `.iterations`.
 
     The amplitudes are in the orbitals of the FCIDUMP file, in its order.
@@ -105,3 +107,9 @@ class Ccsd(_Method, name="chem.ccsd", runs="hpcflow.chem:ccsd", gives="record", 
     """The step fails if it has not converged by then."""
     excited: StrictBool = False
     """Accept a solution with a lower state below it, which is otherwise an error."""
+
+    @classmethod
+    def version_for(cls, arguments: Mapping[str, Any]) -> int:
+        """Version 2 mended what comes of a user's integrals, which are any but the Hubbard chain's."""
+        parts = arguments["integrals"].parts
+        return 1 if parts and "occupied_rotation" not in parts else 2

@@ -9,11 +9,12 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 import pydantic
-from pydantic import BeforeValidator, StrictBool
+from pydantic import BeforeValidator, PrivateAttr, StrictBool
 
 from hpcflow.field import Field
 from hpcflow.ops.arguments import Arguments, Count, FormulaText, Natural, Positive, Real, Takes, Unkeyed
-from hpcflow.ops.declaration import Cost, Mistake, Op
+from hpcflow.ops.declaration import Cost, Mistake
+from hpcflow.ops.planning import Foresighted
 from hpcflow.ops.sketch import Sketch, sketch_of
 from hpcflow.stencil.faults import Refused
 from hpcflow.stencil.problem import STEPS_TAKEN, Rules, describe
@@ -35,6 +36,7 @@ class FieldArguments(Arguments):
 
     By default it follows from the other fields' boundaries.
     """
+    _is_as_in_version_1: bool = PrivateAttr(default=False)
 
 
 class Receiver(Arguments):
@@ -72,7 +74,7 @@ class Coordinate(Arguments):
 
 
 class Evolve(
-    Op,
+    Foresighted,
     name="stencil.evolve",
     runs="hpcflow.stencil:evolve",
     gives="record",
@@ -135,12 +137,30 @@ class Evolve(
 
     def mistakes(self) -> Iterator[Mistake]:
         try:
-            _ = self._rules
+            if self._rules:
+                self._keep_key_of_version_1(self._rules)
         except Refused as error:
             yield from (Mistake(*fault) for fault in error.faults)
         names = [*(axis.name for axis in self.axes.values()), *{*INDICES, STEP, "receiver"} - self.axes.keys()]
         if len(set(names)) < len(names):
             yield Mistake("two axes have the same name", ("axes",))
+
+    def _keep_key_of_version_1(self, rules: Rules) -> None:
+        """Version 1 took the first field for the one that evolves, and 0.0 for a missing boundary, also in its key.
+
+        Where both are right, the fields are marked for `version_for`, which sees neither the rules nor the params.
+        """
+        fields = self.fields.values()
+        implied = (found for field, found in zip(fields, rules.boundaries, strict=True) if field.boundary is None)
+        if rules.main == rules.names[0] and all(pair == (0, 0) for boundary in implied for pair in boundary):
+            for name, field in self.fields.items():
+                self.fields[name] = field.model_copy(update={"boundary": 0.0} if field.boundary is None else {})
+                self.fields[name]._is_as_in_version_1 = True
+
+    @classmethod
+    def version_for(cls, arguments: Mapping[str, Any]) -> int:
+        fields = arguments["fields"].values() if isinstance(arguments["fields"], dict) else [None]
+        return 1 if all(isinstance(each, FieldArguments) and each._is_as_in_version_1 for each in fields) else 2
 
     def sketch(self) -> Sketch:
         numbers = dict.fromkeys(self.reduce, Sketch.number()) | {STEPS_TAKEN: Sketch.number("int64")}

@@ -15,9 +15,11 @@ from hpcflow.errors import InputError
 from hpcflow.ops.arguments import Arguments, Array, Count, FormulaText, InputPath, Takes, Unkeyed
 from hpcflow.ops.array import count_in_key
 from hpcflow.ops.declaration import Cost, Mistake, Op
+from hpcflow.ops.planning import Foresighted
 from hpcflow.ops.running.array_files import ArrayFile
 from hpcflow.ops.sketch import Sketch
 from hpcflow.tensor import Machine, Plan
+from hpcflow.tensor.ambiguity import is_clear_for_any_tensors
 from hpcflow.tensor.layout import Layout
 from hpcflow.tensor.network import Stage
 from hpcflow.tensor.operands import Stored
@@ -194,7 +196,7 @@ def cost_of(system: System, tensors: Sketch, scope: Mapping[str, Any], workers: 
 
 
 class Equations(
-    Op,
+    Foresighted,
     name="tensor.equations",
     runs="hpcflow.tensor:equations",
     gives="record",
@@ -229,6 +231,15 @@ class Equations(
     """The names to give. By default, all that are assigned."""
     workers: Unkeyed[Count | None] = None
     """How many workers share the work. By default all, or one if the equations are small."""
+
+    @classmethod
+    def version_for(cls, arguments: Mapping[str, Any]) -> int:
+        """Version 2 only refuses more. Without the tensors' shapes that waits for the run, which a result spares."""
+        sections = [arguments.get(name, []) for name in ("statements", "repeat", "finish")]
+        sections.append([f"until = {until}"] if (until := arguments.get("until")) else [])
+        is_known = isinstance(until, str | None) and all(isinstance(section, list) for section in sections)
+        texts = [text for section in sections for text in section] if is_known else [None]
+        return 1 if all(isinstance(text, str) and is_clear_for_any_tensors(text) for text in texts) else 2
 
     def _system(self) -> System:
         return System(**{each.name: getattr(self, each.name) for each in fields(System)})

@@ -42,6 +42,7 @@ class Rules:
     dtype: np.dtype[Any]
     names: tuple[str, ...]
     main: str
+    boundaries: Sequence[Boundary]
     scheme: Scheme
     updated: Region
     interior: bool
@@ -163,6 +164,7 @@ def describe(
         dtype,
         names,
         main,
+        boundaries,
         scheme,
         updated,
         interior,

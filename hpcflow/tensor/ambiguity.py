@@ -8,8 +8,9 @@ of two sums and would be computed as a sum of ratios. Such a statement is refuse
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
+from functools import lru_cache
 
-from hpcflow.formula import Call, Expression, FormulaError, Index, Name, Number, Operation, walk
+from hpcflow.formula import Call, Expression, FormulaError, Index, Name, Number, Operation, parse_statement, walk
 from hpcflow.tensor.notation import (
     addends_of,
     children_of,
@@ -18,6 +19,7 @@ from hpcflow.tensor.notation import (
     is_sum,
     term_of,
     visible,
+    with_children,
     written,
 )
 
@@ -38,6 +40,24 @@ def require_clear_sums(expression: Expression, output: Collection[str]) -> None:
                 _check_implicit_sum(term, index, outside=0)
         _check_reductions(term, {*output, *visible(term)})
     _check_normalisations(expression, output)
+
+
+@lru_cache(4096)
+def is_clear_for_any_tensors(text: str) -> bool:
+    """Whether a statement's sums are clear whatever its bare names stand for. The worst is an exponent of 2."""
+
+    def at_worst(node: Expression) -> Expression:
+        if isinstance(node, Name):
+            return Number(2, offset=node.offset)
+        return with_children(node, tuple(map(at_worst, children_of(node))))
+
+    try:
+        statement = parse_statement(text)
+        for target, value in zip(statement.targets, statement.values, strict=True):
+            require_clear_sums(at_worst(value), term_of(target) if isinstance(target, Index) else ())
+    except FormulaError:
+        return False
+    return True
 
 
 def _check_implicit_sum(node: Expression, index: str, outside: int) -> None:
