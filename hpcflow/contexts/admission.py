@@ -69,14 +69,17 @@ class Admission:
         ]
 
     async def insist(self, client: str, key: str, terms: Terms) -> None:
-        """Put terms to the present workers, and refuse if any fails them. Otherwise they hold for later ones too."""
-        self.relent(key)
-        demand = self._demands[key] = _Demand(client, terms)
+        """Put terms to the present workers, and refuse if any fails them. Otherwise they hold for later ones too.
+
+        Calls with one key have the same terms, and those that overlap share the workers' answers.
+        """
+        demand = self._demands.setdefault(key, _Demand(client, terms))
         for address in self.scheduler.workers:
             self._ask(demand, address)
         await self.settled(key)
         if complaint := self._refusal(demand):
-            self.relent(key)
+            if self._demands.get(key) is demand:
+                self.relent(key)
             raise ContextError(complaint)
         demand.binding = True
         for address in demand.asking:
