@@ -271,6 +271,17 @@ def test_variables_that_a_step_reads(project, monkeypatch):
     assert {name for name, step in project.plan().items() if step.to_run} == {"data"}
 
 
+def test_the_jobs_of_an_array_do_not_take_each_others_results(project, monkeypatch):
+    project.write("g.py", "import os\ndef index(): return os.environ['SLURM_ARRAY_TASK_ID']")
+    project.write("index.sh", "echo $SGE_TASK_ID")
+    text = "steps: {slurm: {op: python, call: g.py:index}, sge: {op: shell, run: [sh, {file: index.sh}]}}"
+    for index in (1, 2):
+        monkeypatch.setenv("SLURM_ARRAY_TASK_ID", str(index))
+        monkeypatch.setenv("SGE_TASK_ID", str(index))
+        run = project.run(text, client=None, workers=1)
+        assert int(run.value("slurm")) == int(run.value("sge.stdout")) == index
+
+
 def test_the_modules_that_a_python_program_imports(project, tmp_path_factory, monkeypatch):
     library = tmp_path_factory.mktemp("library")
     (library / "tool.py").write_text("from constants import N\nprint(N)")

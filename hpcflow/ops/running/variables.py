@@ -19,6 +19,8 @@ _CIRCUMSTANCE = re.compile(
     r"|(BASH|SSH|XDG|LD|MALLOC|CONDA|DASK|HPCFLOW|OMP|SLURM|PBS|SGE|LSB|LSF|OAR|FLUX|OMPI|PMIX?|I_MPI|UCX)_\w+"
 )
 """These say where a step runs and on how many cores. They differ in each session or job, and count in no key."""
+_ARRAY_INDEX = re.compile(r"SLURM_ARRAY_TASK_\w+|PBS_ARRAY(ID|_INDEX)|SGE_TASK_\w+|LSB_JOBINDEX|OAR_ARRAY_INDEX")
+"""These tell the jobs of an array what each is to compute."""
 
 
 def read_by(text: Text) -> set[str]:
@@ -32,8 +34,8 @@ def names_in(text: str) -> set[str]:
 
 def counting(names: Iterable[str], environment: Mapping[str, str]) -> set[str]:
     """Those that are set, or that look as if they might be one day."""
-    possible = (name for name in names if name.isupper() or name in environment)
-    return {name for name in possible if name.isidentifier() and not _CIRCUMSTANCE.fullmatch(name)}
+    possible = (name for name in names if name.isidentifier() and (name.isupper() or name in environment))
+    return {name for name in possible if _ARRAY_INDEX.fullmatch(name) or not _CIRCUMSTANCE.fullmatch(name)}
 
 
 def expanded(text: str, environment: Mapping[str, str]) -> str:
