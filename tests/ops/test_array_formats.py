@@ -278,6 +278,9 @@ def test_columns_gaps_and_complex_numbers_in_text(tmp_path):
     assert_same(loaded(path), MATRIX * (1 - 0.1j), complex)
     np.savetxt(path, MATRIX / 7, header="u v")
     assert_same(loaded(path, "v"), MATRIX[:, 1] / 7)
+    for text in ("Na\n1\nNA\n", "K,Na\n5,1\n6,NA\n"):
+        path.write_text(text)
+        assert_same(loaded(path, "Na"), [1, NAN])
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,8 @@ class _Layout:
 
 def _number(cell: str) -> complex:
     """Also takes Fortran's 1.0D-3, and NumPy's (1+2j)."""
-    if (text := cell.strip().lower().replace("\N{MINUS SIGN}", "-")) in _MISSING:
+    text = cell.strip().lower().replace("\N{MINUS SIGN}", "-")
+    if text in _MISSING and cell.strip() != "Na":  # which is sodium, and names a column
         return math.nan
     return complex(text) if re.search(r"[\dfn.]j", text) else float(text.replace("d", "e"))
 
