@@ -193,11 +193,17 @@ class Service:
             for w in sorted(context.workers, key=lambda worker: worker.number)
         ]
 
-    async def capacity(self, client: str, ceiling: float) -> tuple[list[WorkerInfo], float]:
-        """The workers that may be used now, and the most that the cluster is known to be able to have."""
+    async def capacity(self, client: str, ceiling: float) -> tuple[list[WorkerInfo], float, float]:
+        """The workers that may be used now, and the most that the cluster is known to be able to have.
+
+        Last come the seconds for which that has been certain. Unless the size was declared, they count from the last
+        arrival, as others may be on their way.
+        """
         self._note_ceiling(ceiling)
-        workers = list(status_of(self.board, self.board.default).workers)
-        return workers, max(len(workers), sum(self.board.ceiling.values()))
+        board = self.board
+        workers, everyone = list(status_of(board, board.default).workers), board.workers.values()
+        steady = math.inf if board.ceiling else min((board.now() - w.joined_at for w in everyone), default=0)
+        return workers, max(len(everyone), sum(board.ceiling.values())), steady
 
     async def insist(self, client: str, key: str, terms: Terms) -> None:
         await self.plugin.admission.insist(client, key, terms)

@@ -13,7 +13,9 @@ from typing import TypeAlias
 
 from hpcflow.contexts import define
 from hpcflow.contexts.remote import ceiling, request
+from hpcflow.contexts.timeouts import timeout
 from hpcflow.contexts.watching import listener
+from hpcflow.errors import InputError
 from hpcflow.ops.running.task import stop_commands
 from hpcflow.workflow.agenda import Agenda, Turn, Unavailable
 from hpcflow.workflow.graph import Node
@@ -53,6 +55,7 @@ class Runner:
         self.agenda, self.performer, self.client = agenda, performer, performer.driver.client
         self._flops = flops
         self._require_memory: Callable[[int, int], None] | None = require_memory
+        self._is_outgrown = False
         self.waits: dict[str, str] = {}
         self._claimed: set[Node] = set()
         self.running: dict[Node, asyncio.Task[None]] = {}
@@ -75,7 +78,8 @@ class Runner:
         try:
             while self.agenda.todo:
                 self._wake.clear()
-                self._launch()
+                if not self._is_outgrown:
+                    self._launch()
                 await self._leave_contexts()
                 await self._wake.wait()
                 if surveys.done():
@@ -103,17 +107,30 @@ class Runner:
     async def _survey(self) -> None:
         threads = await self.client.nthreads()
         self.performer.workers, self.performer.tasks.slots = max(1, len(threads)), max(1, sum(threads.values()))
-        workers, most = await request(self.client, "capacity", ceiling=ceiling(self.client))
+        workers, most, steady = await request(self.client, "capacity", ceiling=ceiling(self.client))
         memory = [worker.memory for worker in workers]
         if workers:
             self.performer.memory.resize([int(each * _MEMORY_SHARE) for each in memory])
-            if self._require_memory and most < math.inf:  # Workers that are to come count as the largest here.
-                self._require_memory(sum(memory) + (int(most) - len(workers)) * max(memory), int(most))
-            self._require_memory = None
+        self._is_outgrown = bool(workers) and not self._fits(memory, most, steady)
+
+    def _fits(self, memory: list[int], most: float, steady: float) -> bool:
+        """Whether the cluster can hold every step. If not, the run is refused once workers have stopped joining."""
+        if self._require_memory and most < math.inf:
+            try:  # Workers that are to come count as the largest here.
+                self._require_memory(sum(memory) + (int(most) - len(memory)) * max(memory), int(most))
+            except InputError:
+                if steady > timeout("no-workers"):
+                    raise
+                return False
+        self._require_memory = None
+        return True
 
     def _own_waits(self) -> dict[str, str]:
         """What holds back the steps of which no point has been handed to the cluster."""
         counts, waits = self.agenda.counts, {}
+        if self._is_outgrown:
+            reason = "more workers, as those that have joined have too little memory for this run"
+            return {name: reason for name in self.agenda.graph.nodes if counts[name]["waiting"]}
         for name, nodes in self.agenda.graph.nodes.items():
             if counts[name]["waiting"]:
                 used = dict.fromkeys(use.node.step.name for use in nodes[0].uses)

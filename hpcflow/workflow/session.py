@@ -82,7 +82,7 @@ class Session:
             try:
                 async with watching(client, "the run"), needs:
                     await runner.run()
-                    if self.summary.incidents:  # The summary should end with the workers that are left.
+                    if self.summary.incidents or not private:  # The summary should end with the workers that are left.
                         self.chronicle.news(await request(client, "news", watch=""))
             finally:
                 ended.set()

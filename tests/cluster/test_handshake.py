@@ -1,5 +1,6 @@
 """Workers that differ from the command: in their hpcflow, their libraries, their store or their inputs."""
 
+import asyncio
 import json
 import shutil
 import sys
@@ -10,6 +11,8 @@ import numpy as np
 import pytest
 
 import hpcflow
+from hpcflow.contexts import connect
+from hpcflow.contexts.handshake import shake_hands
 from hpcflow.field import Distribution, Field
 from hpcflow.program import redistribute, run
 from tests.cluster.site import site, wait_for
@@ -49,6 +52,18 @@ def test_a_worker_with_another_hpcflow_is_refused_by_name(tmp_path, edited):
             pytest.raises(hpcflow.HpcflowError, match=f"{bad.address} on .* another"),
         ):
             transposed()
+
+
+def test_first_calls_that_come_together_are_all_refused(tmp_path, edited):
+    async def together(client):
+        return await asyncio.gather(*(shake_hands(client) for _ in range(4)), return_exceptions=True)
+
+    with site(tmp_path) as cluster, distributed.Client(cluster.address) as client:
+        [bad] = cluster.joined(cluster.worker(PYTHONPATH=edited))
+        client.sync(connect, client)
+        assert [bad.address in str(outcome) for outcome in client.sync(together, client)] == [True] * 4
+        with pytest.raises(hpcflow.HpcflowError, match="runs another hpcflow"):
+            client.sync(shake_hands, client)
 
 
 def test_a_late_worker_with_another_hpcflow_gets_no_work(tmp_path, edited):
@@ -104,7 +119,7 @@ def test_a_worker_that_keeps_an_old_copy_of_an_op_is_refused(tmp_path):
 @pytest.fixture(scope="module")
 def three_hosts(tmp_path_factory):
     """The scheduler and the command on the first, and a worker on each of the others."""
-    with network(3) as made, site(tmp_path_factory.mktemp("hosts"), made.hosts[0]) as cluster:
+    with network(3) as made, site(tmp_path_factory.mktemp("hosts"), made.hosts[0], no_workers=5) as cluster:
         yield cluster, made.hosts, cluster.joined(*map(cluster.worker, made.hosts[1:]))
 
 
@@ -155,6 +170,15 @@ def test_a_step_that_cannot_fit_the_cluster_is_refused_with_the_numbers(three_ho
     cluster, _, _ = three_hosts
     printed = cluster.run("steps: {fill: {op: toy.fill, value: 8, memory: 5000000000}}", code=2)
     assert "'fill' needs about 5.0 GB of memory, and the workers have 4.0 GB" in printed
+
+
+def test_a_large_step_waits_for_the_workers_that_are_still_joining(tmp_path):
+    with site(tmp_path, no_workers=100) as cluster:
+        cluster.joined(cluster.worker())
+        command = cluster.start("steps: {fill: {op: toy.fill, value: 8, memory: 3000000000}}")
+        wait_for(lambda: "more workers" in cluster.record().get("waits", {}).get("fill", "") or command.poll())
+        cluster.worker()
+        assert "on 2 CPU workers" in cluster.finish(command)
 
 
 def test_a_worker_that_restarts_on_the_same_port_serves(tmp_path):

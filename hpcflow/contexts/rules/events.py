@@ -53,7 +53,8 @@ def task_stopped(board: Board, task: Task, how: Literal["failed", "was released"
 
 
 def worker_joined(board: Board, worker: Worker) -> None:
-    worker.number, worker.status_since = next(board.numbers), board.now()
+    worker.number = next(board.numbers)
+    worker.joined_at = worker.status_since = board.now()
     board.workers[worker.address] = worker
     board.present[worker.info.device] += 1
     if not worker.barred:

@@ -52,6 +52,7 @@ class Worker:
     number: int = 0
     status: Status = "running"
     status_since: float = 0.0
+    joined_at: float = 0.0
     expiring: bool = False  # near its wall time: it leaves as soon as another worker can take over
     barred: bool = False  # it has not passed a client's handshake
     silence: float = 0.0  # seconds for which it has not been heard, if that is longer than usual
