@@ -20,11 +20,11 @@ from hpcflow.store import Entry, Store, replacing, writing
 from hpcflow.workflow.codec import leaves_of
 from hpcflow.workflow.figures import draw
 from hpcflow.workflow.outputs import Reader
+from hpcflow.workflow.rows import rows_of
 from hpcflow.workflow.summary import Summary, name_of, read_record, read_summary
 from hpcflow.workflow.sweeps import Axis
 from hpcflow.workflow.table import Table, brief
 from hpcflow.workflow.timeline import timeline
-from hpcflow.workflow.writers import rows_of
 
 MAX_ROWS = 200
 MAX_PROVENANCE = 20

@@ -22,8 +22,6 @@ from hpcflow.workflow.rows import rows_of
 from hpcflow.workflow.summary import strict_json
 from hpcflow.workflow.table import Stack, Table, array_of, plain
 
-__all__ = ["rows_of", "write"]
-
 JSON_ITEMS = 1 << 16
 """How many numbers of an array are turned into text at once."""
 

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -12,6 +13,7 @@ import pytest
 from hpcflow_cli.main import app, main
 from ruamel.yaml import YAML
 
+from hpcflow import __version__
 from hpcflow.workflow import run_workflow
 from tests.workflow import toy
 
@@ -69,6 +71,10 @@ def ran(hpcflow, two_workers):
 def test_refusals_exit_with_2_and_leave_nothing(hpcflow, arguments, words):
     code, said = hpcflow(*arguments)
     assert code == 2 and words in said and not Path("results").exists()
+
+
+def test_the_package_and_the_command_give_the_installed_version(hpcflow):
+    assert __version__ == version("dask-hpcflow") and hpcflow("--version") == (0, f"hpcflow {__version__}\n")
 
 
 def test_an_example_does_not_replace_a_folder(hpcflow):

@@ -140,6 +140,30 @@ def test_nothing_outlives_the_command(ending, eventually):
     assert draws[0] != draws[1] and not bokeh
 
 
+WITHOUT_WITH = """
+import gc, sys, distributed, hpcflow
+
+hpcflow.local_cluster(2, device="cpu")
+gc.collect()
+client = distributed.get_client()
+print(client.submit(lambda: distributed.get_worker().local_directory).result(), flush=True)
+exec(sys.stdin.readline(), {"client": client})
+"""
+
+
+@pytest.mark.parametrize("last_line", ["pass", "client.close(); print(flush=True); input()"])
+def test_a_cluster_without_with_lasts_until_it_is_closed_or_the_script_ends(last_line):
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", WITHOUT_WITH], text=True, **pipes) as script:
+        folder = Path(script.stdout.readline().strip()).parents[1]
+        family = psutil.Process(script.pid).children(recursive=True)
+        assert len(family) == 3 and folder.exists()
+        print(last_line, file=script.stdin, flush=True)
+        script.stdout.readline()
+        assert not any(process.is_running() for process in family) and not folder.exists()
+        assert script.communicate("\n", 20) == ("", "") and script.returncode == 0
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [({"workers": 0}, "1 or more"), ({"workers": 10**6}, "Ask for fewer"), ({"device": "tpu"}, "auto, cpu or gpu")],

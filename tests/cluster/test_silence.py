@@ -7,6 +7,7 @@ import time
 
 import dask
 import distributed
+import psutil
 import pytest
 
 import hpcflow
@@ -91,6 +92,23 @@ STOP_ONCE = """
 """
 
 
+@pytest.mark.parametrize("workers_too", [False, True], ids=["Ctrl-Z", "a laptop's sleep"])
+def test_a_command_that_was_suspended_blames_nobody(tmp_path, workers_too):
+    with site(tmp_path, **BRISK) as cluster:
+        (tmp_path / "flow.yaml").write_text(f"hpcflow: 1\n{LONG_JOB}")
+        arguments = ["-m", "hpcflow_cli", "run", tmp_path / "flow.yaml", "--out", tmp_path / "out", "--workers", 2]
+        command = psutil.Process((started := cluster.python(arguments, None)).pid)
+        wait_for(cluster.is_adding)
+        asleep = [command, *command.children(recursive=True) * workers_too]
+        for process in asleep:
+            process.suspend()
+        time.sleep(BRISK["silence"] + 3)
+        for process in asleep:
+            process.resume()
+        cluster.finish(started)
+        assert (cluster.record()["incidents"], cluster.result("mean.json")) == ([], 62)
+
+
 @pytest.fixture
 def hosts(tmp_path):
     """The scheduler and the command on the first of three hosts, and a worker on each of the others."""
@@ -144,8 +162,11 @@ def test_a_transfer_between_two_workers_that_are_cut_apart_does_not_wait_for_eve
     made.cut(first.host, second.host)
     script = f"""
 import distributed, hpcflow
-with distributed.Client("{cluster.address}") as client, hpcflow.context("any"):
+with distributed.Client("{cluster.address}") as client:
+    hpcflow.contexts.contexts()
     parts = [client.submit(abs, -k, workers=[w], allow_other_workers=True) for k, w in enumerate(client.nthreads(), 1)]
-    print(client.submit(sum, parts).result(60))
+    distributed.wait(parts)
+    assert len({{holders[0] for holders in client.who_has(parts).values()}}) == 2
+    print(client.submit(sum, parts).result(40))
 """
     assert cluster.finish(cluster.python(["-c", script], cluster.head)).split()[-1] == "3"

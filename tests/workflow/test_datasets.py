@@ -2,6 +2,11 @@
 
 import csv
 import json
+import os
+import resource
+import shutil
+import subprocess
+import sys
 import tracemalloc
 
 import h5py
@@ -120,6 +125,22 @@ def test_a_field_of_many_blocks_is_never_held_whole(project, monkeypatch, name):
     if name != "x.png":
         written = np.load(project.out / name) if name == "x.npy" else xr.load_dataset(project.out / name).x
         assert np.array_equal(written, values)
+
+
+def test_a_command_writes_a_field_that_is_larger_than_its_memory_limit(project):
+    steps = "steps: {x: {op: array.random, shape: [200, 500, 500], seed: 1, blocks: [2, 4, 4], keep: true}}\n"
+    project.run(steps)
+    project.write("flow.yaml", "hpcflow: 1\n" + steps + "outputs: {x.npy: $x}")
+    subprocess.run(
+        [sys.executable, "-m", "hpcflow_cli", "run", project.file, "--out", project.out],
+        env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # Each of its threads reserves addresses.
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (350_000_000,) * 2),
+        check=True,
+    )
+    stream = np.random.Generator(np.random.Philox(1))
+    written = np.load(project.out / "x.npy", mmap_mode="r")
+    assert written.nbytes == 400_000_000 and all(np.array_equal(rows, stream.random(rows.shape)) for rows in written)
+    shutil.rmtree(project.out)
 
 
 def test_small_pieces_add_up_in_every_format(project, monkeypatch):
