@@ -73,7 +73,7 @@ def test_a_propagator_comes_back_from_its_outputs(client, tmp_path):
     expected = solved(**action)
     with (
         h5py.File(tmp_path / "quark.h5") as file,
-        xr.open_dataset(tmp_path / "swept.h5", engine="h5netcdf") as swept,
+        xr.open_dataset(tmp_path / "swept.h5", auto_complex=True) as swept,
         xr.open_zarr(tmp_path / "quark.zarr") as zarr,
     ):
         for array in (file["quark"], swept["swept"].sel(t0=3), zarr["quark"]):
