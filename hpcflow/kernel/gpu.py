@@ -26,6 +26,8 @@ try:
 except ImportError as error:
     raise DeviceError(f"a GPU needs {error.name}: install this project with its extra cuda12 or cuda13") from None
 
+_GREEN_CONTEXTS_SINCE = 12040  # A driver for less than CUDA 12.4 lacks even the call that asks about them.
+
 
 def checked(answer: tuple[Any, ...]) -> Any:
     """The value that a call of the CUDA driver gave."""
@@ -113,6 +115,7 @@ class Gpu(Device):
         self.name, self.architecture = card["name"].decode(), f"sm_{card['major']}{card['minor']}"
         self._multiprocessors, self.shared_limit = int(card["multiProcessorCount"]), int(card["sharedMemPerBlockOptin"])
         self._memory, self._aside = int(card["totalGlobalMem"]), cupy.cuda.Stream(non_blocking=True)
+        self._has_green_contexts = cupy.cuda.runtime.driverGetVersion() >= _GREEN_CONTEXTS_SINCE
 
     def reach(self) -> tuple[str, frozenset[str]]:
         runtime, own = cupy.cuda.runtime, cupy.cuda.runtime.getDevice()
@@ -125,7 +128,7 @@ class Gpu(Device):
     def multiprocessors(self) -> int:
         """How many the current stream may use, which in a green context is only a part of the card."""
         stream = cupy.cuda.get_current_stream().ptr
-        if not stream or not int(green := checked(driver.cuStreamGetGreenCtx(stream))):
+        if not (stream and self._has_green_contexts) or not int(green := checked(driver.cuStreamGetGreenCtx(stream))):
             return self._multiprocessors
         kind = driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
         return int(checked(driver.cuGreenCtxGetDevResource(green, kind)).sm.smCount)

@@ -12,7 +12,7 @@ import hpcflow
 from hpcflow.contexts.green import on_part_of_gpu
 from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Field
-from hpcflow.kernel import get_device, par
+from hpcflow.kernel import get_device, par, trial
 from hpcflow.program import Exchange, Message, Part, Program, Run, redistribute
 from hpcflow.program.driver import Driver
 from hpcflow.program.workers import Traits, transports_of
@@ -133,6 +133,17 @@ def test_launches_aside_come_after_earlier_ones_and_before_later_ones():
     join()
     gpu.launch(double, par(1), fourth, third)
     assert fourth.item() == 8
+
+
+@pytest.mark.gpu
+def test_launches_aside_work_with_a_driver_that_has_no_green_contexts(monkeypatch):
+    from hpcflow.kernel.gpu import Gpu, cupy
+
+    monkeypatch.setattr(cupy.cuda.runtime, "driverGetVersion", lambda: 12020)
+    monkeypatch.delattr("cuda.bindings.driver.cuStreamGetGreenCtx")
+    gpu, values = Gpu(), cupy.arange(3.0)
+    gpu.aside(lambda: gpu.launch(trial._double, par(), values, 3))()
+    assert values.tolist() == [0, 2, 4]
 
 
 @pytest.mark.gpu
