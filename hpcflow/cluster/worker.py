@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
@@ -64,9 +65,10 @@ def _place_by_card(seat: Seat) -> None:
     if find_spec("dask_cuda"):
         from dask_cuda.utils import get_cpu_affinity, nvml_device_index
 
-        near = os.sched_getaffinity(0) & set(get_cpu_affinity(nvml_device_index(0, os.environ["CUDA_VISIBLE_DEVICES"])))
-        if len(near) >= seat.threads:
-            os.sched_setaffinity(0, near)
+        with suppress(TypeError):  # dask-cuda raises this if NVML knows no cores for a card that is named by UUID.
+            near = os.sched_getaffinity(0) & set(get_cpu_affinity(nvml_device_index(0, seat.cards[0].index)))
+            if len(near) >= seat.threads:
+                os.sched_setaffinity(0, near)
 
 
 def _results_store(seat: Seat) -> Any:

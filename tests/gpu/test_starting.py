@@ -1,6 +1,7 @@
 """Finding cards, starting workers on them, and reaching those that others started."""
 
 import json
+import socket
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -43,6 +44,14 @@ def test_auto_passes_over_a_card_that_is_too_old(simulation, flow):
     assert "CPU worker" in json.loads(simulation.hpcflow("0:V100", *flow).stdout)["cluster"]
     assert "1 GPU worker" in json.loads(simulation.hpcflow("0:V100,1", *flow, "--out", "other").stdout)["cluster"]
     assert {card[-1] for card in simulation.cards_that("launch")} == {"1"}
+
+
+def test_a_card_may_be_named_by_its_uuid_where_its_nearest_cores_are_unknown(simulation, dask_cuda, flow):
+    card = f"{socket.gethostname()}:1"
+    simulation.hpcflow(
+        "0,1", *flow, "--device", "gpu", CUDA_VISIBLE_DEVICES=f"GPU-{card}", SIMULATED_GPU_NO_AFFINITY="1"
+    )
+    assert simulation.cards_that("launch") == {card}
 
 
 def test_a_dask_cuda_that_cannot_be_imported_is_named(simulation, flow):
@@ -98,6 +107,20 @@ def test_the_device_picks_among_a_standing_clusters_workers(simulation, flow):
         simulation.hpcflow("0", "cluster", "stop")
 
 
+FETCHING = """
+import sys, numpy
+sys.modules["cupy"] = None
+from hpcflow.cluster import open_cluster
+from hpcflow.field import Field
+from hpcflow.program import gather, redistribute
+
+with open_cluster("site.yaml") as client:
+    field = redistribute(Field.from_numpy(numpy.arange(4.0)))
+    print(client.gather([client.submit(lambda block: type(block).__module__, block) for block in field.blocks]))
+    print(numpy.asarray(field), gather(field))
+"""
+
+
 def test_workers_of_dask_cudas_own_serve_a_command_that_has_no_cupy(simulation, dask_cuda, flow):
     """As on a laptop that reaches a cluster, nothing that arrives may need CuPy."""
     where = ["--scheduler-file", "scheduler.json", "--host", "127.0.0.1", "--no-dashboard"]
@@ -117,6 +140,8 @@ def test_workers_of_dask_cudas_own_serve_a_command_that_has_no_cupy(simulation, 
             stack.callback(process.terminate)
         simulation.python("", "-c", joining)
         done = simulation.python("", "-c", without_cupy, *flow, "--cluster", "site.yaml", "--device", "gpu")
+        fetched = simulation.python("", "-c", FETCHING)
+    assert fetched.stdout.splitlines() == ["['cupy', 'cupy']", "[0. 1. 2. 3.] [0. 1. 2. 3.]"]
     assert "2 GPU workers" in json.loads(done.stdout)["cluster"]
     assert len(simulation.cards_that("launch")) == 2 and simulation.transports() == {"cuda-ipc"}
     simulation.hpcflow("", *flow, "--device", "cpu", "--out", "cpu")

@@ -2,7 +2,7 @@
 
 `SIMULATED_GPUS` lists the slots of the cards that the process may open, as a job's control group does: "0,1,2,3" on a
 whole node, "2" for a job that has the third card alone, and nothing on a login node. A slot may name its model, as in
-"0:V100". NVML numbers them from 0, and `CUDA_VISIBLE_DEVICES` then picks among those numbers.
+"0:V100". NVML numbers them from 0, and `CUDA_VISIBLE_DEVICES` then picks by those numbers or by UUID.
 """
 
 import os
@@ -29,6 +29,10 @@ class Card(NamedTuple):
     @property
     def place(self):
         return f"{socket.gethostname()}:{self.slot}"
+
+    @property
+    def uuid(self):
+        return f"GPU-{self.place}"
 
     @property
     def memory(self):
@@ -60,7 +64,8 @@ def visible():
             )
         cards = installed()
         if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-            cards = [cards[int(number)] for number in chosen.split(",") if number and int(number) < len(cards)]
+            named = {name: card for number, card in enumerate(cards) for name in (str(number), card.uuid)}
+            cards = [named[name] for name in chosen.split(",") if name in named]
         _Process.pid, _Process.cards = os.getpid(), cards
     if _Process.pid != os.getpid():
         raise CUDARuntimeError("cudaErrorInitializationError: initialization error")

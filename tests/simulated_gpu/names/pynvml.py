@@ -32,12 +32,21 @@ def nvmlDeviceGetHandleByIndex(index):
     return _cards.installed()[int(index)]
 
 
+def nvmlDeviceGetHandleByUUID(uuid):
+    [card] = (card for card in _cards.installed() if card.uuid == _os.fsdecode(uuid))
+    return card
+
+
 def nvmlDeviceGetName(card):
     return card.name
 
 
 def nvmlDeviceGetUUID(card):
-    return f"GPU-{card.place}"
+    return card.uuid
+
+
+def nvmlDeviceIsMigDeviceHandle(card):
+    return False
 
 
 def nvmlDeviceGetMemoryInfo(card):
@@ -57,5 +66,7 @@ def nvmlDeviceGetComputeRunningProcesses(card):
 
 
 def nvmlDeviceGetCpuAffinity(card, words):
-    """Every core is near every card."""
+    """Every core is near every card, unless the machine does not tell, as some virtual ones do not."""
+    if "SIMULATED_GPU_NO_AFFINITY" in _os.environ:
+        raise NVMLError_NotSupported
     return [(2 ** _os.cpu_count() - 1) >> 64 * k & 2**64 - 1 for k in range(words)]
