@@ -6,7 +6,7 @@ import operator
 
 import numpy as np
 
-from tests.simulated_gpu import streams
+from tests.simulated_gpu import cards, ledger, streams
 from tests.simulated_gpu.memory import Allocation, MemoryPointer
 
 LACKING = """
@@ -53,6 +53,8 @@ def call(function, *args, **kwargs):
         raise TypeError("Unsupported type <class 'numpy.ndarray'>")
     if wrong := kwargs.keys() & (_LACKING_KEYWORDS | (_LACKING_IN_EINSUM if name == "einsum" else set())):
         raise TypeError(f"Wrong arguments {sorted(wrong)}")
+    if name == "matmul":
+        ledger.note("launch", cards.current().place, "cuBLAS")
     if name in _SIZED_BY_THEIR_DATA or (name == "where" and len(args) == 1):
         streams.current().synchronize()
     if name in _WRITE_TO_THEIR_FIRST or kwargs.get("out") is not None:

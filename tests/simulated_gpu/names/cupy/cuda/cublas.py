@@ -5,6 +5,8 @@ from functools import partial as _partial
 
 import numpy as _np
 
+from tests.simulated_gpu import cards as _cards
+from tests.simulated_gpu import ledger as _ledger
 from tests.simulated_gpu import memory as _memory
 from tests.simulated_gpu import streams as _streams
 
@@ -34,6 +36,7 @@ def _gemm(dtype, handle, op_a, op_b, m, n, k, alpha, a, lda, b, ldb, beta, c, ld
     def multiply():
         c[...] = alpha * (a @ b) + (beta * c if beta else 0)
 
+    _ledger.note("launch", _cards.current().place, "cuBLAS")
     _streams.current().enqueue(multiply)
 
 
