@@ -11,6 +11,7 @@ from pathlib import Path
 
 from benchmarks.harness import Row, run_each, show
 from hpcflow.cluster.gpus import find_cards
+from hpcflow.errors import DeviceError
 
 ROOT = Path(__file__).parent.parent
 NEED_DATA = {"spectrum"}
@@ -37,11 +38,16 @@ def tests() -> Row:
     files = [
         path for path in ROOT.glob("tests/**/test_*.py") if re.search(r"mark\.gpu|def test.*device", path.read_text())
     ]
-    return failures("tests", "pytest", "-q", "-m", "gpu", *sorted(files), *["-n", "8"] * bool(find_spec("xdist")))
+    # A file stays in one process, or each process would run the workflows of that file's fixtures again.
+    parallel = ["-n", "8", "--dist", "loadfile"] if find_spec("xdist") else []
+    return failures("tests", "pytest", "-q", "-m", "gpu", *sorted(files), *parallel)
 
 
 def main() -> None:
-    card, start = ", ".join(card.name for card in find_cards()), time.perf_counter()
+    try:
+        card, start = ", ".join(card.name for card in find_cards()), time.perf_counter()
+    except DeviceError as error:
+        sys.exit(f"No GPU can be used: {error}.")
     examples = [path for path in sorted(ROOT.glob("workflows/*.yaml")) if path.stem not in NEED_DATA]
     if shared := os.environ.get("HPCFLOW_SHARED"):
         examples += sorted(Path(shared).glob("examples/*.yaml"))

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 
 import cupy
 import numpy as np
@@ -71,7 +72,7 @@ def public_names(path):
 
 @pytest.mark.parametrize("path", sorted(SIMULATION.glob("names/**/*.py")), ids=lambda path: path.name)
 def test_the_simulation_offers_nothing_that_the_real_packages_lack(path):
-    real = import_module(
+    real = resolve_name(
         ".".join(path.relative_to(SIMULATION / "names").with_suffix("").parts).removesuffix(".__init__")
     )
     assert [name for name in public_names(path) if name[0] != "_" and not hasattr(real, name)] == []
