@@ -128,12 +128,19 @@ class ContextsWorkerPlugin(WorkerPlugin):
 
     def transition(self, key: Key, start: str, finish: str, **_: Any) -> None:
         if (start, finish) == ("flight", "error"):
+            self._hang_up(self.worker.state.tasks[key].who_has)
             fail_dependents(self.worker, key)
         elif finish == "executing":
             ts: Any = self.worker.state.tasks[key]
             files, part = ts.annotations.get(protocol.INPUTS), ts.annotations.get(protocol.GPU_PART)
             if (files or part) and not ts.run_spec.is_coro:
                 ts.run_spec = _Prepared(ts.run_spec, self.worker.address, files, part)
+
+    def _hang_up(self, peers: Iterable[str]) -> None:
+        """The sender of a failed transfer still waits for its receipt, and would take the next request for that."""
+        for peer in peers:
+            for connection in self.worker.rpc.available[peer]:
+                connection.abort()
 
     def _pulse(self) -> None:
         """Show the witness that the event loop runs, and name the peers that have kept us waiting for a whole pulse."""

@@ -73,6 +73,7 @@ def test_a_result_that_cannot_be_sent_fails_the_tasks_that_need_it(client):
     stuck = client.submit(Immovable, workers=[first])
     with pytest.raises(HpcflowError, match=r"could not be sent to the worker.*needed"):
         client.submit(id, stuck, workers=[second]).result(timeout=20)
+    assert client.submit(abs, client.submit(int, -7, workers=[first]), workers=[second]).result(timeout=20) == 7
 
 
 def test_a_field_of_an_asynchronous_client_says_how_to_wait_for_it():
