@@ -5,7 +5,7 @@ import sys
 
 from benchmarks.harness import run_each, show
 
-rows, broken = run_each(["lattice", "spectroscopy", "stencil", "tensor", "contexts", "workflow"])
+rows, broken = run_each(["lattice", "spectroscopy", "stencil", "tensor", "programs", "contexts", "workflow"])
 show(rows)
 if subprocess.run([sys.executable, "-m", "benchmarks.ops"]).returncode:
     broken.append("ops")

@@ -8,13 +8,14 @@ from functools import partial
 from benchmarks.harness import Row, cluster, copy_bandwidth, interleaved, main, peak_memory, seconds, timed
 from hpcflow import qcd
 from hpcflow.cluster import local_cluster
-from hpcflow.program import Program, Repeat, Run, Survey, run, update
+from hpcflow.program import Program, Repeat, Run, Survey, run, update, zeros
 from hpcflow.program.driver import Driver
 from hpcflow.program.observer import Observer
 from hpcflow.qcd.dirac import stages
 from hpcflow.qcd.dirac.layout import EVEN, ODD, Layout
-from hpcflow.qcd.dirac.operator import Operator, decompose, gauge_inputs, inner_precision, make_spinor
+from hpcflow.qcd.dirac.operator import Operator, decompose, inner_precision
 from hpcflow.qcd.dirac.policy import with_policy
+from hpcflow.qcd.dirac.preparation import prepare
 
 HOP_FLOPS = 1320
 SIZES = {"cpu": [(24, 24, 24, 32), (20, 20, 20, 48)], "gpu": [(32, 32, 32, 32), (24, 24, 24, 64)]}
@@ -53,10 +54,12 @@ def hop_rate(gauge: qcd.Gauge, columns: int):
     ]
     pairs = (4 if columns == 12 else 20) * (10 if resources.device == "gpu" else 1)
     loop = Repeat(pair, limit=pairs, replayable=True)
-    fields = [make_spinor("x", inner, EVEN), make_spinor("t", inner, ODD), Run(_randomise, update("x"))]
-    phases = [*operator.prepare(inner), *fields, *pair, *timed([loop])]
-    inputs = yield from gauge_inputs(gauge, WILSON, distribution)
-    outcome = yield Program("hop", len(distribution), phases, inputs, scalars=["seconds"], transport=transport)
+    fields = zeros(operator.spinor("x", inner, EVEN), operator.spinor("t", inner, ODD))
+    phases = [*operator.faces(inner).make(), fields, Run(_randomise, update("x")), *pair, *timed([loop])]
+    prepared = yield from prepare(operator, gauge, inner)
+    outcome = yield prepared.once_before(
+        Program("hop", len(distribution), phases, scalars=["seconds"], transport=transport)
+    )
     return 1e-9 * HOP_FLOPS * math.prod(gauge.dims) * columns * pairs / max(outcome.scalars["seconds"])
 
 

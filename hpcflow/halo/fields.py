@@ -122,7 +122,7 @@ def reduce_shadow(
     """Add each shadow cell to the cell that `reflect` would copy into it. The shadow keeps its values."""
     _require_shadow(field)
     exchange = _schedule_for(field.shadow, width, periodic, boundary, orthogonal).reduction("x")
-    if not exchange.messages:
+    if not exchange:
         return field
     return replace(field, padded=(yield from _run("reduce_shadow", field.padded, exchange.phases)))
 

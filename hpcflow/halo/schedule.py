@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -37,7 +37,7 @@ class Transfer:
 
 
 class _Stretch(NamedTuple):
-    """Along one axis: `here` copies `there` of the block at position `owner`, or else holds `value`."""
+    """Along one axis: `here` of the block at `position` copies `there` of that at `owner`, or else holds `value`."""
 
     here: slice
     in_shadow: bool
@@ -45,6 +45,7 @@ class _Stretch(NamedTuple):
     there: slice = slice(0)
     sign: int = 1
     value: float | None = None
+    position: int = 0
 
 
 class Schedule:
@@ -69,27 +70,17 @@ class Schedule:
                     "narrow the width, or widen the shadow"
                 )
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """What has been worked out stays behind, so that a schedule's size does not follow the number of blocks."""
+        return Schedule, (self.shadow, self.widths, self.boundary, self.orthogonal)
+
     def exchange(self, *names: str) -> Exchange:
         """The messages that update the named padded arrays. Values outside the array are left to `fill`."""
-        return Exchange(
-            tuple(
-                Message(Part(t.source, name, t.there), Part(t.target, name, t.here), _negate if t.sign < 0 else None)
-                for name in names
-                for t in self.transfers
-            )
-        )
+        return Exchange(*(_Update(self, name) for name in names if self._copies_anything))
 
     def reduction(self, *names: str) -> Exchange:
         """The adjoint of `exchange`: each shadow cell is added to the cell that it copies."""
-        return Exchange(
-            tuple(
-                Message(
-                    Part(t.target, name, t.here), Part(t.source, name, t.there), _subtract if t.sign < 0 else np.add
-                )
-                for name in names
-                for t in self.transfers
-            )
-        )
+        return Exchange(*(_Reduction(self, name) for name in names if self._copies_anything))
 
     def fill(self, block: Block, padded: Array) -> None:
         """A phase that writes the values which a numeric boundary gives. No message touches those cells."""
@@ -100,7 +91,8 @@ class Schedule:
 
     def values_outside(self, block: int) -> Iterator[tuple[Region, float]]:
         """The parts of a block's shadow that a numeric boundary gives, with their values."""
-        for stretches in self._boxes(block):
+        position = self.shadow.distribution.position(block)
+        for stretches in self._boxes(self._stretches(axis, k) for axis, k in enumerate(position)):
             value = None
             for stretch in stretches:  # As in numpy.pad, each axis extends what the earlier ones made.
                 if stretch.owner is None:
@@ -114,23 +106,20 @@ class Schedule:
         """The whole update, with nothing to overlap it."""
         numeric = any(isinstance(rule, int | float) for pair in self.boundary for rule in pair)
         fills: list[Phase] = [Run(self.fill, update(name)) for name in names if numeric]
-        return [*fills, *self.exchange(*names).phases] if self.transfers else fills
+        return [*fills, *self.exchange(*names).phases]
 
-    @cached_property
+    @property
     def transfers(self) -> tuple[Transfer, ...]:
-        distribution = self.shadow.distribution
-        return tuple(
-            Transfer(
-                distribution.block_at(owners),
-                tuple(stretch.there for stretch in stretches),
-                block,
-                tuple(stretch.here for stretch in stretches),
-                math.prod(stretch.sign for stretch in stretches),
-            )
-            for block in range(len(distribution))
-            for stretches in self._boxes(block)
-            if len(owners := [s.owner for s in stretches if s.owner is not None]) == len(stretches)
-        )
+        return tuple(each for block in range(len(self.shadow.distribution)) for each in self.transfers_into(block))
+
+    def transfers_into(self, block: int) -> list[Transfer]:
+        position = self.shadow.distribution.position(block)
+        copies = ([s for s in self._stretches(axis, k) if s.owner is not None] for axis, k in enumerate(position))
+        return self._transfers(copies)
+
+    def transfers_from(self, block: int) -> list[Transfer]:
+        position = self.shadow.distribution.position(block)
+        return self._transfers(by_owner[k] for by_owner, k in zip(self._copies, position, strict=True))
 
     def table(self, cell_bytes: int = 8) -> str:
         """The messages and bytes between each two blocks, for cells of this size."""
@@ -145,10 +134,43 @@ class Schedule:
 
     __str__ = table
 
-    def _boxes(self, block: int) -> Iterator[tuple[_Stretch, ...]]:
-        """The parts of a block's shadow, each with a single origin."""
-        position = self.shadow.distribution.position(block)
-        for stretches in product(*(list(self._stretches(axis, k)) for axis, k in enumerate(position))):
+    @cached_property
+    def _copies(self) -> list[dict[int | None, list[_Stretch]]]:
+        """Along each axis, the stretches of all the blocks, by the position of their owner."""
+        grid = self.shadow.distribution.grid
+        by_owner: list[dict[int | None, list[_Stretch]]] = [defaultdict(list) for _ in grid]
+        for axis, count in enumerate(grid):
+            for position in range(count):
+                for stretch in self._stretches(axis, position):
+                    by_owner[axis][stretch.owner].append(stretch)
+        return by_owner
+
+    @cached_property
+    def _copies_anything(self) -> bool:
+        distribution = self.shadow.distribution
+        return 0 not in distribution.shape and any(
+            stretch.in_shadow and stretch.owner is not None
+            for axis, count in enumerate(distribution.grid)
+            for position in range(count)
+            for stretch in self._stretches(axis, position)
+        )
+
+    def _transfers(self, along_axes: Iterable[Iterable[_Stretch]]) -> list[Transfer]:
+        block_at = self.shadow.distribution.block_at
+        return [
+            Transfer(
+                block_at([cast(int, stretch.owner) for stretch in stretches]),
+                tuple(stretch.there for stretch in stretches),
+                block_at([stretch.position for stretch in stretches]),
+                tuple(stretch.here for stretch in stretches),
+                math.prod(stretch.sign for stretch in stretches),
+            )
+            for stretches in self._boxes(along_axes)
+        ]
+
+    def _boxes(self, along_axes: Iterable[Iterable[_Stretch]]) -> Iterator[tuple[_Stretch, ...]]:
+        """The parts of shadows that one stretch along each axis makes. Each has a single origin."""
+        for stretches in product(*along_axes):
             outside = sum(stretch.in_shadow for stretch in stretches)
             if outside == 1 or (outside and not self.orthogonal):
                 yield stretches
@@ -158,11 +180,12 @@ class Schedule:
         start, stop, padding = edges[position], edges[position + 1], self.shadow.widths[axis][0]
         if start < stop:
             own = slice(padding, padding + stop - start)
-            yield _Stretch(own, False, position, own)
+            yield _Stretch(own, False, position, own, position=position)
         for index, end in ((start - lower, start), (stop, stop + upper)):
             while index < end:
                 count, stretch = self._longest(axis, index, end)
-                yield stretch._replace(here=slice(padding + index - start, padding + index - start + count))
+                here = slice(padding + index - start, padding + index - start + count)
+                yield stretch._replace(here=here, position=position)
                 index += count
 
     def _longest(self, axis: int, first: int, end: int) -> tuple[int, _Stretch]:
@@ -180,6 +203,46 @@ class Schedule:
         start = self.shadow.widths[axis][0] + cell - edges[owner]
         stop = start + step * count
         return count, _Stretch(slice(0), True, owner, slice(start, stop if stop >= 0 else None, step), sign)
+
+
+@dataclass(frozen=True)
+class _Update:
+    """The pattern that copies cells into the shadows of the array `name`."""
+
+    schedule: Schedule
+    name: str
+
+    @property
+    def source_names(self) -> tuple[str]:
+        return (self.name,)
+
+    target_names = source_names
+
+    def leaving(self, block: int) -> Iterator[Message]:
+        return map(self._message, self.schedule.transfers_from(block))
+
+    def arriving(self, block: int) -> Iterator[Message]:
+        return map(self._message, self.schedule.transfers_into(block))
+
+    def _message(self, transfer: Transfer) -> Message:
+        return Message(*self._ends(transfer), _negate if transfer.sign < 0 else None)
+
+    def _ends(self, transfer: Transfer) -> tuple[Part, Part]:
+        return Part(transfer.source, self.name, transfer.there), Part(transfer.target, self.name, transfer.here)
+
+
+class _Reduction(_Update):
+    """The same messages backwards. They are added in the order of the blocks that send them."""
+
+    def leaving(self, block: int) -> Iterator[Message]:
+        return super().arriving(block)
+
+    def arriving(self, block: int) -> Iterator[Message]:
+        return iter(sorted(super().leaving(block), key=lambda message: message.source.block))
+
+    def _message(self, transfer: Transfer) -> Message:
+        owned, copy = self._ends(transfer)
+        return Message(copy, owned, _subtract if transfer.sign < 0 else np.add)
 
 
 def _holds(dtype: np.dtype[Any], value: float) -> bool:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral
 from typing import TypeAlias
+
+from numpy.typing import DTypeLike
 
 from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Region
 from hpcflow.kernel import Array
-from hpcflow.program import Block
+from hpcflow.program import Block, Run, create, read
 
 Widths: TypeAlias = tuple[tuple[int, int], ...]
 """The lower and the upper width on each axis."""
@@ -51,9 +54,14 @@ class Shadow:
 
     def pad(self, block: Block, plain: Array) -> Array:
         """A phase that copies a plain block into a new array, with a shadow of zeros."""
-        padded = block.device.zeros(self.shape(block.index) + plain.shape[len(self.widths) :], plain.dtype)
-        padded[self.owned(block.index)] = plain
+        padded = block.device.empty(self._shape_with(plain.shape[len(self.widths) :], block.index), plain.dtype)
+        self._copy_into(block, padded, plain)
         return padded
+
+    def padding(self, name: str, plain: str, dtype: DTypeLike, cell: tuple[int, ...] = ()) -> Run:
+        """As `pad`, from the value `plain` into a declared buffer."""
+        padded = create(name, partial(self._shape_with, cell), dtype)
+        return Run(self._copy_into, padded, read(plain), label="prepare")
 
     def crop(self, block: Block, padded: Array) -> Array:
         """A phase that copies a block's own cells into a new plain array."""
@@ -61,3 +69,10 @@ class Shadow:
         plain = block.device.empty(owned.shape, owned.dtype)
         plain[...] = owned
         return plain
+
+    def _shape_with(self, cell: tuple[int, ...], block: int) -> tuple[int, ...]:
+        return self.shape(block) + cell
+
+    def _copy_into(self, block: Block, padded: Array, plain: Array) -> None:
+        padded.fill(0)
+        padded[self.owned(block.index)] = plain

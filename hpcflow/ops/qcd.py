@@ -201,9 +201,10 @@ class Propagator(
         return self._mistakes("source", self.source)
 
     def cost(self, workers: int) -> Cost:
-        from hpcflow.qcd.dirac.action import solve_bytes
+        from hpcflow.qcd.dirac.solve import least_solve_bytes
 
-        memory = self.gauge.nbytes + solve_bytes(dims_of(self.gauge) or [0], self.action())
+        dims = dims_of(self.gauge)
+        memory = self.gauge.nbytes + least_solve_bytes(dims, self.action(), self.solver) if dims else 0
         return Cost(sites_of(self.gauge) * 200 * 1e-6, memory, "at 200 iterations")
 
 
@@ -216,7 +217,11 @@ class Dslash(WithAction, name="qcd.dslash", runs="hpcflow.qcd:dslash", gives="pr
         return self._mistakes("quark", self.quark)
 
     def cost(self, workers: int) -> Cost:
-        return Cost(sites_of(self.gauge) * 8e-6, 3 * (self.gauge.nbytes + self.sketch().nbytes))
+        from hpcflow.qcd.dirac.apply import dslash_bytes
+
+        dims = dims_of(self.gauge)
+        memory = self.gauge.nbytes + self.sketch().nbytes + dslash_bytes(dims, self.action()) if dims else 0
+        return Cost(sites_of(self.gauge) * 8e-6, memory)
 
 
 class Smear(Foresighted, name="qcd.smear", runs="hpcflow.qcd:smear", gives="propagator", bulky=True):

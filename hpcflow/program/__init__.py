@@ -1,54 +1,67 @@
 """Distributed algorithms, written once as programs and lowered to task graphs or to gangs."""
 
-from hpcflow.program.fields import allocate, as_field, gather, redistribute
+from hpcflow.program.exchanges import Exchange, Finish, Message, Part, Pattern, Start, quietly
+from hpcflow.program.fields import allocate, as_field, create_field, gather, redistribute
 from hpcflow.program.jobs import Checkpoint, Fetch, Job, Locate, Resources, Restore, Survey, job, run
+from hpcflow.program.memory import footprint
 from hpcflow.program.phases import (
     AllReduce,
     Block,
-    Exchange,
-    Finish,
-    Message,
+    Create,
+    If,
     Outcome,
-    Part,
     Phase,
     Program,
     Rename,
     Repeat,
     Run,
-    Start,
-    quietly,
+    Shape,
+    create,
     read,
     update,
+    zeros,
 )
+from hpcflow.program.prepared import Prepared
+from hpcflow.program.scopes import scope
 
 __all__ = [
     "AllReduce",
     "Block",
     "Checkpoint",
+    "Create",
     "Exchange",
     "Fetch",
     "Finish",
+    "If",
     "Job",
     "Locate",
     "Message",
     "Outcome",
     "Part",
+    "Pattern",
     "Phase",
+    "Prepared",
     "Program",
     "Rename",
     "Repeat",
     "Resources",
     "Restore",
     "Run",
+    "Shape",
     "Start",
     "Survey",
     "allocate",
     "as_field",
+    "create",
+    "create_field",
+    "footprint",
     "gather",
     "job",
     "quietly",
     "read",
     "redistribute",
     "run",
+    "scope",
     "update",
+    "zeros",
 ]

@@ -13,11 +13,11 @@ if TYPE_CHECKING:
 _TOPIC = "until"
 
 _Exits = list[tuple[int, str]]
-"""The number and the name of each test that ended its loop."""
+"""The number and the name of each test whose answer was true."""
 
 
 def agreed(name: str, values: Iterable[Any]) -> bool:
-    """The answer to a loop's test, from the value that each of some blocks has under its `until`."""
+    """The answer to a test, from the value that each of some blocks has under its name."""
     answer, *others = {bool(value) for value in values}
     if others:
         raise _disagreement(name)
@@ -26,7 +26,7 @@ def agreed(name: str, values: Iterable[Any]) -> bool:
 
 def _disagreement(name: str) -> InputError:
     return InputError(
-        f"the blocks disagree on '{name}', which a loop has as its `until`: it is true on some and false on others. "
+        f"the blocks disagree on '{name}', which a loop's `until` or an `If` tests: it is true only on some. "
         "Compute it from values that an AllReduce has made the same everywhere"
     )
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count
 
-from hpcflow.program.phases import Phase, Program, Repeat, Step, mentioned
+from hpcflow.program.phases import If, Phase, Program, Repeat, Step, mentioned
 
 
 @dataclass
@@ -37,42 +37,47 @@ class Free:
 Event = Step | Test | Replay | Lap | Free
 
 
+def with_frees(program: Program) -> Iterator[Phase | Free]:
+    """The top-level phases, each followed by the freeing of the values that nothing later needs."""
+    wanted = {*program.outputs, *program.scalars, *program.watch}
+    last_uses = []
+    for phase in reversed(program.phases):
+        last_uses.append(frozenset(mentioned(phase) - wanted))
+        wanted |= last_uses[-1]
+    for phase, names in zip(program.phases, reversed(last_uses), strict=True):
+        yield phase
+        if names:
+            yield Free(names)
+
+
 class Walk:
     """Iterates over a program's events. Setting `pause` leaves pausable loops at the end of their pass."""
 
     def __init__(self, program: Program) -> None:
         self.pause = self.paused = False
-        self._events = self._program(program)
+        self._events = self._phases(with_frees(program), in_loop=False)
 
     def __iter__(self) -> Iterator[Event]:
         return self._events
 
-    def _program(self, program: Program) -> Iterator[Event]:
-        wanted = {*program.outputs, *program.scalars, *program.watch}
-        last_uses = []
-        for phase in reversed(program.phases):
-            last_uses.append(frozenset(mentioned(phase) - wanted))
-            wanted |= last_uses[-1]
-        for phase, names in zip(program.phases, reversed(last_uses), strict=True):
-            yield from self._phases([phase])
-            if names:
-                yield Free(names)
-
-    def _phases(self, phases: Sequence[Phase]) -> Iterator[Event]:
+    def _phases(self, phases: Iterable[Phase | Free], in_loop: bool) -> Iterator[Event]:
         for phase in phases:
             if isinstance(phase, Repeat):
-                yield from self._loop(phase)
+                yield from self._loop(phase, may_pause=phase.pausable and not in_loop)
+            elif isinstance(phase, If):
+                yield (test := Test(phase.condition))
+                yield from self._phases(phase.then if test.answer else phase.otherwise, in_loop)
             else:
                 yield phase
 
-    def _loop(self, loop: Repeat) -> Iterator[Event]:
+    def _loop(self, loop: Repeat, may_pause: bool) -> Iterator[Event]:
         for done in count() if loop.limit is None else range(loop.limit):
             if loop.until is not None:
                 yield (test := Test(loop.until))
                 if test.answer:
                     return
-            if done and loop.pausable and self.pause:
+            if done and may_pause and self.pause:
                 self.paused = True
                 return
-            yield from [Replay(loop)] if loop.replayable else self._phases(loop.body)
+            yield from [Replay(loop)] if loop.replayable else self._phases(loop.body, in_loop=True)
             yield Lap()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import sys
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,8 +14,9 @@ from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from distributed import Client, Future
+from distributed.comm import CommClosedError
 
-from hpcflow.contexts import GangAborted, WorkerInfo, WorkerLost, current_context, workers_of
+from hpcflow.contexts import ClusterLost, GangAborted, WorkerInfo, WorkerLost, current_context, workers_of
 from hpcflow.contexts.annotations import OWNER
 from hpcflow.contexts.errors import WorkersOccupied
 from hpcflow.contexts.handshake import shake_hands
@@ -23,11 +24,14 @@ from hpcflow.contexts.rules.teams import LONG, worth_waiting_for
 from hpcflow.contexts.watching import POLL_SECONDS, listener, owned, watching
 from hpcflow.errors import DeviceError, InputError
 from hpcflow.field.fetching import fetch
+from hpcflow.program.gang_client import run_as_gang
+from hpcflow.program.graph_client import run_as_graph
 from hpcflow.program.inline import execute, local_device
 from hpcflow.program.jobs import Checkpoint, Fetch, Job, Locate, Request, Resources, Restore, Survey
-from hpcflow.program.lowerings import Setting, finished, owners_of, run_as_gang, run_as_graph
 from hpcflow.program.observer import Observer
 from hpcflow.program.phases import Outcome, Program, written_in_place
+from hpcflow.program.routing import owners_of
+from hpcflow.program.submitting import Setting, finished
 from hpcflow.program.workers import Traits, introduce, this_worker
 
 T = TypeVar("T")
@@ -125,13 +129,21 @@ class _Run:
         self.known = _Known()
 
     async def drive(self, job: Job[T]) -> T:
-        self.surveyed, self.known, self.short_handed, answer = None, _Known(), False, None
+        """A request's error is raised inside the job, unless the cluster caused it, which no job can mend."""
+        self.surveyed, self.known, self.short_handed = None, _Known(), False
+        resume: Callable[[], Request] = partial(next, job)
         while True:
             try:
-                request = job.send(answer)
+                request = resume()
             except StopIteration as stop:
                 return stop.value  # type: ignore[no-any-return]
-            answer = await self._answer(request)
+            del resume  # It holds the last answer.
+            try:
+                resume = partial(job.send, await self._answer(request))
+            except (WorkerLost, GangAborted, ClusterLost, CommClosedError):
+                raise
+            except Exception as error:
+                resume = partial(job.throw, error)
             del request  # It holds the program's inputs.
 
     async def _answer(self, request: Request) -> Any:
@@ -281,10 +293,13 @@ class _Run:
             (owners[b], x) for blocks in program.inputs.values() for b, x in enumerate(blocks) if isinstance(x, Future)
         ]
         holders = await self._holders([x for _, x in inputs], known) if len(workers) > 1 else {}
-        holds = Counter((rank, address) for rank, x in inputs for address in holders.get(x.key, ()))
+        holds: dict[int, Counter[str]] = defaultdict(Counter)
+        for rank, x in inputs:
+            holds[rank].update(holders.get(x.key, ()))
         busy = {address: (worker.occupied >= LONG, self.cluster.load[address]) for address, worker in workers.items()}
-        team: list[str] = []
+        free, team = dict.fromkeys(sorted(workers, key=busy.__getitem__)), list[str]()
         for rank in range(members):
-            free = (address for address in workers if address not in team)
-            team.append(min(free, key=lambda address: (busy[address], -holds[rank, address])))
+            candidates = [next(iter(free)), *(address for address in holds[rank] if address in free)]
+            team.append(min(candidates, key=lambda address: (busy[address], -holds[rank][address])))
+            del free[team[-1]]
         return team

@@ -16,19 +16,8 @@ import numpy as np
 from hpcflow.kernel import Device
 from hpcflow.program.agreement import Agreement, agreed
 from hpcflow.program.control import Free, Lap, Replay, Test, Walk
-from hpcflow.program.phases import (
-    AllReduce,
-    Block,
-    Exchange,
-    Finish,
-    Program,
-    Rename,
-    Repeat,
-    Run,
-    Start,
-    mentioned,
-    written_in_place,
-)
+from hpcflow.program.exchanges import Exchange, Finish, Start
+from hpcflow.program.phases import AllReduce, Block, Program, Rename, Repeat, Run, mentioned, written_in_place
 from hpcflow.program.routing import Router
 from hpcflow.program.values import borrowed, for_client, owned
 
@@ -153,7 +142,7 @@ class Executor:
 
         def matters(step: object) -> bool:
             if isinstance(step, Start | Finish):
-                return bool(step.exchange.messages)
+                return bool(step.exchange)
             return self.program.blocks > 1 or not isinstance(step, AllReduce)
 
         def stretch(step: object) -> tuple[str, bool] | None:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import is_dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, is_dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Field
 from hpcflow.kernel.arrays import Array
+from hpcflow.program.exchanges import Exchange, Message, Part
 from hpcflow.program.jobs import Fetch, Job, Survey, job
-from hpcflow.program.phases import Block, Exchange, Message, Part, Program, Run
+from hpcflow.program.phases import Block, Create, Program, Run, create
 
 
 @job
@@ -29,20 +32,44 @@ def redistribute(field: Field, distribution: Distribution | None = None) -> Job[
     distribution = distribution or Distribution.balanced(field.distribution.shape, (yield Survey()).workers)
     if distribution.shape != field.distribution.shape:
         raise InputError(f"cannot cut a field of shape {field.distribution.shape} as one of {distribution.shape}")
-    old, new = len(field.distribution), len(distribution)
-    hosts = [block * new // old for block in range(old)]
-    names = [f"old{block - hosts.index(host)}" for block, host in enumerate(hosts)]
-    inputs: dict[str, list[Any]] = {name: [None] * new for name in names}
-    for name, host, value in zip(names, hosts, field.blocks, strict=True):
+    pattern = _Redistribution(field.distribution, distribution)
+    inputs: dict[str, list[Any]] = {name: [None] * len(distribution) for name in pattern.source_names}
+    for block, value in enumerate(field.blocks):
+        host, name = pattern.home(block)
         inputs[name][host] = value
-    messages = tuple(
-        Message(Part(hosts[source], names[source], there), Part(target, "new", here))
-        for target in range(new)
-        for source, there, here in field.distribution.overlaps(distribution.region(target))
-    )
-    phases = [Run(allocate, distribution, field.dtype, field.cell, makes="new"), *Exchange(messages).phases]
-    outcome = yield Program("redistribute", new, phases, inputs, outputs=["new"])
+    phases = [Run(allocate, distribution, field.dtype, field.cell, makes="new"), *Exchange(pattern).phases]
+    outcome = yield Program("redistribute", len(distribution), phases, inputs, outputs=["new"])
     return replace(field, distribution=distribution, blocks=outcome.outputs["new"])
+
+
+@dataclass(frozen=True)
+class _Redistribution:
+    """The pattern of a program that has the `new` blocks, each of which is given its share of the `old` ones."""
+
+    old: Distribution
+    new: Distribution
+    target_names = ("new",)
+
+    @property
+    def source_names(self) -> list[str]:
+        return [f"old{place}" for place in range(-(-len(self.old) // len(self.new)))]
+
+    def home(self, old_block: int) -> tuple[int, str]:
+        """The block that is given an old block, and its name there."""
+        host = old_block * len(self.new) // len(self.old)
+        return host, f"old{old_block - self._hosted(host).start}"
+
+    def leaving(self, block: int) -> Iterator[Message]:
+        for source in self._hosted(block):
+            for target, here, there in self.new.overlaps(self.old.region(source)):
+                yield Message(Part(*self.home(source), there), Part(target, "new", here))
+
+    def arriving(self, block: int) -> Iterator[Message]:
+        for source, there, here in self.old.overlaps(self.new.region(block)):
+            yield Message(Part(*self.home(source), there), Part(block, "new", here))
+
+    def _hosted(self, host: int) -> range:
+        return range(*(-(-edge * len(self.old) // len(self.new)) for edge in (host, host + 1)))
 
 
 @job
@@ -61,6 +88,15 @@ def as_field(array: Any, distribution: Distribution | None = None) -> Job[Field]
     return (yield from redistribute.job(array, distribution or array.distribution))
 
 
+def create_field(name: str, distribution: Distribution, dtype: DTypeLike, cell: tuple[int, ...] = ()) -> Create:
+    """The buffer for a block of a field, which has an array of shape `cell` at each point."""
+    return create(name, partial(_block_shape, distribution, cell), dtype)
+
+
+def _block_shape(distribution: Distribution, cell: tuple[int, ...], block: int) -> tuple[int, ...]:
+    return distribution.block_shape(block) + cell
+
+
 def allocate(block: Block, distribution: Distribution, dtype: np.dtype[Any], cell: tuple[int, ...] = ()) -> Array:
     """A phase that makes a block's array, not yet filled."""
-    return block.device.empty(distribution.block_shape(block.index) + cell, dtype)
+    return block.device.empty(_block_shape(distribution, cell, block.index), dtype)

@@ -12,7 +12,8 @@ from dask.task_spec import DataNode, Task, TaskRef
 
 from hpcflow.kernel import get_device
 from hpcflow.program.control import Event, Free, Replay, Test, Walk
-from hpcflow.program.phases import AllReduce, Block, Exchange, Finish, Message, Program, Rename, Run, Start
+from hpcflow.program.exchanges import Exchange, Finish, Message, Start
+from hpcflow.program.phases import AllReduce, Block, Program, Rename, Run
 from hpcflow.program.values import borrowed, for_client, owned
 
 
@@ -43,7 +44,7 @@ def _run(run: Run, index: int, kind: str, *needed: Any) -> Any:
     }
     run(Block(index, device), values)
     device.synchronize()
-    written = {name: values[name] for name in (*run.updates, *run.makes)}
+    written = {name: values[name] for name in run.writes}
     return written.popitem()[1] if len(written) == 1 else written
 
 
@@ -80,7 +81,7 @@ class GraphBuilder:
         self.effects: list[Hashable] = []
         self.refs: list[dict[str, Ref]] = [{} for _ in range(program.blocks)]
         self._name, self._token, self._device, self._serial = name, token, device, count()
-        self._travelling: dict[Exchange, dict[int, Ref]] = {}
+        self._travelling: dict[Exchange, list[tuple[Message, Ref]]] = {}
         for input_name, blocks in program.inputs.items():
             for refs, block in zip(self.refs, blocks, strict=True):
                 if isinstance(block, TaskRef):
@@ -94,9 +95,9 @@ class GraphBuilder:
             case Run():
                 self._add_run(event)
             case Start(exchange):
-                self._travelling[exchange] = dict(self._add_sends(exchange))
+                self._travelling[exchange] = list(self._add_sends(exchange))
             case Finish(exchange):
-                self._add_receives(exchange, self._travelling.pop(exchange))
+                self._add_receives(self._travelling.pop(exchange))
             case AllReduce(name) if len(self.refs) > 1:
                 total = Ref(self._task("reduce", _reduce, (event, self._device), [refs[name] for refs in self.refs]))
                 for refs in self.refs:
@@ -112,7 +113,8 @@ class GraphBuilder:
 
     def live_keys(self) -> set[Hashable]:
         """What later phases may need, and the tasks that run only for what they do."""
-        held = [ref for refs in (*self.refs, *self._travelling.values()) for ref in refs.values()]  # type: ignore[attr-defined]
+        held = [ref for refs in self.refs for ref in refs.values()]
+        held += [ref for parts in self._travelling.values() for _, ref in parts]
         return {ref.key for ref in held}.union(self.effects)
 
     def output(self, name: str, block: int) -> Hashable | None:
@@ -134,7 +136,7 @@ class GraphBuilder:
         return key
 
     def _add_run(self, run: Run) -> None:
-        written = {*run.updates, *run.makes}
+        written = run.writes
         for index, refs in enumerate(self.refs):
             if run.runs_on(index):
                 key = self._task(run.label, _run, (run, index, self._device), [refs[name] for name in run.needs])
@@ -142,27 +144,30 @@ class GraphBuilder:
                 if not written:
                     self.effects.append(key)
 
-    def _add_sends(self, exchange: Exchange) -> Iterator[tuple[int, Ref]]:
-        pairs = defaultdict(list)
-        for number, message in enumerate(exchange.messages):
-            pairs[message.source.block, message.target.block].append(number)
-        for (source, _), numbers in pairs.items():
-            messages = [exchange.messages[number] for number in numbers]
-            key = self._task("send", _send, (messages,), [self.refs[source][m.source.name] for m in messages])
-            yield from ((number, Ref(key, item)) for item, number in enumerate(numbers))
+    def _add_sends(self, exchange: Exchange) -> Iterator[tuple[Message, Ref]]:
+        """A task for each pair of blocks. Gives each message, in the order of landing, with its copy of the source."""
+        for target in range(len(self.refs)):
+            arriving, by_source = list(exchange.arriving(target)), defaultdict(list)
+            for message in arriving:
+                by_source[message.source.block].append(message)
+            sent = {}
+            for source, messages in by_source.items():
+                key = self._task("send", _send, (messages,), [self.refs[source][m.source.name] for m in messages])
+                sent[source] = iter([Ref(key, item) for item in range(len(messages))])
+            yield from ((message, next(sent[message.source.block])) for message in arriving)
 
-    def _add_receives(self, exchange: Exchange, parts: dict[int, Ref]) -> None:
+    def _add_receives(self, parts: Sequence[tuple[Message, Ref]]) -> None:
         targets = defaultdict(list)
-        for number, message in enumerate(exchange.messages):
-            targets[message.target.block, message.target.name].append(number)
-        for (block, name), numbers in targets.items():
-            constants = ([exchange.messages[number] for number in numbers], self._device)
-            refs = [self.refs[block][name], *(parts[number] for number in numbers)]
-            self.refs[block][name] = Ref(self._task("receive", _receive, constants, refs))
+        for message, ref in parts:
+            targets[message.target.block, message.target.name].append((message, ref))
+        for (block, name), landing in targets.items():
+            messages, refs = zip(*landing, strict=True)
+            key = self._task("receive", _receive, (messages, self._device), [self.refs[block][name], *refs])
+            self.refs[block][name] = Ref(key)
 
 
 def lazy_graph(program: Program, token: str, device: str = "cpu") -> tuple[dict[Hashable, Any], dict[str, list[Any]]]:
-    """A whole program as tasks for any Dask scheduler, and the keys of its outputs. No loop may have `until`."""
+    """A whole program as tasks for any Dask scheduler, and the keys of its outputs. It may test no value."""
     builder = GraphBuilder(program, program.name, token, device)
     for event in Walk(program):
         if isinstance(event, Test):

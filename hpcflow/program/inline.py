@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from hpcflow.field.fetching import value_of, values_of
@@ -28,13 +30,18 @@ def local_device() -> Device:
 
 
 def run_inline(job: Job[T], device: Device | None = None) -> T:
-    device, answer = device or local_device(), None
+    device = device or local_device()
+    resume: Callable[[], Request] = partial(next, job)
     while True:
         try:
-            request = job.send(answer)
+            request = resume()
         except StopIteration as stop:
             return stop.value  # type: ignore[no-any-return]
-        answer = _answer(request, device)
+        del resume  # It holds the last answer.
+        try:
+            resume = partial(job.send, _answer(request, device))
+        except Exception as error:
+            resume = partial(job.throw, error)
         del request  # It holds the program's inputs.
 
 

@@ -15,7 +15,7 @@ from hpcflow.contexts import WorkerLost, current_member
 from hpcflow.kernel import get_device
 from hpcflow.program.executor import Executor
 from hpcflow.program.phases import Program
-from hpcflow.program.routing import Router, Transport
+from hpcflow.program.routing import Router, Transport, owners_of
 from hpcflow.program.transports import within_host
 from hpcflow.program.transports.connections import Connections
 
@@ -24,13 +24,12 @@ BURST_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class Assignment:
-    """A program without its inputs, and who does what in it."""
+    """A program without its inputs, and how a member reaches the `near` members, with which it shares a host."""
 
     program: Program
-    owners: tuple[int, ...]
     device: str
-    transports: tuple[str, ...]
-    neighbourhoods: tuple[str, ...]
+    transport: str
+    near: frozenset[int]
 
 
 @dataclass(frozen=True)
@@ -74,15 +73,11 @@ def first_burst(token: str, assignment: Assignment, inputs: Mapping[str, Mapping
     """Set the program up. Its state lasts as long as this task's future."""
     member, table, device = current_member(), _table(), get_device(assignment.device)
     connections = Connections(get_worker(), token, device)
-    here = assignment.neighbourhoods[member.rank]
-    near = within_host(assignment.transports[member.rank], device, connections)
+    near, members = within_host(assignment.transport, device, connections), len(member.workers)
     transports: dict[int, Transport] = {
-        rank: near if there == here else connections
-        for rank, there in enumerate(assignment.neighbourhoods)
-        if rank != member.rank
+        rank: near if rank in assignment.near else connections for rank in range(members) if rank != member.rank
     }
-
-    router = Router(assignment.owners, member.rank, transports)
+    router = Router(owners_of(assignment.program.blocks, members), member.rank, transports)
     table[token] = _State(Executor(assignment.program, device, router, inputs), {near, connections})
     member.on_release(partial(table.pop, token, None))
     return burst(token, 0, pause=False)

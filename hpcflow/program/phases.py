@@ -5,19 +5,18 @@ Every block has its own set of named values, usually arrays. A name means that b
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from hpcflow.errors import DeviceError
-from hpcflow.field import Region
-from hpcflow.kernel import Device
-
-quietly = np.errstate(over="ignore", invalid="ignore")
-"""Decorates arithmetic that overflows in silence, as kernels and GPUs do. A loop's own test reports divergence."""
+from hpcflow.kernel import Array, Device
+from hpcflow.program.exchanges import Finish, Start, quietly
 
 
 @dataclass(frozen=True)
@@ -45,10 +44,34 @@ def update(name: str) -> Use:
     return Use(name, mutates=True)
 
 
+Shape: TypeAlias = tuple[int, ...] | Callable[[int], tuple[int, ...]]
+"""The same on every block, or a function of the block's index."""
+
+
+@dataclass(frozen=True)
+class Create:
+    """An argument of `Run` that stands for a new array: a declared buffer."""
+
+    name: str
+    shape: Shape
+    dtype: np.dtype[Any]
+
+    def shape_on(self, block: int) -> tuple[int, ...]:
+        return self.shape(block) if callable(self.shape) else self.shape
+
+    def nbytes(self, block: int) -> int:
+        return math.prod(self.shape_on(block)) * self.dtype.itemsize
+
+
+def create(name: str, shape: Shape, dtype: DTypeLike) -> Create:
+    """A new array for the phase to fill, which then becomes the value `name`. It counts in the program's footprint."""
+    return Create(name, shape, np.dtype(dtype))
+
+
 class Run:
     """Call `function(block, *args, **kwargs)` on each block, or on those in `only`.
 
-    An argument from `read` or `update`, alone or in a plain tuple, becomes the block's value. The function
+    An argument from `read`, `update` or `create`, alone or in a plain tuple, becomes the block's value. The function
     returns the new value that `makes` names, or a tuple of them if `makes` is a tuple. What it returns must
     share no memory with an argument if either is updated later. Time is counted under `label`.
     With `aside`, a replayed loop runs the phase on its own thread or stream until the end of the next `Finish`.
@@ -70,88 +93,60 @@ class Run:
         self.makes = (makes,) if isinstance(makes, str) else makes
         self.label = label or str(getattr(function, "__name__", "run")).lstrip("_")
         self.only = None if only is None else frozenset(only)
-        given = (item for arg in (*args, *kwargs.values()) for item in (arg if type(arg) is tuple else (arg,)))
+        given = [item for arg in (*args, *kwargs.values()) for item in (arg if type(arg) is tuple else (arg,))]
         uses = [item for item in given if isinstance(item, Use)]
         self.needs = tuple(dict.fromkeys(use.name for use in uses))
         self.updates = tuple(dict.fromkeys(use.name for use in uses if use.mutates))
+        self.creates = tuple(item for item in given if isinstance(item, Create))
+
+    @property
+    def writes(self) -> set[str]:
+        """The names that have another value after the phase."""
+        return {*self.updates, *self.makes, *(buffer.name for buffer in self.creates)}
 
     def runs_on(self, block: int) -> bool:
         return self.only is None or block in self.only
 
-    def __call__(self, block: Block, values: dict[str, Any]) -> None:
-        def bind(arg: Any) -> Any:
-            if type(arg) is tuple:
-                return tuple([values[item.name] if type(item) is Use else item for item in arg])
-            return values[arg.name] if type(arg) is Use else arg
+    def renamed(self, new_name: Callable[[str], str]) -> Run:
+        """The same phase on other values."""
+        args, kwargs = self._arguments(lambda value: replace(value, name=new_name(value.name)))
+        makes = new_name(self.makes[0]) if self.makes_one else tuple(map(new_name, self.makes))
+        return Run(self.function, *args, makes=makes, label=self.label, only=self.only, aside=self.aside, **kwargs)
 
+    def __call__(self, block: Block, values: dict[str, Any]) -> None:
         try:
-            made = self.function(block, *map(bind, self.args), **{key: bind(arg) for key, arg in self.kwargs.items()})
+            new = {each.name: block.device.empty(each.shape_on(block.index), each.dtype) for each in self.creates}
+            args, kwargs = self._arguments(lambda value: (values if type(value) is Use else new)[value.name])
+            made = self.function(block, *args, **kwargs)
         except MemoryError as error:
             raise DeviceError(
                 f"the {block.device.kind.upper()} ran out of memory in '{self.label}' ({error}): "
                 "spread the step over more workers"
             ) from None
+        values.update(new)
         if self.makes:
             values.update(zip(self.makes, (made,) if self.makes_one else made, strict=True))
 
+    def _arguments(self, substitute: Callable[[Use | Create], Any]) -> tuple[list[Any], dict[str, Any]]:
+        def bind(arg: Any) -> Any:
+            if type(arg) is tuple:
+                return tuple([substitute(item) if type(item) in _VALUES else item for item in arg])
+            return substitute(arg) if type(arg) in _VALUES else arg
 
-@dataclass(frozen=True)
-class Part:
-    """A region of one block's array; by default all of it."""
-
-    block: int
-    name: str
-    region: Region = ()
-
-    def of(self, array: Any) -> Any:
-        return array[(*self.region, ...)]
+        return [*map(bind, self.args)], {key: bind(arg) for key, arg in self.kwargs.items()}
 
 
-@dataclass(frozen=True)
-class Message:
-    """A copy between parts of equal shape and type, or with `combine(target, source, out=target)` a reduction."""
-
-    source: Part
-    target: Part
-    combine: Callable[..., Any] | None = None
-
-    def land(self, source: Any, array: Any) -> None:
-        target = self.target.of(array)
-        if self.combine is None:
-            target[...] = source
-        else:
-            _combine(self.combine, target, source)
+_VALUES = (Use, Create)
 
 
-@quietly
-def _combine(combine: Callable[..., Any], target: Any, source: Any) -> None:
-    combine(target, source, out=target)
+def zeros(*buffers: Create) -> Run:
+    """A phase that only makes buffers, and fills them with zeros."""
+    return Run(_clear, buffers, label="prepare")
 
 
-@dataclass(frozen=True, eq=False)
-class Exchange:
-    """Messages that travel together: a halo exchange, a broadcast or a reduction. They land in the order given.
-
-    Between `Start` and `Finish` nothing may write to a source region or touch a target region, and no source
-    region may overlap a target region.
-    """
-
-    messages: tuple[Message, ...]
-
-    @property
-    def phases(self) -> tuple[Phase, ...]:
-        """The whole exchange, with nothing to overlap it."""
-        return (Start(self), Finish(self))
-
-
-@dataclass(frozen=True)
-class Start:
-    exchange: Exchange
-
-
-@dataclass(frozen=True)
-class Finish:
-    exchange: Exchange
+def _clear(block: Block, arrays: Iterable[Array]) -> None:
+    for array in arrays:
+        array.fill(0)
 
 
 @dataclass(frozen=True)
@@ -185,9 +180,9 @@ class Repeat:
 
     `until` is tested before each pass, and it is an error unless it is the same on every block.
     `pausable` lets the driver leave the loop early, to take a checkpoint or to resize; the rest of the program
-    runs as usual, and its outcome says `paused`.
-    `replayable` promises that the body has no loop, and that its `Run`s only launch kernels, the same ones with
-    the same arguments in every pass. A gang then skips their Python, and a GPU replays them as a CUDA graph.
+    runs as usual, and its outcome says `paused`. A loop inside another one never pauses.
+    `replayable` promises that the body has no loop or `If`, and that its `Run`s only launch kernels, the same ones
+    with the same arguments in every pass. A gang then skips their Python, and a GPU replays them as a CUDA graph.
     """
 
     body: Sequence[Phase]
@@ -197,8 +192,17 @@ class Repeat:
     replayable: bool = False
 
 
+@dataclass(frozen=True, eq=False)
+class If:
+    """Run `then` if the value named `condition` is true, and else `otherwise`. Every block must have the same."""
+
+    condition: str
+    then: Sequence[Phase] = ()
+    otherwise: Sequence[Phase] = ()
+
+
 Step: TypeAlias = Run | Start | Finish | AllReduce | Rename
-Phase: TypeAlias = Step | Repeat
+Phase: TypeAlias = Step | Repeat | If
 
 
 @dataclass(frozen=True, eq=False)
@@ -223,7 +227,7 @@ class Program:
 
     @property
     def loops(self) -> bool:
-        return any(isinstance(phase, Repeat) for phase in self.phases)
+        return any(isinstance(phase, Repeat) for phase in flatten(self.phases))
 
 
 @dataclass(frozen=True)
@@ -237,26 +241,30 @@ class Outcome:
 
 
 def flatten(phases: Iterable[Phase]) -> Iterator[Phase]:
-    """Every phase once, those inside loops too."""
+    """Every phase once, those inside loops and branches too."""
     for phase in phases:
         yield phase
         if isinstance(phase, Repeat):
             yield from flatten(phase.body)
+        elif isinstance(phase, If):
+            yield from flatten((*phase.then, *phase.otherwise))
 
 
 def mentioned(phase: Phase) -> set[str]:
     """The names that a phase reads or writes."""
     match phase:
         case Run():
-            return {*phase.needs, *phase.makes}
+            return phase.writes.union(phase.needs)
         case Start(exchange) | Finish(exchange):
-            return {part.name for message in exchange.messages for part in (message.source, message.target)}
+            return exchange.source_names | exchange.target_names
         case AllReduce(name):
             return {name}
         case Rename(new_names):
             return {*new_names, *new_names.values()}
         case Repeat(body, until):
             return set([until] if until else []).union(*map(mentioned, body))
+        case If(condition, then, otherwise):
+            return {condition}.union(*map(mentioned, (*then, *otherwise)))
 
 
 def written_in_place(phases: Sequence[Phase]) -> set[str]:
@@ -268,7 +276,7 @@ def written_in_place(phases: Sequence[Phase]) -> set[str]:
             case Run():
                 names.update(phase.updates)
             case Finish(exchange):
-                names.update(message.target.name for message in exchange.messages)
+                names.update(exchange.target_names)
             case AllReduce(name):
                 names.add(name)
             case Rename(new_names):

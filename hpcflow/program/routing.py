@@ -9,7 +9,7 @@ from itertools import count
 from typing import TYPE_CHECKING, Any, Protocol
 
 from hpcflow.kernel import Array
-from hpcflow.program.phases import Exchange, Message
+from hpcflow.program.exchanges import Exchange, Message
 
 if TYPE_CHECKING:
     from hpcflow.program.transports.connections import Connections
@@ -43,11 +43,19 @@ class Transport(Protocol):
 
 @dataclass
 class _Route:
-    """The messages of one exchange that concern this member."""
+    """The messages of one exchange that concern this member, by the member at their other end.
+
+    `landing` has that member and the place in its list for each message that arrives, in the order of landing.
+    """
 
     sends: dict[int, list[Message]] = field(default_factory=lambda: defaultdict(list))
     receives: dict[int, list[Message]] = field(default_factory=lambda: defaultdict(list))
-    landing: list[tuple[int, Message]] = field(default_factory=list)
+    landing: list[tuple[int, int]] = field(default_factory=list)
+
+
+def owners_of(blocks: int, members: int) -> tuple[int, ...]:
+    """The member that holds each block."""
+    return tuple(block * members // blocks for block in range(blocks))
 
 
 class Router:
@@ -77,13 +85,15 @@ class Router:
     def finish(self, exchange: Exchange, values: Mapping[int, Mapping[str, Any]]) -> None:
         route, (channel, sources) = self._routes[exchange], self._travelling.pop(exchange)
         self._flush()
-        arrived = {self.rank: iter(sources.get(self.rank, ()))}
-        for peer, messages in route.receives.items():
-            like = [m.target.of(values[m.target.block][m.target.name]) for m in messages]
-            arrived[peer] = iter(self.transports[peer].receive(peer, channel, like))
-        for peer, message in route.landing:
-            message.land(next(arrived[peer]), values[message.target.block][message.target.name])
-        for peer in route.receives:
+        arrived: dict[int, Sequence[Array]] = {self.rank: sources.get(self.rank, ())}
+        peers = [peer for peer in route.receives if peer != self.rank]
+        for peer in peers:
+            like = [m.target.of(values[m.target.block][m.target.name]) for m in route.receives[peer]]
+            arrived[peer] = self.transports[peer].receive(peer, channel, like)
+        for peer, place in route.landing:
+            message = route.receives[peer][place]
+            message.land(arrived[peer][place], values[message.target.block][message.target.name])
+        for peer in peers:
             self.transports[peer].release(peer, channel)
 
     def all_gather(self, arrays: Sequence[Array]) -> list[Array]:
@@ -112,13 +122,16 @@ class Router:
             transport.flush()
 
     def _plan(self, exchange: Exchange) -> _Route:
+        """Both ends of a channel list its messages by their source block, and then by their target block."""
         route = self._routes[exchange] = _Route()
-        for message in exchange.messages:
-            source, target = self.owners[message.source.block], self.owners[message.target.block]
-            if source == self.rank:
-                route.sends[target].append(message)
-            if target == self.rank:
-                route.landing.append((source, message))
-                if source != self.rank:
-                    route.receives[source].append(message)
+        for block in self.mine:
+            for message in sorted(exchange.leaving(block), key=lambda message: message.target.block):
+                route.sends[self.owners[message.target.block]].append(message)
+        arriving = [message for block in self.mine for message in exchange.arriving(block)]
+        places = {}
+        for number, message in sorted(enumerate(arriving), key=lambda pair: pair[1].source.block):
+            messages = route.receives[peer := self.owners[message.source.block]]
+            places[number] = peer, len(messages)
+            messages.append(message)
+        route.landing = [places[number] for number in range(len(arriving))]
         return route

@@ -6,8 +6,9 @@ import numpy as np
 
 from hpcflow.errors import HpcflowError
 from hpcflow.kernel import Array
+from hpcflow.program.exchanges import Exchange, Message, Part
 from hpcflow.program.jobs import Fetch, Job, Survey
-from hpcflow.program.phases import AllReduce, Block, Exchange, Message, Part, Program, Run
+from hpcflow.program.phases import AllReduce, Block, Program, Run
 
 _LENGTH = 1 << 14
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,11 +56,18 @@ async def try_worker(kind: str, dask_worker: Worker) -> Traits:
     return introduce(kind, dask_worker)
 
 
+def neighbourhoods_of(team: Sequence[Traits]) -> list[list[int]]:
+    """The ranks of a gang's members, in groups that can open each other's memory."""
+    groups = defaultdict(list)
+    for rank, traits in enumerate(team):
+        groups[traits.neighbourhood].append(rank)
+    return list(groups.values())
+
+
 def transports_of(team: Sequence[Traits], wanted: str | None = None) -> tuple[str, ...]:
     """How each member of a gang reaches the others of its neighbourhood: as `wanted`, or else in the fastest way."""
 
-    def within(neighbourhood: str) -> str:
-        members = [traits for traits in team if traits.neighbourhood == neighbourhood]
+    def within(members: Sequence[Traits]) -> str:
         if len(members) == 1:
             return "connections"
         cards = {member.card for member in members}
@@ -71,5 +79,5 @@ def transports_of(team: Sequence[Traits], wanted: str | None = None) -> tuple[st
             )
         return wanted or ("cuda-ipc" if ipc else "shared-memory")
 
-    chosen = {name: within(name) for name in {traits.neighbourhood for traits in team}}
+    chosen = {team[ranks[0]].neighbourhood: within([team[k] for k in ranks]) for ranks in neighbourhoods_of(team)}
     return tuple(chosen[traits.neighbourhood] for traits in team)

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from hpcflow.field import Field
+from hpcflow.field import Distribution, Field
 from hpcflow.kernel import Array, Buffer, Complex, Thread, Value, loop, otherwise, select, when
-from hpcflow.program import Block, Job, Program, Run, job, read
+from hpcflow.program import Block, Job, Phase, Program, Run, create_field, job, read
 from hpcflow.qcd import su3
 from hpcflow.qcd.fields import COMPLEX, Gauge
 from hpcflow.qcd.sites import Lattice, Site, each_site, launch_on_sites, link, plane_axes, staple_above, staple_below
+
+STRENGTH_CELL = (6, 3, 3)
 
 
 def clover_leaves(
@@ -45,12 +47,21 @@ def _unless(crosses: Value, staple: su3.Matrix) -> su3.Matrix:
     return su3.each(lambda z: z * select(crosses, 0.0, 1.0), staple)
 
 
-def _field_strength(block: Block, lattice: Lattice, links: Array, sites: Array, open_in_time: bool) -> Array:
+def _field_strength(
+    block: Block, strength: Array, lattice: Lattice, links: Array, sites: Array, open_in_time: bool
+) -> None:
     times, *space = lattice.distribution.shape
     inner = (math.prod(space), (times - 1) * math.prod(space)) if open_in_time else None
-    strength = block.device.empty((*lattice.distribution.block_shape(block.index), 6, 3, 3), COMPLEX)
     launch_on_sites(block.device, clover_leaves, len(sites), strength, links, sites, inner)
-    return strength
+
+
+def strength_phases(distribution: Distribution, open_in_time: bool) -> list[Phase]:
+    """From the value "links" to the value "F"."""
+    lattice, strength = Lattice(distribution), create_field("F", distribution, COMPLEX, STRENGTH_CELL)
+    return [
+        *lattice.prepare("links"),
+        Run(_field_strength, strength, lattice, read("padded"), read("sites"), open_in_time),
+    ]
 
 
 @job
@@ -59,8 +70,7 @@ def field_strength(gauge: Gauge, open_in_time: bool = False) -> Job[Field]:
 
     If the lattice is `open_in_time`, Q lacks the plaquettes that hold a link from the last time slice to the first.
     """
-    links, lattice = gauge.links, Lattice(gauge.links.distribution)
-    leaves = Run(_field_strength, lattice, read("padded"), read("sites"), open_in_time, makes="F")
-    phases = [*lattice.prepare("links"), leaves]
+    links = gauge.links
+    phases = strength_phases(links.distribution, open_in_time)
     outcome = yield Program("field_strength", len(links.blocks), phases, {"links": links.blocks}, outputs=["F"])
-    return replace(links, blocks=outcome.outputs["F"], cell=(6, 3, 3))
+    return replace(links, blocks=outcome.outputs["F"], cell=STRENGTH_CELL)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,7 +14,7 @@ from hpcflow.field import Distribution
 from hpcflow.halo import Schedule, Shadow
 from hpcflow.kernel import Array, Buffer, Device, Thread, Value, con, loop, par, select, when
 from hpcflow.kernel.tracer import Kernel
-from hpcflow.program import Block, Exchange, Job, Message, Part, Phase, Run, Survey, read
+from hpcflow.program import Block, Job, Part, Phase, Run, Survey, read
 from hpcflow.qcd import su3
 from hpcflow.qcd.rules import check_blocks
 
@@ -65,12 +65,12 @@ class Lattice:
 
     def reflect(self, name: str, mu: int | None = None) -> tuple[Phase, ...]:
         """Phases that bring a shadow up to date: of all the links, or of those along `mu`."""
+        whole = self._schedule.exchange(name)
+        return (whole if mu is None else whole.with_parts(partial(_links_along, mu))).phases
 
-        def narrowed(part: Part) -> Part:
-            return part if mu is None else replace(part, region=(*part.region, slice(mu, mu + 1)))
-
-        whole = Schedule(self.shadow, boundary="periodic").exchange(name).messages
-        return Exchange(tuple(Message(narrowed(m.source), narrowed(m.target)) for m in whole)).phases if whole else ()
+    @cached_property
+    def _schedule(self) -> Schedule:
+        return Schedule(self.shadow, boundary="periodic")
 
     def prepare(self, plain: str) -> list[Phase]:
         """Phases that make the values "sites" and "padded", which is `plain` with its shadow filled."""
@@ -99,6 +99,10 @@ class Lattice:
 
     def origin(self, block: Block) -> tuple[int, ...]:
         return self.distribution.origin(block.index)
+
+
+def _links_along(mu: int, part: Part) -> Part:
+    return replace(part, region=(*part.region, slice(mu, mu + 1)))
 
 
 def _same(block: Block, array: Array) -> Array:

@@ -169,4 +169,4 @@ def _reads_corners(tape: Tape) -> bool:
 
 
 def _joined(exchanges: Iterable[Exchange]) -> Exchange:
-    return Exchange(tuple(message for exchange in exchanges for message in exchange.messages))
+    return Exchange(*(pattern for exchange in exchanges for pattern in exchange.patterns))

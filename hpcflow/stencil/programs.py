@@ -32,8 +32,7 @@ def build(
     for slot, init in enumerate(inits):
         given = read(f"init{slot}") if isinstance(init, Field) else init
         begin += [Run(buffers.start, layout, slot, given, makes=slot_name(slot))]
-        if (exchange := layout.schedule(slot).exchange(slot_name(slot))).messages:
-            begin += exchange.phases
+        begin += layout.schedule(slot).exchange(slot_name(slot)).phases
     for slot, model in list(enumerate(rules.scheme.models))[len(inits) :]:
         begin += [Run(buffers.spare, layout, slot, read(slot_name(model)), makes=slot_name(slot))]
     begin += [Run(_begin, layout, step, sources, signals, receivers, makes=("stepper", "verdict", "step"))]
@@ -72,7 +71,7 @@ def _one_pass(layout: Layout, slots: tuple[Any, ...]) -> list[Phase]:
     state, names = update("stepper"), tuple(slot.name for slot in slots)
     for leg, (exchange, _) in enumerate(layout.legs):
         inner = [Run(_work, state, slots, leg, 0, label="interior")] * layout.overlaps
-        phases += [Start(exchange), *inner, Finish(exchange)] if exchange.messages else inner
+        phases += [Start(exchange), *inner, Finish(exchange)] if exchange else inner
         phases += [Run(_work, state, slots, leg, 1, label="exterior" if inner else "update")]
     return [*phases, Run(_rotate, state, slots, makes=("arrived", *names))]
 

@@ -196,7 +196,7 @@ class _Writer:
 
     def around(self, number: int, phases: list[Phase]) -> list[Phase]:
         exchange = Exchange(tuple(self.messages[number]))
-        return [Start(exchange), *phases, Finish(exchange)] if exchange.messages else phases
+        return [Start(exchange), *phases, Finish(exchange)] if exchange else phases
 
 
 def schedule(

@@ -159,7 +159,7 @@ def test_a_constant_operand_travels_once():
     (loop,) = (phase for phase in phases if isinstance(phase, Repeat))
 
     def sent(phases):
-        return {m.source.name for phase in phases if isinstance(phase, Start) for m in phase.exchange.messages}
+        return {name for phase in phases if isinstance(phase, Start) for name in phase.exchange.source_names}
 
     assert ("given:V.0" in sent(phases), "given:V.0" in sent(loop.body)) == (True, False)
 

@@ -82,7 +82,7 @@ def test_the_bytes_that_a_plan_states_are_those_of_its_messages(grid):
     operands = [field((400, 400), (2, 2))] * 2
     plan, received = tensor.plan(MATRICES, *operands, machine=Machine(4), grid=grid, panels={"k": 50}), Counter()
     for start in (phase for phase in phases_of(plan, *operands) if isinstance(phase, Start)):
-        for message in (each for each in start.exchange.messages if each.source.block != each.target.block):
+        for message in (each for b in range(4) for each in start.exchange.leaving(b) if each.target.block != b):
             received[message.target.block] += 8 * np.prod(shape_of(message.target.region))
     assert max(received.values()) == pytest.approx(plan.bytes_moved)
 

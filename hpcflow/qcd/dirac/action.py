@@ -68,12 +68,3 @@ class Action:
         """The coefficients of the spatial and the temporal planes."""
         spatial, temporal = self.csw if isinstance(self.csw, Sequence) else (self.csw, self.csw)
         return spatial / (self.anisotropy or (1, 1))[0], temporal
-
-
-def solve_bytes(dims: Sequence[int], action: Action, columns: int = 1) -> int:
-    """About the most that a solve holds at once, beyond its inputs, when it takes `columns` at a time."""
-    quark, propagator, links = 12 * 16, 144 * 16, 8 * 9 * (16 + 8) + 9 * 8
-    clover = 72 * (16 + 16 // 2 + 8) + 54 * 16 if any(action.clover) else 0
-    solving = links + clover + columns * quark * 5 // 2 + propagator * (columns < 12)
-    merging = columns * quark + propagator * (1 + (columns < 12))
-    return math.prod(dims) * max(solving, merging)

@@ -12,16 +12,16 @@ from numpy.typing import NDArray
 from hpcflow.errors import InputError
 from hpcflow.field import Field
 from hpcflow.kernel import to_host
-from hpcflow.program import Job, Phase, Program, Run, Survey, job, read, update
+from hpcflow.program import Job, Phase, Prepared, Program, Survey, create_field, footprint, job, read, update, zeros
 from hpcflow.program.inline import run_inline
 from hpcflow.qcd.accepting import accept_gauge, accept_quark
 from hpcflow.qcd.dirac import stages
 from hpcflow.qcd.dirac.action import POLICIES, Action
 from hpcflow.qcd.dirac.layout import DOUBLE, EVEN, ODD, Layout
-from hpcflow.qcd.dirac.operator import Operator, decompose, gauge_inputs, make_spinor
+from hpcflow.qcd.dirac.operator import Operator, decompose
 from hpcflow.qcd.dirac.plain import Cell, from_plain, to_plain
 from hpcflow.qcd.dirac.policy import with_policy
-from hpcflow.qcd.dirac.site import SITES
+from hpcflow.qcd.dirac.preparation import prepare, prepared_from
 from hpcflow.qcd.dirac.slices import dense
 from hpcflow.qcd.fields import COMPLEX, QUARK_CELL, Gauge, Propagator, Source, require
 from hpcflow.qcd.rules import check_same_lattice
@@ -41,12 +41,22 @@ def check_arguments(gauge: Gauge, quark: Source | Propagator | None, action: Act
 
 def _applying(operator: Operator, cell: Cell, dagger: bool) -> list[Phase]:
     """From the plain field "quark" to the plain field "result"."""
-    phases = [from_plain(f"in {parity}", DOUBLE, parity, "quark", 0, cell) for parity in (EVEN, ODD)]
+    phases = list(operator.faces(DOUBLE).make())
+    for parity in (EVEN, ODD):
+        phases.append(from_plain(operator.spinor(f"in {parity}", DOUBLE, parity), parity, "quark", 0, cell))
     for parity in (EVEN, ODD):
         args = update(f"out {parity}"), read(f"in {parity}"), operator.diagonal(DOUBLE, parity)
-        phases.append(make_spinor(f"out {parity}", DOUBLE, parity))
+        phases.append(zeros(operator.spinor(f"out {parity}", DOUBLE, parity)))
         phases += operator.hop(stages.apply, parity, f"in {1 - parity}", DOUBLE, *args, dagger=dagger)
-    return [*phases, Run(to_plain, SITES, (read("out 0"), read("out 1")), 0, cell, makes="result", label="layout")]
+    result = create_field("result", operator.distribution, COMPLEX, cell)
+    return [*phases, to_plain(result, ["out 0", "out 1"], 0, cell)]
+
+
+def dslash_bytes(dims: Sequence[int], action: Action) -> int:
+    """The most that `dslash` holds at once, beyond its inputs."""
+    operator = Operator.for_planning(dims, action, 12)
+    program = Program("dslash", 1, _applying(operator, QUARK_CELL, dagger=False), outputs=["result"])
+    return footprint(prepared_from(operator, (), [DOUBLE]).once_before(program)).peak
 
 
 @job
@@ -65,10 +75,12 @@ def dslash(
     distribution = decompose(gauge.dims, blocks, resources, 12)
     operator = Operator(distribution, Layout.choose(distribution, 12, resources), action)
     operator, transport = yield from with_policy(operator, "fused" if policy == "auto" else policy, resources)
-    inputs = yield from gauge_inputs(gauge, action, distribution)
-    inputs["quark"] = (yield from dense(quark, distribution)).blocks
-    phases = [*operator.prepare(DOUBLE), *_applying(operator, QUARK_CELL, dagger=False)]
-    outcome = yield Program("dslash", len(distribution), phases, inputs, ["result"], transport=transport)
+    prepared = yield from prepare(operator, gauge, DOUBLE)
+    inputs = {"quark": (yield from dense(quark, distribution)).blocks}
+    phases = _applying(operator, QUARK_CELL, dagger=False)
+    outcome = yield prepared.once_before(
+        Program("dslash", len(distribution), phases, inputs, ["result"], transport=transport)
+    )
     result = Field(distribution, outcome.outputs["result"], COMPLEX, QUARK_CELL)
     return Propagator(result, quark.origin, action=action, source=quark.source, configuration=gauge.configuration)
 
@@ -80,22 +92,20 @@ def linear_operator(gauge: Gauge, action: Action) -> LinearOperator:
     check_arguments(gauge, None, action)
     cell = (4, 1, 3, 1)
 
-    def prepare() -> Job[tuple[Operator, dict[str, Any]]]:
+    def set_up() -> Job[tuple[Operator, Prepared]]:
         resources = yield Survey()
         distribution = decompose(gauge.dims, (1, 1, 1, 1), resources, 1)
         operator = Operator(distribution, Layout.choose(distribution, 1, resources), action)
-        inputs = yield from gauge_inputs((yield from accept_gauge(gauge)), action, distribution)
-        phases = list(operator.prepare(DOUBLE))
-        made = [name for phase in phases if isinstance(phase, Run) for name in phase.makes if name != "padded gauge"]
-        return operator, dict((yield Program("prepare", 1, phases, inputs, made)).outputs)
+        prepared = yield from prepare(operator, (yield from accept_gauge(gauge)), DOUBLE)
+        yield from prepared.run(Program("prepare", 1, []))
+        return operator, prepared
 
-    operator, prepared = run_inline(prepare())
+    operator, prepared = run_inline(set_up())
 
     def multiply(vector: NDArray[Any], dagger: bool) -> Job[NDArray[Any]]:
         quark = np.asarray(vector, COMPLEX).reshape(operator.distribution.shape + cell)
-        outcome = yield Program(
-            "dslash", 1, _applying(operator, cell, dagger), {**prepared, "quark": [quark]}, ["result"]
-        )
+        program = Program("dslash", 1, _applying(operator, cell, dagger), {"quark": [quark]}, ["result"])
+        outcome = yield from prepared.run(program)
         return to_host(outcome.outputs["result"][0]).ravel()
 
     size = 12 * math.prod(gauge.dims)

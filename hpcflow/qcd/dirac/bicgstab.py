@@ -13,14 +13,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from hpcflow.kernel import Array, Buffer, Complex, Value, select
-from hpcflow.program import Block, Phase, Run, read, update
+from hpcflow.program import Block, Phase, Run, read, update, zeros
 from hpcflow.qcd.dirac.diagonal import Diagonal
 from hpcflow.qcd.dirac.geometry import Sites
 from hpcflow.qcd.dirac.krylov import PARTIALS, Method, count_iteration, kept, on_even, schur
 from hpcflow.qcd.dirac.layout import EVEN, SINGLE, SPINOR
 from hpcflow.qcd.dirac.ledger import Column, settle
 from hpcflow.qcd.dirac.links import Links
-from hpcflow.qcd.dirac.operator import Operator, make_spinor
+from hpcflow.qcd.dirac.operator import Operator
 from hpcflow.qcd.dirac.site import SITES, Site, Sum, sweep
 from hpcflow.qcd.dirac.stages import Inputs, applied
 
@@ -40,8 +40,10 @@ class _Dot:
 
 
 def _prepare(operator: Operator) -> Iterator[Phase]:
-    yield from (make_spinor(name, operator.inner, EVEN) for name in "uv")
-    yield Run(_shadow, SITES, operator.shared(operator.inner), makes="w", label="prepare")
+    yield zeros(*(operator.spinor(name, operator.inner, EVEN) for name in "uv"))
+    yield Run(
+        _shadow, SITES, operator.shared_field("w", SPINOR, operator.shared(operator.inner), EVEN), label="prepare"
+    )
 
 
 def _resume() -> Iterator[Phase]:
@@ -59,10 +61,8 @@ def _iterate(operator: Operator, most: int) -> Iterator[Phase]:
     yield from settle(_bicgstab_count, 1, EVEN, most, flag="done")
 
 
-def _shadow(block: Block, sites: Sites, precision: str) -> Array:
-    w = block.device.empty((sites.counts[EVEN], sites.layout.reals(SPINOR)), precision)
+def _shadow(block: Block, sites: Sites, w: Array) -> None:
     sweep(block, sites, w, np.uint64(block.index), at_site=_noise, parity=EVEN, precision=None)
-    return w
 
 
 def _noise(site: Site, w: Buffer, block: Value) -> None:

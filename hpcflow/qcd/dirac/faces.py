@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from hpcflow.field import Distribution
 from hpcflow.kernel import Array
-from hpcflow.program import Block, Exchange, Finish, Message, Part, Phase, Run, Start, read, update
-from hpcflow.qcd.dirac.geometry import Sites
+from hpcflow.program import Block, Exchange, Finish, Message, Part, Phase, Run, Start, create, read, update, zeros
+from hpcflow.qcd.dirac.geometry import Sites, count_face_sites
 from hpcflow.qcd.dirac.hop import pack
-from hpcflow.qcd.dirac.layout import HALF_SPINOR, Leg
+from hpcflow.qcd.dirac.layout import HALF_SPINOR, Layout, Leg
 from hpcflow.qcd.dirac.site import SITES, sweep
 
 
@@ -19,8 +20,12 @@ class Faces:
     """Along each split axis, a block packs both of its faces into one array, and gets its neighbours' as ghosts."""
 
     distribution: Distribution
-    axes: tuple[int, ...]
+    layout: Layout
     precision: str
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        return self.layout.split_axes
 
     def packed(self, axis: int) -> str:
         return f"faces {self.precision} {axis}"
@@ -31,7 +36,7 @@ class Faces:
     def make(self) -> Iterator[Phase]:
         for axis in self.axes:
             names = self.packed(axis), self.ghosts(axis)
-            yield Run(_faces, SITES, axis, self.precision, makes=names, label="prepare")
+            yield zeros(*(create(name, partial(self._shape, axis), self.precision) for name in names))
 
     def around(self, on: Callable[..., Run], overlap: str, psi: str, parity: int, dagger: bool) -> list[Phase]:
         """A hop from `psi`, which has this parity. `on(part, label, aside=False)` runs it on some of the sites."""
@@ -56,22 +61,39 @@ class Faces:
         return [*overlapped, Finish(exchange), on("exterior", "exterior")]
 
     def _exchange(self, axes: Sequence[int]) -> Exchange:
-        return Exchange(
-            tuple(
-                Message(
-                    Part(self.distribution.neighbour(block, axis, step), self.packed(axis), (side,)),
-                    Part(block, self.ghosts(axis), (side,)),
-                )
-                for block in range(len(self.distribution))
-                for axis in axes
-                for step, side in ((1, slice(0, 1)), (-1, slice(1, 2)))
-            )
-        )
+        return Exchange(*(_FaceSwap(self.distribution, axis, self.packed(axis), self.ghosts(axis)) for axis in axes))
+
+    def _shape(self, axis: int, block: int) -> tuple[int, ...]:
+        sites = count_face_sites(self.distribution, self.layout, block, axis)
+        return 2, *self.layout.spinor_shape(sites, HALF_SPINOR)
 
 
-def _faces(block: Block, sites: Sites, axis: int, precision: str) -> tuple[Array, ...]:
-    shape = (2, *sites.layout.spinor_shape(sites.face_sites[axis], HALF_SPINOR))
-    return block.device.zeros(shape, precision), block.device.zeros(shape, precision)
+@dataclass(frozen=True)
+class _FaceSwap:
+    """The pattern in which each block gets one packed face from either neighbour along an axis."""
+
+    distribution: Distribution
+    axis: int
+    packed: str
+    ghosts: str
+
+    @property
+    def source_names(self) -> tuple[str]:
+        return (self.packed,)
+
+    @property
+    def target_names(self) -> tuple[str]:
+        return (self.ghosts,)
+
+    def leaving(self, block: int) -> list[Message]:
+        return [self._message(self.distribution.neighbour(block, self.axis, -step), step) for step in (1, -1)]
+
+    def arriving(self, block: int) -> list[Message]:
+        return [self._message(block, step) for step in (1, -1)]
+
+    def _message(self, target: int, step: int) -> Message:
+        source, side = self.distribution.neighbour(target, self.axis, step), slice(0, 1) if step > 0 else slice(1, 2)
+        return Message(Part(source, self.packed, (side,)), Part(target, self.ghosts, (side,)))
 
 
 def _pack(block: Block, sites: Sites, faces: Array, psi: Array, axis: int, parity: int, dagger: bool) -> None:

@@ -24,11 +24,9 @@ from hpcflow.qcd.sites import each_site, launch_on_sites, link
 FRAME = 9
 
 
-def find(block: Block, gauge: Array) -> Array:
-    """A phase that makes a plain block's frames."""
-    frames = block.device.empty((*gauge.shape[:4], 3, 3), gauge.dtype)
+def find(block: Block, frames: Array, gauge: Array) -> None:
+    """A phase that fills in a plain block's frames."""
     launch_on_sites(block.device, _along_time, math.prod(gauge.shape[1:4]), frames, gauge, len(gauge))
-    return frames
 
 
 def _along_time(thread: Thread, count: Value, frames: Buffer, gauge: Buffer, times: Value) -> None:

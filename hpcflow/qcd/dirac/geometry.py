@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -51,13 +52,25 @@ class Sites:
     lane_offsets: Array
 
 
+def count_sites(distribution: Distribution, layout: Layout, block: int, parity: int) -> int:
+    """The sites of one parity in each of a block's sub-lattices."""
+    volume = math.prod(distribution.block_shape(block)) // layout.sublattices
+    return (volume + (sum(distribution.origin(block)) % 2 == parity)) // 2
+
+
+def count_face_sites(distribution: Distribution, layout: Layout, block: int, axis: int) -> int:
+    """The most sites that either parity has on a sub-lattice's face."""
+    extents = [length // count for length, count in zip(distribution.block_shape(block), layout.lane_grid, strict=True)]
+    return -(-(math.prod(extents) // extents[axis]) // 2)
+
+
 def sites_of(device: Device, distribution: Distribution, block: int, layout: Layout, schedule: Schedule) -> Sites:
     shape, origin = distribution.block_shape(block), distribution.origin(block)
     outer = np.array(shape) // layout.lane_grid
     points = np.indices(tuple(outer)).reshape(4, -1)
     parities = (points.sum(0) + sum(origin)) % 2
     stored = _ranks(parities)
-    face_sites = tuple(-(-int(outer.prod() // length) // 2) for length in outer)
+    face_sites = tuple(count_face_sites(distribution, layout, block, axis) for axis in range(4))
 
     table = np.zeros((parities.size, ROW), np.int32)
     table[:, SITE], table[:, PLAIN], table[:, TIME] = stored, np.ravel_multi_index(tuple(points), shape), points[0]
@@ -86,8 +99,8 @@ def sites_of(device: Device, distribution: Distribution, block: int, layout: Lay
         tables[parity, part] = device.asarray(chosen)
     corners = np.indices(layout.lane_grid).reshape(4, -1) * outer[:, None]
     lane_offsets = device.asarray(np.array([np.ravel_multi_index(tuple(corners), shape), corners[0]]))
-    odd = int(parities.sum())
-    return Sites(layout, schedule, shape, origin, (parities.size - odd, odd), face_sites, tables, lane_offsets)
+    even, odd = (count_sites(distribution, layout, block, parity) for parity in (EVEN, ODD))
+    return Sites(layout, schedule, shape, origin, (even, odd), face_sites, tables, lane_offsets)
 
 
 def _ranks(parities: NDArray[Any]) -> NDArray[Any]:

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from hpcflow.field import Distribution
 from hpcflow.kernel import Array, Buffer, Complex, Thread, Value, Var, con, loop, par, select, when
 from hpcflow.kernel.functions import maximum, sqrt
-from hpcflow.program import AllReduce, Block, Phase, Run, read, update
-from hpcflow.qcd.dirac.geometry import Sites
+from hpcflow.program import AllReduce, Block, Phase, Run, Shape, create, read, update, zeros
+from hpcflow.qcd.dirac.geometry import Sites, count_sites
+from hpcflow.qcd.dirac.layout import EVEN, ODD, Layout
+from hpcflow.qcd.dirac.operator import Operator
 from hpcflow.qcd.dirac.site import SITES
 
 WIDTH = 16
@@ -91,14 +94,18 @@ Rule = Callable[..., Value | None]
 STOP_ALL = 2
 
 
-def accounts() -> Phase:
+def accounts(operator: Operator) -> Phase:
     """A phase that makes the room for sums, and the flags that loops test."""
-    return Run(
-        _accounts,
-        SITES,
-        makes=("partials", "folds", "sums", "residual", "iterations", "done", "finished"),
-        label="prepare",
-    )
+    width = operator.layout.columns * MOST_SUMS
+    shapes: dict[str, Shape] = {
+        "partials": partial(_partials_shape, operator.distribution, operator.layout, width),
+        "folds": partial(_folds_shape, operator.distribution, operator.layout, width),
+        "sums": (WIDTH * MOST_SUMS,),
+        "residual": (),
+        "iterations": (),
+    }
+    flags = (create(name, (1,), bool) for name in ("done", "finished"))
+    return zeros(*(create(name, shape, np.float64) for name, shape in shapes.items()), *flags)
 
 
 def settle(rule: Rule, sums: int, parity: int, *args: Any, flag: str | None = None) -> Iterator[Phase]:
@@ -113,11 +120,13 @@ def settle(rule: Rule, sums: int, parity: int, *args: Any, flag: str | None = No
     yield Run(_advance, SITES, update("ledger"), read("sums"), report, args, rule, sums, label="reduce")
 
 
-def _accounts(block: Block, sites: Sites) -> tuple[Array, ...]:
-    device, width = block.device, sites.layout.columns * MOST_SUMS
-    folds = (2, -(-max(sites.counts) // _FOLD) * width)
-    sizes = (max(sites.counts) * width, folds, WIDTH * MOST_SUMS, (), ())
-    return *(device.zeros(size, np.float64) for size in sizes), device.zeros(1, bool), device.zeros(1, bool)
+def _partials_shape(distribution: Distribution, layout: Layout, width: int, block: int) -> tuple[int]:
+    return (max(count_sites(distribution, layout, block, parity) for parity in (EVEN, ODD)) * width,)
+
+
+def _folds_shape(distribution: Distribution, layout: Layout, width: int, block: int) -> tuple[int, int]:
+    (rows,) = _partials_shape(distribution, layout, 1, block)
+    return 2, -(-rows // _FOLD) * width
 
 
 def _add_up(block: Block, sites: Sites, sums: Array, folds: Array, partials: Array, count: int, parity: int) -> None:

@@ -2,33 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from hpcflow.field import Distribution, Field
-from hpcflow.halo import Schedule, Shadow
-from hpcflow.kernel import Array
-from hpcflow.program import Block, Job, Phase, Resources, Run, read, redistribute
-from hpcflow.qcd.dirac import diagonal, frames
+from hpcflow.field import Distribution
+from hpcflow.program import Create, Phase, Resources, Run, create, read
 from hpcflow.qcd.dirac.action import Action
 from hpcflow.qcd.dirac.faces import Faces
-from hpcflow.qcd.dirac.geometry import Sites
-from hpcflow.qcd.dirac.layout import DOUBLE, EVEN, HALF, ODD, SINGLE, Layout
-from hpcflow.qcd.dirac.links import FRAME_SHADOW, GAUGE_SHADOW, Links, read_links
+from hpcflow.qcd.dirac.geometry import count_sites
+from hpcflow.qcd.dirac.layout import DOUBLE, HALF, SINGLE, SPINOR, Layout
+from hpcflow.qcd.dirac.links import Links
 from hpcflow.qcd.dirac.schedules import tuned_sites
 from hpcflow.qcd.dirac.site import SITES, SiteFunction, sweep
-from hpcflow.qcd.field_strength import field_strength
-from hpcflow.qcd.fields import TIME_BOUNDARIES, Gauge
 from hpcflow.qcd.rules import check_blocks, check_even
 
 _SMALLEST_SHARE = 8**4 * 6
 """Sites times columns below which a worker would spend more on exchanges than it saves."""
 _SMALLEST_IN_HALF = 2**18
-"""Sites times columns, of which the links count for six."""
-"""Sites times columns from which a block's fields no longer fit in the cache."""
+"""Sites times columns from which a block's fields no longer fit in the cache. The links count as six columns."""
 
 
 def decompose(dims: Sequence[int], blocks: Sequence[int] | None, resources: Resources, columns: int) -> Distribution:
@@ -47,15 +42,6 @@ def inner_precision(distribution: Distribution, columns: int, resources: Resourc
     return HALF if large and resources.device == "cpu" and resources.vector_bytes >= 32 else SINGLE
 
 
-def gauge_inputs(gauge: Gauge, action: Action, distribution: Distribution) -> Job[dict[str, Sequence[Any]]]:
-    """The inputs that `Operator.prepare` needs."""
-    links: Field = yield from redistribute.job(gauge.links, distribution)
-    if not any(action.clover):
-        return {"gauge": links.blocks}
-    strength = yield from field_strength.job(Gauge(links), open_in_time=action.time_boundary == "open")
-    return {"gauge": links.blocks, "strength": strength.blocks}
-
-
 @dataclass(frozen=True)
 class Operator:
     """`inner` is how a Krylov method stores its fields, and `overlap` is how a hop waits for its faces."""
@@ -65,6 +51,12 @@ class Operator:
     action: Action
     inner: str = SINGLE
     overlap: str = "fused"
+
+    @classmethod
+    def for_planning(cls, dims: Sequence[int], action: Action, columns: int) -> Operator:
+        """The operator on one block of a plain CPU, whose buffers stand for those of any other before a run."""
+        distribution, resources = Distribution.even(dims[::-1]), Resources(1, "cpu", 1, 0, vector_bytes=32)
+        return cls(distribution, Layout.choose(distribution, columns, resources), action)
 
     def shared(self, precision: str) -> str:
         """How links and clover terms are stored. Where many columns share them, 16 bits would save little."""
@@ -87,40 +79,23 @@ class Operator:
         stored = self.links(self.inner), self.inner, self.shared(self.inner)
         return Run(tuned_sites, self.distribution, self.layout, *stored, makes="sites", label="prepare")
 
-    def prepare(self, *precisions: str) -> Iterator[Phase]:
-        """Lay out the links and the clover term."""
-        yield from (self.find_sites(), *self._padded("gauge", GAUGE_SHADOW))
-        if any(self.links(precision).framed for precision in precisions):
-            yield from (Run(frames.find, read("gauge"), makes="frames"), *self._padded("frames", FRAME_SHADOW))
-            for parity in (EVEN, ODD):
-                yield _shared_field(f"frames {parity}", frames.FRAME, SINGLE, parity, frames.lay_out, read("frames"))
-        for precision in precisions:
-            padded = read("padded gauge"), read("padded frames") if self.links(precision).framed else None
-            for parity in (EVEN, ODD):
-                yield Run(self._links, SITES, *padded, precision, parity, makes=link_names(precision, parity))
-            yield from self.faces(precision).make()
-        if any(self.action.clover):
-            yield from self._clover(precisions)
-
-    def _padded(self, name: str, widths: tuple[int, int]) -> Iterator[Phase]:
-        shadow = Shadow(self.distribution, [widths] * 4)
-        yield Run(shadow.pad, read(name), makes=f"padded {name}", label="prepare")
-        yield from Schedule(shadow, boundary="periodic", orthogonal=True).phases(f"padded {name}")
-
-    def _clover(self, precisions: Sequence[str]) -> Iterator[Phase]:
-        def made(name: str, precision: str, parity: int, *how: Any, **static: Any) -> Phase:
-            return _shared_field(
-                f"{name} {precision}", diagonal.MATRICES, self.shared(precision), parity, *how, **static
-            )
-
-        terms = read("strength"), self._mass, tuple(map(float, self.action.clover))
-        yield from (made(f"diagonal {parity}", DOUBLE, parity, diagonal.clover, *terms) for parity in (EVEN, ODD))
-        yield made("half inverse", DOUBLE, ODD, diagonal.invert, read(f"diagonal 1 {DOUBLE}"), scale=0.5)
-        for name, parity in (("diagonal 0", EVEN), ("half inverse", ODD)) if self.inner in precisions else ():
-            yield made(name, self.inner, parity, frames.turn_diagonal, read(f"{name} {DOUBLE}"), self.frames(parity))
-
     def faces(self, precision: str) -> Faces:
-        return Faces(self.distribution, self.layout.split_axes, precision)
+        return Faces(self.distribution, self.layout, precision)
+
+    def spinor(self, name: str, precision: str, parity: int) -> Create:
+        """The buffer for a quark field on one parity."""
+        return self.per_site(name, self.layout.columns * self.layout.reals(SPINOR), precision, parity)
+
+    def shared_field(self, name: str, components: int, precision: str, parity: int) -> Create:
+        """The buffer for a field that all columns share, with this many complex components."""
+        return self.per_site(name, self.layout.reals(components), precision, parity)
+
+    def per_site(self, name: str, reals: int, precision: str, parity: int) -> Create:
+        return create(name, partial(_rows, self.distribution, self.layout, parity, reals), precision)
+
+    def link_fields(self, precision: str, parity: int) -> tuple[Create, ...]:
+        pairs = zip(link_names(precision, parity), self.links(precision).components, strict=True)
+        return tuple(self.shared_field(name, count, self.shared(precision), parity) for name, count in pairs)
 
     def diagonal(self, precision: str, parity: int) -> object:
         """A, as an argument of a phase."""
@@ -152,47 +127,18 @@ class Operator:
         return faces.around(on, self.overlap, psi, 1 - parity, dagger)
 
     @property
-    def _mass(self) -> complex:
+    def mass(self) -> complex:
+        """The diagonal without the clover term, with the twisted mass as its imaginary part."""
         return complex(self.action.diagonal, self.action.twisted_mass)
 
     def _number(self, precision: str, factor: float, power: int) -> Any:
-        number, dtype = factor * self._mass**power, np.result_type(precision, SINGLE)
+        number, dtype = factor * self.mass**power, np.result_type(precision, SINGLE)
         return np.result_type(dtype, 1j).type(number) if number.imag else dtype.type(number.real)
-
-    def _links(
-        self, block: Block, sites: Sites, gauge: Array, frames: Array | None, precision: str, parity: int
-    ) -> tuple[Array, ...]:
-        links, first, dtype = self.links(precision), sites.origin[0], self.shared(precision)
-        out = tuple(block.device.empty((sites.counts[parity], self.layout.reals(n)), dtype) for n in links.components)
-        ends = self.distribution.shape[0] - 1 - first, -first
-        args = out, gauge, frames, sites.shape, ends, float(TIME_BOUNDARIES[self.action.time_boundary])
-        sweep(block, sites, *args, at_site=read_links, parity=parity, precision=None, links=links)
-        return out
 
 
 def link_names(precision: str, parity: int) -> tuple[str, ...]:
     return tuple(f"links in {which} {precision} {parity}" for which in ("space", "time"))
 
 
-def _shared_field(
-    name: str, count: int, precision: str, parity: int, at_site: SiteFunction, *args: Any, **static: Hashable
-) -> Phase:
-    """A phase in which `at_site(site, out, *args)` makes a field that all columns share."""
-    return Run(_shared, SITES, count, precision, parity, at_site, static, *args, makes=name, label="prepare")
-
-
-def _shared(
-    block: Block, sites: Sites, count: int, precision: str, parity: int, at_site: SiteFunction, static: Any, *args: Any
-) -> Array:
-    out = block.device.empty((sites.counts[parity], sites.layout.reals(count)), precision)
-    sweep(block, sites, out, *args, at_site=at_site, parity=parity, precision=None, **static)
-    return out
-
-
-def make_spinor(name: str, precision: str, parity: int) -> Phase:
-    """A phase that makes a field of zeros."""
-    return Run(_spinor, SITES, precision, parity, makes=name, label="prepare")
-
-
-def _spinor(block: Block, sites: Sites, precision: str, parity: int) -> Array:
-    return block.device.zeros(sites.layout.spinor_shape(sites.counts[parity]), precision)
+def _rows(distribution: Distribution, layout: Layout, parity: int, reals: int, block: int) -> tuple[int, int]:
+    return count_sites(distribution, layout, block, parity), reals

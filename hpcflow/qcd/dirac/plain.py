@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from hpcflow.kernel import Array, Buffer, Complex, Value, choose, constant, select
-from hpcflow.program import Block, Phase, Run, read
+from hpcflow.program import Block, Create, Phase, Run, read
 from hpcflow.qcd.dirac.geometry import Sites
 from hpcflow.qcd.dirac.layout import SPINOR
 from hpcflow.qcd.dirac.site import SITES, Site, Sum, sweep
@@ -17,28 +17,24 @@ Cell = tuple[int, ...]
 """The shape of a quark field at a site: sink spin, source spins, sink colour, source colours."""
 
 
-def from_plain(name: str, precision: str, parity: int, field: str, first: int, cell: Cell) -> Phase:
-    """A phase that makes a field from one parity of a plain one, and its columns from `first` on."""
-    return Run(_from_plain, SITES, read(field), precision, parity, first, cell, makes=name, label="layout")
+def from_plain(spinor: Create, parity: int, field: str, first: int, cell: Cell) -> Phase:
+    """A phase that fills a new spinor from one parity of a plain field, and its columns from `first` on."""
+    how: dict[str, Any] = {"at_site": _read_spinor, "parity": parity, "precision": spinor.dtype, "cell": cell}
+    return Run(sweep, SITES, spinor, read(field), first, label="layout", **how)
 
 
-def to_plain(
-    block: Block, sites: Sites, parities: Sequence[Array], first: int, cell: Cell, others: Array | None = None
-) -> Array:
-    """A phase that makes a plain field from the even and the odd part, with the other columns from `others` or zero."""
-    whole = len(parities) == 2 and sites.layout.columns == cell[1] * cell[3]
-    make = block.device.empty if whole else block.device.zeros
-    dtype = np.result_type(parities[0].dtype, np.complex64)
-    out = make(sites.shape + cell, dtype) if whole or others is None else block.device.copy(others)
+def to_plain(field: Create, spinors: Sequence[str], first: int, cell: Cell, others: str | None = None) -> Phase:
+    """A phase that fills a new plain field from its even and its odd part. The other columns are `others`', or zero."""
+    return Run(_to_plain, SITES, field, tuple(map(read, spinors)), first, cell, others and read(others), label="layout")
+
+
+def _to_plain(
+    block: Block, sites: Sites, out: Array, parities: Sequence[Array], first: int, cell: Cell, others: Array | None
+) -> None:
+    if len(parities) < 2 or sites.layout.columns < cell[1] * cell[3]:
+        out[...] = 0 if others is None else others
     for parity, field in enumerate(parities):
         sweep(block, sites, out, field, first, at_site=_write_spinor, parity=parity, precision=field.dtype, cell=cell)
-    return out
-
-
-def _from_plain(block: Block, sites: Sites, field: Array, precision: str, parity: int, first: int, cell: Cell) -> Array:
-    out = block.device.empty(sites.layout.spinor_shape(sites.counts[parity]), precision)
-    sweep(block, sites, out, field, first, at_site=_read_spinor, parity=parity, precision=precision, cell=cell)
-    return out
 
 
 def _column(site: Site, plain: Buffer, index: Value, first: Value, cell: Cell) -> tuple[Buffer, list[int]]:

@@ -8,15 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from hpcflow.kernel import Array
 from hpcflow.kernel.tuner import remember, remembered
-from hpcflow.program import Block, Job, Phase, Program, Repeat, Resources, Run, read, update
+from hpcflow.program import Job, Phase, Program, Repeat, Resources, Run, read, update, zeros
 from hpcflow.program.clock import clock
 from hpcflow.qcd.dirac.action import OVERLAPS
-from hpcflow.qcd.dirac.geometry import Sites
 from hpcflow.qcd.dirac.layout import EVEN, ODD
-from hpcflow.qcd.dirac.operator import Operator, link_names, make_spinor
-from hpcflow.qcd.dirac.site import SITES
+from hpcflow.qcd.dirac.operator import Operator
 from hpcflow.qcd.dirac.stages import eliminate
 
 _WORTH_TUNING = 16**4 * 6
@@ -61,13 +58,9 @@ def _fastest(operator: Operator, resources: Resources) -> Job[str]:
 def _trials(operator: Operator, overlaps: list[str]) -> Iterator[Phase]:
     inner = operator.inner
     yield operator.find_sites()
-    yield Run(_no_links, SITES, operator.links(inner).components, operator.shared(inner), makes=link_names(inner, ODD))
-    yield from (*operator.faces(inner).make(), make_spinor("x", inner, EVEN), make_spinor("t", inner, ODD))
+    yield zeros(*operator.link_fields(inner, ODD), operator.spinor("x", inner, EVEN), operator.spinor("t", inner, ODD))
+    yield from operator.faces(inner).make()
     for overlap in overlaps:
         hop = replace(operator, overlap=overlap).hop(eliminate, ODD, "x", inner, update("t"), np.float32(1), None)
         loop = Repeat(hop, limit=_HOPS, replayable=True)  # Its first run records it.
         yield from (loop, Run(clock, makes="start"), loop, Run(clock, read("start"), makes=overlap))
-
-
-def _no_links(block: Block, sites: Sites, components: tuple[int, int], precision: str) -> tuple[Array, ...]:
-    return tuple(block.device.zeros((sites.counts[ODD], sites.layout.reals(n)), precision) for n in components)

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hpcflow.field import Field
-from hpcflow.program import Job, Outcome, Phase, Program, Run, read, redistribute
+from hpcflow.program import Job, Phase, Prepared, Program, create_field, footprint, redistribute, zeros
 from hpcflow.qcd.dirac import reliable
 from hpcflow.qcd.dirac.krylov import Method
 from hpcflow.qcd.dirac.layout import DOUBLE, EVEN, ODD, SINGLE
 from hpcflow.qcd.dirac.ledger import accounts, entry, new_ledger
-from hpcflow.qcd.dirac.operator import Operator, make_spinor
+from hpcflow.qcd.dirac.operator import Operator
 from hpcflow.qcd.dirac.plain import from_plain, to_plain
-from hpcflow.qcd.dirac.site import SITES
+from hpcflow.qcd.dirac.preparation import prepared_from
 from hpcflow.qcd.fields import QUARK_CELL
 
+COLUMNS = 12
+_PLAIN_TYPES: dict[str, np.dtype[Any]] = {"solution": np.dtype(np.complex128), "direction": np.dtype(np.complex64)}
 _GPU_UNROLLED = 4
 """Iterations that a GPU runs between two looks at whether it is done."""
 
@@ -55,8 +58,9 @@ class Progress:
 def advance(
     progress: Progress,
     operator: Operator,
+    prepared: Prepared,
     method: Method,
-    inputs: dict[str, Sequence[Any]],
+    source: Mapping[str, Sequence[Any]],
     tolerance: float,
     most: int,
     transport: str | None,
@@ -65,26 +69,35 @@ def advance(
     """Run a round until it ends, or pauses for a checkpoint or to leave 16 bits."""
     progress, distribution = (yield from _fitted(progress, operator)), operator.distribution
     blocks, unrolled = len(distribution), _GPU_UNROLLED if device == "gpu" else 1
+    carried = {name: field.blocks for name, field in vars(progress).items() if isinstance(field, Field)}
+    carried["ledger"] = (new_ledger() if progress.ledger is None else progress.ledger,) * blocks
+    if progress.watched is not None:
+        carried["watched"] = tuple(progress.watched[distribution.region(block)[0]] for block in range(blocks))
+    program = _round(operator, method, progress, tolerance, most, unrolled)
+    program = replace(program, inputs={**source, **carried}, transport=transport)
+    return (yield from _collect(program, operator, prepared, progress))
+
+
+@lru_cache(64)
+def solve_bytes(operator: Operator, method: Method) -> int:
+    """The most that a solve holds at once on a block, beyond its inputs, going by the buffers that it declares."""
+    prepared = prepared_from(operator, (), [DOUBLE, operator.inner])
+    iterating = footprint(prepared.before(_round(operator, method, Progress(), 1e-10, 1, 1)))
+    solution = footprint(_into_plain_layout(operator, 0, {}, with_direction=False)).outputs
+    earlier_batches = solution if operator.layout.columns < COLUMNS else 0
+    return earlier_batches + max(iterating.peak, prepared.nbytes() + iterating.outputs + solution)
+
+
+def _round(
+    operator: Operator, method: Method, progress: Progress, tolerance: float, most: int, unrolled: int
+) -> Program:
     goal, partly = progress.fall or tolerance, progress.watched is not None
     phases = [
         *_beginning(operator, method, progress),
         *reliable.solve(operator, method, progress.first, goal, most, unrolled, partly),
     ]
-    carried = {name: field.blocks for name, field in vars(progress).items() if isinstance(field, Field)}
-    carried["ledger"] = (new_ledger() if progress.ledger is None else progress.ledger,) * blocks
-    if progress.watched is not None:
-        carried["watched"] = tuple(progress.watched[distribution.region(block)[0]] for block in range(blocks))
-    program = Program(
-        method.name,
-        blocks,
-        phases,
-        {**inputs, **carried},
-        outputs=["sites", "x 0", "x 1", "p"],
-        scalars=["ledger"],
-        watch=["residual", "iterations"],
-        transport=transport,
-    )
-    return (yield from _collect(program, operator, progress))
+    outputs, watch = ["x 0", "x 1", "p"], ["residual", "iterations"]
+    return Program(method.name, len(operator.distribution), phases, outputs=outputs, scalars=["ledger"], watch=watch)
 
 
 def _signature(operator: Operator) -> str:
@@ -104,22 +117,24 @@ def _fitted(progress: Progress, operator: Operator) -> Job[Progress]:
 
 
 def _beginning(operator: Operator, method: Method, progress: Progress) -> Iterator[Phase]:
-    yield from operator.prepare(DOUBLE, operator.inner)
-    yield from (make_spinor("x 1", DOUBLE, ODD), make_spinor("t", operator.inner, ODD), accounts())
-    yield from (make_spinor("e", SINGLE, EVEN), make_spinor("r", operator.inner, EVEN), *method.prepare(operator))
+    inner = operator.inner
+    yield from (*operator.faces(DOUBLE).make(), *operator.faces(inner).make(), accounts(operator))
+    yield zeros(operator.spinor("x 1", DOUBLE, ODD), operator.spinor("t", inner, ODD))
+    yield zeros(operator.spinor("e", SINGLE, EVEN), operator.spinor("r", inner, EVEN))
+    yield from method.prepare(operator)
     for name, field, precision, resumes in (
         ("x 0", "solution", DOUBLE, progress.ledger is not None),
         ("p", "direction", operator.inner, progress.direction is not None),
     ):
-        empty = make_spinor(name, precision, EVEN)
-        yield from_plain(name, precision, EVEN, field, progress.first, QUARK_CELL) if resumes else empty
+        spinor = operator.spinor(name, precision, EVEN)
+        yield from_plain(spinor, EVEN, field, progress.first, QUARK_CELL) if resumes else zeros(spinor)
     if progress.direction is None and progress.watched is None:
         yield from reliable.measure_source(progress.first)
 
 
-def _collect(program: Program, operator: Operator, progress: Progress) -> Job[Progress]:
+def _collect(program: Program, operator: Operator, prepared: Prepared, progress: Progress) -> Job[Progress]:
     """Run a batch, and bring what it found into the plain layout."""
-    outcome: Outcome = yield program
+    outcome = yield from prepared.run(program)
     ledger = outcome.scalars["ledger"][0]
     coarse = bool(entry(ledger, "coarse")[: operator.layout.columns].any())
     paused = outcome.paused or coarse
@@ -129,14 +144,10 @@ def _collect(program: Program, operator: Operator, progress: Progress) -> Job[Pr
     del outcome
     if progress.solution is not None:
         inputs["others"] = progress.solution.blocks
-    others = read("others") if "others" in inputs else None
-    phases = [Run(to_plain, SITES, (read("x 0"), read("x 1")), progress.first, QUARK_CELL, others, makes="solution")]
-    if paused:
-        phases.append(Run(to_plain, SITES, (read("p"),), progress.first, QUARK_CELL, makes="direction"))
-    plain = yield Program("layout", program.blocks, phases, inputs, [phase.makes[0] for phase in phases])
-    dtypes: dict[str, np.dtype[Any]] = {"solution": np.dtype(np.complex128), "direction": np.dtype(np.complex64)}
+    plain = yield from prepared.run(_into_plain_layout(operator, progress.first, inputs, with_direction=paused))
     fields = {
-        name: Field(operator.distribution, blocks, dtypes[name], QUARK_CELL) for name, blocks in plain.outputs.items()
+        name: Field(operator.distribution, blocks, _PLAIN_TYPES[name], QUARK_CELL)
+        for name, blocks in plain.outputs.items()
     }
     return replace(
         progress,
@@ -147,3 +158,18 @@ def _collect(program: Program, operator: Operator, progress: Progress) -> Job[Pr
         columns=operator.layout.columns,
         layout=_signature(operator),
     )
+
+
+def _into_plain_layout(
+    operator: Operator, first: int, inputs: Mapping[str, Sequence[Any]], with_direction: bool
+) -> Program:
+    """If the `inputs` have "others", that is the solution so far, whose other columns are kept."""
+    solution, direction = (
+        create_field(name, operator.distribution, dtype, QUARK_CELL) for name, dtype in _PLAIN_TYPES.items()
+    )
+    phases = {
+        "solution": to_plain(solution, ["x 0", "x 1"], first, QUARK_CELL, "others" if "others" in inputs else None)
+    }
+    if with_direction:
+        phases["direction"] = to_plain(direction, ["p"], first, QUARK_CELL)
+    return Program("layout", len(operator.distribution), list(phases.values()), inputs, outputs=list(phases))

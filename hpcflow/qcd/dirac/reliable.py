@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from hpcflow.kernel import Array, Buffer, Complex, Value, constant, select
 from hpcflow.kernel.functions import isfinite, maximum, minimum, sqrt
-from hpcflow.program import Block, Phase, Repeat, Run, read, update
+from hpcflow.program import Block, If, Phase, Repeat, Run, read, update
 from hpcflow.qcd.dirac import plain, stages
 from hpcflow.qcd.dirac.diagonal import Diagonal
 from hpcflow.qcd.dirac.frames import turned
@@ -109,7 +109,7 @@ def solve(
             *operator.hop(stages.eliminate, ODD, "x 0", DOUBLE, *odd, cell=QUARK_CELL),
             *residual(EVEN, update("r")),
             *settle(_judge, 1, EVEN, *terms, flag="finished"),
-            Repeat(cycle, until="finished", limit=1),
+            If("finished", otherwise=cycle),
         ],
         until="finished",
         pausable=True,

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -14,20 +13,20 @@ from hpcflow.field import Distribution
 from hpcflow.program import Checkpoint, Job, Resources, Restore, Survey, job
 from hpcflow.qcd.accepting import accept_gauge, accept_quark
 from hpcflow.qcd.dirac import faint, reliable
-from hpcflow.qcd.dirac.action import BATCHES, SOLVERS, Action, solve_bytes
+from hpcflow.qcd.dirac.action import BATCHES, SOLVERS, Action
 from hpcflow.qcd.dirac.apply import check_arguments
 from hpcflow.qcd.dirac.bicgstab import BICGSTAB
 from hpcflow.qcd.dirac.cg import CG
 from hpcflow.qcd.dirac.krylov import Method
-from hpcflow.qcd.dirac.layout import SINGLE, Layout
+from hpcflow.qcd.dirac.layout import DOUBLE, SINGLE, Layout
 from hpcflow.qcd.dirac.ledger import entry
-from hpcflow.qcd.dirac.operator import Operator, decompose, gauge_inputs, inner_precision
+from hpcflow.qcd.dirac.operator import Operator, decompose, inner_precision
 from hpcflow.qcd.dirac.policy import with_policy
-from hpcflow.qcd.dirac.progress import Progress, advance
+from hpcflow.qcd.dirac.preparation import prepare
+from hpcflow.qcd.dirac.progress import COLUMNS, Progress, advance, solve_bytes
 from hpcflow.qcd.dirac.slices import source_inputs
-from hpcflow.qcd.fields import Gauge, Propagator, Source
+from hpcflow.qcd.fields import COMPLEX, GAUGE_CELL, Gauge, Propagator, Source
 
-COLUMNS = 12
 _MEMORY_SHARE = 0.8
 
 
@@ -56,20 +55,18 @@ def propagator(
         raise InputError(
             f"expected a tolerance between 0 and 1 and some iterations, but got {tolerance} and {max_iterations}"
         )
-    methods = {"cg": [CG], "bicgstab": [BICGSTAB], "auto": [CG] if action.twisted_mass else [BICGSTAB, CG]}[solver]
-    progress, distribution = Progress(**((yield Restore()) or {})), None
-    inputs: dict[str, Sequence[Any]] = {}
+    methods, progress = _methods(solver, action), Progress(**((yield Restore()) or {}))
+    operator: Operator | None = None
     while progress.first < COLUMNS:
         resources: Resources = yield Survey()
-        if distribution != (distribution := decompose(gauge.dims, blocks, resources, COLUMNS)):
-            inputs = yield from gauge_inputs(gauge, action, distribution)
-            inputs |= yield from source_inputs(source, distribution)
-        columns = progress.columns or _batch(action, distribution, resources, COLUMNS - progress.first)
-        inner = SINGLE if progress.needs_single else inner_precision(distribution, columns, resources)
-        layout = Layout.choose(distribution, columns, resources)
-        operator, transport = yield from with_policy(Operator(distribution, layout, action, inner), policy, resources)
-        method, limits = methods[progress.attempt], (float(tolerance), int(max_iterations))
-        progress = yield from advance(progress, operator, method, inputs, *limits, transport, resources.device)
+        distribution, method = decompose(gauge.dims, blocks, resources, COLUMNS), methods[progress.attempt]
+        if operator is None or operator.distribution != distribution:
+            slices = yield from source_inputs(source, distribution)
+        if operator != (operator := _operator(action, distribution, resources, method, progress)):
+            prepared = yield from prepare(operator, gauge, DOUBLE, operator.inner)
+        tuned, transport = yield from with_policy(operator, policy, resources)
+        limits = float(tolerance), int(max_iterations)
+        progress = yield from advance(progress, tuned, prepared, method, slices, *limits, transport, resources.device)
         if progress.direction is None:
             progress = yield from _conclude(progress, action, tolerance, max_iterations, methods)
         if progress.first < COLUMNS:
@@ -86,11 +83,28 @@ def propagator(
     )
 
 
-def _batch(action: Action, distribution: Distribution, resources: Resources, left: int) -> int:
-    """The most columns that fit in a worker's memory, beside its blocks of the gauge field."""
-    sites = math.prod(distribution.block_shape(0)) * -(-len(distribution) // resources.workers)
-    room = _MEMORY_SHARE * resources.memory - sites * 36 * 16
-    return next((n for n in BATCHES if n <= left and solve_bytes([sites], action, n) <= room), 1)
+def least_solve_bytes(dims: Sequence[int], action: Action, solver: str) -> int:
+    """The memory that `propagator` needs beyond its inputs, when it takes one column at a time."""
+    return solve_bytes(Operator.for_planning(dims, action, 1), _methods(solver, action)[0])
+
+
+def _methods(solver: str, action: Action) -> list[Method]:
+    return {"cg": [CG], "bicgstab": [BICGSTAB], "auto": [CG] if action.twisted_mass else [BICGSTAB, CG]}[solver]
+
+
+def _operator(
+    action: Action, distribution: Distribution, resources: Resources, method: Method, progress: Progress
+) -> Operator:
+    """For the batch in hand, or else for the most columns that fit in a worker's memory beside the gauge field."""
+    blocks_a_worker = -(-len(distribution) // resources.workers)
+    gauge_bytes = math.prod(distribution.block_shape(0) + GAUGE_CELL) * COMPLEX.itemsize
+    room = _MEMORY_SHARE * resources.memory / blocks_a_worker - gauge_bytes
+    for columns in [progress.columns] if progress.columns else [n for n in BATCHES if n <= COLUMNS - progress.first]:
+        inner = SINGLE if progress.needs_single else inner_precision(distribution, columns, resources)
+        operator = Operator(distribution, Layout.choose(distribution, columns, resources), action, inner)
+        if solve_bytes(operator, method) <= room:
+            break
+    return operator
 
 
 def _conclude(

@@ -1,3 +1,4 @@
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -5,22 +6,27 @@ from functools import partial
 import numpy as np
 import pytest
 
+from hpcflow import qcd
 from hpcflow.errors import ConvergenceError, InputError
 from hpcflow.field import Distribution, Field
-from hpcflow.kernel import get_device
+from hpcflow.kernel import cpu, get_device
 from hpcflow.program import Survey, member, run
 from hpcflow.program.driver import Driver
 from hpcflow.program.inline import run_inline
 from hpcflow.program.observer import Observer
 from hpcflow.qcd.dirac import POLICIES, Action, operator, progress, propagator, schedules, solve
-from hpcflow.qcd.dirac.action import solve_bytes
+from hpcflow.qcd.dirac.bicgstab import BICGSTAB
 from hpcflow.qcd.dirac.layout import Layout
+from hpcflow.qcd.dirac.operator import Operator
+from hpcflow.qcd.dirac.progress import solve_bytes
+from hpcflow.qcd.dirac.solve import least_solve_bytes
 from hpcflow.qcd.fields import Gauge, Propagator, Source
 from hpcflow.qcd.gamma import GAMMA
 from tests.qcd.dirac import twin
 from tests.qcd.dirac.test_operator import EVERYTHING, WILSON
 
 SHAPE = (4, 2, 2, 4)
+CLOVER = WILSON | {"csw": 1.0}
 LINKS = twin.random_su3(np.random.default_rng(0), (*SHAPE, 4), spread=0.3)
 
 
@@ -157,18 +163,20 @@ def test_no_result_without_convergence(options, message):
         run_inline(solving(**options))
 
 
-def test_short_memory_takes_smaller_batches():
-    def squeezed(job, batches):
-        answer = None
-        try:
-            while True:
-                answer = yield (request := job.send(answer))
-                batches += [request] * (getattr(request, "name", "") == "bicgstab")
-                if isinstance(request, Survey):
-                    answer = replace(answer, memory=solve_bytes(SHAPE, Action(**WILSON), 12))
-        except StopIteration as stop:
-            return stop.value
+def squeezed(job, batches, action=WILSON):
+    """The job on a worker with little memory. Its solver's programs are added to `batches`."""
+    answer = None
+    try:
+        while True:
+            answer = yield (request := job.send(answer))
+            batches += [request] * (getattr(request, "name", "") == "bicgstab")
+            if isinstance(request, Survey):
+                answer = replace(answer, memory=1.4 * least_solve_bytes(SHAPE[::-1], Action(**action), "auto"))
+    except StopIteration as stop:
+        return stop.value
 
+
+def test_short_memory_takes_smaller_batches():
     batches = []
     check(run_inline(squeezed(solving(), batches), get_device()), point(SHAPE))
     assert len(batches) > 1
@@ -243,3 +251,26 @@ def test_pauses_change_no_bits_and_a_checkpoint_resumes_on_other_blocks(client, 
     resumed = client.sync(Driver(client).run, start, observer=Pauser(pauser.states[-1]))
     check(resumed, point(SHAPE))
     assert resumed.iterations < 1.5 * expected.iterations
+
+
+def test_links_and_clover_term_are_prepared_once_for_all_batches():
+    programs = []
+    check(run_inline(squeezed(solving(action=CLOVER), programs, CLOVER), get_device()), point(SHAPE), CLOVER)
+    assert len(programs) > 1
+    assert ["operator/gauge" in program.inputs for program in programs] == [True] + [False] * (len(programs) - 1)
+
+
+@pytest.mark.parametrize("action", [WILSON, CLOVER])
+def test_the_declared_buffers_are_the_memory_that_a_solve_takes(action, monkeypatch):
+    monkeypatch.setattr(cpu, "_HUGE_PAGE", 4096)  # The room for aligning an array is never touched.
+    dims, device = (8, 8, 8, 8), get_device()
+    gauge = qcd.generate(dims, seed=1, start="weak")
+    solve = partial(qcd.propagator.job, gauge, qcd.source(gauge, (0, 0, 0, 0)), Action(**action), tolerance=0.1)
+    run_inline(solve(), device)  # Compiling takes memory too.
+    tracemalloc.start()
+    try:
+        run_inline(solve(), device)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert solve_bytes(Operator.for_planning(dims, Action(**action), 12), BICGSTAB) == pytest.approx(peak, rel=0.05)

@@ -1,0 +1,67 @@
+"""Values that are prepared once and then read by many programs, such as a Dirac operator's links."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from hpcflow.errors import InputError
+from hpcflow.program.jobs import Job
+from hpcflow.program.memory import footprint
+from hpcflow.program.phases import Block, Outcome, Phase, Program, Run, mentioned, read, written_in_place
+from hpcflow.program.scopes import scope
+from hpcflow.program.values import borrowed
+
+
+class Prepared:
+    """The values with these `names`, which `phases` make from `inputs`. Whatever else the phases use is private.
+
+    The first program that runs on them makes them too, which spares it a trip to the workers. From then on they lie
+    there as one immutable value for each block, in `blocks`, and the inputs are let go.
+    """
+
+    def __init__(
+        self, name: str, phases: Iterable[Phase], inputs: Mapping[str, Sequence[Any]], names: Iterable[str]
+    ) -> None:
+        self.name, self.names = name, tuple(names)
+        self.blocks: Sequence[Any] | None = None
+        self._phases = scope(name, phases, self.names)
+        self._inputs = {f"{name}/{input_name}": blocks for input_name, blocks in inputs.items()}
+
+    def nbytes(self, block: int = 0) -> int:
+        """What they take on one block, as far as they are declared buffers."""
+        return footprint(Program(self.name, block + 1, self._phases, outputs=self.names), block).outputs
+
+    def once_before(self, program: Program) -> Program:
+        """The program, preceded by the phases that make these values. They are freed after their last use in it."""
+        return replace(program, phases=[*self._phases, *program.phases], inputs={**program.inputs, **self._inputs})
+
+    def before(self, program: Program) -> Program:
+        """The program, with the phases that give it these values and that keep them for later programs."""
+        if written := written_in_place(program.phases).intersection(self.names):
+            raise InputError(f"the program '{program.name}' writes into '{min(written)}', which is a prepared value")
+        if self.blocks is not None:
+            needed = tuple(sorted(set(self.names) & set().union(*map(mentioned, program.phases))))
+            phases = [Run(_unpack, read(self.name), needed, makes=needed, label="prepare"), *program.phases]
+            return replace(program, phases=phases, inputs={**program.inputs, self.name: self.blocks})
+        packing = Run(_pack, self.names, tuple(map(read, self.names)), makes=self.name, label="prepare")
+        return self.once_before(
+            replace(program, phases=[*program.phases, packing], outputs=[*program.outputs, self.name])
+        )
+
+    def run(self, program: Program) -> Job[Outcome]:
+        """Run a program that reads these values by their names."""
+        outcome: Outcome = yield self.before(program)
+        outputs = dict(outcome.outputs)
+        if self.blocks is None:
+            self.blocks, self._inputs = outputs.pop(self.name), {}
+        return replace(outcome, outputs=outputs)
+
+
+def _pack(block: Block, names: Sequence[str], values: Sequence[Any]) -> dict[str, Any]:
+    return dict(zip(names, values, strict=True))
+
+
+def _unpack(block: Block, values: Mapping[str, Any], names: Sequence[str]) -> tuple[Any, ...]:
+    return tuple(borrowed(values[name], block.device) for name in names)
