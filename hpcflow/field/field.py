@@ -49,6 +49,7 @@ class Field:
         from dask.core import flatten
         from distributed import Client, futures_of
 
+        array = array.data if _is_xarray(array) else array
         if any(math.isnan(length) for length in array.shape):
             raise InputError("the sizes of the array's chunks are unknown: call compute_chunk_sizes() on it first")
         if isinstance(array._meta, np.ma.MaskedArray):
@@ -105,6 +106,15 @@ class Field:
         """Wait for the blocks and gather them. A job uses `program.gather`, which does not block."""
         whole = self.assemble(values_of(self.blocks))
         return np.array(whole, dtype, copy=copy)
+
+
+def _is_xarray(array: object) -> bool:
+    return hasattr(type(array), "dims") and hasattr(type(array), "__dask_graph__")
+
+
+def is_dask_array(array: Any) -> bool:
+    """Whether it is one, or xarray's wrapper of one. Such a wrapper has Dask's methods whatever it holds."""
+    return hasattr(array, "__dask_graph__") and array.__dask_graph__() is not None
 
 
 def require_unmasked(array: object) -> None:

@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Field
+from hpcflow.field.field import is_dask_array
 from hpcflow.kernel.arrays import Array
 from hpcflow.program.exchanges import Exchange, Message, Part
 from hpcflow.program.jobs import Fetch, Job, Survey, job
@@ -75,7 +76,7 @@ class _Redistribution:
 @job
 def as_field(array: Any, distribution: Distribution | None = None) -> Job[Field]:
     """A field, a Dask array or whatever NumPy takes, as a field. By default it is cut as it was."""
-    if hasattr(array, "__dask_graph__"):
+    if is_dask_array(array):
         array = Field.from_dask(array)
     if not isinstance(array, Field):
         if is_dataclass(array):  # Gathering its fields would wait for the very driver that runs this job.
