@@ -1,7 +1,7 @@
 """How a job takes a field as its argument.
 
 A `Gauge` or a `Propagator` may be made inside a job, where nothing can wait for a cluster. So one that was made of
-blocks on workers keeps them as they were cut, and the job that uses it converts and checks them where they lie.
+blocks on workers keeps them as they were cut, and the job that uses it converts, checks and marks them where they lie.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from hpcflow.qcd.fields import (
     Gauge,
     Propagator,
     Source,
+    configuration_mark,
     is_cut_by_site,
     require,
     require_finite,
@@ -32,11 +33,15 @@ AnyQuark = TypeVar("AnyQuark", bound=Source | Propagator)
 
 def accept_gauge(gauge: Gauge, name: str = "gauge") -> Job[Gauge]:
     require(Gauge, **{name: gauge})
-    if is_cut_by_site(gauge.links, GAUGE_CELL):
+    if not is_cut_by_site(gauge.links, GAUGE_CELL):
+        links, worst = yield from _converted(gauge.links, GAUGE_CELL)
+        require_unitary(worst, "this field", ARRAY_ADVICE)
+        gauge = replace(gauge, links=links)
+    if gauge.configuration is not None:
         return gauge
-    links, worst = yield from _converted(gauge.links, GAUGE_CELL)
-    require_unitary(worst, "this field", ARRAY_ADVICE)
-    return replace(gauge, links=links)
+    phases, blocks = [Run(_mark, read("links"), makes="mark")], gauge.links.blocks
+    outcome = yield Program("mark", len(blocks), phases, {"links": blocks}, [], ["mark"])
+    return replace(gauge, configuration=next(float(mark) for mark in outcome.scalars["mark"] if not np.isnan(mark)))
 
 
 def accept_propagator(quark: Propagator, name: str = "quark") -> Job[Propagator]:
@@ -63,6 +68,10 @@ def _converted(field: Field, cell: tuple[int, ...]) -> Job[tuple[Field, float]]:
     phases = [Run(_convert, read("given"), cell == GAUGE_CELL, makes=("converted", "worst"))]
     outcome = yield Program("convert", len(sites), phases, {"given": moved.blocks}, ["converted"], ["worst"])
     return replace(wanted, blocks=outcome.outputs["converted"]), float(np.max(outcome.scalars["worst"]))
+
+
+def _mark(block: Block, links: Array) -> float:
+    return configuration_mark(links) if links.size else np.nan
 
 
 def _convert(block: Block, given: Array, is_gauge: bool) -> tuple[Array, float]:

@@ -53,7 +53,8 @@ def check_pair(quark: QuarkFacts, antiquark: QuarkFacts) -> None:
         case one, other if None not in (one, other) and one != other:
             raise InputError(
                 "the quark and the antiquark were solved on different gauge configurations: "
-                "a meson needs both on one, or on smeared copies of one"
+                "a meson needs both on one, or on smeared copies of one. If you changed the links yourself, say whose "
+                "they are with qcd.Gauge(array, configuration=original.configuration)"
             )
 
 

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Field
-from hpcflow.field.field import array_of
+from hpcflow.field.field import array_of, is_dask_array
 from hpcflow.kernel import Array, get_device, to_host
 from hpcflow.qcd.contraction_rules import QuarkFacts
 from hpcflow.qcd.quark_arrays import QuarkArray
@@ -54,7 +54,7 @@ def _as_field(values: Any, cell: tuple[int, ...], name: str) -> Field:
         raise InputError(f"a {name} is made of an array, and not of '{values}': {reader}")
     if isinstance(values, _Dense):
         values = values._field
-    elif hasattr(values, "__dask_graph__") and hasattr(values, "_meta"):
+    elif is_dask_array(values):
         values = Field.from_dask(values)
     if not (stays := is_cut_by_site(values, cell) or _is_remote(values)):
         values = np.array(array_of(values), COMPLEX, order="C")
@@ -98,7 +98,8 @@ class _Dense:
 class Gauge(_Dense):
     """SU(3) links U_mu(x), from a field or an array of shape [t, z, y, x, mu, 3, 3].
 
-    `configuration` is the mark of the loaded or generated field that it is, or is a smeared copy of.
+    `configuration` is the mark of the field that it is, or is a smeared copy of. By default an array is a configuration
+    of its own.
     """
 
     links: Field
@@ -111,6 +112,8 @@ class Gauge(_Dense):
 
             worst = max(distance(get_device(), to_host(block)) for block in field.blocks if block.size)
             require_unitary(worst, "this array", ARRAY_ADVICE)
+            if configuration is None:
+                vars(self).update(configuration=configuration_mark(next(b for b in field.blocks if b.size)))
 
     @property
     def _field(self) -> Field:

@@ -40,6 +40,22 @@ def solving(name, seed=1, source=None, **action):
     }
 
 
+@pytest.mark.parametrize(
+    "wrap",
+    [np.asarray, Field.from_numpy, da.from_array, xr.DataArray, lambda links: xr.DataArray(links).chunk({"dim_0": 2})],
+)
+def test_a_gauge_field_from_an_array_is_a_configuration(wrap):
+    def solved_on(gauge):
+        return qcd.propagator(gauge, qcd.source(gauge, AT), qcd.Action(kappa=0.1))
+
+    one, other = (qcd.generate(DIMS, seed, "weak") for seed in (1, 2))
+    quark, changed = solved_on(one), wrap(np.asarray(other))
+    assert_allclose(qcd.meson(quark, antiquark=solved_on(qcd.Gauge(wrap(np.asarray(one))))), qcd.meson(quark))
+    with pytest.raises(InputError, match="different gauge configurations"):
+        qcd.meson(quark, antiquark=solved_on(qcd.Gauge(changed)))
+    assert solved_on(qcd.Gauge(changed, one.configuration)).configuration == quark.configuration
+
+
 def test_a_bare_array_gets_no_origin_and_no_boundary():
     values = np.asarray(solved())
     with pytest.raises(InputError, match="does not know where"):
