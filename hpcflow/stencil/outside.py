@@ -12,6 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,14 +21,16 @@ from numpy.typing import NDArray
 from hpcflow import formula
 from hpcflow.errors import InputError
 from hpcflow.halo.boundary import Boundary, Rule, image
-from hpcflow.stencil.graph import Node, Offset, extent, loads, ordered, reach
-from hpcflow.stencil.statements import Step
+from hpcflow.stencil.graph import Node, Offset, extent, loads, node, ordered, reach, rewrite
+from hpcflow.stencil.statements import Step, Version
 from hpcflow.stencil.terms import FUNCTIONS, OPERATORS
 
 _MIRRORS = {"symmetric", "antisymmetric"}
 _SIDES = ("lower", "upper")
 _TRIALS = 16
 _DISTURBANCE = 1e-13
+_LEVELS = np.linspace(0.1, 2, _TRIALS)
+_COEFFICIENT = 0.37
 _ON_ARRAYS: dict[str, Callable[..., Any]] = {
     **formula.OPERATORS,
     **OPERATORS,
@@ -65,6 +68,68 @@ class Outside:
             for axis, read in enumerate(extent(offsets[root], self.step.rank)):
                 if any(read) and self._is_stage(root, axis, read) and not self._obeys(root, axis, read, boundaries):
                     raise InputError(self._advice(root, axis))
+        for part, places in self._parts_of(offsets).items():
+            fields = sorted({version.field for version, _ in loads([part])} & self._changing)
+            for (axis, read), field in product(enumerate(extent(places, self.step.rank)), fields):
+                walled = any(read) and not self._obeys(part, axis, read, boundaries, field)
+                if walled and (self._replaces(part, field) or self._shares_a_rate(part, field)):
+                    raise InputError(self._advice(part, axis))
+
+    def _parts_of(self, offsets: Mapping[Node, list[Offset]]) -> dict[Node, list[Offset]]:
+        """These formulas with their offsets, and their parts that have a name or are used elsewhere too."""
+        users: dict[Node, set[Node]] = defaultdict(set)
+        for each in (each for root in self.step.assigned for each in ordered([root])):
+            for arg in each.args:
+                users[arg].add(each)
+        found: dict[Node, list[Offset]] = defaultdict(list)
+        for root, places in offsets.items():
+            inside = set(parts := ordered([root]))
+            for part in parts:
+                if part.args and (part is root or part in self.step.temporaries or users[part] - inside):
+                    found[part] += places
+        return found
+
+    def _uniform(self, root: Node) -> Node:
+        """A formula of the fields as the step found them, if each is the same in every cell."""
+        return _without_offsets(root, self._uniform_versions)
+
+    @cached_property
+    def _uniform_versions(self) -> dict[Version, Node]:
+        found: dict[Version, Node] = {}
+        for version in self.step.versions:
+            start = node("load", attr=(version, (0,) * self.step.rank))
+            found[version] = _without_offsets(version.definition, found) if version.definition else start
+        return found
+
+    def _replaces(self, part: Node, field: int) -> bool:
+        """Whether a field's next value is taken from a formula, in whole or in part, instead of from the field.
+
+        Of a flux it takes only differences, which vanish where the fields are uniform. A slow decay beside a small
+        source is no replacement either.
+        """
+        kept = 1 if self._starts(part) else 0.9
+        part, new = self._uniform(part), self._uniform_versions[self.step.latest[field]]
+        if part not in ordered([new]):
+            return False
+        before, raised = _at_level(new, field, _LEVELS), _at_level(new, field, 1.1 * _LEVELS)
+        alone = _at_level(new, field, 1.1 * _LEVELS, {part: _at_level(part, field, _LEVELS).values})
+        noise = max(before.noise, raised.noise, alone.noise, _DISTURBANCE)
+        through_part, directly = raised.values - alone.values, alone.values - before.values
+        return bool(((through_part > noise) & (directly < kept * _LEVELS / 10 - noise)).any())
+
+    def _shares_a_rate(self, part: Node, field: int) -> bool:
+        """Whether a formula adds a temporary to a field that the update adds to it too, as Heun's `u + k1` does."""
+        if field not in {start.attr[0].field for start in self._starts(part)}:
+            return False
+        both = self._uniform(part), self._uniform_versions[self.step.latest[field]]
+
+        def grows(root: Node, rate: Node) -> bool:
+            low, high = (_at_level(root, field, _LEVELS, {rate: value}) for value in (0.0, 0.1))
+            return bool((high.values - low.values > max(low.noise, high.noise)).all())
+
+        named = (each for each in ordered([part]) if each.args and each in self.step.temporaries and each is not part)
+        rates = (self._uniform(each) for each in named if any(v.field in self._changing for v, _ in loads([each])))
+        return any(all(grows(root, rate) for root in both) for rate in rates)
 
     @cached_property
     def _roots(self) -> list[Node]:
@@ -167,7 +232,9 @@ class Outside:
         here = (term for term in _addends(root) if term.op == "load" and not any(term.attr[1]))
         return [term for term in here if term.attr[0].field in self._changing]
 
-    def _obeys(self, root: Node, axis: int, read: tuple[int, int], boundaries: Sequence[Boundary]) -> bool:
+    def _obeys(
+        self, root: Node, axis: int, read: tuple[int, int], boundaries: Sequence[Boundary], stage_of: int | None = None
+    ) -> bool:
         """Whether a formula, computed outside the grid, is what a field with such a boundary would be there."""
         if any(self.margins[axis]):
             return False
@@ -178,7 +245,9 @@ class Outside:
             if rules == {"periodic"}:
                 continue
             ghost, inner = (-1, 0) if side == 0 else (length, length - 1)
-            if any(isinstance(rule, str) for rule in rules):
+            if stage_of is not None and not isinstance(boundaries[stage_of][axis][side], str):
+                expected = sample(self._uniform_versions[self.step.versions[stage_of]], ghost)
+            elif any(isinstance(rule, str) for rule in rules):
                 expected = sample(root, inner)
             elif len(starts := self._starts(root)) == 1:  # A wall of fixed value holds for every stage of its field.
                 expected = sample(starts[0], ghost)
@@ -218,13 +287,18 @@ class _Sample(NamedTuple):
     noise: float
 
     @classmethod
-    def of(cls, root: Node, leaf: Callable[[Node], Any]) -> _Sample:
-        """The noise is measured, by computing once more with every operation's result slightly disturbed."""
+    def of(cls, root: Node, leaf: Callable[[Node], Any], held: Mapping[Node, Any] | None = None) -> _Sample:
+        """The noise is measured, by computing once more with every operation's result slightly disturbed.
+
+        The parts that are `held` have these values, whatever their formulas give.
+        """
         values: dict[Node, Any] = {}
         rng = np.random.default_rng(0)
         with np.errstate(all="ignore"):
             for each in ordered([root]):
-                if each.args:
+                if held and each in held:
+                    values[each] = np.full((2, _TRIALS), held[each], float)
+                elif each.args:
                     exact = _ON_ARRAYS[each.op](*(values[arg] for arg in each.args))
                     values[each] = exact * [np.ones(_TRIALS), 1 + _DISTURBANCE * rng.normal(size=_TRIALS)]
                 else:
@@ -234,6 +308,22 @@ class _Sample(NamedTuple):
 
     def agrees_with(self, other: _Sample, sign: int = 1) -> bool:
         return bool(abs(self.values - sign * other.values).max() <= max(self.noise, other.noise))
+
+
+def _without_offsets(root: Node, versions: Mapping[Version, Node]) -> Node:
+    def here(leaf: Node) -> Node:
+        if leaf.op == "index":
+            return node("index", attr=(leaf.attr[0], 0))
+        return versions[leaf.attr[0]] if leaf.op == "load" else leaf
+
+    return rewrite([root], here)[0]
+
+
+def _at_level(root: Node, field: int, levels: NDArray[np.float64], held: Mapping[Node, Any] | None = None) -> _Sample:
+    """A formula where one field has these levels, and all that else varies has one value."""
+    return _Sample.of(
+        root, lambda leaf: levels if leaf.op == "load" and leaf.attr[0].field == field else _COEFFICIENT, held
+    )
 
 
 def _depends_on(root: Node, walls: Mapping[int, float]) -> bool:

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from typing import Any
 
 from hpcflow import formula
@@ -80,15 +81,34 @@ class Step:
         """The field that the statements evolve, or None if that is in doubt.
 
         It is the first whose new value follows from the step before, and so is no coefficient, no stage that each
-        step computes afresh, and no mere copy as `old` is.
+        step computes afresh, and no mere copy as `old` is. If that one stays in its cells, as a running sum does,
+        while another propagates, either may be meant.
         """
         computed = [v for v in self.versions if v.definition and not v.has_sources and not _is_earlier_value(v)]
         assigned = list(dict.fromkeys(version.field for version in computed))
         carried = self.carried()
         evolving = [field for field in assigned if field in carried] or assigned or self._assigned_fields()
-        if 0 in evolving:
-            return 0
-        return evolving[0] if evolving and evolving[0] == min(evolving) and 0 not in assigned else None
+        if not evolving or (0 not in evolving and (evolving[0] != min(evolving) or 0 in assigned)):
+            return None
+        propagating = self._propagating()
+        return min(evolving) if min(evolving) in propagating or not propagating else None
+
+    def _propagating(self) -> set[int]:
+        """The carried fields whose later values depend on their own values in other cells."""
+        carried = self.carried()
+        reads: dict[Version, set[tuple[int, bool]]] = {}
+        inputs: dict[int, set[tuple[int, bool]]] = {field: set() for field in carried}
+        for version in self.versions:
+            reads[version] = set()
+            for read, offset in loads([version.definition] if version.definition else []):
+                behind = {(read.field, False)} if read.field in carried else reads[read]
+                reads[version] |= {(field, moved or any(offset)) for field, moved in behind}
+            if version.field in carried:
+                inputs[version.field] |= reads[version]
+        for between, field in product(carried, repeat=2):
+            if any(read == between for read, _ in inputs[field]):
+                inputs[field] |= inputs[between]
+        return {field for field in carried if (field, True) in inputs[field]}
 
     def carried(self) -> set[int]:
         """The fields whose values from the step before are read."""

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import xarray
 
 from hpcflow.errors import InputError
 from hpcflow.stencil import evolve, laplace
@@ -42,8 +43,8 @@ def test_a_coefficient_goes_on_outside_the_grid(boundary, init, around):
 def test_a_coefficient_follows_each_axis_apart():
     u, speed = RNG.random((5, 6)), 1 + np.arange(6.0)
     fields = {"u": {"init": u, "boundary": [2, "periodic"]}, "c": "1 + j"}
-    found = evolve(fields=fields, update=["t = c * u", "u = t[-1, 1]"], steps=1)["u"]
-    np.testing.assert_array_equal(found, np.roll(np.vstack([np.full(6, 2), u[:-1]]) * speed, -1, 1))
+    found = evolve(fields=fields, update=["t = c * u", "u += t[-1, 1]"], steps=1)["u"]
+    np.testing.assert_array_equal(found, u + np.roll(np.vstack([np.full(6, 2), u[:-1]]) * speed, -1, 1))
 
 
 def test_the_second_field_of_a_periodic_wave_is_periodic_too():
@@ -154,12 +155,78 @@ MINMOD = "slope = max(0, min(u[1] - u, u - u[-1])) + min(0, max(u[1] - u, u - u[
         ["t = u + 3", "u += laplace(t) / 9"],
         ["grown = u + u * (1 - u) / 9", "u = grown + laplace(grown) / 9"],
         ["flux = (u[1] - u) / 4", "u, kept = u + flux - flux[-1], flux"],
+        ["f = 0.3 * u", "u -= f - f[-1]"],
+        ["f = 0.3 * u", "u = 0.99 * u - (f - f[-1])"],
+        ["f = 0.3 * u", "u = (u[1] + u[-1]) / 2 - (f[1] - f[-1]) / 2"],
+        ["f = 0.3 * u", "u -= ((i + 1) * f - i * f[-1]) / (i + 0.5)"],
+        ["f = (u[1] - u) / 9", "u = 0.99 * u + f - f[-1] + (f + f[-1]) / (2 * i + 1)"],
+        ["face = (u + u[1]) / 2", "f = face**2 - (u[1] - u) / 9", "u -= f - f[-1] + u / 9"],
+        ["f = -0.3 * u", "u = 0.99 * u - ((i + 1) * f[1] - i * f) / (i + 0.5)"],
     ],
-    ids=["QUICK", "Lax-Wendroff", "staggered", "MUSCL", "porous", "level", "split", "kept"],
+    ids=[
+        *("QUICK", "Lax-Wendroff", "staggered", "MUSCL", "porous", "level", "split", "kept"),
+        *("upwind", "decay", "Lax-Friedrichs", "radial", "radial diffusion", "faces", "inward"),
+    ],
 )
 def test_fluxes_are_no_stages(update, boundary):
     scheme = describe(shape=[12], fields={"u": {"boundary": boundary}, "kept": 0}, update=update, steps=1).rules.scheme
     assert len(scheme.stages) == 1
+
+
+def beside(values, wall):
+    return padded(values, wall)[:-2], padded(values, wall)[2:]
+
+
+def maccormack(u, wall):
+    s = u - 0.8 * (beside(u, wall)[1] - u)
+    return (u + s - 0.8 * (s - beside(s, wall)[0])) / 2
+
+
+def burgers(u, wall):
+    s = u - (beside(u, wall)[1] ** 2 - u**2) / 4
+    return (u + s - (s**2 - beside(s, wall)[0] ** 2) / 4) / 2
+
+
+def forced_heun(u, wall):
+    s = u - (u - beside(u, wall)[0]) / 2 + 0.1
+    return (u + s - (s - beside(s, wall)[0]) / 2 + 0.1) / 2
+
+
+@pytest.mark.parametrize(
+    ("update", "wall", "advance"),
+    [
+        (["s = u - 0.8 * (u[1] - u)", "u = (u + s - 0.8 * (s - s[-1])) / 2"], 0, maccormack),
+        (["r = -0.8 * (u[1] - u)", "s = u + r", "u += (r - 0.8 * (s - s[-1])) / 2"], 0, maccormack),
+        (["f = u**2", "s = u - (f[1] - f) / 4", "g = s**2", "u = (u + s - (g - g[-1]) / 4) / 2"], 0, burgers),
+        (["s = u - (u - u[-1]) / 2 + 0.1", "u = (u + s - (s - s[-1]) / 2 + 0.1) / 2"], 0, forced_heun),
+        (["s = 0.9 * u", "u = s - (s - s[-1]) / 2"], 1, lambda u, wall: (0.9 * u + beside(0.9 * u, wall)[0]) / 2),
+        (["s = 0.9 * u", "u = s + 0.2 * laplace(s)"], 1, lambda u, wall: 0.54 * u + sum(beside(0.9 * u, wall)) / 5),
+        (["s = 0.9 * u", "h = (s[1] + s[-1]) / 2", "u = h"], 1, lambda u, wall: sum(beside(0.9 * u, wall)) / 2),
+    ],
+)
+def test_a_new_estimate_of_a_field_must_be_a_field(update, wall, advance):
+    fields, u = {"u": {"init": START, "boundary": wall}, "h": {"boundary": wall}}, START
+    with pytest.raises(InputError, match=r"'s' is read beyond a wall of axis 0.* Declare it"):
+        describe(fields=fields, update=update, steps=1)
+    for _ in range(5):
+        u = advance(u, wall)
+    found = evolve(fields=fields | {"s": {"boundary": wall}}, update=update, steps=5)["u"]
+    np.testing.assert_allclose(found, u, rtol=1e-12)
+
+
+def test_a_function_has_stages_without_names():
+    def step(u):
+        s = u - (u[1] ** 2 - u**2) / 4
+        return (u + s - (s**2 - (s**2)[-1]) / 4) / 2
+
+    with pytest.raises(InputError, match="a part of the update is read beyond a wall"):
+        describe(fields={"u": START}, update=step, steps=1)
+
+
+@pytest.mark.parametrize("wall", [0, "edge", "periodic"])
+def test_an_estimate_that_obeys_the_wall_may_be_a_temporary(wall):
+    found = evolve(fields={"u": {"init": START, "boundary": wall}}, update=["s = 0.9 * u", "u = s[-1]"], steps=1)
+    np.testing.assert_array_equal(found["u"], beside(0.9 * START, wall)[0])
 
 
 PROBES = {
@@ -190,6 +257,36 @@ def test_probes_default_to_the_field_that_evolves(order, update):
 def test_a_probe_must_name_its_field_where_that_is_in_doubt(order, update):
     with pytest.raises(InputError, match="say which 'field'"):
         describe(fields=dict.fromkeys(order.split(), 0), update=update, **PROBES)
+
+
+@pytest.mark.parametrize("probe", ["sources", "receivers", "snapshots"])
+@pytest.mark.parametrize(
+    "update",
+    [
+        ["a = max(a, abs(u))", "u += laplace(u) / 4"],
+        ["u += laplace(u) / 4", "a += u[1]"],
+        ["a += abs(u)", "u += (1 - a) * laplace(u) / 4"],
+        ["a = a * 0.99", "flux = a * (u[1] - u)", "u += flux - flux[-1]"],
+        ["a += u", "w = u", "u = w + laplace(w) / 4"],
+    ],
+)
+def test_a_probe_does_not_default_to_a_field_that_stays_in_its_cells(update, probe):
+    fields = {name: {"boundary": 0} for name in "auw"}
+    with pytest.raises(InputError, match="say which 'field'"):
+        describe(shape=[12], fields=fields, update=update, steps=2, **{probe: PROBES[probe]})
+
+
+def test_a_running_maximum_after_the_field_leaves_no_doubt():
+    found = evolve(fields={"u": 0, "peak": 0}, update=["peak = max(peak, u)", "u += laplace(u) / 4"], **PROBES)
+    assert np.asarray(found["end"])[4:7].tolist() == [0.25, 0.5, 0.25]
+    assert np.asarray(found["peak"])[4:7].tolist() == [0, 1, 0]
+
+
+@pytest.mark.parametrize("chunks", [None, 5])
+def test_a_field_may_be_a_data_array(chunks):
+    given = xarray.DataArray(START, dims="x")
+    found = evolve(fields={"u": given.chunk(chunks) if chunks else given}, update="u = u[1]", steps=1)
+    np.testing.assert_array_equal(found["u"], padded(START, 0)[2:])
 
 
 def test_a_workflow_has_the_same_defaults(client, tmp_path):
