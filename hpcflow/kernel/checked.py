@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, fields, replace
 from functools import lru_cache, wraps
 from typing import Any
@@ -106,6 +106,18 @@ def _each_array(args: Sequence[Any], change: Callable[[Any], Any]) -> tuple[Any,
     )
 
 
+def _array_names(kernel: Kernel, args: Sequence[Any]) -> list[str]:
+    """What the kernel calls each array among its arguments, such as x or pair[1]."""
+
+    def within(name: str, arg: Any) -> list[str]:
+        if isinstance(arg, tuple | list):
+            return [found for k, item in enumerate(arg) for found in within(f"{name}[{k}]", item)]
+        return [name] * is_array(arg)
+
+    arguments = inspect.signature(kernel).bind_partial(None, *args).arguments
+    return [found for name, arg in arguments.items() for found in within(name, arg)]
+
+
 @lru_cache(256)
 def _checking(kernel: Kernel, _outer: Hashable) -> Kernel:
     """A new function for each state of what the kernel reads from outside, so that it is traced again."""
@@ -126,9 +138,11 @@ def _checking(kernel: Kernel, _outer: Hashable) -> Kernel:
             return select(step < 1, 2**62, step)
 
         guarded = _GuardedThread(*(getattr(thread, field.name) for field in fields(thread)), faults=faults)
-        with ExitStack() as stack:
-            stack.callback(step_check.reset, step_check.set(positive))
+        token = step_check.set(positive)
+        try:
             kernel(guarded, *_each_array(args, guard), **static)
+        finally:
+            step_check.reset(token)
 
     return checked
 
@@ -144,9 +158,14 @@ def launch_on(device: Device, kernel: Kernel, spec: Spec, /, *args: Any, **stati
     """As `Device.launch`, but checks indices and loops' steps, and on a GPU tunes an innermost width of 0."""
     arrays: list[Any] = []
     _each_array(args, arrays.append)
-    for name, value in static.items():
+    name = getattr(kernel, "__name__", "the kernel")
+    for number, array in enumerate(arrays):
+        if not array.flags.c_contiguous:
+            which = _array_names(kernel, args)[number]
+            raise TraceError(f"the array {which} of {name} is not C-contiguous: pass a contiguous copy")
+    for keyword, value in static.items():
         if not isinstance(value, Hashable):
-            raise TraceError(f"keywords are fixed while tracing, but {name} can change: pass it by position")
+            raise TraceError(f"keywords are fixed while tracing, but {keyword} can change: pass it by position")
     faults, sizes = device.zeros((2 + len(arrays), 2), np.int64), [array.size for array in arrays]
 
     def run(shaped: Spec, given: Sequence[Any]) -> None:
@@ -161,13 +180,13 @@ def launch_on(device: Device, kernel: Kernel, spec: Spec, /, *args: Any, **stati
         )
         faults.fill(0)
     run(spec, args)
-    name, (*accesses, (stuck, step)) = getattr(kernel, "__name__", "the kernel"), to_host(faults)
+    *accesses, (stuck, step) = to_host(faults)
     if stuck:
         raise InputError(f"a loop's step must be positive, but one in {name} was {step}")
     for number, (reached, index) in enumerate(accesses):
         if reached:
             where = (
-                f"its array {number} of {len(arrays)}, which has {sizes[number - 1]} elements"
+                f"its array {_array_names(kernel, args)[number - 1]}, which has {sizes[number - 1]} elements"
                 if number
                 else "its scratch memory"
             )

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from distributed import Worker, get_worker
 
+from hpcflow.contexts.hardware import process_space
 from hpcflow.errors import InputError
 from hpcflow.kernel import get_device
 from hpcflow.kernel.trial import try_device
@@ -43,10 +42,7 @@ def this_worker() -> Worker | None:
 def introduce(kind: str, dask_worker: Worker) -> Traits:
     """Make a worker ready for gangs, and describe it."""
     listen(dask_worker)
-    device, neighbourhood = get_device(kind), dask_worker.address
-    if sys.platform == "linux":
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        neighbourhood = f"{boot} {Path('/proc/self/ns/pid').readlink()} {os.getuid()}"
+    device, neighbourhood = get_device(kind), process_space() if sys.platform == "linux" else dask_worker.address
     return Traits(device.threads, device.vector_bytes, neighbourhood, *device.reach())
 
 

@@ -105,7 +105,7 @@ def _advance(
     for name, snapshot in rules.snapshots.items():
         if snapshot.every:
             frames, across = verdict.step // snapshot.every - step // snapshot.every, _across(snapshot, distribution)
-            earlier, blocks = (), tuple(block for block in outcome.outputs[f"={name}"] if block is not None)
+            earlier, blocks = (), tuple(outcome.outputs[f"={name}"][b] for b in looks.blocks_in(snapshot, distribution))
             if name in state:
                 earlier = state[name].distribution.chunks[0]
                 blocks = (yield from redistribute.job(state[name], Distribution((earlier, *across)))).blocks + blocks
@@ -127,7 +127,7 @@ def _across(snapshot: Snapshot, distribution: Distribution) -> list[tuple[int, .
 
 def _sliced(field: Field, snapshot: Snapshot) -> Job[Field]:
     distribution = field.distribution
-    only = [block for block in range(len(distribution)) if looks.slice_in(snapshot, distribution.region(block))]
+    only = looks.blocks_in(snapshot, distribution)
     phase = Run(_slice, distribution, snapshot, read("field"), makes="slice", only=only)
     outcome = yield Program("slice", len(distribution), [phase], {"field": field.blocks}, ["slice"])
     blocks = tuple(outcome.outputs["slice"][block] for block in only)

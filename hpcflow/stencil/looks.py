@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hpcflow.field import Region
+from hpcflow.field import Distribution, Region
 from hpcflow.kernel import Array, to_host
 from hpcflow.program import Block
 from hpcflow.stencil.layout import Layout
@@ -90,6 +90,11 @@ def slice_in(snapshot: Snapshot, region: Region) -> tuple[int | slice, ...] | No
     if all(index is None or span.start <= index < span.stop for index, span in pairs):
         return tuple(slice(None) if index is None else index - span.start for index, span in pairs)
     return None
+
+
+def blocks_in(snapshot: Snapshot, distribution: Distribution) -> list[int]:
+    """The blocks that hold a part of a snapshot."""
+    return [block for block in range(len(distribution)) if slice_in(snapshot, distribution.region(block))]
 
 
 def new_film(block: Block, layout: Layout, snapshot: Snapshot, every: int, first: int) -> Array:

@@ -115,7 +115,7 @@ def snapshot(given: object, step: Step, shape: Sequence[int], steps: int | None)
     found = settings(given, field=None, every=None, at=[None] * len(shape))
     every, at = found["every"], found["at"]
     if every is not None and whole(every, 1) > (steps or 0):
-        raise InputError(f"a snapshot every {every} steps needs 'steps' to be at least that")
+        raise InputError(f"a snapshot every {every} steps needs 'steps' to be given, as at least that")
     if not isinstance(at, Sequence) or len(at) != len(shape) or None not in at:
         raise InputError(f"'at' needs an index or null for each of the {len(shape)} axes, with one null or more")
     if any(index is not None and whole(index, 0) >= length for index, length in zip(at, shape, strict=True)):

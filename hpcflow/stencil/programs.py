@@ -46,7 +46,7 @@ def build(
     outputs = [f"={name}" for name in rules.names]
     for name, snapshot in rules.snapshots.items():
         if every := snapshot.every:
-            only = [b for b in blocks if looks.slice_in(snapshot, layout.distribution.region(b))]
+            only = looks.blocks_in(snapshot, layout.distribution)
             film, buffer = f"={name}", read(slot_name(snapshot.field))
             begin += [Run(looks.new_film, layout, snapshot, every, step, makes=film, only=only)]
             look += [Run(looks.expose, read("stepper"), snapshot, every, update(film), buffer, only=only)]

@@ -15,6 +15,7 @@ from numpy.typing import DTypeLike
 from hpcflow.errors import InputError
 from hpcflow.field import Field
 from hpcflow.formula import suggest
+from hpcflow.kernel.arrays import on_gpu, to_host
 from hpcflow.program import Job
 from hpcflow.tensor.operands import locate
 from hpcflow.tensor.planner import Wishes
@@ -27,6 +28,7 @@ OPTIONS = ("semiring", "alpha", "beta", "dtype", "optimize")
 
 
 def _number(name: str, value: Any) -> Any:
+    value = to_host(value) if on_gpu(value) else value
     if value is not None and (np.ndim(value) or np.asarray(value).dtype.kind not in "biufc"):
         raise InputError(f"{name} must be a number, but it is {value!r:.60}")
     return value[()] if isinstance(value, np.ndarray) else value

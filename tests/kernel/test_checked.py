@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from hpcflow.errors import InputError
-from hpcflow.kernel import OutOfBounds, con, launch, loop, mem, par, to_host
+from hpcflow.kernel import OutOfBounds, TraceError, con, launch, loop, mem, par, to_host
 from hpcflow.kernel.checked import launch_on
 from tests.kernel.test_language import total
 
@@ -20,7 +20,7 @@ def test_a_kernel_within_bounds_runs_once(device):
 
 @pytest.mark.parametrize(("by", "index"), [(4, 23), (-1, -1)])
 def test_a_load_out_of_bounds_is_an_error(device, by, index):
-    with pytest.raises(OutOfBounds, match=f"shift used index {index} of its array 2 of 2, which has 23 elements"):
+    with pytest.raises(OutOfBounds, match=f"shift used index {index} of its array x, which has 23 elements"):
         launch_on(device, shift, par(), device.zeros(20, "c16"), device.zeros(23, "c16"), by)
 
 
@@ -47,3 +47,8 @@ def test_a_loop_that_would_never_end_is_an_error(device, step):
 
     with pytest.raises(InputError, match=f"one in every was {step}"):
         launch_on(device, every, par(1, par(1)), device.zeros(10, "f8"), step)
+
+
+def test_an_array_that_is_not_contiguous_is_named(device):
+    with pytest.raises(TraceError, match="the array x of shift is not C-contiguous"):
+        launch_on(device, shift, par(), device.zeros(4, "f8"), device.zeros((3, 2), "f8").T, 0)

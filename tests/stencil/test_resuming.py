@@ -1,11 +1,12 @@
 """An evolution that is paused, moved or restarted ends as one that was not."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 
-from hpcflow.program import Checkpoint, Program, Repeat, Restore, Survey
+from hpcflow.program import Checkpoint, Program, Repeat, Restore, Survey, run
 from hpcflow.program.driver import Driver
 from hpcflow.program.inline import run_inline
 from hpcflow.program.observer import Observer
@@ -82,3 +83,11 @@ def test_the_driver_can_pause_it_for_checkpoints(client):
     result = client.sync(Driver(client, "graph").run, lambda: evolve.job(**PROBLEM, blocks=[2, 1]), observer=observer)
     assert observer.steps[:2] == [7, 10]
     check(result)
+
+
+@pytest.mark.parametrize("lowering", ["graph", "gang"])
+def test_snapshots_of_a_slice_that_some_blocks_have_no_part_of(client, lowering):
+    start = np.arange(36.0).reshape(6, 6)
+    snapshots = {"row": {"every": 2, "at": [4, None]}}
+    halving = partial(evolve.job, fields={"u": start}, update="u = u / 2", steps=4, snapshots=snapshots, blocks=[2, 1])
+    np.testing.assert_array_equal(np.asarray(run(halving, lowering)["row"]), [start[4] / 4, start[4] / 16])

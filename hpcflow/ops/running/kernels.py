@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import lru_cache, wraps
+from inspect import Parameter, Signature
 from typing import Any
 
 import numpy as np
@@ -31,4 +32,6 @@ def _by_name(kernel: Kernel, names: tuple[str, ...]) -> Kernel:
     def named(thread: Thread, *args: Any) -> None:
         kernel(thread, **dict(zip(names, args, strict=True)))
 
+    # Messages call an array by its parameter, and the arrays come in another order than the kernel's own.
+    vars(named)["__signature__"] = Signature([Parameter(name, Parameter.POSITIONAL_ONLY) for name in ("_", *names)])
     return named
