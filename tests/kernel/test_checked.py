@@ -26,7 +26,7 @@ def test_a_load_out_of_bounds_is_an_error(device, by, index):
 
 def test_a_store_out_of_bounds_touches_nothing():
     memory = np.zeros(30)
-    with pytest.raises(OutOfBounds, match="array 1"):
+    with pytest.raises(OutOfBounds, match="array out"):
         launch(shift, par(), memory[:10], np.ones(20), 0)
     assert memory.tolist() == [1] * 10 + [0] * 20
 
