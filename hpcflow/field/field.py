@@ -127,7 +127,7 @@ def array_of(given: ArrayLike) -> NDArray[Any]:
     """What a user gave, as a NumPy array of the numbers that it means."""
     require_unmasked(given)
     if not isinstance(given, list | tuple):
-        return np.asarray(decoded(given))
+        return to_host(decoded(given))
     items = given if all(map(np.isscalar, given[:1])) else [array_of(row) for row in given]
     try:
         return np.asarray(items)

@@ -16,6 +16,7 @@ from hpcflow.field import Region
 from hpcflow.field.conventions import decoded
 from hpcflow.field.field import require_unmasked
 from hpcflow.formula import Expression, parse, suggest
+from hpcflow.kernel import to_host
 from hpcflow.stencil.faults import settings, whole
 from hpcflow.stencil.statements import STEP, Step
 from hpcflow.stencil.terms import value_of
@@ -73,7 +74,7 @@ class Source:
         signal = self.signal
         if isinstance(signal, Expression):
             signal = value_of(signal, {**scope, STEP: np.arange(float(steps))})
-        by_step = np.atleast_1d(np.asarray(signal, np.float64))[:steps]
+        by_step = np.atleast_1d(np.asarray(to_host(signal), np.float64))[:steps]
         by_point = np.broadcast_to(by_step.reshape(len(by_step), -1), (steps, math.prod(self.points.shape)))
         return by_point[:, self.points.owners] * self.points.weights
 

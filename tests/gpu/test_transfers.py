@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import hpcflow
+from hpcflow import halo, qcd, stats, stencil, tensor
 from hpcflow.contexts.green import on_part_of_gpu
 from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Field
@@ -152,3 +153,21 @@ def test_a_task_on_part_of_a_card_sees_what_was_still_being_made():
     with on_part_of_gpu(0, 8):
         doubled = 2 * values
     assert doubled.tolist() == [0, 2, 4]
+
+
+@pytest.mark.gpu
+def test_a_device_array_can_stand_wherever_a_numpy_array_does():
+    cupy = get_device("gpu").xp
+    u, signal, links = np.arange(12.0).reshape(3, 4), np.arange(3.0), np.broadcast_to(np.eye(3), (2, 2, 2, 2, 4, 3, 3))
+    calls = [
+        lambda on: stencil.evolve(fields={"u": on(u)}, update="u = u / 2", steps=3)["u"],
+        lambda on: stencil.evolve(
+            fields={"u": u}, update="u = u / 2", steps=3, sources=[{"at": [1, 1], "signal": on(signal)}]
+        )["u"],
+        lambda on: halo.reflect(on(u), 1, periodic=True),
+        lambda on: tensor.contract("ij->j", u, alpha=on(np.array(2.0))),
+        lambda on: qcd.Gauge(on(links.astype(complex))),
+        lambda on: stats.mean(on(u)).value,
+    ]
+    for call in calls:
+        np.testing.assert_array_equal(np.asarray(call(cupy.asarray)), np.asarray(call(np.asarray)))
