@@ -323,3 +323,33 @@ def test_env_sets_variables_and_counts_in_the_key(project):
         "a variable holds one text, number or file,",
         "an argument is text, a number, a file or a list of them,",
     ]
+
+
+def test_names_that_start_above_a_script_or_with_an_argument(project, two_workers):
+    here, python = project.folder, [sys.executable, "-BS"]
+    project.write("bin/up.sh", 'ROOT=$(dirname "$0")/..\ncat $ROOT/data/cfg_$1.txt')
+    project.write("bin/suffix.py", "import sys; print(open(sys.argv[1] + '.txt').read())")
+    project.write("bin/both.sh", 'cat "$1.txt" | tee "$1.log"')
+    project.write(
+        "bin/parents.py",
+        """
+        import sys, pathlib
+        print((pathlib.Path(__file__).resolve().parents[1] / "in" / "sub" / f"{sys.argv[1]}.dat").read_text())
+        """,
+    )
+    commands = {
+        "up": ["sh", f"{here}/bin/up.sh", "7"],
+        "parents": [*python, f"{here}/bin/parents.py", "7"],
+        "suffix": [*python, f"{here}/bin/suffix.py", f"{here}/other/a_1"],
+        "both": ["sh", f"{here}/bin/both.sh", f"{here}/other/b_1"],
+        "untold": ["sh", "-c", 'test -f "$0.hdr" && cat "$0".[x]', f"{here}/other/c_1"],
+    }
+    steps = {name: {"op": "shell", "run": run} for name, run in commands.items()}
+    project.write("other/c_1.hdr", "")
+    for value in (1, 22, 333):
+        for name in ("data/cfg_7.txt", "in/sub/7.dat", "other/a_1.txt", "other/b_1.txt", "other/c_1.x"):
+            project.write(name, str(value))
+        assert numbers(project, steps, two_workers) == dict.fromkeys(steps, value)
+    for name in ("notes.md", "data/notes.txt", "other/a_10.txt", "other/c_10.x"):
+        project.write(name, "unrelated")
+    assert not run_workflow({"steps": steps}, out=project.out, client=two_workers).summary.cluster

@@ -23,7 +23,7 @@ import numpy as np
 from hpcflow.errors import HpcflowError
 from hpcflow.ops.code import Code
 from hpcflow.ops.files import items_in
-from hpcflow.ops.running.inferring import follow_texts
+from hpcflow.ops.running.inferring import follow_prefixes, follow_texts, starts_of
 from hpcflow.ops.running.listening import current_watch, listening, unheard
 from hpcflow.ops.running.reads import Watch
 from hpcflow.ops.running.task import StepError, current_task
@@ -51,7 +51,10 @@ def users_function(
     if code.variables is not None:
         texts += watch.looked_up([*names_in(code.variables), *texts])
     if code.literals is not None:
-        follow_texts(watch, [Text(text) for text in (code.literals, *texts)], [str(folder), str(Path.cwd())])
+        starts = [str(folder), str(Path.cwd())]
+        starts += [start for path, text in code.sources.values() for start in starts_of(watch, str(path), text)]
+        follow_texts(watch, [Text(text) for text in (code.literals, *texts)], starts)
+        follow_prefixes(watch, texts, [Text(code.literals)], starts)
     try:
         with listening(watch):
             yield getattr(import_module(f"{package.name}.{code.module}"), code.function)

@@ -11,7 +11,7 @@ from functools import lru_cache
 
 from hpcflow.ops.packages import reached
 from hpcflow.ops.running import variables
-from hpcflow.ops.running.mentions import mentioned, targets_in, words_in
+from hpcflow.ops.running.mentions import folders_above, mentioned, suffixes_in, targets_in, words_in
 from hpcflow.ops.running.reads import RECORD, Watch
 from hpcflow.ops.running.texts import Text, text_of
 from hpcflow.store.reads import PROGRAM
@@ -28,7 +28,7 @@ def follow_command(watch: Watch, words: Sequence[str], cwd: str | None = None) -
     if program not in ("", words[0]) and "PATH" not in watch.env and watch.counts(program):
         watch.note([PROGRAM + words[0]])
     given = (watch.env[name] for name in variables.counting(watch.env, watch.env))
-    for folder in (*(word.rpartition("=")[2] for word in words[1:]), *given):
+    for folder in (arguments := [*(word.rpartition("=")[2] for word in words[1:]), *given]):
         if folder.startswith("/"):
             _list_tree(watch, folder.rstrip("/"))
     line = " ".join(words)
@@ -39,12 +39,47 @@ def follow_command(watch: Watch, words: Sequence[str], cwd: str | None = None) -
     files |= (declared := watch.declared.intersection([*words, *watch.env.values()]))
     if any(name.endswith(".py") for name in declared):  # The modules beside a script are declared with it.
         files |= {name for name in watch.declared if name.endswith(".py")}
+    scripts = _follow_files(watch, files, own, starts)
+    _follow_files(watch, follow_prefixes(watch, arguments, [*own, *scripts], starts), own, starts)
+
+
+def _follow_files(watch: Watch, files: set[str], own: Sequence[Text], starts: list[str]) -> list[Text]:
+    """Note what these files name, and so on, and give their texts. Their folders are added to `starts`."""
+    seen: list[Text] = []
     while texts := {file: text for file in files if any(text := text_of(file))}:
-        starts += [folder for file in texts if watch.counts(f"{(folder := file.rpartition('/')[0])}/*")]
+        seen += texts.values()
+        for file, text in texts.items():
+            starts += starts_of(watch, file, text.whole)
         files = follow_texts(watch, [*own, *texts.values()], starts)
         for file, text in texts.items():
             if "python" in text.whole or file.endswith(".py"):
                 files |= _follow_imports(watch, text.whole, file.rpartition("/")[0])
+    return seen
+
+
+def starts_of(watch: Watch, script: str, text: str) -> list[str]:
+    """The folders at which the names in a script may start: its own, and those that it climbs to."""
+    if not watch.counts(f"{(folder := script.rpartition('/')[0])}/*"):
+        return []
+    return [folder, *filter(watch.may_list, folders_above(folder, text))]
+
+
+def follow_prefixes(watch: Watch, arguments: Sequence[str], texts: Collection[Text], starts: Sequence[str]) -> set[str]:
+    """Note the files whose names begin with an argument, and give those that are new.
+
+    They end as the texts say. A path that names nothing also stands for all that begin with it, as a program may add
+    endings that no text shows.
+    """
+    suffixes, run = suffixes_in(word for text in texts for word in (text.names, *text.constants)), watch.task.run
+    stems = {word for word in arguments if re.fullmatch(r"[^\0\n*?]{1,1000}", word)}
+    found = mentioned({stem + suffix for stem in stems for suffix in suffixes}, starts, run, watch.counts)
+    prefixes = {stem for stem in stems if stem.startswith("/") and not os.path.lexists(stem)}
+    for prefix in prefixes - targets_in(text.whole for text in texts):
+        found |= mentioned({prefix + suffix for suffix in suffixes}, (), run, watch.counts, missing=True)
+        if prefix.rpartition("/")[0] and watch.counts(prefix):
+            # cfg_1 is not the beginning of cfg_10.
+            found.add(glob.escape(os.path.normpath(prefix)) + ("[!0-9]*" if prefix[-1].isdigit() else "?*"))
+    return watch.note(found)
 
 
 def follow_texts(watch: Watch, texts: Collection[Text], folders: Iterable[str] = ()) -> set[str]:

@@ -29,6 +29,10 @@ _TARGET = re.compile(
     r"""(?:>+|\b(?:tee|touch|rm)(?:\s+-\w+)*\s|\s-o\s|--(?:out|log)[\w-]*[=\s]|\bof=)\s*("[^"\n]+"|'[^'\n]+'|\S+)"""
     r"""|\bopen\(([^,\n]+),\s*["'][wax]"""
 )
+_SUFFIX = re.compile(r"(?:\*(?=[._-])|(?=[._]))([\w.-]*\w)")
+_UP = re.compile(r"(?<![\w.])\.\.(?![\w.])|\bpardir\b")
+_FOLDER_OF = re.compile(r"\bdirname\b|\.parent\b|%/\*|\.parents\[(\d)\]")
+_HIGHEST = 4
 
 
 class _Found(Enum):
@@ -64,6 +68,19 @@ def words_in(texts: Iterable[str]) -> set[str]:
 def targets_in(texts: Iterable[str]) -> set[str]:
     """The words that plainly name what is written, as those after `>`, `tee` and `--output` do."""
     return words_in(after or opened for text in texts for after, opened in _TARGET.findall(text))
+
+
+def suffixes_in(texts: Iterable[str]) -> set[str]:
+    """What may be appended to another name, as in `$1.txt`, `"%s_meta.json"` and `stem + ".txt"`."""
+    return {found[1] for word in words_in(texts) if (found := _SUFFIX.fullmatch(word))}
+
+
+@lru_cache(256)
+def folders_above(folder: str, text: str) -> tuple[str, ...]:
+    """Those that a script in `folder` may climb to, with `..`, `dirname` or `parents[1]`, in one go or in several."""
+    from_file = sum(1 + int(index or 0) for index in _FOLDER_OF.findall(text))
+    height = len(_UP.findall(text)) + max(from_file - 1, 0)
+    return tuple(map(str, Path(folder).parents[: min(height, _HIGHEST)]))
 
 
 @lru_cache(256)
