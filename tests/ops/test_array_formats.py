@@ -295,6 +295,7 @@ def test_columns_gaps_and_complex_numbers_in_text(tmp_path):
         ("1,5;2\n1.234;3\n", "line 2 .* decimal comma"),
         ("x\n1,5\n2,25\n", "one number or two"),
         ("0,1\n0.5,0.25\n", "numbers of the columns"),
+        ("0\n1.5\n2.0\n", "numbers of the columns"),
         ("NODATA_value -9999\n1 2 3\n", "line [12]"),
         ("%%MatrixMarket matrix coordinate real general\n2 2 1\n1 1 5\n", "Matrix Market"),
         ("", "no table of numbers"),
@@ -304,6 +305,12 @@ def test_text_that_is_broken_or_ambiguous_is_refused(tmp_path, text, words):
     (tmp_path / "a.txt").write_text(text, "utf-8")
     with pytest.raises(InputError, match=words):
         loaded(tmp_path / "a.txt")
+
+
+@pytest.mark.parametrize("text", ["0\n0.5\n1\n", "0.0\n0.5\n1.0\n", "t\n0\n0.5\n1.0\n", "# t\n0\n0.5\n1.0\n"])
+def test_a_column_may_start_with_a_zero_that_pandas_would_not_write(tmp_path, text):
+    (tmp_path / "a.csv").write_text(text)
+    assert_same(loaded(tmp_path / "a.csv"), [0, 0.5, 1])
 
 
 def test_the_shared_samples(shared):

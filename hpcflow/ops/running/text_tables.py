@@ -152,7 +152,8 @@ def _refuse_ambiguity(path: Path, line: int, above: list[list[str]], data: list[
     first, rest = data[0], [cell for row in data[1:] for cell in row]
     counted = list(map(str, range(len(first))))
     numbered = first == ["", *counted[:-1]] or (first == counted and all(not x.lstrip("-").isdigit() for x in rest))
-    if numbered and rest and delimiter and len(first) > 1 and not above:
+    as_pandas_writes = delimiter is not None if len(first) > 1 else line == 1 and first == counted
+    if numbered and rest and as_pandas_writes and not above:
         raise InputError(
             f"line {line} of '{path}' may be data, or the numbers of the columns as pandas writes them; "
             "give the columns names, or write that line's numbers with a decimal point"
