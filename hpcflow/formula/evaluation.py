@@ -141,7 +141,7 @@ def _value(
                 return result.item() if is_numpy_integer(result) and not result.shape else result
             case Call(function, arguments, keywords):
                 if function not in functions:
-                    raise LookupError(_unknown_function(function, functions, bool(arguments)))
+                    raise LookupError(unknown_function(function, functions, bool(arguments)))
                 return functions[function](*map(value, arguments), **{k: value(v) for k, v in keywords})
             case Operation("if", (test, yes, no)):
                 if type(condition := value(test)) in (bool, int, float):
@@ -158,7 +158,7 @@ def _value(
         raise FormulaError(message, node.offset) from None
 
 
-def _unknown_function(name: str, functions: Table, has_arguments: bool) -> str:
+def unknown_function(name: str, functions: Table, has_arguments: bool) -> str:
     owner, _, last = name.rpartition(".")
     if owner and last in functions:
         return f"a formula has no methods or modules: write {last}({'...' if has_arguments else owner}), not {name}()"

@@ -9,10 +9,14 @@ LISTED = 12
 def suggest(name: object, known: Iterable[object], likeness: float = 0.6) -> str:
     """The end of a message about an unknown name: the closest known one, or else the choices.
 
-    `likeness` is the least share of their letters that two names must have in common.
+    `likeness` is the least share of their letters that two names must have in common, unless two neighbouring
+    letters have only changed places.
     """
     choices = {str(choice).lower(): str(choice) for choice in known}
-    if close := get_close_matches(str(name).lower()[:100], choices, n=1, cutoff=likeness):
+    word = str(name).lower()[:100]
+    swapped = (word[:k] + word[k + 1] + word[k] + word[k + 2 :] for k in range(len(word) - 1))
+    close = [other for other in (word, *swapped) if other in choices]
+    if close := close or get_close_matches(word, choices, n=1, cutoff=likeness):
         return f"; did you mean '{choices[close[0]]}'?"
     if not choices:
         return ""

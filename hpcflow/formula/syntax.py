@@ -149,6 +149,13 @@ def names_in(*expressions: Expression) -> list[str]:
     return list(dict.fromkeys(node.name for node in walk(*expressions) if isinstance(node, Name | Index)))
 
 
+def _as_python(line: str) -> str:
+    """`lambda` and `dims.0` are fine names, but not Python's. Names are read back from the source, by position."""
+    line = re.sub(r"\blambda\b", "lambd_", line)
+    dotted = r"\b(?!(?:and|or|not|if|else)\.)[^\W\d]\w*(?:\.\w+)+"
+    return re.sub(dotted, lambda name: re.sub(r"\.[0-9]", "._", name[0]), line)
+
+
 class _Reader:
     def __init__(self, text: str) -> None:
         if len(text) > MAX_LENGTH:
@@ -160,8 +167,7 @@ class _Reader:
         try:
             self.source = line.encode()
             with warnings.catch_warnings(action="ignore"):
-                # lambda is a fine name for a coupling. Names are read back from the source, by position.
-                body = ast.parse(re.sub(r"\blambda\b", "lambd_", line)).body
+                body = ast.parse(_as_python(line)).body
         except SyntaxError as error:
             advice = "; names in a formula take no '$'" if "$" in line else ""
             offset = self.indent + max((error.offset or 1) - 1, 0)
@@ -180,7 +186,9 @@ class _Reader:
 
     def name(self, node: ast.expr) -> str:
         name = self.text(node).replace(" ", "")
-        if not all(word.isidentifier() and not word.startswith("__") for word in name.split(".")):
+        first, *parts = name.split(".")
+        words = [first, *(part for part in parts if not part.isdecimal())]
+        if not all(word.isidentifier() and not word.startswith("__") for word in words):
             raise FormulaError(f"expected a name, but found '{self.text(node)[:70]}'", self.offset(node))
         return name
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from hpcflow import formula
 from hpcflow.formula import Expression, FormulaError
+from hpcflow.formula.evaluation import unknown_function
 from hpcflow.source import Place, Source, Spelled
 from hpcflow.workflow.arithmetic import FUNCTIONS
 
@@ -159,9 +160,7 @@ def _formula(text: str, place: Place, offset: int, names: frozenset[str], spelle
         expression = formula.parse(text)
         for node in formula.walk(expression):
             if isinstance(node, formula.Call) and node.function not in FUNCTIONS:
-                raise FormulaError(
-                    f"unknown function '{node.function}'{formula.suggest(node.function, FUNCTIONS)}", node.offset
-                )
+                raise FormulaError(unknown_function(node.function, FUNCTIONS, bool(node.arguments)), node.offset)
     except FormulaError as error:
         raise FormulaError(str(error), offset + error.offset) from None
     chosen = set(_choices(expression)) if spelled else set()

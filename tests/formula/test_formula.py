@@ -69,6 +69,8 @@ def test_statements_and_a_callers_own_meaning_of_an_index():
         ("x ^ 2", "**", 0),
         ("é + 9 ** 9 ** 9", "4096 bits", 4),
         ("x + omga", "did you mean 'omega'?", 4),
+        ("csO(x)", "did you mean 'cos'?", 0),
+        ("inv(x)", "'inv'; expected one of", 0),
         ("sqrt(x, x)", "sqrt()", 0),
         ("x; x", "one formula", 0),
         ("+".join("x" * 300), "at most 250", 0),

@@ -120,3 +120,13 @@ def test_text_that_is_not_unicode(project):
     assert json.loads((project.out / "a.json").read_text()) == "caf\udce9"
     [failure] = run.summary.failures
     assert "a.h5" in failure["step"] and "Traceback" not in failure["message"]
+
+
+def test_numbered_parts_stand_in_text_and_in_arithmetic(project):
+    run = project.run(
+        """
+        params: {l: [007, [2, 3]], m: {dims: [4, 8]}}
+        steps: {a: {op: shell, run: [echo, "${l.0}", "x${l.1.1:02d}", $(m.dims.1 * l.1.0 + 1.e1), $(1 if 0 else.5)]}}
+        """
+    )
+    assert run.value("a.stdout").split() == ["007", "x03", "26.0", "0.5"]
