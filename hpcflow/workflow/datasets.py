@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from hpcflow.errors import InputError
 from hpcflow.field.conventions import CF_ATTRIBUTES
+from hpcflow.source import Spelled
 from hpcflow.workflow.sweeps import Axis
 from hpcflow.workflow.table import Stack, Table, plain
 
@@ -50,7 +51,7 @@ class Dataset:
         stacks = table.stacked()
         for name, stack in stacks.items():
             self.parts[self._free(name)] = Variable(stack, [])
-        self._swept = [self._new_dimension(axis.name, axis.name, len(axis), axis.values) for axis in table.axes]
+        self._swept = list(map(self._swept_dimension, table.axes))
         for name, part in self.parts.items():
             coordinates = self._place(name, part) + self._describe(name, part)
             coordinates += [key for each in part.dimensions for key in self.dimensions[each].coordinates]
@@ -74,6 +75,15 @@ class Dataset:
         for key, cells in dimension.labels.items():
             if key != wanted:
                 dimension.coordinates.append(self._coordinate(name + key.removeprefix(wanted), _cells(cells), [name]))
+        return name
+
+    def _swept_dimension(self, axis: Axis) -> str:
+        """Labels such as 0043 are numbers in their coordinate, and keep their spelling in a second one."""
+        name = self._new_dimension(axis.name, axis.name, len(axis), axis.values)
+        for key, cells in axis.columns(spelled=True).items():
+            if any(isinstance(cell, Spelled) for cell in cells):
+                spelling = self._coordinate(f"{name}{key.removeprefix(axis.name)}.text", _cells(cells), [name])
+                self.dimensions[name].coordinates.append(spelling)
         return name
 
     def _dimension(self, owner: str, wanted: str, length: int, labels: Sequence[Any] | None) -> str:

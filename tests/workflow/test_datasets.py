@@ -164,3 +164,17 @@ def test_small_pieces_add_up_in_every_format(project, monkeypatch):
 def test_an_unknown_format_is_not_taken_for_a_typo(project):
     [problem] = project.problems("steps: {a: {op: array.random, shape: [2], seed: 1}}\noutputs: {shot.sgy: $a}")
     assert "'.sgy' is no output format" in str(problem) and "did you mean" not in str(problem)
+
+
+def test_labels_are_numbers_and_keep_their_spelling_beside_them(project):
+    project.run(
+        """
+        sweep: {id: [0043, 1.10, 2], n: [1, 2], set: [{kappa: 0.120}]}
+        outputs: {a.h5: $(id * n + set.kappa), a.zarr: $(id * n + set.kappa)}
+        steps: {idle: {op: shell, run: [echo]}}
+        """
+    )
+    for data in opened(project, "a"):
+        assert data["id"].values.tolist() == [43, 1.1, 2] and "n.text" not in data.coords
+        assert data.coords["id.text"].values.tolist() == ["0043", "1.10", "2"]
+        assert data.coords["set.kappa.text"].values.tolist() == ["0.120"]
