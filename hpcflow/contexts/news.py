@@ -8,10 +8,14 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Wait:
-    """`reason` follows the words "waits for". Work is `stranded` if no worker of the cluster could ever take it."""
+    """`reason` follows the words "waits for". Work is `stranded` if no worker of the cluster could ever take it.
+
+    It is stranded `for_good` if neither could the workers that a queue or a scaler brings.
+    """
 
     reason: str
     stranded: bool = False
+    for_good: bool = False
 
 
 @dataclass(frozen=True)

@@ -223,7 +223,8 @@ class Service:
             supply = Supply(False, refusals.removesuffix("."))
         waits = plugin.owners.waits(self.board, watch)
         if supply and supply.note:
-            waits |= {step: Wait(f"{w.reason}. {supply.note}", True) for step, w in waits.items() if w.stranded}
+            reasons = {step: wait.reason for step, wait in waits.items() if wait.stranded and not wait.for_good}
+            waits |= {step: Wait(f"{reason}. {supply.note}", stranded=True) for step, reason in reasons.items()}
         workers = Counter(worker.info.device for worker in self.board.default.workers)
         troubles = plugin.watchdog.troubles() + plugin.admission.troubles()
         return News(troubles, waits, workers, supply, plugin.bridge.never_had_a_worker())

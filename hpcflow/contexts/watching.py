@@ -137,9 +137,8 @@ async def _watch(client: Client, watch: str, who: Listener, alarm: asyncio.Timeo
                 raise ClusterLost("The connection to the scheduler was lost.")
             who.news(news := await _ask(client, watch, who))
             coming = news.supply.coming if news.supply else _is_starting_workers(client)
-            stranded = Counter(
-                {step: stranded[step] + 1 for step, wait in news.waits.items() if wait.stranded and not coming}
-            )
+            hopeless = [step for step, wait in news.waits.items() if wait.for_good or (wait.stranded and not coming)]
+            stranded = Counter({step: stranded[step] + 1 for step in hopeless})
             setting = "first-worker" if news.new and not news.supply else "no-workers"
             for step, polls in stranded.most_common(1):
                 if polls * POLL_SECONDS > timeout(setting):

@@ -31,6 +31,15 @@ def _chosen_kinds(board: Board, spec: Spec) -> list[str]:
     return [kind for kind in kinds if kind == "cpu" or not (cpus_alone or spec.gpus.max == 0)]
 
 
+def possible_kinds(board: Board, line: list[Context], device: str | None) -> list[str]:
+    """The kinds of worker that tasks for `device` could get in the first of a line of contexts, child before parent."""
+    spec = line[0].spec
+    allowed = [kind for kind in DEVICES if all(limits(board, each.spec, kind).max != 0 for each in line)]
+    chosen = [device] if device else _chosen_kinds(board, spec) or DEVICES
+    sized = [kind for kind in allowed if device is None and limits(board, spec, kind) != Limits()]
+    return [kind for kind in chosen if kind in allowed] or sized
+
+
 def bursting(board: Board, context: Context) -> bool:
     appetite = context.appetite
     return bool(appetite.holders) or board.now() - appetite.burst_at < BURST_MEMORY

@@ -6,8 +6,9 @@ from collections.abc import Collection
 from itertools import islice
 
 from hpcflow.contexts.news import Wait
+from hpcflow.contexts.rules import demand
 from hpcflow.contexts.rules.board import Board
-from hpcflow.contexts.rules.model import ANYWHERE, Context, Needs, Task, Worker
+from hpcflow.contexts.rules.model import ANYWHERE, DEVICES, Context, Needs, Task, Worker
 
 PAUSED_FOR_GOOD = 600.0  # seconds after which an idle worker is no longer expected to free the memory that it lacks
 
@@ -34,18 +35,32 @@ def of_context(board: Board, context: Context, needs: Needs = ANYWHERE) -> Wait:
     kind = f"a {needs.device.upper()} worker" if needs.device else "a worker"
     if context.paused:
         return Wait(f"the context '{context.name}', which is paused")
+    line = [context]
+    while parent := line[-1].parent:
+        line.append(parent)
+    for each in line:
+        if each.spec.addresses and board.workers.keys().isdisjoint(each.spec.addresses):
+            reason = f"the workers that the context '{each.name}' names, which have all left"
+            return Wait(reason, stranded=True, for_good=not needs.named)
     if not (able := [worker for worker in board.workers.values() if needs.met_by(worker)]):
-        return Wait(f"{kind}, and the cluster has none", stranded=True)
+        return _absent(board, f"{kind}, and the cluster has none", [needs.device] if needs.device else DEVICES)
     if all(worker.barred for worker in able):
         return Wait(f"{kind} that has passed the handshake", stranded=True)
-    if context.spec.addresses and board.workers.keys().isdisjoint(context.spec.addresses):
-        return Wait(f"the workers that the context '{context.name}' names, which have all left", stranded=True)
     if not (own := context.workers.intersection(able)):
+        kinds = [] if needs.named else demand.possible_kinds(board, line, needs.device)
+        if kinds and not any(board.present[device] for device in kinds):
+            reason = f"a {kinds[0].upper()} worker for the context '{context.name}', and the cluster has none"
+            return _absent(board, reason, kinds)
         return Wait(f"{kind} in the context '{context.name}', which has none")
     if all(worker.status == "paused" for worker in own):
         stuck = all(board.now() - worker.status_since > PAUSED_FOR_GOOD and not worker.sent for worker in own)
         return Wait(f"{kind} that Dask has not paused for lack of memory", stranded=stuck)
     return Wait("a free worker")
+
+
+def _absent(board: Board, reason: str, kinds: Collection[str]) -> Wait:
+    """A cluster that knows how far it can grow brings only those kinds of worker."""
+    return Wait(reason, stranded=True, for_good=bool(board.ceiling) and not any(map(board.ceiling.get, kinds)))
 
 
 def _busy(worker: Worker) -> Wait:
