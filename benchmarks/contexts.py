@@ -19,10 +19,11 @@ import hpcflow
 from benchmarks.harness import Row, cluster, interleaved, main, peak_memory, seconds
 from hpcflow import qcd
 from hpcflow.contexts import annotate
-from hpcflow.contexts.rules import events, lifecycle
-from hpcflow.contexts.rules.board import Board
-from hpcflow.contexts.rules.model import Task, Worker, WorkerInfo
-from hpcflow.contexts.rules.step import decide, tick
+from hpcflow.contexts.rules import lifecycle
+from hpcflow.contexts.rules.decision_round import decide, tick
+from hpcflow.contexts.rules.dispatch import events
+from hpcflow.contexts.rules.state.bookkeeping import Board
+from hpcflow.contexts.rules.state.model import Task, Worker, WorkerInfo
 
 
 @contextmanager

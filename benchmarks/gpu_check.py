@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks.harness import Row, run_each, show
-from hpcflow.cluster.gpus import find_cards
+from hpcflow.cluster.workers.gpu_probe import find_cards
 from hpcflow.errors import DeviceError
 
 ROOT = Path(__file__).parent.parent

@@ -9,13 +9,13 @@ from benchmarks.harness import Row, cluster, copy_bandwidth, interleaved, main, 
 from hpcflow import qcd
 from hpcflow.cluster import local_cluster
 from hpcflow.program import Program, Repeat, Run, Survey, run, update, zeros
-from hpcflow.program.driver import Driver
+from hpcflow.program.driver.on_cluster import Driver
 from hpcflow.program.observer import Observer
-from hpcflow.qcd.dirac import stages
-from hpcflow.qcd.dirac.layout import EVEN, ODD, Layout
-from hpcflow.qcd.dirac.operator import Operator, decompose, inner_precision
-from hpcflow.qcd.dirac.policy import with_policy
-from hpcflow.qcd.dirac.preparation import prepare
+from hpcflow.qcd.fermions.dslash import schur
+from hpcflow.qcd.fermions.dslash.simd_layout import EVEN, ODD, SimdLayout
+from hpcflow.qcd.fermions.dslash_policy import with_policy
+from hpcflow.qcd.fermions.operator import Operator, decompose, inner_precision
+from hpcflow.qcd.fermions.preparation import prepare
 
 HOP_FLOPS = 1320
 SIZES = {"cpu": [(24, 24, 24, 32), (20, 20, 20, 48)], "gpu": [(32, 32, 32, 32), (24, 24, 24, 64)]}
@@ -45,12 +45,12 @@ def hop_rate(gauge: qcd.Gauge, columns: int):
     resources = yield Survey()
     distribution = decompose(gauge.dims, None, resources, columns)
     inner = inner_precision(distribution, columns, resources)
-    operator = Operator(distribution, Layout.choose(distribution, columns, resources), WILSON, inner)
+    operator = Operator(distribution, SimdLayout.choose(distribution, columns, resources), WILSON, inner)
     operator, transport = yield from with_policy(operator, "auto", resources)
     factor = operator.half_inverse(inner)
     pair = [
-        *operator.hop(stages.eliminate, ODD, "x", inner, update("t"), factor, None),
-        *operator.hop(stages.eliminate, EVEN, "t", inner, update("x"), factor, None),
+        *operator.hop(schur.eliminate, ODD, "x", inner, update("t"), factor, None),
+        *operator.hop(schur.eliminate, EVEN, "t", inner, update("x"), factor, None),
     ]
     pairs = (4 if columns == 12 else 20) * (10 if resources.device == "gpu" else 1)
     loop = Repeat(pair, limit=pairs, replayable=True)

@@ -14,11 +14,11 @@ from benchmarks.harness import Row, main
 from hpcflow import qcd, stencil
 from hpcflow.field import Distribution, Field
 from hpcflow.program import Job, Outcome, Program, Resources, Survey
-from hpcflow.program.gang_client import Gang
+from hpcflow.program.lowering.gang_client import GangTasks
+from hpcflow.program.lowering.submitting import Setting
+from hpcflow.program.lowering.worker_traits import Traits
 from hpcflow.program.observer import Observer
-from hpcflow.program.submitting import Setting
-from hpcflow.program.workers import Traits
-from hpcflow.qcd import generation
+from hpcflow.qcd.gauge import generation
 
 MEMBERS = 1024
 TEAM = {f"tls://10.10.{k // 4}.100:{40000 + k}": Traits(1, 64, f"host {k // 4}") for k in range(MEMBERS)}
@@ -52,7 +52,7 @@ def submit_until(client: Client, job: Job, name: str, blocks) -> list:
         answer = RESOURCES if isinstance(request, Survey) else None
         if isinstance(request, Program):
             assert request.blocks == MEMBERS
-            futures = Gang(request, setting, TEAM).first_burst()
+            futures = GangTasks(request, setting, TEAM).first_burst()
             if request.name == name:
                 return futures
             answer = Outcome(dict.fromkeys(request.outputs, blocks), {})

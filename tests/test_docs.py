@@ -13,6 +13,7 @@ import hpcflow
 from hpcflow.workflow import run_workflow
 
 ROOT = Path(__file__).parent.parent
+PACKAGES = [name for name in hpcflow.__all__ if (ROOT / "hpcflow" / name).is_dir()]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -45,7 +46,7 @@ def test_links_lead_to_files(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-@pytest.mark.parametrize("package", ["hpcflow", *(f"hpcflow.{name}" for name in hpcflow._PACKAGES)])
+@pytest.mark.parametrize("package", ["hpcflow", *(f"hpcflow.{name}" for name in PACKAGES)])
 def test_public_names_exist(package):
     module = import_module(package)
     assert module.__all__ and [name for name in module.__all__ if not hasattr(module, name)] == []

@@ -13,7 +13,7 @@ from benchmarks.ops.peers import chem as chem_peers
 from benchmarks.ops.peers import stats as stats_peers
 from hpcflow import chem, halo, kernel, qcd, stats, stencil, tensor
 from hpcflow.field import Field
-from hpcflow.ops.running import arrays as array_jobs
+from hpcflow.ops.array_files import jobs as array_jobs
 
 BOXES = (13, 17, 19), (163, 173, 181), (353, 373, 389)
 LINKS = (6, 4, 6, 10), (12, 10, 14, 20), (20, 18, 22, 44)

@@ -40,7 +40,7 @@ Hypervisor = Annotated[str | None, typer.Option(help="How its children are resiz
 @app.command("list")
 def list_contexts(cluster: Cluster = None, as_json: AsJson = False) -> None:
     """Show every context, with its workers and its queue."""
-    from hpcflow.cluster.opening import reach
+    from hpcflow.cluster.connecting import reach
     from hpcflow.contexts import contexts
 
     with reach(cluster) as client:
@@ -62,7 +62,7 @@ def configure(
     cluster: Cluster = None,
     as_json: AsJson = False,
 ) -> None:
-    from hpcflow.contexts.remote import request
+    from hpcflow.contexts.client.requests import request
 
     options = {key: value for key, value in command.params.items() if key not in ("name", "cluster", "as_json")}
     settings = _settings(options, needed=command.info_name == "set")
@@ -135,7 +135,7 @@ def wait(
 @contextmanager
 def _context(name: str, cluster: str | None, as_json: bool) -> Iterator[Context]:
     """The context to act on, whose status is shown afterwards."""
-    from hpcflow.cluster.opening import reach
+    from hpcflow.cluster.connecting import reach
     from hpcflow.contexts import Context
 
     with reach(cluster) as client:

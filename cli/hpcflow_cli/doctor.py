@@ -45,14 +45,14 @@ def _ops() -> str:
 
 def _cpu() -> str:
     from hpcflow.kernel import get_device
-    from hpcflow.kernel.trial import try_device
+    from hpcflow.kernel.self_test import try_device
 
     try_device(get_device("cpu"))
     return "a kernel compiled, and gave the right result"
 
 
 def _gpu(required: bool) -> Finding:
-    from hpcflow.cluster.gpus import find_cards
+    from hpcflow.cluster.workers.gpu_probe import find_cards
 
     try:
         cards = find_cards()

@@ -13,11 +13,11 @@ from distributed import Client
 
 from hpcflow.cluster import describe
 from hpcflow.contexts import WorkerInfo, contexts
-from hpcflow.contexts.handshake import handshake, shake_hands
+from hpcflow.contexts.client.handshake import handshake, shake_hands
 from hpcflow.errors import InputError
-from hpcflow.program.driver import Driver
-from hpcflow.program.trials import pass_around
-from hpcflow.program.workers import Traits, transports_of, try_worker
+from hpcflow.program.driver.on_cluster import Driver
+from hpcflow.program.driver.self_tests import pass_around
+from hpcflow.program.lowering.worker_traits import Traits, transports_of, try_worker
 from hpcflow.store import Store
 from hpcflow_cli.findings import Finding, attempt
 

@@ -27,7 +27,7 @@ def say(text: str = "", err: bool = False, **style: Any) -> None:
 
 
 def show_json(content: Any) -> None:
-    from hpcflow.workflow.summary import strict_json
+    from hpcflow.workflow.records.summary import strict_json
 
     print(strict_json(content, indent=1, default=str))
 
@@ -78,7 +78,7 @@ def progress_values(values: dict[str, Any]) -> str:
 
 def show_summary(summary: Summary, brief: bool = False) -> None:
     """Failures go to standard error. `brief` leaves out the warnings, which were shown as they came."""
-    from hpcflow.workflow.summary import name_of
+    from hpcflow.workflow.records.summary import name_of
 
     states = [
         s

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
-from hpcflow.workflow.summary import name_of
+from hpcflow.workflow.records.summary import name_of
 from hpcflow_cli.printing import duration, incident, progress_values, say
 
 if TYPE_CHECKING:

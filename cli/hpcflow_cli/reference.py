@@ -51,7 +51,7 @@ def ops(
 
 def schema(as_json: AsJson = True) -> None:
     """Print the JSON Schema of workflows, for completion in editors."""
-    from hpcflow.workflow.schema import workflow_schema
+    from hpcflow.workflow.parse.schema import workflow_schema
 
     show_json(workflow_schema())
 

@@ -50,7 +50,7 @@ def clean(
 ) -> None:
     """Show what the store holds that no run uses, and offer to free it."""
     from hpcflow.store import Store, collect
-    from hpcflow.workflow.summary import locked, read_summary
+    from hpcflow.workflow.records.summary import locked, read_summary
 
     chosen = _chosen(out or folder)
     store = Store(read_summary(chosen).store_root)

@@ -42,7 +42,7 @@ def run(
 ) -> None:
     """Compute what the store lacks, and write the outputs."""
     from hpcflow.workflow import Run, plan_workflow
-    from hpcflow.workflow.options import Options
+    from hpcflow.workflow.execute.options import Options
     from hpcflow_cli.progress import showing_progress
 
     with _mistakes_as_json(as_json):
@@ -96,7 +96,7 @@ def plan(
     outputs = {output.name: "current" if output.name in current else "to write" for output in planned.outputs}
     too_large = planned.too_large(usable_memory(), workers or usable_cores(), "this machine has")
     if graph:
-        from hpcflow.workflow.picture import picture
+        from hpcflow.workflow.plan.graph_picture import picture
 
         with writing(graph):
             graph.write_text(picture(steps), encoding="utf-8")
@@ -132,14 +132,14 @@ def plan(
 
 
 def _values(assignments: list[str] | None) -> dict[str, Any]:
-    from hpcflow.source import Source
+    from hpcflow.yaml_document import YamlDocument
 
     values = {}
     for assignment in assignments or ():
         name, equals, text = assignment.partition("=")
         if not equals or not text.strip():
             raise InputError(f"--set takes NAME=VALUE, such as kappa=0.12, but got '{assignment}'")
-        source = Source.parse(text, f"--set {name}")
+        source = YamlDocument.parse(text, f"--set {name}")
         source.check()
         values[name.strip()] = source.data
     return values
@@ -147,7 +147,7 @@ def _values(assignments: list[str] | None) -> dict[str, Any]:
 
 @contextmanager
 def _mistakes_as_json(wanted: bool) -> Iterator[None]:
-    from hpcflow.source import SourceError
+    from hpcflow.yaml_document import SourceError
 
     try:
         yield

@@ -18,7 +18,7 @@ from hpcflow.errors import ConvergenceError
 from hpcflow.field import Field
 from hpcflow.program import Job, gather
 from hpcflow.tensor import equations
-from hpcflow.tensor.solving import parts_of
+from hpcflow.tensor.equation_systems.solving import parts_of
 
 _LARGE_AMPLITUDE = 0.25
 _FEW_SINGLES = 16

@@ -11,10 +11,10 @@ from importlib.util import find_spec
 from distributed import Client, Security
 from distributed.utils import sync
 
-from hpcflow.cluster.keeper import Keeper
 from hpcflow.cluster.scheduler import event_loop, furnish, private_client, private_scheduler
-from hpcflow.cluster.seats import choose_cards, divide_machine
-from hpcflow.cluster.worker import Contact
+from hpcflow.cluster.workers.process import Contact
+from hpcflow.cluster.workers.supervisor import Keeper
+from hpcflow.cluster.workers.worker_specs import choose_cards, divide_machine
 from hpcflow.errors import HpcflowError
 
 START_SECONDS = 300

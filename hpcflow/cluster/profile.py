@@ -14,7 +14,7 @@ from pydantic import ValidationInfo as Info
 
 from hpcflow.errors import InputError
 from hpcflow.formula import suggest
-from hpcflow.source import Source, SourceError
+from hpcflow.yaml_document import SourceError, YamlDocument
 
 TEXTS = ("queue", "account", "directives", "omit", "setup", "folder")  # as typed: the account 0042 is not 42
 QUEUES = {"slurm": "SLURM", "pbs": "PBS", "lsf": "LSF", "sge": "SGE", "moab": "Moab", "oar": "OAR"}
@@ -164,7 +164,7 @@ KINDS.update((queue, Batch) for queue in QUEUES)
 
 def read_profile(path: str | Path) -> Profile:
     """Every mistake is reported at once, with its line and column."""
-    source = Source.read(path, ProfileError)
+    source = YamlDocument.read(path, ProfileError)
     source.check()
     if not isinstance(source.data, dict) or not isinstance(kind := _word(source.data.get("kind")), str):
         raise InputError(f"{path}: a profile starts with `kind:`, and one of {', '.join(KINDS)}")

@@ -12,10 +12,10 @@ from distributed import Client, Scheduler, SchedulerPlugin, Security
 from distributed.utils import LoopRunner, sync
 from tornado.ioloop import IOLoop
 
-from hpcflow.cluster.gate import Gate
-from hpcflow.cluster.settings import DASK_SETTINGS, RESTART, hasten, quiet_dask
+from hpcflow.cluster.dashboard_auth import Gate
+from hpcflow.cluster.dask_settings import DASK_SETTINGS, RESTART, hasten, quiet_dask
 from hpcflow.contexts import connect, contexts
-from hpcflow.contexts.service import board_of, install
+from hpcflow.contexts.scheduler.service import board_of, install
 from hpcflow.errors import InputError
 
 NO_DASHBOARD = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}

@@ -20,9 +20,9 @@ from typing import TYPE_CHECKING
 from distributed import Client, Security
 from filelock import FileLock, Timeout
 
-from hpcflow.cluster.keeper import on_sigterm
+from hpcflow.cluster.dask_settings import quiet_dask, state_folder
 from hpcflow.cluster.scheduler import describe, private_client
-from hpcflow.cluster.settings import quiet_dask, state_folder
+from hpcflow.cluster.workers.supervisor import on_sigterm
 from hpcflow.errors import HpcflowError, InputError
 from hpcflow.formula import suggest
 
@@ -74,7 +74,7 @@ def start(name: str, profile: Profile) -> Record:
 
 def serve() -> None:
     """Be the standing cluster that the command line names, until SIGTERM or until its scheduler is shut down."""
-    from hpcflow.cluster.opening import from_profile
+    from hpcflow.cluster.connecting import from_profile
 
     name, profile = sys.argv[1], pickle.load(sys.stdin.buffer)
     terminated = on_sigterm()

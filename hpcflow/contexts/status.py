@@ -7,10 +7,10 @@ import math
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from hpcflow.contexts.rules.board import Board
-from hpcflow.contexts.rules.model import Context, Counters, WorkerInfo
-from hpcflow.contexts.rules.policies import policy_name
-from hpcflow.contexts.rules.spec import Spec
+from hpcflow.contexts.rules.state.bookkeeping import Board
+from hpcflow.contexts.rules.state.model import Context, Counters, WorkerInfo
+from hpcflow.contexts.rules.state.policies import policy_name
+from hpcflow.contexts.rules.state.settings import Spec
 
 
 @dataclass(frozen=True)

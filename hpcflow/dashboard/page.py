@@ -10,7 +10,7 @@ import jinja2
 from distributed import Scheduler
 from tornado import web
 
-from hpcflow.contexts.service import board_of
+from hpcflow.contexts.scheduler.service import board_of
 from hpcflow.dashboard.metrics import export
 from hpcflow.dashboard.snapshot import snapshot
 

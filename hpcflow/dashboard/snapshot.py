@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from hpcflow.contexts.rules.board import Board
-from hpcflow.contexts.rules.model import Worker
+from hpcflow.contexts.rules.state.bookkeeping import Board
+from hpcflow.contexts.rules.state.model import Worker
 from hpcflow.contexts.status import survey
 
 MOST_WORKERS = 256  # rows in the timeline

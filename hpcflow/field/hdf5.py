@@ -17,7 +17,7 @@ from hpcflow.errors import InputError
 PACKING = ("scale_factor", "add_offset")
 
 
-class Source(NamedTuple):
+class LinkedFile(NamedTuple):
     """A file, with the name of a dataset in it, or with none if it is raw storage."""
 
     path: Path
@@ -30,9 +30,9 @@ def text_of(attribute: Any) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
-def sources_of(dataset: Any, within: tuple[Source, ...] = ()) -> list[Source]:
+def sources_of(dataset: Any, within: tuple[LinkedFile, ...] = ()) -> list[LinkedFile]:
     """Where a dataset lies, and then all that it reads, however deep. Whatever is missing or too short is an error."""
-    here = Source(Path(dataset.file.filename).absolute(), dataset.name)
+    here = LinkedFile(Path(dataset.file.filename).absolute(), dataset.name)
     if here in within:
         raise InputError(f"the virtual dataset '{dataset.name}' of '{here.path}' is a source of itself")
     sources = [here, *_external_storage(dataset)]
@@ -76,7 +76,7 @@ def with_storage_beside(dataset: Any) -> Any:
     return h5py.Dataset(h5py.h5d.open(file.id, name.encode(), access))
 
 
-def _external_storage(dataset: Any) -> Iterator[Source]:
+def _external_storage(dataset: Any) -> Iterator[LinkedFile]:
     if not (pieces := dataset.external):
         return
     prefix, left = os.fsdecode(dataset.id.get_access_plist().get_efile_prefix()), dataset.nbytes
@@ -89,10 +89,10 @@ def _external_storage(dataset: Any) -> Iterator[Source]:
         if (found := path.stat().st_size) < needed:
             raise InputError(f"'{dataset.name}' needs {needed:,} bytes of '{path}', which has only {found:,}")
         left -= size
-        yield Source(path)
+        yield LinkedFile(path)
 
 
-def _mapped_sources(dataset: Any, mapping: Any, within: tuple[Source, ...]) -> Iterator[Source]:
+def _mapped_sources(dataset: Any, mapping: Any, within: tuple[LinkedFile, ...]) -> Iterator[LinkedFile]:
     """With %b in its names, a mapping stands for the sources 0, 1, 2 and so on, as far as they exist."""
     import h5py
 

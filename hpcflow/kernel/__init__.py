@@ -2,16 +2,25 @@
 
 from hpcflow.kernel import functions
 from hpcflow.kernel.arrays import Array, to_host
-from hpcflow.kernel.checked import OutOfBounds, launch
-from hpcflow.kernel.complex import Complex
+from hpcflow.kernel.checked_launch import OutOfBounds, launch
 from hpcflow.kernel.device import Device, get_device
-from hpcflow.kernel.hierarchy import Spec, con, hw_scope, mem, par
-from hpcflow.kernel.memory import Buffer, pick
-from hpcflow.kernel.recorder import TraceError
-from hpcflow.kernel.statements import Var, choose, flush_denormals, limit_registers, loop, loop_while, otherwise, when
-from hpcflow.kernel.thread import Thread
+from hpcflow.kernel.ir.hierarchy import Spec, con, hw_scope, mem, par
+from hpcflow.kernel.ir.recorder import TraceError
+from hpcflow.kernel.ir.values import Value, constant, fma, select
+from hpcflow.kernel.language.buffers import Buffer, pick
+from hpcflow.kernel.language.complex import Complex
+from hpcflow.kernel.language.statements import (
+    Var,
+    choose,
+    flush_denormals,
+    limit_registers,
+    loop,
+    loop_while,
+    otherwise,
+    when,
+)
+from hpcflow.kernel.language.thread import Thread
 from hpcflow.kernel.tuner import tune
-from hpcflow.kernel.values import Value, constant, fma, select
 
 __all__ = [
     "Array",

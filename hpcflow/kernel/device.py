@@ -17,12 +17,12 @@ from numpy.typing import DTypeLike
 
 from hpcflow.errors import InputError
 from hpcflow.kernel.arrays import Array
-from hpcflow.kernel.form import Form
-from hpcflow.kernel.hierarchy import Spec
-from hpcflow.kernel.mapping import Mapping, map_levels
-from hpcflow.kernel.recorder import TraceError
-from hpcflow.kernel.thread import BARRIER_BYTES
-from hpcflow.kernel.tracer import Kernel, Signature, flatten, trace
+from hpcflow.kernel.ir.form import Form
+from hpcflow.kernel.ir.hardware_mapping import Mapping, map_levels
+from hpcflow.kernel.ir.hierarchy import Spec
+from hpcflow.kernel.ir.recorder import TraceError
+from hpcflow.kernel.language.thread import BARRIER_BYTES
+from hpcflow.kernel.language.tracer import Kernel, Signature, flatten, trace
 
 _recording: ContextVar[list[Callable[[], None]] | None] = ContextVar("recording", default=None)
 
@@ -182,11 +182,11 @@ class Device(ABC):
 def get_device(kind: str = "cpu", threads: int | None = None) -> Device:
     """This process's "cpu" or "gpu". A CPU's team has `threads`, by default HPCFLOW_THREADS or else one."""
     if kind == "gpu":
-        from hpcflow.kernel.gpu import Gpu
+        from hpcflow.kernel.cuda.gpu import Gpu
 
         return Gpu()
     if kind != "cpu":
         raise InputError(f"a device is 'cpu' or 'gpu', not {kind!r}")
-    from hpcflow.kernel.cpu import Cpu
+    from hpcflow.kernel.llvm.cpu import Cpu
 
     return Cpu(threads or int(os.environ.get("HPCFLOW_THREADS", "1")))

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
-from hpcflow.kernel.recorder import emit
-from hpcflow.kernel.values import Operand, Value, as_value, call, real, select, unify
+from hpcflow.kernel.ir.recorder import emit
+from hpcflow.kernel.ir.values import Operand, Value, as_value, call, real, select, unify
 
 
 def _instruction(name: str, operand: Operand) -> Value:

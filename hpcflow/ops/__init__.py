@@ -1,9 +1,6 @@
-"""What a workflow can name. The op `family.verb` is a subclass of `Op` in the module `hpcflow.ops.family`.
+"""What a workflow can name: each op is a subclass of `Op`, which declares its arguments, its result and its cost."""
 
-A family's module imports neither Dask nor LLVM, and is imported only when a workflow names it.
-"""
-
-from hpcflow.ops.arguments import (
+from hpcflow.ops.core.arguments import (
     Arguments,
     Array,
     Count,
@@ -16,10 +13,10 @@ from hpcflow.ops.arguments import (
     Takes,
     Unkeyed,
 )
-from hpcflow.ops.declaration import Cost, Mistake, Op
-from hpcflow.ops.plots import Plot, Series
+from hpcflow.ops.core.declaration import Cost, Mistake, Op
+from hpcflow.ops.core.plots import Plot, Series
+from hpcflow.ops.core.sketch import Sketch, sketch_of
 from hpcflow.ops.registry import all_ops, find_op
-from hpcflow.ops.sketch import Sketch, sketch_of
 
 __all__ = [
     "Arguments",

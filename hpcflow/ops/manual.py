@@ -15,7 +15,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from hpcflow.ops.declaration import Op
+from hpcflow.ops.core.declaration import Op
 
 _TYPES = {"string": "text", "boolean": "true or false", "object": "mapping", "array": "list"}
 

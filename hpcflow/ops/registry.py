@@ -1,4 +1,4 @@
-"""Finds ops by name: in this package's modules, or in a module that the entry point `hpcflow.ops` gives a family."""
+"""Finds ops by name: in `builtin`, or in a module that the entry point `hpcflow.ops` gives a family."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from difflib import get_close_matches
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from pathlib import Path
 
 from hpcflow.errors import InputError
-from hpcflow.ops.declaration import Op
+from hpcflow.ops import builtin
+from hpcflow.ops.core.declaration import Op
 
 
 @cache
@@ -24,7 +24,7 @@ def outside_families() -> dict[str, str]:
 
 @cache
 def _family(name: str) -> dict[str, type[Op]]:
-    own = f"{__package__}.{name}"
+    own = f"{builtin.__name__}.{name}"
     module = own if name.isidentifier() and find_spec(own) else outside_families().get(name)
     try:
         members = vars(import_module(module)).values() if module else ()
@@ -35,7 +35,7 @@ def _family(name: str) -> dict[str, type[Op]]:
 
 
 def all_ops() -> dict[str, type[Op]]:
-    families = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)])]
+    families = [module.name for module in pkgutil.iter_modules(builtin.__path__)]
     return {name: op for family in [*families, *outside_families()] for name, op in _family(family).items()}
 
 

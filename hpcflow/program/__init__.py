@@ -1,7 +1,7 @@
 """Distributed algorithms, written once as programs and lowered to task graphs or to gangs."""
 
 from hpcflow.program.exchanges import Exchange, Finish, Message, Part, Pattern, Start, quietly
-from hpcflow.program.fields import allocate, as_field, create_field, gather, redistribute
+from hpcflow.program.field_jobs import allocate, as_field, create_field, gather, redistribute
 from hpcflow.program.jobs import Checkpoint, Fetch, Job, Locate, Resources, Restore, Survey, job, run
 from hpcflow.program.memory import footprint
 from hpcflow.program.phases import (

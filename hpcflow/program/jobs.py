@@ -82,10 +82,10 @@ def job(function: Callable[P, Job[T]]) -> JobFunction[P, T]:
 def run(start: Callable[[], Job[T]], lowering: str = "auto", name: str = "job") -> T:
     """Run a job on the current Dask client. Without one, or inside a task, run it in this process."""
     if "distributed" in sys.modules:
-        from hpcflow.program.driver import Driver, current_client
+        from hpcflow.program.driver.on_cluster import Driver, current_client
 
         if client := current_client():
             return Driver(client, lowering).run_blocking(start, name)
-    from hpcflow.program.inline import run_inline
+    from hpcflow.program.driver.in_process import run_inline
 
     return run_inline(start())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from hpcflow.program.control import Free, with_frees
+from hpcflow.program.control_flow import Free, with_frees
 from hpcflow.program.phases import Program, Rename, Run, flatten
 
 

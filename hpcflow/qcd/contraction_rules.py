@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from numpy.typing import ArrayLike
 
 from hpcflow.errors import InputError
-from hpcflow.qcd.rules import TWISTED, meson_channels, momenta
+from hpcflow.qcd.argument_rules import TWISTED, meson_channels, momenta
 
 _SAME_LINKS = 1e-4
 """How far the marks of one configuration may differ, as they do after a file in single precision."""

@@ -14,12 +14,12 @@ from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Field
 from hpcflow.field.field import array_of, is_dask_array
 from hpcflow.kernel import Array, get_device, to_host
+from hpcflow.qcd.argument_rules import are_four_integers
 from hpcflow.qcd.contraction_rules import QuarkFacts
 from hpcflow.qcd.quark_arrays import QuarkArray
-from hpcflow.qcd.rules import are_four_integers
 
 if TYPE_CHECKING:
-    from hpcflow.qcd.dirac.action import Action
+    from hpcflow.qcd.action import Action
 
 Coordinates: TypeAlias = tuple[int, ...]
 """Four integers in the order x, y, z, t."""
@@ -48,7 +48,7 @@ def _is_remote(values: object) -> bool:
 
 
 def _as_field(values: Any, cell: tuple[int, ...], name: str) -> Field:
-    """Blocks that are on workers stay there as they are: accepting.py says why."""
+    """Blocks that are on workers stay there as they are: field_arguments.py says why."""
     if isinstance(values, str | Path):
         reader = "qcd.load reads a gauge file" if cell == GAUGE_CELL else "open the file with h5py or xarray"
         raise InputError(f"a {name} is made of an array, and not of '{values}': {reader}")
@@ -151,8 +151,8 @@ class Propagator(_Dense):
         source: str | None = None,
         configuration: float | None = None,
     ) -> None:
-        from hpcflow.qcd.dirac.action import Action
-        from hpcflow.qcd.output_facts import facts_in
+        from hpcflow.qcd.action import Action
+        from hpcflow.qcd.propagator_attributes import facts_in
 
         given: dict[str, Any] = {"origin": origin, "time_boundary": time_boundary, "action": action}
         given |= {"source": source, "configuration": configuration}

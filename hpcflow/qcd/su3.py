@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from hpcflow.kernel import Buffer, Complex, Value, Var, fma
 from hpcflow.kernel.functions import sqrt
-from hpcflow.kernel.values import Operand
+from hpcflow.kernel.ir.values import Operand
 
 Vector: TypeAlias = Sequence[Complex]
 Matrix: TypeAlias = Sequence[Vector]

@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hpcflow.errors import ConvergenceError, InputError
+from hpcflow.stats.argument_rules import FORMS, check_covariance, fit_window
 from hpcflow.stats.autocorrelation import Numbers, error_of_mean, warn_if_short
-from hpcflow.stats.goodness import goodness_of_fit
+from hpcflow.stats.goodness_of_fit import goodness_of_fit
 from hpcflow.stats.masses import folded, masses_of_folded
 from hpcflow.stats.resampling import as_samples, binned, jackknife_error, leave_one_out, with_errors
-from hpcflow.stats.rules import FORMS, check_covariance, fit_window
 
 _log = logging.getLogger("hpcflow.stats")
 _MASSES = (1e-4, 10.0)

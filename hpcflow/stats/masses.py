@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hpcflow.errors import InputError
+from hpcflow.stats.argument_rules import FORMS, count_bins, count_times, last_time
 from hpcflow.stats.autocorrelation import Numbers, error_of_mean, warn_if_short
 from hpcflow.stats.resampling import Estimate, as_samples, jackknife_at_once
-from hpcflow.stats.rules import FORMS, count_bins, count_times, last_time
 
 _MOST_STEPS, _SETTLED = 60, 1e-8
 _COMPARED = np.arange(1, 4)

@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 
 from hpcflow.errors import InputError
 from hpcflow.field.field import array_of
+from hpcflow.stats.argument_rules import count_bins
 from hpcflow.stats.autocorrelation import Numbers, error_of_mean, warn_if_short
-from hpcflow.stats.rules import count_bins
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,12 +15,12 @@ from hpcflow.errors import ConvergenceError, DeviceError, InputError
 from hpcflow.field import Distribution, Field
 from hpcflow.formula import Expression
 from hpcflow.program import Block, Checkpoint, Job, Program, Restore, Run, Survey, as_field, job, read, redistribute
-from hpcflow.stencil import looks, programs
-from hpcflow.stencil.faults import settings
-from hpcflow.stencil.probes import Points, Snapshot
-from hpcflow.stencil.problem import STEPS_TAKEN, Problem, Rules, describe
-from hpcflow.stencil.tuning import choose_blocks, choose_layout
-from hpcflow.stencil.work import Cells
+from hpcflow.stencil.frontend.mistakes import settings
+from hpcflow.stencil.frontend.problem import STEPS_TAKEN, Problem, Rules, describe
+from hpcflow.stencil.frontend.sources_receivers import Points, Snapshot
+from hpcflow.stencil.schedule.tuning import choose_blocks, choose_layout
+from hpcflow.stencil.schedule.work_table import Cells
+from hpcflow.stencil.stepping import diagnostics, time_loop
 
 _TRACES = "recorded traces"
 
@@ -83,7 +83,7 @@ def stencil(function: Callable[..., Any]) -> Stencil:
 
 def _advance(
     problem: Problem, state: dict[str, Any], sources: Cells, signals: NDArray[Any], receivers: Cells
-) -> Job[looks.Verdict]:
+) -> Job[diagnostics.Verdict]:
     """Bring the state forward on the workers that there are now."""
     rules, resources, step = problem.rules, (yield Survey()), int(state[STEPS_TAKEN])
     if rules.nbytes > resources.workers * resources.memory:
@@ -95,17 +95,20 @@ def _advance(
     layout, inits = choose_layout(rules, distribution, resources, len(sources.fields) + len(receivers.fields)), []
     for name in rules.names:
         inits.append((yield from _cut(state.pop(name), distribution)))
-    outcome = yield programs.build(layout, step, inits, sources, signals[step:], receivers)
-    verdict: looks.Verdict = outcome.scalars["verdict"][0]
+    outcome = yield time_loop.build(layout, step, inits, sources, signals[step:], receivers)
+    verdict: diagnostics.Verdict = outcome.scalars["verdict"][0]
     state |= {name: Field(distribution, outcome.outputs[f"={name}"], rules.dtype) for name in rules.names}
     traces = np.empty((verdict.step - step, len(receivers.fields)), rules.dtype)
     for block, columns in enumerate(outcome.scalars["traces"]):
-        traces[:, programs.owned_by(layout, block, receivers)] = columns
+        traces[:, time_loop.owned_by(layout, block, receivers)] = columns
     state |= {STEPS_TAKEN: verdict.step, _TRACES: np.concatenate([state[_TRACES], traces])}
     for name, snapshot in rules.snapshots.items():
         if snapshot.every:
             frames, across = verdict.step // snapshot.every - step // snapshot.every, _across(snapshot, distribution)
-            earlier, blocks = (), tuple(outcome.outputs[f"={name}"][b] for b in looks.blocks_in(snapshot, distribution))
+            earlier, blocks = (
+                (),
+                tuple(outcome.outputs[f"={name}"][b] for b in diagnostics.blocks_in(snapshot, distribution)),
+            )
             if name in state:
                 earlier = state[name].distribution.chunks[0]
                 blocks = (yield from redistribute.job(state[name], Distribution((earlier, *across)))).blocks + blocks
@@ -127,7 +130,7 @@ def _across(snapshot: Snapshot, distribution: Distribution) -> list[tuple[int, .
 
 def _sliced(field: Field, snapshot: Snapshot) -> Job[Field]:
     distribution = field.distribution
-    only = looks.blocks_in(snapshot, distribution)
+    only = diagnostics.blocks_in(snapshot, distribution)
     phase = Run(_slice, distribution, snapshot, read("field"), makes="slice", only=only)
     outcome = yield Program("slice", len(distribution), [phase], {"field": field.blocks}, ["slice"])
     blocks = tuple(outcome.outputs["slice"][block] for block in only)
@@ -135,7 +138,7 @@ def _sliced(field: Field, snapshot: Snapshot) -> Job[Field]:
 
 
 def _slice(block: Block, distribution: Distribution, snapshot: Snapshot, values: Any) -> Any:
-    return values[looks.slice_in(snapshot, distribution.region(block.index))].copy()
+    return values[diagnostics.slice_in(snapshot, distribution.region(block.index))].copy()
 
 
 def _cells(points: Sequence[Points], rank: int) -> Cells:
@@ -158,7 +161,7 @@ def _merged_sources(problem: Problem) -> tuple[Cells, NDArray[Any]]:
     return Cells(distinct[:, 0], distinct[:, 1:]), signals.astype(rules.dtype)
 
 
-def _check(rules: Rules, verdict: looks.Verdict) -> None:
+def _check(rules: Rules, verdict: diagnostics.Verdict) -> None:
     if verdict.failure:
         step, name = verdict.failure
         raise ConvergenceError(

@@ -15,15 +15,15 @@ from hpcflow.field import Field
 from hpcflow.kernel import Array, get_device
 from hpcflow.kernel.arrays import is_array, on_gpu
 from hpcflow.program import Job, gather, job, run
-from hpcflow.program.inline import local_device
-from hpcflow.tensor.layout import Layout
-from hpcflow.tensor.machine import Machine
+from hpcflow.program.driver.in_process import local_device
+from hpcflow.tensor.einsum_spec import from_sublists
+from hpcflow.tensor.execution.output_arrays import check_out, fit_for, write_chunks, write_slabs
+from hpcflow.tensor.execution.plans import Plan, core_seconds, machine_for, resident
 from hpcflow.tensor.operands import SMALL_BYTES, is_lazy, is_on_disk, locate, operand_of
-from hpcflow.tensor.planner import Wishes
-from hpcflow.tensor.plans import Plan, core_seconds, machine_for, resident
+from hpcflow.tensor.planning.calibration import Machine
+from hpcflow.tensor.planning.placement import Placement
+from hpcflow.tensor.planning.search import Wishes
 from hpcflow.tensor.request import OPTIONS, Request, SemiringLike, check_keywords
-from hpcflow.tensor.spec import from_sublists
-from hpcflow.tensor.writing import check_out, fit_for, write_chunks, write_slabs
 
 
 def contract(
@@ -59,7 +59,7 @@ def contract(
             return result if result.ndim or on_gpu(result) else result[()]
         out[...] = fit_for(out, result)
     elif any(map(is_lazy, arrays)) or (has_field and out is not None):
-        from hpcflow.tensor.lazy import lazy_contraction, lazy_machine
+        from hpcflow.tensor.execution.lazy import lazy_contraction, lazy_machine
 
         result = lazy_contraction(request.steps, arrays, machine := lazy_machine())
         if out is None:
@@ -138,7 +138,7 @@ def plan(
         found = replace(found, workers=workers or found.workers)
         found = replace(found, memory=memory, libraries=0) if memory else found
         placed = iter((yield from locate([x for x in given if not isinstance(x, tuple)], found.workers)))
-        ideal = (Layout.whole("ideal", x.shape, x.dtype) for x in arrays)
+        ideal = (Placement.whole("ideal", x.shape, x.dtype) for x in arrays)
         layouts = [layout if isinstance(x, tuple) else next(placed)[0] for x, layout in zip(given, ideal, strict=True)]
         return Plan.of(steps, layouts, found, wishes)
 

@@ -20,8 +20,8 @@ from hpcflow.field import Distribution, Field, Region
 from hpcflow.field.conventions import decoded
 from hpcflow.kernel.arrays import is_array, on_gpu
 from hpcflow.program import Job, Locate
-from hpcflow.tensor.layout import Layout
-from hpcflow.tensor.views import shape_of
+from hpcflow.tensor.local.indexed_arrays import shape_of
+from hpcflow.tensor.planning.placement import Placement
 
 SMALL_BYTES = 2**20
 """Up to this size, a copy on every worker costs less than messages."""
@@ -155,20 +155,20 @@ def operand_of(value: Any) -> Any:
     return array if readable else array.copy()
 
 
-def locate(operands: Sequence[Any], workers: int) -> Job[list[tuple[Layout, Sequence[Any]]]]:
+def locate(operands: Sequence[Any], workers: int) -> Job[list[tuple[Placement, Sequence[Any]]]]:
     """Each operand's layout and blocks. What is on a worker stays there, and the rest is dealt out."""
     fields = [operand for operand in operands if isinstance(operand, Field)]
     places = yield Locate([block for field in fields for block in field.blocks])
     ranks = {address: k % workers for k, address in enumerate(sorted({each for place in places for each in place}))}
     remaining = iter(places)
 
-    def placed(operand: Any) -> tuple[Layout, Sequence[Any]]:
+    def placed(operand: Any) -> tuple[Placement, Sequence[Any]]:
         if isinstance(operand, Stored):
-            return Layout("stored", operand.cut, operand.dtype), [operand]
+            return Placement("stored", operand.cut, operand.dtype), [operand]
         if is_array(operand) and (workers == 1 or operand.nbytes <= SMALL_BYTES):
-            return Layout.whole("copied", operand.shape, operand.dtype), [operand]
+            return Placement.whole("copied", operand.shape, operand.dtype), [operand]
         if is_array(operand):
-            layout = Layout.even(operand.shape, operand.dtype, workers)
+            layout = Placement.even(operand.shape, operand.dtype, workers)
             return layout, [operand[layout.cut.region(block)] for block in range(len(layout.cut))]
         holders: list[int] = []
         load: Counter[int] = Counter()
@@ -177,6 +177,6 @@ def locate(operands: Sequence[Any], workers: int) -> Job[list[tuple[Layout, Sequ
             choices = [ranks[address] for address in next(remaining)] or [even]
             holders.append(even if even in choices else min(choices, key=load.__getitem__))
             load[holders[-1]] += 1
-        return Layout("spread", operand.full_cut, operand.dtype, tuple(holders)), operand.blocks
+        return Placement("spread", operand.full_cut, operand.dtype, tuple(holders)), operand.blocks
 
     return list(map(placed, operands))

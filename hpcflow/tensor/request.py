@@ -17,11 +17,11 @@ from hpcflow.field import Field
 from hpcflow.formula import suggest
 from hpcflow.kernel.arrays import on_gpu, to_host
 from hpcflow.program import Job
+from hpcflow.tensor.einsum_spec import Step, steps_of
+from hpcflow.tensor.execution.plans import Plan, core_seconds, machine_for
 from hpcflow.tensor.operands import locate
-from hpcflow.tensor.planner import Wishes
-from hpcflow.tensor.plans import Plan, core_seconds, machine_for
+from hpcflow.tensor.planning.search import Wishes
 from hpcflow.tensor.semiring import Semiring, semiring_of
-from hpcflow.tensor.spec import Step, steps_of
 
 SemiringLike = str | Semiring | Mapping[str, Any]
 OPTIONS = ("semiring", "alpha", "beta", "dtype", "optimize")

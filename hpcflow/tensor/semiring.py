@@ -14,7 +14,7 @@ import numpy as np
 from hpcflow.errors import InputError
 from hpcflow.formula import Expression, evaluate, names_in, parse, suggest
 from hpcflow.kernel import Array, Buffer, Device, Thread, Value, functions, get_device, par, select
-from hpcflow.kernel.tracer import result_of
+from hpcflow.kernel.language.tracer import result_of
 
 Operation = Callable[[Any, Any], Any]
 

@@ -6,8 +6,9 @@ from scipy.linalg import block_diag, expm
 
 from hpcflow import chem, tensor
 from hpcflow.errors import ConvergenceError, InputError
-from hpcflow.program.inline import run_inline
-from hpcflow.tensor import lowering, operands
+from hpcflow.program.driver.in_process import run_inline
+from hpcflow.tensor import operands
+from hpcflow.tensor.equation_systems import lowering
 from tests.chem.twins import excitations, hamiltonian, molecule, rotated
 
 # Hartree-Fock and MP2 of the first are from ElemCo.jl's tests, and Hartree-Fock of the second from HANDE's manual.

@@ -9,7 +9,7 @@ from hpcflow_cli.printing import show_summary
 
 import hpcflow
 from hpcflow.workflow import write_report
-from hpcflow.workflow.summary import last_summary
+from hpcflow.workflow.records.summary import last_summary
 from tests.workflow.conftest import project  # noqa: F401
 
 

@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 import hpcflow
-from hpcflow.cluster import open_cluster, scaler
-from hpcflow.cluster.opening import from_profile
+from hpcflow.cluster import open_cluster
+from hpcflow.cluster.batch import autoscaler
+from hpcflow.cluster.connecting import from_profile
 from hpcflow.cluster.profile import read_profile
 from hpcflow.errors import HpcflowError
 from hpcflow.program import Program, Repeat, Run, Survey, run, update
@@ -119,7 +120,7 @@ def test_a_job_that_cannot_start_is_reported_with_its_log(profile):
 
 
 def test_a_job_cancelled_in_the_queue_is_noticed(profile, monkeypatch):
-    monkeypatch.setattr(scaler, "QUEUE_INTERVAL", 0.2)
+    monkeypatch.setattr(autoscaler, "QUEUE_INTERVAL", 0.2)
     done = threading.Event()
 
     def cancel():
@@ -155,7 +156,7 @@ def test_a_wait_for_a_queue_whose_jobs_all_fail_ends(profile, monkeypatch):
     def surveying():
         yield Survey()
 
-    monkeypatch.setattr(scaler, "BACK_OFF", 0.5)
+    monkeypatch.setattr(autoscaler, "BACK_OFF", 0.5)
     failing = read_profile(profile("setup: ['echo no such module', 'exit 1']"))
     with (
         dask.config.set({"hpcflow.timeouts.no-workers": "500ms"}),

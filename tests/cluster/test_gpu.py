@@ -7,7 +7,7 @@ from hpcflow.cluster import describe, local_cluster
 from hpcflow.contexts import annotate, workers_of
 from hpcflow.errors import DeviceError
 from hpcflow.kernel import get_device
-from hpcflow.kernel.trial import try_device
+from hpcflow.kernel.self_test import try_device
 from tests.contexts.plain import where
 
 pytestmark = pytest.mark.gpu

@@ -12,7 +12,7 @@ import pytest
 
 import hpcflow
 from hpcflow.contexts import connect
-from hpcflow.contexts.handshake import shake_hands
+from hpcflow.contexts.client.handshake import shake_hands
 from hpcflow.field import Distribution, Field
 from hpcflow.program import redistribute, run
 from tests.cluster.site import site, wait_for

@@ -17,9 +17,9 @@ import pytest
 import threadpoolctl
 
 from hpcflow.cluster import describe, local_cluster
-from hpcflow.cluster.gpus import Card
-from hpcflow.cluster.seats import divide_machine
-from hpcflow.cluster.topology import teams
+from hpcflow.cluster.workers.cpu_topology import teams
+from hpcflow.cluster.workers.gpu_probe import Card
+from hpcflow.cluster.workers.worker_specs import divide_machine
 from hpcflow.errors import InputError
 
 

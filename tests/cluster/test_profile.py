@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from hpcflow.cluster import describe, open_cluster
+from hpcflow.cluster.batch.autoscaler import make_job
 from hpcflow.cluster.profile import QUEUES, read_profile
-from hpcflow.cluster.scaler import make_job
 from hpcflow.errors import InputError
 
 SHIPPED = Path(__file__).parents[2] / "workflows/profiles"

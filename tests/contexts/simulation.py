@@ -4,10 +4,11 @@ import heapq
 import itertools
 from collections import Counter, deque
 
-from hpcflow.contexts.rules import events, lifecycle
-from hpcflow.contexts.rules.board import Board
-from hpcflow.contexts.rules.model import Fail, Gang, Needs, Recall, Start, Task, Worker, WorkerInfo
-from hpcflow.contexts.rules.step import TICK, decide, tick
+from hpcflow.contexts.rules import lifecycle
+from hpcflow.contexts.rules.decision_round import TICK, decide, tick
+from hpcflow.contexts.rules.dispatch import events
+from hpcflow.contexts.rules.state.bookkeeping import Board
+from hpcflow.contexts.rules.state.model import Fail, Gang, Needs, Recall, Start, Task, Worker, WorkerInfo
 
 LATENCY = 0.002
 

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from hpcflow.contexts import green
 from hpcflow.contexts.rules import lifecycle
+from hpcflow.contexts.worker import green_contexts
 from hpcflow.errors import DeviceError
 from tests.contexts.simulation import Simulation
 
@@ -43,12 +43,12 @@ def card(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.core", core)
     monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=cuda))
     yield card
-    green._green_stream.cache_clear()
-    green._slices.cache_clear()
+    green_contexts._green_stream.cache_clear()
+    green_contexts._slices.cache_clear()
 
 
 def owned(context):
-    return green._green_stream(*lifecycle.gpu_part(context))[-1].numbers
+    return green_contexts._green_stream(*lifecycle.gpu_part(context))[-1].numbers
 
 
 def test_parts_of_any_sizes_are_disjoint_and_stay_where_they_are(card):

@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from hpcflow.contexts import ContextError, GangAborted, WorkerLost
-from hpcflow.contexts.rules import checks, events, lifecycle
-from hpcflow.contexts.rules.demand import limits
-from hpcflow.contexts.rules.model import DEVICES, Needs
+from hpcflow.contexts.rules import feasibility, lifecycle
+from hpcflow.contexts.rules.dispatch import events
+from hpcflow.contexts.rules.resizing.demand import limits
+from hpcflow.contexts.rules.state.model import DEVICES, Needs
 from tests.contexts.simulation import Simulation
 
 names = st.sampled_from(["a", "b", "c", "d"])
@@ -111,7 +112,7 @@ class Cluster(RuleBasedStateMachine):
     @rule(name=any_name, size=st.integers(1, 3), parallel=st.booleans())
     def gang_anywhere(self, name, size, parallel):
         with suppress(ContextError):
-            checks.check_gang(self.board, lifecycle.find(self.board, name).name, size, None)
+            feasibility.check_gang(self.board, lifecycle.find(self.board, name).name, size, None)
             self.sim.gang(name, 1 if parallel else size, 0.2, parallel=parallel)
 
     @precondition(lambda self: self.pending())

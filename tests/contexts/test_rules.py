@@ -8,10 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpcflow.contexts import ContextError, Policy, PolicyError, WorkerLost
-from hpcflow.contexts.rules import checks, demand, events, gangs, lifecycle
-from hpcflow.contexts.rules.hypervisor import rebalance
-from hpcflow.contexts.rules.model import Needs
-from hpcflow.contexts.rules.shares import Claim, divide
+from hpcflow.contexts.rules import feasibility, lifecycle
+from hpcflow.contexts.rules.dispatch import events, gangs
+from hpcflow.contexts.rules.resizing import demand
+from hpcflow.contexts.rules.resizing.hypervisor import rebalance
+from hpcflow.contexts.rules.resizing.shares import Claim, divide
+from hpcflow.contexts.rules.state.model import Needs
 from tests.contexts.simulation import Simulation
 
 
@@ -397,7 +399,7 @@ def test_a_gang_larger_than_its_context_is_refused():
     sim = Simulation(4)
     sim.define("a", workers=(0, 2))
     with pytest.raises(ContextError, match="needs 3 CPU workers, but context 'a' may have at most 2"):
-        checks.check_gang(sim.board, "a", 3, None)
+        feasibility.check_gang(sim.board, "a", 3, None)
 
 
 @pytest.mark.parametrize(("gpus", "devices"), [(0, ["cpu"]), ((0, 2), ["cpu"]), (0, ["cpu", "gpu"])])

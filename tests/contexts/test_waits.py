@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import dask
 import pytest
 
-from hpcflow.contexts import watching
-from hpcflow.contexts.news import News, Supply
-from hpcflow.contexts.rules import waits
+from hpcflow.contexts.client import wait_monitor
+from hpcflow.contexts.rules import wait_reasons
+from hpcflow.contexts.work_status import News, Supply
 from tests.contexts.simulation import Simulation
 
 
@@ -29,10 +29,10 @@ def test_a_context_whose_kind_of_worker_has_gone(settings, ceiling, lost, strand
     workers = {device: sim.add_worker(device) for device in ("cpu", "gpu")}
     sim.board.ceiling = ceiling
     context = sim.define("a", **settings)
-    assert not waits.of_context(sim.board, context).stranded
+    assert not wait_reasons.of_context(sim.board, context).stranded
     sim.kill(workers[lost])
     sim.submit("a")
-    wait = waits.of_context(sim.board, context)
+    wait = wait_reasons.of_context(sim.board, context)
     assert (wait.stranded, wait.for_good) == (stranded, for_good)
     assert (f"{lost.upper()} worker for the context 'a'" in wait.reason) == stranded
 
@@ -45,11 +45,11 @@ def test_no_queue_brings_back_the_workers_that_a_context_names(monkeypatch):
     sim.kill(named)
 
     async def ask(*_):
-        return News(waits={"step": waits.of_context(sim.board, child)}, supply=Supply(True))
+        return News(waits={"step": wait_reasons.of_context(sim.board, child)}, supply=Supply(True))
 
-    monkeypatch.setattr(watching, "_ask", ask)
-    monkeypatch.setattr(watching, "POLL_SECONDS", 0.01)
+    monkeypatch.setattr(wait_monitor, "_ask", ask)
+    monkeypatch.setattr(wait_monitor, "POLL_SECONDS", 0.01)
     client, alarm = SimpleNamespace(scheduler_comm=None, status="running"), SimpleNamespace(reschedule=abs)
     with dask.config.set({"hpcflow.timeouts.no-workers": "0.05s"}):
-        reason = asyncio.run(asyncio.wait_for(watching._watch(client, "", watching.Listener(), alarm), 10))
+        reason = asyncio.run(asyncio.wait_for(wait_monitor._watch(client, "", wait_monitor.Listener(), alarm), 10))
     assert "the context 'a' names, which have all left. No worker came" in reason

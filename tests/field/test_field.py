@@ -7,7 +7,7 @@ import hpcflow
 from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Field
 from hpcflow.program import as_field, gather, redistribute
-from hpcflow.program.inline import run_inline
+from hpcflow.program.driver.in_process import run_inline
 from tests.halo.padding import random_chunks
 
 

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 from distributed.protocol import dask_serialize, deserialize
 
-from hpcflow.contexts.transfers import serialise_device_arrays
+from hpcflow.contexts.gpu_transfers import serialise_device_arrays
 
 SIMULATION = Path(__file__).parents[1] / "simulated_gpu"
 HPCFLOW = Path(sys.executable).with_name("hpcflow")

@@ -6,7 +6,7 @@ import pytest
 from hpcflow.errors import DeviceError
 from hpcflow.kernel import get_device, par
 from hpcflow.program import Program, Run
-from hpcflow.program.inline import execute
+from hpcflow.program.driver.in_process import execute
 
 pytestmark = [pytest.mark.gpu, pytest.mark.simulated]
 

@@ -10,13 +10,13 @@ import pytest
 
 import hpcflow
 from hpcflow import halo, qcd, stats, stencil, tensor
-from hpcflow.contexts.green import on_part_of_gpu
+from hpcflow.contexts.worker.green_contexts import on_part_of_gpu
 from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Field
-from hpcflow.kernel import get_device, par, trial
+from hpcflow.kernel import get_device, par, self_test
 from hpcflow.program import Exchange, Message, Part, Program, Run, redistribute
-from hpcflow.program.driver import Driver
-from hpcflow.program.workers import Traits, transports_of
+from hpcflow.program.driver.on_cluster import Driver
+from hpcflow.program.lowering.worker_traits import Traits, transports_of
 from hpcflow.workflow import run_workflow
 from tests.program.test_lowerings import ring_by_numpy, ring_job
 from tests.simulated_gpu import ledger
@@ -138,12 +138,12 @@ def test_launches_aside_come_after_earlier_ones_and_before_later_ones():
 
 @pytest.mark.gpu
 def test_launches_aside_work_with_a_driver_that_has_no_green_contexts(monkeypatch):
-    from hpcflow.kernel.gpu import Gpu, cupy
+    from hpcflow.kernel.cuda.gpu import Gpu, cupy
 
     monkeypatch.setattr(cupy.cuda.runtime, "driverGetVersion", lambda: 12020)
     monkeypatch.delattr("cuda.bindings.driver.cuStreamGetGreenCtx")
     gpu, values = Gpu(), cupy.arange(3.0)
-    gpu.aside(lambda: gpu.launch(trial._double, par(), values, 3))()
+    gpu.aside(lambda: gpu.launch(self_test._double, par(), values, 3))()
     assert values.tolist() == [0, 2, 4]
 
 

@@ -9,7 +9,7 @@ from hpcflow.field import Distribution, Field
 from hpcflow.halo import Schedule, Shadow, Shadowed
 from hpcflow.kernel import to_host
 from hpcflow.program import Fetch, Finish, Program, Run, Start, read, run
-from hpcflow.program.inline import run_inline
+from hpcflow.program.driver.in_process import run_inline
 from tests.halo.padding import pad, random_boundary, random_chunks
 
 

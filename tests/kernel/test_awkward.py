@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from hpcflow.kernel import OutOfBounds, TraceError, Var, launch, loop, loop_while, otherwise, par, pick, to_host, when
-from hpcflow.kernel.checked import launch_on
+from hpcflow.kernel.checked_launch import launch_on
 from tests.kernel.test_language import run, tabulate
 
 

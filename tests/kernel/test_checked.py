@@ -3,7 +3,7 @@ import pytest
 
 from hpcflow.errors import InputError
 from hpcflow.kernel import OutOfBounds, TraceError, con, launch, loop, mem, par, to_host
-from hpcflow.kernel.checked import launch_on
+from hpcflow.kernel.checked_launch import launch_on
 from tests.kernel.test_language import total
 
 

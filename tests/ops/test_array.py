@@ -4,8 +4,8 @@ import pytest
 import zarr
 
 from hpcflow.errors import InputError
-from hpcflow.ops.running.arrays import load, random
-from hpcflow.program.inline import run_inline
+from hpcflow.ops.array_files.jobs import load, random
+from hpcflow.program.driver.in_process import run_inline
 
 VALUES = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
 

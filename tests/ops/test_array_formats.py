@@ -15,8 +15,8 @@ import xarray as xr
 import zarr
 
 from hpcflow.errors import InputError
-from hpcflow.ops.running.arrays import load
-from hpcflow.program.inline import run_inline
+from hpcflow.ops.array_files.jobs import load
+from hpcflow.program.driver.in_process import run_inline
 from hpcflow.workflow import WorkflowError, check_workflow, plan_workflow, run_workflow
 
 NAN = np.nan

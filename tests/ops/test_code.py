@@ -3,9 +3,9 @@ import contextvars
 import pytest
 
 from hpcflow.errors import InputError
-from hpcflow.ops.code import read_code
-from hpcflow.ops.running.functions import call_function
-from hpcflow.ops.running.task import TASK, Task
+from hpcflow.ops.user_code.run_function import call_function
+from hpcflow.ops.user_code.source_code import read_code
+from hpcflow.ops.user_code.step_task import TASK, Task
 
 FILES = {
     "main.py": '''

@@ -31,9 +31,9 @@ from hpcflow.program import (
     run,
     update,
 )
-from hpcflow.program.driver import Driver
-from hpcflow.program.graph import lazy_graph
-from hpcflow.program.inline import run_inline
+from hpcflow.program.driver.in_process import run_inline
+from hpcflow.program.driver.on_cluster import Driver
+from hpcflow.program.lowering.graph_builder import lazy_graph
 from hpcflow.program.observer import Observer
 
 START = np.arange(24.0) ** 2 % 17

@@ -26,8 +26,8 @@ from hpcflow.program import (
     update,
     zeros,
 )
-from hpcflow.program.control import Lap, Walk
-from hpcflow.program.inline import run_inline
+from hpcflow.program.control_flow import Lap, Walk
+from hpcflow.program.driver.in_process import run_inline
 
 LOWERINGS = ["inline", "graph", "gang"]
 CELLS, DIAGONAL = 12, 8.0

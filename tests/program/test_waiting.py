@@ -15,7 +15,7 @@ from hpcflow.cluster import local_cluster
 from hpcflow.contexts import connect, submit_gang
 from hpcflow.errors import InputError
 from hpcflow.program import AllReduce, Exchange, Message, Part, Program, Repeat, Run, read, run, update
-from hpcflow.program.inline import run_inline
+from hpcflow.program.driver.in_process import run_inline
 from tests.contexts.plain import plain_cluster, where
 
 pytestmark = pytest.mark.timeout(60)

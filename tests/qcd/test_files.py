@@ -12,8 +12,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from hpcflow import qcd
 from hpcflow.errors import InputError
-from hpcflow.program.inline import run_inline
-from hpcflow.qcd.files import read_header
+from hpcflow.program.driver.in_process import run_inline
+from hpcflow.qcd.io.format_detection import read_header
 from tests.qcd import twins
 
 DIMS = (2, 3, 2, 4)
@@ -115,7 +115,7 @@ def test_workers_write_and_read_an_ildg_file(client, tmp_path, precision):
 
 @pytest.mark.parametrize("order", "<>")
 def test_milc_files_load_in_either_byte_order_and_in_short_runs(tmp_path, order, monkeypatch):
-    monkeypatch.setattr("hpcflow.qcd.files.layout._RUN_BYTES", 5000)
+    monkeypatch.setattr("hpcflow.qcd.io.link_storage._RUN_BYTES", 5000)
     assert_array_equal(load_bytes(tmp_path, milc_bytes(LINKS, order)), LINKS.astype(np.complex64))
 
 

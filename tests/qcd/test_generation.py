@@ -6,10 +6,10 @@ from hpcflow import qcd
 from hpcflow.errors import InputError
 from hpcflow.kernel import get_device
 from hpcflow.program import Block, Checkpoint, Program, Repeat, Restore, run
-from hpcflow.program.inline import run_inline
-from hpcflow.qcd.heatbath import update_links
-from hpcflow.qcd.random import philox
-from hpcflow.qcd.sites import Lattice, each_site, launch_on_sites
+from hpcflow.program.driver.in_process import run_inline
+from hpcflow.qcd.gauge.heatbath import update_links
+from hpcflow.qcd.geometry import Lattice, each_site, launch_on_sites
+from hpcflow.qcd.philox import philox
 from tests.qcd import twins
 
 DIMS = (2, 4, 2, 6)

@@ -6,8 +6,8 @@ from numpy.testing import assert_allclose
 
 from hpcflow import qcd
 from hpcflow.errors import InputError
-from hpcflow.program.inline import run_inline
-from hpcflow.qcd.field_strength import field_strength
+from hpcflow.program.driver.in_process import run_inline
+from hpcflow.qcd.gauge.field_strength import field_strength
 from tests.qcd import twins
 
 DIMS = (3, 2, 5, 3)

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from hpcflow import qcd
 from hpcflow.errors import InputError
-from hpcflow.program.inline import run_inline
+from hpcflow.program.driver.in_process import run_inline
 from hpcflow.qcd.gamma import CHANNELS, GAMMA, GAMMA5, product
 from tests.qcd import twins
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from hpcflow.kernel.cuda import PRELUDE
+from hpcflow.kernel.cuda.codegen import PRELUDE
 from tests.simulated_gpu import cards, ledger
 
 OTHER_ARCHITECTURE = "sm_90"
@@ -138,7 +138,7 @@ def _library(source):
 
 
 def _usage(source, flags):
-    from hpcflow.kernel import nvrtc
+    from hpcflow.kernel.cuda import nvrtc
 
     def compile_elsewhere(path):
         binary = nvrtc.compile_source(source, flags, OTHER_ARCHITECTURE)

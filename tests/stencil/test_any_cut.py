@@ -9,9 +9,11 @@ import pytest
 from hpcflow.field import Distribution
 from hpcflow.kernel import get_device
 from hpcflow.program import run
-from hpcflow.program.inline import run_inline
-from hpcflow.stencil import evolution, evolve, stepper, tuning
-from hpcflow.stencil.work import Tiling
+from hpcflow.program.driver.in_process import run_inline
+from hpcflow.stencil import evolution, evolve
+from hpcflow.stencil.schedule import tuning
+from hpcflow.stencil.schedule.work_table import Tiling
+from hpcflow.stencil.stepping import stepper
 from tests.halo.padding import random_chunks
 from tests.stencil import twin
 

@@ -6,7 +6,7 @@ import xarray
 
 from hpcflow.errors import InputError
 from hpcflow.stencil import evolve, laplace
-from hpcflow.stencil.problem import describe
+from hpcflow.stencil.frontend.problem import describe
 from hpcflow.workflow import run_workflow
 
 RNG = np.random.default_rng(7)

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 from hpcflow.errors import ConvergenceError, DeviceError, InputError
-from hpcflow.program.inline import run_inline
-from hpcflow.stencil import evolve, laplace, stencil, tuning
-from hpcflow.stencil.problem import describe
+from hpcflow.program.driver.in_process import run_inline
+from hpcflow.stencil import evolve, laplace, stencil
+from hpcflow.stencil.frontend.problem import describe
+from hpcflow.stencil.schedule import tuning
 
 RNG = np.random.default_rng(0)
 

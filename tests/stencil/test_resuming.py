@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 from hpcflow.program import Checkpoint, Program, Repeat, Restore, Survey, run
-from hpcflow.program.driver import Driver
-from hpcflow.program.inline import run_inline
+from hpcflow.program.driver.in_process import run_inline
+from hpcflow.program.driver.on_cluster import Driver
 from hpcflow.program.observer import Observer
-from hpcflow.stencil import evolve, tuning
+from hpcflow.stencil import evolve
+from hpcflow.stencil.schedule import tuning
 
 PROBLEM = {
     "shape": [48, 40],

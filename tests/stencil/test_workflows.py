@@ -101,6 +101,7 @@ steps:
 
 
 def test_checking_imports_neither_dask_nor_llvm():
-    code = "import sys, hpcflow.ops.halo, hpcflow.workflow as w; w.check_workflow(sys.argv[1]); print(*sys.modules)"
+    code = "import sys, hpcflow.ops.builtin.halo, hpcflow.workflow as w; w.check_workflow(sys.argv[1])"
+    code += "; print(*sys.modules)"
     done = subprocess.run([sys.executable, "-c", code, ROOT / "workflows/shots.yaml"], capture_output=True, check=True)
     assert {b"hpcflow.stencil", b"dask", b"llvmlite"} & set(done.stdout.split()) == {b"hpcflow.stencil"}

@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_limits
 from hpcflow import contract, tensor
 from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Field
-from hpcflow.tensor import writing
+from hpcflow.tensor.execution import output_arrays
 from tests.tensor.specs import assert_same, random_array
 
 RNG = np.random.default_rng(4)
@@ -208,7 +208,7 @@ def test_a_file_that_is_read_lazily_is_not_overwritten(tmp_path):
 
 
 def test_workers_read_files_and_the_result_is_written_in_slabs(client, tmp_path, monkeypatch):
-    monkeypatch.setattr(writing, "_LARGEST_SLAB", 200_000)
+    monkeypatch.setattr(output_arrays, "_LARGEST_SLAB", 200_000)
     a, b, c = (random_array(RNG, shape, "float64") for shape in [(300, 500), (500, 260), (300, 260)])
     left = zarr.create_array(tmp_path / "a.zarr", data=a, chunks=(64, 128))
     with h5py.File(tmp_path / "b.h5", "w") as file:
@@ -229,7 +229,7 @@ def test_a_semiring_that_divides_integers_gives_reals():
 
 
 def test_out_may_be_an_operand_in_memory_while_slabs_are_written(monkeypatch):
-    monkeypatch.setattr(writing, "_LARGEST_SLAB", 64)
+    monkeypatch.setattr(output_arrays, "_LARGEST_SLAB", 64)
     a, b = RNG.integers(9, size=(2, 6, 6))
     expected = a @ b + b.T
     assert_same(contract("ik,kj->ij", zarr.array(a, chunks=(2, 2)), b, into=b.T, out=b), expected)

@@ -5,13 +5,15 @@ import pytest
 
 from hpcflow import tensor
 from hpcflow.errors import ConvergenceError, DeviceError, InputError
-from hpcflow.program import Repeat, Start, member
-from hpcflow.program.driver import Driver
-from hpcflow.program.inline import run_inline
+from hpcflow.program import Repeat, Start
+from hpcflow.program.driver.in_process import run_inline
+from hpcflow.program.driver.on_cluster import Driver
+from hpcflow.program.lowering import gang_member
 from hpcflow.program.observer import Observer
-from hpcflow.tensor import lowering, operands, solving
-from hpcflow.tensor.network import Stage
-from hpcflow.tensor.system import System
+from hpcflow.tensor import operands
+from hpcflow.tensor.equation_systems import lowering, solving
+from hpcflow.tensor.equation_systems.dataflow import Stage
+from hpcflow.tensor.equation_systems.system import System
 from tests.tensor.specs import ragged_field
 
 RNG = np.random.default_rng(3)
@@ -240,7 +242,7 @@ class Keeper(Observer):
 
 
 def set_burst(seconds):
-    member.BURST_SECONDS, old = seconds, member.BURST_SECONDS
+    gang_member.BURST_SECONDS, old = seconds, gang_member.BURST_SECONDS
     return old
 
 

@@ -7,9 +7,9 @@ import hpcflow
 from hpcflow import tensor
 from hpcflow.errors import InputError
 from hpcflow.kernel import functions, to_host
-from hpcflow.tensor import blas, leaf, tiling
+from hpcflow.tensor.einsum_spec import steps_of
+from hpcflow.tensor.local import blas, block_product, tiling
 from hpcflow.tensor.semiring import semiring_of
-from hpcflow.tensor.spec import steps_of
 from tests.tensor.specs import assert_same, random_array
 
 RNG = np.random.default_rng(2)
@@ -71,7 +71,7 @@ def test_sums_of_products(device, dtype):
 def test_tiles_smaller_than_the_operands(device, monkeypatch):
     monkeypatch.setattr(tiling, "LONGEST_TABLE", 40)
     monkeypatch.setitem(blas.TILE_ELEMENTS, device.kind, 900)
-    monkeypatch.setitem(leaf._STREAM_ELEMENTS, device.kind, 5000)
+    monkeypatch.setitem(block_product._STREAM_ELEMENTS, device.kind, 5000)
     for spec in SPECS[2:11]:
         for dtype in ("float64", "complex128"):
             operands = operands_of(spec, dtype)

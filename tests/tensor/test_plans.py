@@ -12,11 +12,11 @@ from hpcflow import tensor
 from hpcflow.errors import DeviceError, InputError
 from hpcflow.field import Distribution, Field
 from hpcflow.program import Finish, Repeat, Run, Start
-from hpcflow.program.inline import run_inline
+from hpcflow.program.driver.in_process import run_inline
 from hpcflow.program.phases import flatten
 from hpcflow.tensor import Machine, Rates
+from hpcflow.tensor.local.indexed_arrays import shape_of
 from hpcflow.tensor.operands import locate
-from hpcflow.tensor.views import shape_of
 
 MATRICES = "ik,kj->ij"
 CLUSTER = Machine(512, one_host=False)

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 
 import hpcflow
 from hpcflow import tensor
-from hpcflow.program.inline import run_inline
+from hpcflow.program.driver.in_process import run_inline
 from hpcflow.tensor.operands import locate
 from tests.tensor.specs import Case, assert_same, cases, ragged, ragged_field, random_array
 

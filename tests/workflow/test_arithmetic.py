@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from hpcflow.formula import FormulaError, parse
-from hpcflow.workflow.arithmetic import compute
+from hpcflow.workflow.parse.arithmetic import compute
 
 
 def test_truths_count_as_numbers():

@@ -8,7 +8,7 @@ from hypothesis.extra import numpy as arrays
 
 from hpcflow.ops import Sketch
 from hpcflow.store import StoreError
-from hpcflow.workflow.codec import decode, encode
+from hpcflow.workflow.records.codec import decode, encode
 
 DTYPES = st.sampled_from(["?", "i1", "u8", "f2", "f4", ">f8", "c8", "c16", "U2"])
 LEAVES = st.one_of(

@@ -111,7 +111,7 @@ def test_a_propagator_is_written_with_its_origin_and_boundary(project):
 
 @pytest.mark.parametrize("name", ["x.npy", "x.h5", "x.zarr", "x.png"])
 def test_a_field_of_many_blocks_is_never_held_whole(project, monkeypatch, name):
-    monkeypatch.setattr("hpcflow.workflow.table.PIECE_BYTES", 1 << 20)
+    monkeypatch.setattr("hpcflow.workflow.output.table.PIECE_BYTES", 1 << 20)
     steps = "steps: {x: {op: array.random, shape: [64, 256, 256], seed: 1, blocks: [2, 4, 4], keep: true}}\n"
     values = project.run(steps + f"outputs: {{warm{name}: $x}}").value("x")
     project.write("flow.yaml", "hpcflow: 1\n" + steps + f"outputs: {{{name}: $x}}")
@@ -144,8 +144,8 @@ def test_a_command_writes_a_field_that_is_larger_than_its_memory_limit(project):
 
 
 def test_small_pieces_add_up_in_every_format(project, monkeypatch):
-    monkeypatch.setattr("hpcflow.workflow.table.PIECE_BYTES", 4000)
-    monkeypatch.setattr("hpcflow.workflow.writers.JSON_ITEMS", 500)
+    monkeypatch.setattr("hpcflow.workflow.output.table.PIECE_BYTES", 4000)
+    monkeypatch.setattr("hpcflow.workflow.output.writers.JSON_ITEMS", 500)
     monkeypatch.setattr("hpcflow.store.windows.WINDOW_BYTES", 40)
     project.write("g.py", "import numpy as np\ndef f(k): return (k * np.arange(9000.0).reshape(100, 30, 3)).T")
     project.run("""

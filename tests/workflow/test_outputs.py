@@ -7,9 +7,9 @@ import pytest
 import zarr
 from matplotlib.image import imread
 
-from hpcflow.workflow.figures import plots_of
-from hpcflow.workflow.sweeps import Axis
-from hpcflow.workflow.table import Table
+from hpcflow.workflow.output.figures import plots_of
+from hpcflow.workflow.output.table import Table
+from hpcflow.workflow.parse.sweeps import Axis
 
 
 def rows(path):
@@ -96,7 +96,7 @@ def test_json_outputs_are_json(project):
 
 
 def test_large_fields_are_written_in_pieces(project, monkeypatch):
-    monkeypatch.setattr("hpcflow.workflow.table.PIECE_BYTES", 500)
+    monkeypatch.setattr("hpcflow.workflow.output.table.PIECE_BYTES", 500)
     run = project.run("""
         sweep: {seed: [1, 2]}
         steps: {x: {op: array.random, shape: [7, 5, 4], seed: $seed, blocks: [2, 2, 1]}}

@@ -7,20 +7,20 @@ import sys
 
 import pytest
 
-from hpcflow.ops.running import commands
-from hpcflow.ops.running.task import TASK, StepError, Task
-from hpcflow.ops.shell import Shell
+from hpcflow.ops.builtin.shell import Shell
+from hpcflow.ops.user_code import run_command
+from hpcflow.ops.user_code.step_task import TASK, StepError, Task
 
 
 @pytest.mark.parametrize(("redirect", "words"), [("", "printed over 16 MiB"), (">&2", "printed over 1 MiB of errors")])
 def test_a_program_that_prints_without_end_is_stopped(tmp_path, monkeypatch, redirect, words):
     """It stalls after 20 MB, so that a failure of this test fills no disk."""
-    monkeypatch.setattr(commands, "MAX_STDERR", 1 << 20, raising=False)
+    monkeypatch.setattr(run_command, "MAX_STDERR", 1 << 20, raising=False)
     op = Shell(run=["sh", "-c", f"yes | head -c 20000000 {redirect}; sleep 60"])
     context = contextvars.copy_context()
     context.run(TASK.set, Task("run", tmp_path, tmp_path / "scratch", timeout=10))
     with pytest.raises(StepError, match=words):
-        context.run(commands.run_command, **op.arguments())
+        context.run(run_command.run_command, **op.arguments())
 
 
 def test_all_that_it_prints_arrives_and_what_it_leaves_running_holds_up_nothing(project):

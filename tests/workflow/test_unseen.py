@@ -9,7 +9,7 @@ from pathlib import Path
 import h5py
 import pytest
 
-from hpcflow.ops.installed import is_installed
+from hpcflow.ops.user_code.installed_software import is_installed
 from hpcflow.workflow import run_workflow
 
 CODE = """

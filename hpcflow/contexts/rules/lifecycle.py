@@ -8,14 +8,14 @@ from dataclasses import replace
 from typing import Any
 
 from hpcflow.contexts.errors import ContextError
-from hpcflow.contexts.rules.board import DEPTH, Board
-from hpcflow.contexts.rules.checks import check
-from hpcflow.contexts.rules.demand import limits
-from hpcflow.contexts.rules.hypervisor import rebalance
-from hpcflow.contexts.rules.model import DEFAULT, DEVICES, GPU_SLICE, Context
-from hpcflow.contexts.rules.policies import make_policy
-from hpcflow.contexts.rules.queue import Queue
-from hpcflow.contexts.rules.spec import Limits, named
+from hpcflow.contexts.rules.feasibility import check
+from hpcflow.contexts.rules.resizing.demand import limits
+from hpcflow.contexts.rules.resizing.hypervisor import rebalance
+from hpcflow.contexts.rules.state.bookkeeping import DEPTH, Board
+from hpcflow.contexts.rules.state.model import DEFAULT, DEVICES, GPU_SLICE, Context
+from hpcflow.contexts.rules.state.policies import make_policy
+from hpcflow.contexts.rules.state.ready_queue import Queue
+from hpcflow.contexts.rules.state.settings import Limits, named
 from hpcflow.formula import suggest
 
 REMEMBERED = 1000  # closed contexts

@@ -4,7 +4,7 @@ from pkgutil import resolve_name
 
 from hpcflow.errors import InputError
 from hpcflow.kernel import Device
-from hpcflow.program.routing import Transport
+from hpcflow.program.lowering.routing import Transport
 from hpcflow.program.transports.connections import Connections
 
 _WITHIN_HOST = {

@@ -20,7 +20,7 @@ from cupy.cuda import runtime
 
 from hpcflow.contexts import GangAborted
 from hpcflow.kernel import Array
-from hpcflow.kernel.gpu import checked
+from hpcflow.kernel.cuda.gpu import checked
 from hpcflow.program.transports.connections import Connections
 from hpcflow.program.transports.shared_memory import Mailbox, SharedMemory, padded, parts_of
 

@@ -1,0 +1,73 @@
+"""Workers from a batch queue, as many as there is demand for. dask-jobqueue writes, submits and cancels the jobs."""
+
+from __future__ import annotations
+
+import pickle
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from distributed import Client, Security
+from distributed.utils import sync
+
+from hpcflow.cluster.batch.autoscaler import MOST_FAILURES, Scaler, job_class, make_job
+from hpcflow.cluster.batch.job_main import Orders
+from hpcflow.cluster.dask_settings import state_folder
+from hpcflow.cluster.profile import QUEUES, Batch
+from hpcflow.cluster.scheduler import event_loop, furnish, private_client, private_scheduler
+from hpcflow.cluster.workers.process import Contact
+from hpcflow.cluster.workers.supervisor import Keeper
+from hpcflow.contexts.client.wait_monitor import listener
+from hpcflow.contexts.work_status import News
+from hpcflow.errors import HpcflowError, InputError
+
+PROMPT = 5  # seconds within which a job may start without a word about the wait
+STRAGGLERS = 30  # seconds to wait for the rest of the first job's workers
+
+
+@contextmanager
+def batch_cluster(profile: Batch, wait: bool = True) -> Iterator[Client]:
+    """A scheduler in this process, fed by the queue. With `wait`, the client comes once the first job has started."""
+    if not shutil.which(command := job_class(profile.kind).submit_command.split()[0]):
+        raise InputError(f"The profile is for {QUEUES[profile.kind]}, but `{command}` is not on the PATH here.")
+    logs = profile.folder or state_folder("jobs")
+    make_job(profile, "tls://", "job", logs)  # A header that cannot be written is refused before anything starts.
+    logs.mkdir(0o700, parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        folder = Path(tempfile.mkdtemp(prefix="hpcflow-", dir=logs))
+        stack.callback(Keeper(str(folder)).stop)  # which removes the key even if this process is killed
+        security, loop = Security.temporary(), stack.enter_context(event_loop())
+        where = {"host": profile.host} if profile.host else {"interface": profile.interface}
+        scheduler = stack.enter_context(private_scheduler(loop, security, **where))
+        ceiling = {profile.device: profile.jobs.max * profile.workers}
+        sync(loop, furnish, scheduler, profile.dashboard, f"from {QUEUES[profile.kind]}", ceiling)
+        loopback = profile.host if profile.host in ("127.0.0.1", "localhost") else None
+        contact = Contact(scheduler.address, security, "", loopback, None if loopback else profile.interface)
+        lifetime = profile.lifetime or profile.walltime - min(profile.walltime / 10, 120)
+        orders = Orders(contact, profile.device, profile.workers, profile.threads, profile.memory, lifetime)
+        (folder / "orders").write_bytes(pickle.dumps(orders))
+        scaler = Scaler(scheduler, profile, folder, eager=wait)
+        sync(loop, scaler.start)
+        stack.callback(sync, loop, scaler.stop)
+        client = stack.enter_context(private_client(scheduler.address, security, loop))
+        if wait:
+            _wait_for_first_job(scaler)
+        yield client
+
+
+def _wait_for_first_job(scaler: Scaler) -> None:
+    began, who = time.monotonic(), listener()
+    waiting = News([f"Waiting for {QUEUES[scaler.profile.kind]} to start the first job."])
+    while not scaler.scheduler.workers:
+        if len(scaler.failures) >= MOST_FAILURES:
+            raise HpcflowError(f"The queue gives no workers. {scaler.failures[-1]}")
+        if time.monotonic() - began > PROMPT:
+            who.news(waiting)
+        time.sleep(0.1)
+    deadline = time.monotonic() + STRAGGLERS
+    while len(scaler.scheduler.running) < scaler.profile.workers and time.monotonic() < deadline:
+        time.sleep(0.05)
+    scaler.eager = False

@@ -1,0 +1,183 @@
+"""The keeper: a small process that forks the workers, replaces those that die, and leaves nothing behind.
+
+It outlives a killed command just long enough to kill the workers and remove their folder. Workers forked from it
+start in milliseconds, because it has already imported Dask.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from collections import Counter
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection, Pipe
+from typing import NoReturn
+
+from hpcflow.cluster.workers.process import Contact, die_with_parent, serve
+from hpcflow.cluster.workers.worker_specs import Seat
+from hpcflow.contexts.handshake_terms import own_code
+
+POLL = 0.1  # seconds
+FAILED = 113  # the status of a worker that raised, as opposed to one that a task or a signal ended
+RETIRED = 114  # not 0, with which a task may end its worker, as Fortran's STOP does
+MOST_FAILURES = 3
+
+
+class Keeper:
+    """The command's end of the keeper. Make it before starting threads, so that it can be a fork of this process."""
+
+    def __init__(self, folder: str) -> None:
+        reader, self._writer = Pipe(duplex=False)
+        self._process: subprocess.Popen[bytes] | None = None
+        if _can_fork():
+            own_code()  # The workers inherit it with the code itself, and need not read the files again.
+            self.pid = _fork(lambda: self._become_keeper(reader, folder))
+        else:
+            code = "import sys; _, pipe, folder, *sys.path[:] = sys.argv\n"
+            code += f"import {__name__} as keeper; keeper.keep(keeper.Connection(int(pipe)), folder)"
+            command = [sys.executable, "-c", code, str(reader.fileno()), folder, *map(str, sys.path)]
+            self._process = subprocess.Popen(command, pass_fds=[reader.fileno()], start_new_session=True)
+            self.pid = self._process.pid
+        reader.close()
+        self._folder = folder
+
+    def start(self, seats: Sequence[Seat], contact: Contact) -> None:
+        self._send((seats, contact))
+
+    def alive(self) -> bool:
+        if self._process:
+            return self._process.poll() is None
+        return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
+
+    def stop(self) -> None:
+        self._send(None)  # other forks of this process may hold the pipe open, so closing it would not do
+        self._writer.close()
+        if self._process:
+            self._process.wait()
+        else:
+            os.waitpid(self.pid, 0)
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _send(self, message: object) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            self._writer.send(message)
+
+    def _become_keeper(self, reader: Connection, folder: str) -> None:
+        self._writer.close()
+        os.setsid()  # Ctrl-C is for the command, which then stops the workers in order
+        keep(reader, folder)
+
+
+def keep(reader: Connection, folder: str) -> NoReturn:
+    """Keep the workers until the command says stop or dies."""
+    parent = os.getppid()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    terminated = on_sigterm()
+
+    def wanted() -> bool:
+        return not reader.poll(POLL) and os.getppid() == parent and not terminated.is_set()
+
+    try:
+        if (orders := reader.recv()) and supervise(orders[0], orders[1], wanted):
+            while wanted():
+                pass
+    except EOFError:
+        pass
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        os._exit(0)
+
+
+def on_sigterm() -> threading.Event:
+    """An event that SIGTERM sets from now on, so that the signal cannot cut a clean-up short."""
+    terminated = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: terminated.set())
+    return terminated
+
+
+def supervise(seats: Sequence[Seat], contact: Contact, wanted: Callable[[], bool]) -> bool:
+    """Keep a worker in each seat until it retires, while `wanted`, which also paces the loop. False if they fail."""
+    gc.freeze()  # the collector would otherwise touch, and so copy, every page that the workers share
+    workers: dict[int, Seat] = {}
+    failures: Counter[Seat] = Counter()
+    try:
+        for seat in seats:
+            workers[_fork_worker(seat, contact)] = seat
+        while workers and wanted():
+            for pid in list(workers):
+                ended, status = os.waitpid(pid, os.WNOHANG)
+                if not ended:
+                    continue
+                _kill_group(pid)
+                seat = workers.pop(pid)
+                code = os.waitstatus_to_exitcode(status)
+                failures[seat] = failures[seat] + 1 if code == FAILED else 0
+                in_time = time.time() < (contact.retire_at or float("inf"))
+                if code != RETIRED and failures[seat] < MOST_FAILURES and in_time:
+                    workers[_fork_worker(seat, contact)] = seat
+                elif failures[seat] and len(failures) == len(seats) and not workers:
+                    return False
+        return True
+    finally:
+        for pid in workers:
+            _kill_group(pid)
+        for pid in workers:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, 0)
+
+
+def _can_fork() -> bool:
+    """A fork inherits locks that other threads hold, and a CUDA context that it cannot use."""
+    return sys.platform == "linux" and threading.active_count() == 1 and not {"cupy", "cuda"} & sys.modules.keys()
+
+
+def _fork(run: Callable[[], None]) -> int:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    if pid := os.fork():
+        return pid
+    status = FAILED
+    try:
+        run()
+        status = RETIRED
+    except (KeyboardInterrupt, SystemExit):  # Dask lets these out of a task, and the worker is not to blame
+        status = 1
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(status)
+
+
+def _fork_worker(seat: Seat, contact: Contact) -> int:
+    keeper = os.getpid()
+
+    def work() -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        os.setpgid(0, 0)  # so that the programs that its steps start can be killed with it
+        die_with_parent()
+        os.dup2(2, 1)  # the command's own output may be JSON
+        sys.stdout, sys.stderr = (os.fdopen(number, "w", buffering=1, closefd=False) for number in (1, 2))
+        if os.getppid() == keeper:
+            serve(seat, contact)
+
+    pid = _fork(work)
+    with contextlib.suppress(OSError):
+        os.setpgid(pid, pid)
+    return pid
+
+
+def _kill_group(pid: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)

@@ -1,0 +1,80 @@
+"""Dividing a machine into workers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from distributed.system import MEMORY_LIMIT
+
+from hpcflow.cluster.workers.cpu_topology import domains, teams
+from hpcflow.cluster.workers.gpu_probe import Card, find_cards
+from hpcflow.errors import DeviceError, InputError
+from hpcflow.machine import usable_cores
+
+IDLE_WORKER = 64 << 20  # bytes, at the least
+
+
+class NoGpu(DeviceError, InputError):
+    """A GPU was asked for, and there is none."""
+
+
+@dataclass(frozen=True)
+class Seat:
+    """What one worker is: a team of `threads` cores, or a GPU with the others that it can see behind it."""
+
+    name: str
+    memory: int
+    threads: int = 1
+    cores: tuple[int, ...] = ()
+    cards: tuple[Card, ...] = ()
+    device_memory: int = 0
+
+    def facts(self, worker: object) -> dict[str, Any]:
+        """What the worker tells the scheduler as it joins."""
+        shared = domains(self.cores[0]) if self.cores else ()
+        return {"threads": self.threads, "cores": self.cores, "domains": shared, "device_memory": self.device_memory}
+
+
+def choose_cards(device: str) -> tuple[list[Card], str]:
+    """The GPUs to use and, if "auto" found none that works, why not."""
+    if device not in ("auto", "cpu", "gpu"):
+        raise InputError(f"The device is {device!r}; expected auto, cpu or gpu.")
+    try:
+        return [] if device == "cpu" else find_cards(), ""
+    except DeviceError as error:
+        if device == "gpu":
+            raise NoGpu(f"No GPU can be used: {error}. Correct that, or choose the device cpu.") from None
+        return [], f"no GPU: {error}"
+
+
+def divide_machine(
+    cards: list[Card], workers: int | None, threads: int | None, cpu_workers: int = 0, memory: int | None = None
+) -> list[Seat]:
+    """`workers` on the cards in turn, with `cpu_workers` beside them. Without cards, `workers` teams of cores."""
+    workers, cpu_workers = _count("workers", workers, 1), _count("cpu_workers", cpu_workers, 0)
+    threads, memory = _count("threads", threads, 1) or 1, _count("memory, in bytes,", memory, 1) or MEMORY_LIMIT
+    on_gpus = (workers or len(cards)) if cards else 0
+    on_cpus = cpu_workers if cards else workers or max(1, usable_cores() // threads)
+    total = on_gpus + on_cpus
+    if total * IDLE_WORKER > memory:
+        raise InputError(f"{total} workers need more than the {memory / 2**30:.1f} GiB that there are. Ask for fewer.")
+    if threads > (most := max(64, 4 * usable_cores())):
+        raise InputError(f"threads is {threads}, on {usable_cores()} cores; expected at most {most}.")
+    pinned = [()] * on_cpus if cards else teams(on_cpus, threads)
+    seats = [Seat(f"cpu{k}", memory // total, threads, cores) for k, cores in enumerate(pinned)]
+    for k in range(on_gpus):
+        first = k % len(cards)
+        share = cards[first].memory // len(range(first, on_gpus, len(cards)))
+        seats.append(Seat(f"gpu{k}", memory // total, threads, (), (*cards[first:], *cards[:first]), share))
+    return seats
+
+
+def _count(name: str, given: object, least: int) -> int:
+    """0 stands for none given."""
+    if given is None:
+        return 0
+    if not (isinstance(given, Integral) and int(given) >= least):
+        raise InputError(f"{name} is {given!r}; expected a whole number, {least} or more.")
+    return int(given)

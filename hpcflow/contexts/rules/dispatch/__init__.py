@@ -1,0 +1,1 @@
+"""Which task or gang runs on which of its context's workers, and when."""

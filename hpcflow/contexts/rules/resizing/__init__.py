@@ -1,0 +1,1 @@
+"""Which context gets which workers."""

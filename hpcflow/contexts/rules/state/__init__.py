@@ -1,0 +1,1 @@
+"""The data that the rules decide on, and its bookkeeping."""

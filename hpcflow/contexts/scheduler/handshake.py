@@ -1,0 +1,156 @@
+"""The scheduler's side of the handshake: it puts each client's terms to each worker, and bars those that fail."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from distributed.protocol import pickle
+from distributed.scheduler import Scheduler
+
+from hpcflow.contexts import protocol
+from hpcflow.contexts.errors import ContextError
+from hpcflow.contexts.handshake_terms import Terms, other_code
+from hpcflow.contexts.scheduler.watchdog import Watchdog
+from hpcflow.contexts.timeouts import timeout
+
+_LOOK_SECONDS = 0.1
+_MOST_NAMED = 3
+
+
+@dataclass
+class _Demand:
+    """One client's terms, and by address the faults of the workers that have answered. They bind once agreed."""
+
+    client: str
+    terms: Terms
+    binding: bool = False
+    faults: dict[str, list[str]] = field(default_factory=dict)
+    asking: dict[str, asyncio.Task[None]] = field(default_factory=dict)
+    slow: set[str] = field(default_factory=set)
+
+
+def refusal(faults: Mapping[str, Iterable[str]]) -> str:
+    """A line for each fault, with the workers that have it."""
+    workers: dict[str, list[str]] = {}
+    for worker, each in faults.items():
+        for fault in each:
+            workers.setdefault(fault, []).append(worker)
+    lines = []
+    for fault, (first, *others) in workers.items():
+        more = f" and {len(others) - _MOST_NAMED} more" * (len(others) > _MOST_NAMED)
+        also = f" The same goes for {', '.join(others[:_MOST_NAMED])}{more}." * bool(others)
+        lines.append(f"The worker {first} {fault}.{also}")
+    return "\n".join(lines)
+
+
+class Admission:
+    """`changed(address)` is called whenever `bars(address)` may have changed."""
+
+    def __init__(self, scheduler: Scheduler, watchdog: Watchdog, changed: Callable[[str], None]) -> None:
+        self.scheduler, self.watchdog, self.changed = scheduler, watchdog, changed
+        self._demands: dict[str, _Demand] = {}
+
+    def bars(self, address: str) -> bool:
+        return any(demand.binding and demand.faults.get(address) != [] for demand in self._demands.values())
+
+    def refusals(self) -> str:
+        """Why workers are barred, of those that have answered."""
+        return "\n".join(filter(None, (self._refusal(d) for d in self._demands.values() if d.binding)))
+
+    def is_asking(self) -> bool:
+        return any(demand.asking for demand in self._demands.values())
+
+    def troubles(self) -> list[str]:
+        slow = {address for demand in self._demands.values() for address in demand.slow & demand.asking.keys()}
+        return [
+            f"The worker {self.watchdog.name(address)} has yet to answer the handshake." for address in sorted(slow)
+        ]
+
+    async def insist(self, client: str, key: str, terms: Terms) -> None:
+        """Put terms to the present workers, and refuse if any fails them. Otherwise they hold for later ones too.
+
+        Calls with one key have the same terms, and those that overlap share the workers' answers.
+        """
+        demand = self._demands.setdefault(key, _Demand(client, terms))
+        for address in self.scheduler.workers:
+            self._ask(demand, address)
+        await self.settled(key)
+        if complaint := self._refusal(demand):
+            if self._demands.get(key) is demand:
+                self.relent(key)
+            raise ContextError(complaint)
+        demand.binding = True
+        for address in demand.asking:
+            self.changed(address)
+
+    async def settled(self, key: str) -> None:
+        """Wait for the answers to some terms, except from the workers that are in no state to give one."""
+        while (demand := self._demands.get(key)) and (
+            awaited := [task for address, task in demand.asking.items() if not self.watchdog.is_held_up(address)]
+        ):
+            await asyncio.wait(awaited, timeout=_LOOK_SECONDS)
+
+    def relent(self, key: str) -> None:
+        if demand := self._demands.pop(key, None):
+            for task in demand.asking.values():
+                task.cancel()
+            for address in list(self.scheduler.workers):
+                self.changed(address)
+
+    def client_left(self, client: str) -> None:
+        for key in [key for key, demand in self._demands.items() if demand.client == client]:
+            self.relent(key)
+
+    def worker_joined(self, address: str) -> None:
+        for demand in self._demands.values():
+            self._ask(demand, address)
+
+    def worker_left(self, address: str) -> None:
+        """Another process may take its address, and must be asked afresh."""
+        for demand in self._demands.values():
+            demand.faults.pop(address, None)
+            if task := demand.asking.pop(address, None):
+                task.cancel()
+
+    def _refusal(self, demand: _Demand) -> str:
+        return refusal({self.watchdog.name(address): faults for address, faults in demand.faults.items()})
+
+    def _ask(self, demand: _Demand, address: str) -> None:
+        if address not in demand.faults and address not in demand.asking:
+            demand.asking[address] = asyncio.create_task(self._hear_out(demand, address))
+
+    async def _hear_out(self, demand: _Demand, address: str) -> None:
+        """The time for which a worker is silent does not count: the watchdog decides whether it is alive."""
+        answer, limit, waited = asyncio.create_task(self._faults(demand.terms, address)), timeout("handshake"), 0.0
+        try:
+            while not answer.done() and waited < limit:
+                await asyncio.wait([answer], timeout=_LOOK_SECONDS)
+                waited += 0 if self.watchdog.silence(address) else _LOOK_SECONDS
+                if waited > self.watchdog.notice:
+                    demand.slow.add(address)
+            late = f"did not answer the handshake in {limit:g} s. See that the scheduler and the store can be reached"
+            faults = answer.result() if answer.done() else [late]
+        finally:
+            answer.cancel()
+        del demand.asking[address]
+        demand.faults[address] = faults
+        if faults and demand.binding:
+            complaint = f"{refusal({self.watchdog.name(address): faults})} It gets no work."
+            self.watchdog.announce(complaint, client=demand.client)
+        self.changed(address)
+
+    async def _faults(self, terms: Terms, address: str) -> list[str]:
+        """A worker says which hpcflow it runs as it joins, so only a run's further terms cost a trip to it."""
+        code = (await self.watchdog.greeting(address)).get("code")
+        if code != terms.code:
+            return [other_code(code, terms.code)]
+        while terms != Terms(terms.code):
+            try:
+                return list(await getattr(self.scheduler.rpc(address), protocol.EXAMINE)(terms=pickle.dumps(terms)))
+            except OSError:  # A function that holds the GIL lets no connection be made.
+                await asyncio.sleep(_LOOK_SECONDS)
+            except Exception as error:
+                return [f"failed in the handshake with {error!r}"]
+        return []

@@ -1,0 +1,246 @@
+"""Installing the plugins, and answering clients' requests."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import pkgutil
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from distributed.protocol import pickle
+from distributed.scheduler import Scheduler
+from tornado.routing import PathMatches
+
+from hpcflow.contexts import protocol
+from hpcflow.contexts.errors import ContextError
+from hpcflow.contexts.handshake_terms import Terms, own_code
+from hpcflow.contexts.rules import feasibility, lifecycle
+from hpcflow.contexts.rules.resizing import demand
+from hpcflow.contexts.rules.resizing.hypervisor import rebalance
+from hpcflow.contexts.rules.state.bookkeeping import Board
+from hpcflow.contexts.rules.state.model import DEVICES, WorkerInfo
+from hpcflow.contexts.scheduler.dask_internals import check_internals
+from hpcflow.contexts.scheduler.plugin import ContextsPlugin
+from hpcflow.contexts.scheduler.worker_setup import equip_workers
+from hpcflow.contexts.status import Status, status_of, survey
+from hpcflow.contexts.work_status import News, Supply, Wait
+
+# The page belongs to a higher layer, so it is named here as an op names its implementation.
+PAGE = "hpcflow.dashboard:mount"
+
+
+async def install(dask_scheduler: Scheduler) -> str:
+    """Give a scheduler and its workers the contexts, unless they have them. Says which hpcflow the scheduler runs."""
+    scheduler = dask_scheduler
+    async with scheduler.extensions.setdefault(protocol.PLUGIN, asyncio.Lock()):
+        if protocol.PLUGIN not in scheduler.plugins:
+            check_internals(scheduler)
+            plugin = ContextsPlugin(scheduler)
+            await equip_workers(plugin)
+            plugin.attach()
+            service = Service(plugin)
+            scheduler.handlers[protocol.REQUEST] = service.answer
+            scheduler.stream_handlers[protocol.FLUSH] = service.note_flush
+            mount_page(scheduler)
+    return own_code()
+
+
+async def dask_setup(scheduler: Scheduler) -> None:
+    """What `dask scheduler --preload hpcflow.contexts` calls."""
+    await install(scheduler)
+
+
+def mount_page(scheduler: Scheduler) -> None:
+    """Add the Contexts page and the counters to the scheduler's dashboard, if it serves one yet."""
+    for rule in scheduler.http_application.wildcard_router.rules:
+        if isinstance(rule.matcher, PathMatches) and (path := rule.matcher.regex.pattern).endswith("/health$"):
+            pkgutil.resolve_name(PAGE)(scheduler, path.removesuffix("health$"))
+            return
+
+
+def _unpickled(arguments: bytes) -> Any:
+    try:
+        return pickle.loads(arguments)
+    except (ImportError, AttributeError) as error:
+        raise ContextError(
+            f"The scheduler cannot load the context's policy or data: {error}. "
+            "Install that code where the scheduler runs, or define it in your main script."
+        ) from None
+
+
+def board_of(scheduler: Scheduler) -> Board | None:
+    plugin = scheduler.plugins.get(protocol.PLUGIN)
+    return plugin.board if isinstance(plugin, ContextsPlugin) else None
+
+
+class Service:
+    """Each public coroutine answers the request of its name, and gets the id of the `client` that asks."""
+
+    def __init__(self, plugin: ContextsPlugin) -> None:
+        self.plugin, self.board = plugin, plugin.board
+        self._flushes: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
+
+    async def answer(self, verb: str, arguments: bytes, client: str, flush: str | None = None) -> bytes:
+        """A request can overtake the tasks that were submitted before it. With `flush` it waits for them."""
+        if flush:
+            await self._flushes[flush].wait()
+            del self._flushes[flush]
+        try:
+            result = await getattr(self, verb)(client, **_unpickled(arguments))
+        except ContextError as error:
+            result = ContextError(str(error))  # without its causes, which may not pickle
+        self.plugin.act()
+        return bytes(pickle.dumps(result))
+
+    async def note_flush(self, token: str, client: str) -> None:
+        await self.plugin.bridge.graphs_taken()
+        self._flushes[token].set()
+
+    async def define(self, client: str, settings: Mapping[str, Mapping[str, Any]], ceiling: float) -> None:
+        self._note_ceiling(ceiling)
+        lifecycle.define(self.board, settings, client)
+
+    async def create(self, client: str, name: str, settings: Mapping[str, Any], ceiling: float) -> None:
+        if name in self.board.contexts:
+            raise ContextError(f"There is already a context {name!r}. Change it, or choose another name.")
+        await self.define(client, {name: settings}, ceiling)
+
+    async def update(self, client: str, name: str, settings: Mapping[str, Any], ceiling: float) -> None:
+        self._note_ceiling(ceiling)
+        lifecycle.define(self.board, {lifecycle.find(self.board, name).name: settings})
+
+    async def move(self, client: str, name: str, add: Sequence[str], remove: Sequence[str]) -> None:
+        context = lifecycle.find(self.board, name)
+        held = [worker.address for worker in status_of(self.board, context).workers]
+        for address in remove:
+            if address not in held:
+                raise ContextError(f"Context {name!r} does not hold {address!r}; it holds {len(held)} other workers.")
+        lifecycle.define(self.board, {name: {"addresses": [a for a in (*held, *add) if a not in remove]}})
+
+    async def leave(self, client: str, name: str) -> None:
+        if name in self.board.contexts:
+            lifecycle.leave(self.board, self.board.contexts[name], client)
+
+    async def finish(self, client: str, name: str) -> None:
+        lifecycle.finish(self.board, lifecycle.find(self.board, name, closed=True))
+
+    async def delete(self, client: str, name: str) -> None:
+        lifecycle.close(self.board, lifecycle.find(self.board, name), "deleted")
+
+    async def rebalance(self, client: str) -> None:
+        rebalance(self.board, "the application asked")
+
+    async def advertise(self, client: str, name: str, iteration: tuple[int, int]) -> None:
+        context = lifecycle.find(self.board, name)
+        before, context.counters.iteration = context.counters.iteration, iteration
+        if context.parent and context.parent.spec.hypervisor == "application" and before[0] != iteration[0]:
+            rebalance(self.board, f"{name} began iteration {iteration[0]}")
+
+    async def account(self, client: str, name: str, remaining: float, finished: float = 0) -> None:
+        context = lifecycle.find(self.board, name, closed=True)
+        context.promised[client] = remaining
+        context.counters.finished_flops += finished
+
+    async def check_gang(self, client: str, name: str, size: int, device: str | None, ceiling: float) -> None:
+        self._note_ceiling(ceiling)
+        feasibility.check_gang(self.board, lifecycle.find(self.board, name).name, size, device)
+
+    async def status(self, client: str, name: str) -> Status:
+        return status_of(self.board, lifecycle.find(self.board, name, closed=True))
+
+    async def survey(self, client: str) -> list[Status]:
+        return survey(self.board)
+
+    async def wait(self, client: str, name: str, until: str, timeout: float | None = None) -> bool:
+        context = lifecycle.find(self.board, name, closed=True)
+
+        def reached() -> bool:
+            if until == "closed":
+                return context.successor is not None
+            counters = [member.counters for member in self.board.family(context)]
+            return not any(c.pending_tasks if until == "all" else c.ready_tasks + c.running_tasks for c in counters)
+
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._until(client, reached), timeout)
+        return reached()
+
+    async def workers(self, client: str, name: str | None, waiter: tuple[str, str] | None = None) -> list[WorkerInfo]:
+        """`waiter` is the watch and the step that ask."""
+        board, plugin = self.board, self.plugin
+        await plugin.admission.settled(client)  # A worker that has just joined is about to say which hpcflow it runs.
+        context = lifecycle.find(board, name, closed=True)
+        while context.successor:
+            context = context.successor
+        if context.parent and not (board.busy(context) or demand.bursting(board, context)):
+            # A step is about to plan for what it is told, so it is told of all the workers that it could have.
+            context.appetite.hungry_at = board.now()
+            rebalance(board)
+        if not context.workers:
+            context.appetite.waiters += 1
+            try:
+                board.unbalanced = True
+                plugin.wake()
+                with plugin.owners.waiting(waiter, context):
+                    await self._until(client, lambda: bool(context.workers or context.successor))
+            finally:
+                context.appetite.waiters -= 1
+            return await self.workers(client, name, waiter)
+        return [
+            replace(w.info, occupied=board.occupied_for(w), held_up=plugin.watchdog.is_held_up(w.address))
+            for w in sorted(context.workers, key=lambda worker: worker.number)
+        ]
+
+    async def capacity(self, client: str, ceiling: float) -> tuple[list[WorkerInfo], float, float]:
+        """The workers that may be used now, and the most that the cluster is known to be able to have.
+
+        Last come the seconds for which that has been certain. Unless the size was declared, they count from the last
+        arrival, as others may be on their way.
+        """
+        self._note_ceiling(ceiling)
+        board = self.board
+        workers, everyone = list(status_of(board, board.default).workers), board.workers.values()
+        steady = math.inf if board.ceiling else min((board.now() - w.joined_at for w in everyone), default=0)
+        return workers, max(len(everyone), sum(board.ceiling.values())), steady
+
+    async def insist(self, client: str, key: str, terms: Terms) -> None:
+        await self.plugin.admission.insist(client, key, terms)
+
+    async def relent(self, client: str, key: str) -> None:
+        self.plugin.admission.relent(key)
+
+    async def hosts(self, client: str, trace: str) -> list[str]:
+        return self.plugin.owners.hosts(client, trace)
+
+    async def news(self, client: str, watch: str) -> News:
+        plugin = self.plugin
+        supply = plugin.supply or (Supply(True) if plugin.bridge.adaptive else None)
+        if plugin.admission.is_asking():
+            supply = Supply(True)
+        elif refusals := plugin.admission.refusals():  # Further workers from the same source would be refused too.
+            supply = Supply(False, refusals.removesuffix("."))
+        waits = plugin.owners.waits(self.board, watch)
+        if supply and supply.note:
+            reasons = {step: wait.reason for step, wait in waits.items() if wait.stranded and not wait.for_good}
+            waits |= {step: Wait(f"{reason}. {supply.note}", stranded=True) for step, reason in reasons.items()}
+        workers = Counter(worker.info.device for worker in self.board.default.workers)
+        troubles = plugin.watchdog.troubles() + plugin.admission.troubles()
+        return News(troubles, waits, workers, supply, plugin.bridge.never_had_a_worker())
+
+    async def _until(self, client: str, condition: Callable[[], bool]) -> None:
+        while not condition():
+            if client not in self.plugin.scheduler.clients:
+                raise ContextError("The client has gone.")
+            await self.plugin.changed.wait()
+
+    def _note_ceiling(self, ceiling: float) -> None:
+        """Take the client's word for how far its cluster object can scale. Another scaler has no known limit."""
+        board = self.board
+        if not ceiling and self.plugin.bridge.adaptive and not board.ceiling:
+            ceiling = math.inf
+        if ceiling:
+            kinds = [device for device in DEVICES if board.present[device]] or DEVICES
+            board.ceiling = dict.fromkeys(kinds, ceiling)

@@ -1,0 +1,68 @@
+"""On the scheduler: which tasks belong to which watch and step, so that it can say what each step waits for."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from hpcflow.contexts import protocol
+from hpcflow.contexts.rules import wait_reasons
+from hpcflow.contexts.rules.state.bookkeeping import Board
+from hpcflow.contexts.rules.state.model import Context, Task
+from hpcflow.contexts.work_status import Wait
+
+
+def _owner(task: Task) -> tuple[str, str, str] | None:
+    """The watch, the step and the trace."""
+    owner: tuple[str, str, str] | None = (task.annotations or {}).get(protocol.OWNER)
+    return owner
+
+
+class Owners:
+    def __init__(self) -> None:
+        self._tasks: dict[str, dict[Task, None]] = {}  # by watch
+        self._waiters: list[tuple[str, str, Context]] = []
+        self._hosts: defaultdict[str, defaultdict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+
+    def add(self, task: Task) -> None:
+        if owner := _owner(task):
+            task.step = owner[1]
+            self._tasks.setdefault(owner[0], {})[task] = None
+
+    def remove(self, task: Task) -> None:
+        if owner := _owner(task):
+            del self._tasks[owner[0]][task]
+            if not self._tasks[owner[0]]:
+                del self._tasks[owner[0]]
+
+    def ran(self, task: Task, host: str) -> None:
+        if (owner := _owner(task)) and owner[2]:
+            self._hosts[task.client][owner[2]].add(host)
+
+    def hosts(self, client: str, trace: str) -> list[str]:
+        """Where the tasks with this trace have run since the last time that the client asked."""
+        return sorted(self._hosts[client].pop(trace, ()))
+
+    def client_left(self, client: str) -> None:
+        self._hosts.pop(client, None)
+
+    @contextmanager
+    def waiting(self, waiter: tuple[str, str] | None, context: Context) -> Iterator[None]:
+        """Inside, a watch's step waits for a context's first worker before it submits anything."""
+        entry = (*(waiter or ("", "")), context)
+        self._waiters.append(entry)
+        try:
+            yield
+        finally:
+            self._waiters.remove(entry)
+
+    def waits(self, board: Board, watch: str) -> dict[str, Wait]:
+        steps = defaultdict(list)
+        for task in self._tasks.get(watch, ()):
+            if task.state != "idle":
+                steps[task.step].append(task)
+        found = {
+            step: wait_reasons.of_context(board, context) for owner, step, context in self._waiters if owner == watch
+        }
+        return found | {step: wait for step, tasks in steps.items() if (wait := wait_reasons.of_tasks(board, tasks))}

@@ -1,0 +1,212 @@
+"""The scheduler's watch over its workers: it names those that do not answer or cannot reach each other, and gives them
+up in the end. Being slow is no fault: a worker whose process is alive may be silent for as long as it likes.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import signal
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from distributed.scheduler import Scheduler, WorkerState, heartbeat_interval
+
+from hpcflow.contexts import protocol
+from hpcflow.contexts.timeouts import timeout
+from hpcflow.contexts.worker.heartbeat import is_stopped
+from hpcflow.contexts.worker.host import process_space
+
+QUIET = 1.5  # seconds by which a heartbeat may be late before the worker counts as silent
+LONGEST_STEP = 0.5  # seconds that count between two looks: while the scheduler stands still, it cannot hear
+
+
+@dataclass
+class _Vitals:
+    """`greeting` is what the worker said of itself. It has been `unaccounted` for since it was last seen alive."""
+
+    ws: WorkerState
+    greeting: asyncio.Future[Mapping[str, Any]]
+    last_seen: float = 0.0
+    unheard: float = 0.0
+    unaccounted: float = 0.0
+    stopped: bool | None = None  # as its host says, while it is silent
+    given_up: str = ""
+
+    @property
+    def facts(self) -> Mapping[str, Any]:
+        return self.greeting.result() if self.greeting.done() else {}
+
+
+@dataclass
+class _Link:
+    """One worker waits for another, and has been asked to call it. Only the time in which both are heard counts."""
+
+    call: asyncio.Task[None]
+    unanswered: float = 0.0
+
+
+@dataclass
+class Watchdog:
+    scheduler: Scheduler
+    notice: float = field(default_factory=lambda: timeout("notice"))
+    limit: float = field(default_factory=lambda: timeout("silence"))
+    _vitals: dict[str, _Vitals] = field(default_factory=dict)
+    _links: dict[tuple[str, str], _Link] = field(default_factory=dict)
+    _removals: set[asyncio.Task[Any]] = field(default_factory=set)
+    _looked_at: float = field(default_factory=time.monotonic)
+
+    # What it hears.
+
+    def joined(self, worker: str) -> None:
+        self._of(worker)
+
+    def greeted(self, worker: str, facts: Mapping[str, Any]) -> None:
+        if worker in self.scheduler.workers and not (greeting := self._of(worker).greeting).done():
+            greeting.set_result(facts)
+
+    def testified(self, worker: str, stopped: bool) -> bool:
+        """Word from a silent worker's host. The answer is whether the worker is still one of the cluster's."""
+        if vitals := self._vitals.get(worker):
+            vitals.stopped = stopped
+            if not stopped:
+                vitals.unaccounted = 0.0
+        return vitals is not None
+
+    def awaits(self, worker: str, peers: Iterable[str]) -> None:
+        """A worker has been waiting for these others, which may mean that it cannot reach them."""
+        for peer in peers:
+            if (worker, peer) not in self._links and {worker, peer} <= self._vitals.keys():
+                self._links[worker, peer] = _Link(asyncio.create_task(self._call(worker, peer)))
+
+    def left(self, worker: str, expected: bool, steps: Iterable[str]) -> None:
+        """`steps` are those whose tasks the worker had."""
+        name, vitals = self.name(worker), self._vitals.pop(worker, None)
+        for pair in [pair for pair in self._links if worker in pair]:
+            self._links.pop(pair).call.cancel()
+        if vitals is None or expected:
+            return
+        if vitals.given_up:
+            why = vitals.given_up
+        elif not vitals.greeting.done():
+            why = "ended as it joined, as a worker does that cannot import hpcflow"
+        else:
+            why = "stopped answering" if vitals.unaccounted > self.notice else "ended"
+        work = ", ".join(sorted(set(steps)))
+        self.announce(f"Lost the worker {name}, which {why}." + f" Its work on {work} starts again." * bool(work), True)
+
+    def forget_the_departed(self) -> None:
+        """Those that left before there was a plugin to hear of it."""
+        self._vitals = {worker: v for worker, v in self._vitals.items() if self.scheduler.workers.get(worker) is v.ws}
+
+    # What it knows.
+
+    async def greeting(self, worker: str) -> Mapping[str, Any]:
+        return await asyncio.shield(self._of(worker).greeting)
+
+    def host(self, worker: str) -> str:
+        """The name that the worker's host gives itself."""
+        vitals = self._vitals.get(worker)
+        return str(vitals.facts.get("host", vitals.ws.host)) if vitals else ""
+
+    def name(self, worker: str) -> str:
+        return f"{worker} on {host}" if (host := self.host(worker)) else worker
+
+    def silence(self, worker: str) -> float:
+        """For how long the worker has not been heard, or 0 if that is no longer than usual."""
+        unheard = self._vitals[worker].unheard if worker in self._vitals else 0.0
+        return unheard if unheard > QUIET + heartbeat_interval(len(self._vitals)) else 0.0
+
+    def is_held_up(self, worker: str) -> bool:
+        """Whether others should do without it for now. An idle worker's short silence is most likely an import."""
+        silence = self.silence(worker)
+        return silence > self.notice or bool(silence and self._vitals[worker].ws.processing)
+
+    def obstacles(self) -> dict[str, str]:
+        """What the tasks on some workers wait for. One that is silent but alive is just running its task."""
+        silent = (worker for worker in self._vitals if self.silence(worker) and not self._is_vouched_for(worker))
+        links = {worker: f"a connection from the worker {worker} to {peer}" for worker, peer in self._cut(self.notice)}
+        return links | {worker: f"an answer from the worker {worker}" for worker in silent}
+
+    def troubles(self) -> list[str]:
+        found, end = [], f"is given up after {self.limit:g} s"
+        for worker, vitals in self._vitals.items():
+            if self.silence(worker) > self.notice:
+                if not vitals.facts:
+                    found.append(f"The worker {self.name(worker)} does not answer, and gets no work until it does.")
+                elif self._is_vouched_for(worker):
+                    found.append(f"The worker {self.name(worker)} is too busy to answer.")
+                else:
+                    state = "is stopped" if vitals.stopped else "does not answer"
+                    found.append(f"The worker {self.name(worker)} {state}, and {end}.")
+        for first, second in sorted({tuple(sorted(pair)) for pair in self._cut(self.notice)}):
+            found.append(f"The workers {self.name(first)} and {self.name(second)} cannot reach each other; one {end}.")
+        return found
+
+    # What it does.
+
+    def announce(self, text: str, lost: bool = False, client: str | None = None) -> None:
+        """Tell one client, or all that have work under way."""
+        self.scheduler.log_event(protocol.INCIDENTS, {"text": text, "lost": lost, "client": client})
+
+    def look(self) -> None:
+        now = time.monotonic()
+        step, self._looked_at = min(now - self._looked_at, LONGEST_STEP), now
+        for worker in self.scheduler.workers:
+            self._look_at(worker, self._of(worker), step)
+        for pair, link in list(self._links.items()):
+            if link.call.done():
+                del self._links[pair]
+            else:
+                link.unanswered = 0.0 if any(map(self.silence, pair)) else link.unanswered + step
+        if (cut := self._cut(self.limit)) and not self._removals:
+            # The worker with most cuts goes, so that one bad host does not cost all that talk to it.
+            cuts = Counter(worker for pair in {frozenset(pair) for pair in self._cut(self.notice)} for worker in pair)
+            worker, other = sorted(cut[0], key=lambda each: (cuts[each], each), reverse=True)
+            self._give_up(self._vitals[worker], f"was cut off from {self.name(other)} for {self.limit:g} s")
+
+    def _look_at(self, worker: str, vitals: _Vitals, step: float) -> None:
+        if vitals.ws.last_seen != vitals.last_seen:
+            vitals.last_seen, vitals.unheard, vitals.unaccounted, vitals.stopped = vitals.ws.last_seen, 0.0, 0.0, None
+            return
+        vitals.unheard += step
+        vitals.unaccounted += step
+        # Nobody can vouch for a worker that is without our plugin, so it is left to Dask's own `worker-ttl`.
+        if not (self.silence(worker) and vitals.facts) or vitals.given_up:
+            return
+        near = vitals.facts["space"] == process_space()
+        if near:
+            self.testified(worker, is_stopped(vitals.ws.pid))
+        if vitals.unaccounted > self.limit:
+            self._give_up(vitals, f"{'was stopped' if vitals.stopped else 'did not answer'} for {self.limit:g} s")
+            if near:
+                with suppress(ProcessLookupError):  # Whatever started it can then replace it.
+                    os.kill(vitals.ws.pid, signal.SIGKILL)
+
+    def _give_up(self, vitals: _Vitals, why: str) -> None:
+        vitals.given_up = why
+        removal = asyncio.create_task(self.scheduler.remove_worker(vitals.ws.address, stimulus_id=protocol.PLUGIN))
+        self._removals.add(removal)
+        removal.add_done_callback(self._removals.discard)
+
+    def _is_vouched_for(self, worker: str) -> bool:
+        return self._vitals[worker].stopped is False and self._vitals[worker].unaccounted < self.notice
+
+    def _cut(self, seconds: float) -> list[tuple[str, str]]:
+        return [pair for pair, link in self._links.items() if link.unanswered > seconds]
+
+    async def _call(self, worker: str, peer: str) -> None:
+        while True:
+            with suppress(OSError):
+                if await getattr(self.scheduler.rpc(worker), protocol.CALL)(peer=peer):
+                    return
+            await asyncio.sleep(QUIET)
+
+    def _of(self, worker: str) -> _Vitals:
+        if worker not in self._vitals:
+            self._vitals[worker] = _Vitals(self.scheduler.workers[worker], asyncio.get_running_loop().create_future())
+        return self._vitals[worker]

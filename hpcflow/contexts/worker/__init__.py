@@ -1,0 +1,1 @@
+"""What runs in each worker: gang members, checks of input files, parts of a GPU, and a heartbeat."""

@@ -1,0 +1,196 @@
+"""The worker plugin: it keeps gangs' members, gives back tasks that have not started, and answers for its worker."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import pickle
+import socket
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+from dask.typing import Key
+from distributed.core import Status
+from distributed.diagnostics.plugin import WorkerPlugin
+from distributed.worker import Worker
+from distributed.worker_state_machine import FreeKeysEvent
+from tornado.ioloop import PeriodicCallback
+
+from hpcflow.contexts import protocol
+from hpcflow.contexts.gpu_transfers import fail_dependents, serialise_device_arrays
+from hpcflow.contexts.handshake_terms import examine, own_code
+from hpcflow.contexts.worker.green_contexts import on_part_of_gpu
+from hpcflow.contexts.worker.heartbeat import PULSE_SECONDS, Witness
+from hpcflow.contexts.worker.host import process_space
+from hpcflow.contexts.worker.input_checks import check_inputs
+
+logger = logging.getLogger(__name__)
+
+LONGEST_NOTICE = 600  # seconds before the end of its lifetime at which a worker starts to hand its work over
+
+
+@dataclass(eq=False)
+class Member:
+    """A gang's member, as its own code sees it. Code that waits for other members must watch `aborted`."""
+
+    epoch: str
+    rank: int
+    workers: tuple[str, ...]
+    parallel: bool = False
+    threads: int = 1
+    cores: tuple[int, ...] = ()
+    aborted: threading.Event = field(default_factory=threading.Event)
+    _callbacks: list[Callable[[], object]] = field(default_factory=list, repr=False)
+    _holds: set[str] = field(default_factory=lambda: {"future"}, repr=False)
+    _lock: threading.Lock = field(default_factory=threading.Lock, repr=False)
+
+    def on_release(self, callback: Callable[[], object]) -> None:
+        """Have `callback` called on this worker, once the member has returned and its future is released or failed."""
+        self._callbacks.append(callback)
+
+    def hold(self, holder: str) -> None:
+        with self._lock:
+            self._holds.add(holder)
+
+    def let_go(self, holder: str) -> None:
+        with self._lock:
+            self._holds.discard(holder)
+            if self._holds:
+                return
+            callbacks, self._callbacks = self._callbacks, []
+        for callback in callbacks:
+            try:
+                callback()
+            except Exception:
+                logger.exception("A gang member's release callback failed")
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    """Stands in for a task's `run_spec`, to do on the task's own thread what must come before it.
+
+    That is checking its input `files`, and making the stream of its `part` of a GPU the current one.
+    """
+
+    task: Any
+    worker: str
+    files: tuple[Any, ...] | None
+    part: tuple[int, int] | None
+
+    def __call__(self, inputs: Any) -> Any:
+        if self.files:
+            check_inputs(self.worker, *self.files)
+        with on_part_of_gpu(*self.part) if self.part else nullcontext():
+            return self.task(inputs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.task, name)
+
+
+class ContextsWorkerPlugin(WorkerPlugin):
+    """It is made in the scheduler. `awaited` has the peer of each message of a gang that is still on its way."""
+
+    name = protocol.PLUGIN
+
+    def __init__(self) -> None:
+        self.scheduler_space = process_space()
+
+    async def setup(self, worker: Worker) -> None:
+        self.worker = worker
+        self.members: dict[tuple[str, int], Member] = {}
+        worker.stream_handlers[protocol.MEMBER] = self._hear
+        worker.stream_handlers[protocol.RECALL] = self._recall
+        worker.handlers[protocol.EXAMINE] = self._examine
+        worker.handlers[protocol.CALL] = self._call
+        self.awaited: dict[Hashable, str] = {}
+        self._awaited_before: set[tuple[Hashable, str]] = set()
+        self._witness = None
+        if process_space() != self.scheduler_space:
+            self._witness = Witness(worker.scheduler.address, worker.contact_address or worker.address, worker.security)
+        self._pulses = PeriodicCallback(self._pulse, 1000 * PULSE_SECONDS)
+        self._pulses.start()
+        from_dask_cuda = any(preload.name == "dask_cuda.initialize" for preload in worker.preloads)
+        if from_dask_cuda and "GPU" not in worker.state.total_resources:
+            await worker.set_resources(GPU=1)
+        a_cpu_of_ours = "hpcflow" in worker.startup_information and "GPU" not in worker.state.total_resources
+        serialise_device_arrays(to_card=not a_cpu_of_ours)
+        facts = {"code": own_code(), "host": socket.gethostname(), "space": process_space()}
+        worker.batched_send({"op": protocol.HELLO, **facts})
+        if worker.lifetime:
+            notice = min(worker.lifetime / 4, LONGEST_NOTICE)
+            age = 0 if worker.status == Status.init else time.time() - psutil.Process().create_time()
+            worker.loop.call_later(max(worker.lifetime - age - notice, 0), self._give_notice)
+
+    def transition(self, key: Key, start: str, finish: str, **_: Any) -> None:
+        if (start, finish) == ("flight", "error"):
+            self._hang_up(self.worker.state.tasks[key].who_has)
+            fail_dependents(self.worker, key)
+        elif finish == "executing":
+            ts: Any = self.worker.state.tasks[key]
+            files, part = ts.annotations.get(protocol.INPUTS), ts.annotations.get(protocol.GPU_PART)
+            if (files or part) and not ts.run_spec.is_coro:
+                ts.run_spec = _Prepared(ts.run_spec, self.worker.address, files, part)
+
+    def _hang_up(self, peers: Iterable[str]) -> None:
+        """The sender of a failed transfer still waits for its receipt, and would take the next request for that."""
+        for peer in peers:
+            for connection in self.worker.rpc.available[peer]:
+                connection.abort()
+
+    def _pulse(self) -> None:
+        """Show the witness that the event loop runs, and name the peers that have kept us waiting for a whole pulse."""
+        if self._witness:
+            self._witness.pulse()
+        fetching = self.worker.state.in_flight_workers
+        awaited = {*self.awaited.items(), *((key, peer) for peer, keys in fetching.items() for key in keys)}
+        if peers := {peer for _, peer in awaited & self._awaited_before}:
+            self.worker.batched_send({"op": protocol.AWAITS, "peers": list(peers)})
+        self._awaited_before = awaited
+
+    async def _examine(self, terms: bytes) -> list[str]:
+        return await asyncio.to_thread(examine, pickle.loads(terms))
+
+    async def _call(self, peer: str) -> bool:
+        """Whether another worker answers this one."""
+        try:
+            return bool(await self.worker.rpc(peer).identity())
+        except OSError:
+            return False
+
+    def _give_notice(self) -> None:
+        self.worker.batched_send({"op": protocol.LEAVING})
+
+    def teardown(self, worker: Worker) -> None:
+        self._pulses.stop()
+        if self._witness:
+            self._witness.dismiss()
+            self._witness = None
+        for epoch, rank in list(self.members):
+            self._hear("release", epoch, rank)
+
+    def _hear(self, news: str, epoch: str, rank: int, **details: Any) -> None:
+        if news == "enlist":
+            self.members[epoch, rank] = Member(epoch, rank, **details)
+        elif member := self.members.get((epoch, rank)):
+            member.aborted.set()
+            if news == "release":
+                del self.members[epoch, rank]
+                member.let_go("future")
+
+    def _recall(self, runs: Iterable[tuple[Key, int]], if_blocked: bool) -> None:
+        if if_blocked and self.worker.state.executing_count < self.worker.state.nthreads:
+            return  # they are only waiting for their inputs to arrive
+        tasks = self.worker.state.tasks
+        unstarted = [
+            (key, run)
+            for key, run in runs
+            if (ts := tasks.get(key)) and ts.run_id == run and ts.state in ("waiting", "ready", "constrained")
+        ]
+        if unstarted:
+            self.worker.handle_stimulus(FreeKeysEvent(keys=[key for key, _ in unstarted], stimulus_id=protocol.RECALL))
+            self.worker.batched_send({"op": protocol.RECALLED, "runs": unstarted})

@@ -1,0 +1,1 @@
+"""The intermediate form of a kernel, and the traced numbers that record it."""

@@ -1,0 +1,1 @@
+"""What a kernel is written with: threads, buffers, loops, conditions and complex numbers."""

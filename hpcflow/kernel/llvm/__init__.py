@@ -1,0 +1,1 @@
+"""The CPU back end: from a kernel's form to LLVM vectors, and the cores that run them."""

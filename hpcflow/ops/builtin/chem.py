@@ -1,0 +1,115 @@
+"""Closed-shell quantum chemistry."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Annotated, Any
+
+from pydantic import StrictBool
+
+from hpcflow.chem import equations_of
+from hpcflow.chem.fcidump_file import read_header
+from hpcflow.chem.integrals import BLOCKS, check_choice, check_sites
+from hpcflow.ops.builtin.tensor import cost_of, results_of
+from hpcflow.ops.core.arguments import Count, InputPath, Natural, Positive, Real, Takes, Unkeyed
+from hpcflow.ops.core.declaration import Cost, Op
+from hpcflow.ops.core.planner_hooks import Foresighted
+from hpcflow.ops.core.sketch import Sketch
+from hpcflow.tensor.equation_systems.system import System
+
+_TEXT_BYTES_A_SECOND = 5e7
+
+
+def _integrals(occupied: int, frozen: int, virtual: int, **more: str) -> Sketch:
+    """`more` has further tensors, with the space of each axis."""
+    lengths = {"o": occupied - frozen, "v": virtual}
+    spaces = {"eo": "o", "ev": "v", "fov": "ov"} | {name: name for name in BLOCKS} | more
+    arrays = {name: Sketch("array", tuple(lengths[each] for each in axes), "float64") for name, axes in spaces.items()}
+    return Sketch(
+        "integrals", parts={"hf": Sketch.number(), "occupied": Sketch("array", (occupied,), "int64"), **arrays}
+    )
+
+
+class Fcidump(Op, name="chem.fcidump", runs="hpcflow.chem:fcidump", gives="integrals", version=2, bulky=True):
+    """Read closed-shell integrals, find the Hartree-Fock reference, and make its orbitals canonical.
+
+    `.hf` is the reference's total energy. The other parts are the tensors `eo`, `ev`, `fov`, `oooo`, `ooov`, `oovv`,
+    `ovov`, `ovvv` and `vvvv`, in chemists' order, the list `occupied`, and the `occupied_rotation` and
+    `virtual_rotation` from the file's orbitals to the canonical ones.
+    """
+
+    path: InputPath
+    """The FCIDUMP file."""
+    frozen: Natural = 0
+    """How many of the occupied orbitals of lowest energy stay uncorrelated. It leaves `.hf` as it is."""
+    occupied: list[Count] | None = None
+    """The reference's orbitals, counted from 1. By default, those of the solution that the file was written from."""
+    core: Real | None = None
+    """The core energy, for a file that has no line for it."""
+
+    def sketch(self) -> Sketch:
+        header = read_header(self.path)
+        check_choice(header.orbitals, header.electrons, self.frozen, self.occupied)
+        full = header.electrons // 2
+        rotations = {"occupied_rotation": "oo", "virtual_rotation": "vv"}
+        return _integrals(full, self.frozen, header.orbitals - full, **rotations)
+
+    def cost(self, workers: int) -> Cost:
+        return Cost(self.path.stat().st_size / _TEXT_BYTES_A_SECOND, read_header(self.path).peak_bytes)
+
+
+class Hubbard(Op, name="chem.hubbard", runs="hpcflow.chem:hubbard", gives="integrals", bulky=True):
+    """The integrals of a half-filled Hubbard chain with open ends, in the form that `chem.fcidump` gives."""
+
+    sites: Count
+    """An even number, which is also that of the electrons."""
+    u: Real
+    """The repulsion on a site."""
+    t: Positive = 1.0
+    """The hopping between neighbours."""
+
+    def sketch(self) -> Sketch:
+        check_sites(self.sites)
+        return _integrals(self.sites // 2, 0, self.sites // 2)
+
+
+class _Method(Op):
+    integrals: Annotated[Sketch, Takes("integrals")]
+    """From `chem.fcidump` or `chem.hubbard`."""
+    workers: Unkeyed[Count | None] = None
+    """How many workers share the work. By default all, or one if the molecule is small."""
+
+    def _arguments(self) -> tuple[System, Sketch, dict[str, float]]:
+        system = System(**equations_of(self.declared.name.removeprefix("chem.")))
+        return system, replace(self.integrals, value=None), {"tolerance": 0.0}
+
+    def sketch(self) -> Sketch:
+        return results_of(*self._arguments())
+
+    def cost(self, workers: int) -> Cost:
+        return cost_of(*self._arguments(), workers)
+
+
+class Mp2(_Method, name="chem.mp2", runs="hpcflow.chem:mp2", gives="record"):
+    """Second-order perturbation theory: the correlation `.energy`, and its `.same_spin` and `.opposite_spin` parts."""
+
+
+class Ccsd(_Method, Foresighted, name="chem.ccsd", runs="hpcflow.chem:ccsd", gives="record", version=2, bulky=True):
+    """Coupled cluster with singles and doubles: the correlation `.energy`, `.t1`, `.t2` and `.iterations`.
+
+    The amplitudes are in the orbitals of the FCIDUMP file, in its order.
+    """
+
+    tolerance: Positive = 1e-8
+    """The loop ends when a pass changes the amplitudes by less than this, in the 2-norm."""
+    max_iterations: Unkeyed[Count] = 100
+    """The step fails if it has not converged by then."""
+    excited: StrictBool = False
+    """Accept a solution with a lower state below it, which is otherwise an error."""
+
+    @classmethod
+    def version_for(cls, arguments: Mapping[str, Any]) -> int:
+        """Version 2 mended what comes of a user's integrals, which are any but the Hubbard chain's."""
+        parts = arguments["integrals"].parts
+        return 1 if parts and "occupied_rotation" not in parts else 2

@@ -1,0 +1,147 @@
+"""What the lattice ops share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
+
+from pydantic import Field
+
+from hpcflow.formula import suggest
+from hpcflow.ops.core.arguments import Arguments, Count, Positive, Real, Takes, Unkeyed
+from hpcflow.ops.core.declaration import Mistake
+from hpcflow.ops.core.library_checks import checked
+from hpcflow.ops.core.planner_hooks import Foresighted
+from hpcflow.ops.core.sketch import Sketch
+from hpcflow.qcd import argument_rules
+from hpcflow.qcd.contraction_rules import QuarkFacts
+
+if TYPE_CHECKING:
+    from hpcflow.qcd.action import Action
+
+GaugeField: TypeAlias = Annotated[Sketch, Takes("gauge")]
+Quark: TypeAlias = Annotated[Sketch, Takes("propagator")]
+QuarkOrSource: TypeAlias = Annotated[Sketch, Takes("source", "propagator")]
+Four: TypeAlias = Annotated[list[Count], Field(min_length=4, max_length=4)]
+
+GAUGE_FILES = (".ildg", ".lime", ".nersc")
+
+
+def dims_of(field: Sketch) -> tuple[int, ...] | None:
+    return field.shape and field.shape[3::-1]
+
+
+def sites_of(field: Sketch) -> int:
+    return math.prod(dims_of(field) or [0])
+
+
+def gauge_sketch(dims: Sequence[int] | None) -> Sketch:
+    shape = None if dims is None else (*reversed(dims), 4, 3, 3)
+    return Sketch("gauge", shape, "complex128", {}, ("t", "z", "y", "x", "mu", "row", "column"))
+
+
+def quark_sketch(dims: Sequence[int] | None, kind: str = "propagator") -> Sketch:
+    parts = {"iterations": Sketch.number("int64"), "residual": Sketch.number()} if kind == "propagator" else {}
+    axes = ("t", "z", "y", "x", "sink_spin", "source_spin", "sink_colour", "source_colour")
+    return Sketch(kind, None if dims is None else (*reversed(dims), 4, 4, 3, 3), "complex128", parts, axes)
+
+
+def known(argument: Any) -> Any:
+    """An argument's value, or None if it waits for another step."""
+    items = argument if isinstance(argument, list) else [argument]
+    return None if any(isinstance(item, Sketch) for item in items) else argument
+
+
+def gauge_facts(gauge: Sketch) -> Mapping[str, Any]:
+    """`links` stands for the unsmeared field. It is a `configuration` too, unless a user's own code made it."""
+    return gauge.facts or {"links": gauge.origin, "configuration": gauge.origin if gauge.kind == "gauge" else None}
+
+
+def quark_facts(quark: Sketch) -> QuarkFacts:
+    return QuarkFacts(*(quark.facts.get(fact.name) for fact in fields(QuarkFacts)))
+
+
+class GivesGauge(Foresighted):
+    @classmethod
+    def export(cls, result: Any, path: Path, extension: str) -> None:
+        from hpcflow.program.driver.in_process import run_inline
+        from hpcflow.qcd import save
+
+        run_inline(save.job(result, path, "nersc" if extension == ".nersc" else "ildg"))
+
+
+class Clover(Arguments):
+    spatial: Real
+    temporal: Real
+
+
+class Anisotropy(Arguments):
+    xi: Positive
+    nu: Positive
+
+
+class WithAction(Foresighted):
+    gauge: GaugeField
+    kappa: Positive | None = None
+    """The hopping parameter. Give this or `mass`."""
+    mass: Real | None = None
+    """The bare mass, 1/(2 kappa) - 4."""
+    csw: Real | Clover = 0.0
+    """The clover coefficient, or `{spatial, temporal}`."""
+    twisted_mass: Real = 0.0
+    """Adds i twisted_mass g5."""
+    anisotropy: Anisotropy | None = None
+    """`{xi, nu}`: the bare anisotropy and the speed of light."""
+    time_boundary: Literal["antiperiodic", "periodic", "open"] = "antiperiodic"
+    """The hop across it is multiplied by -1, 1 or 0."""
+    blocks: Unkeyed[Four | None] = None
+    """How many blocks to cut x, y, z and t into."""
+    policy: Unkeyed[str] = "auto"
+    """How faces are exchanged: `fused`, `by-dimension` or `blocking`, with an optional `/TRANSPORT`."""
+
+    @classmethod
+    def facts_for(cls, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+        quark = arguments["source" if "source" in arguments else "quark"]
+        action = {name: known(cls._given(arguments, name)) for name in ("time_boundary", "twisted_mass")}
+        return {**quark.facts, **gauge_facts(arguments["gauge"]), **action}
+
+    @classmethod
+    def version_for(cls, arguments: Mapping[str, Any]) -> int:
+        """Version 2 changed only the clover term's temporal planes at an open boundary."""
+        csw = cls._given(arguments, "csw")
+        temporal = dict(csw)["temporal"] if isinstance(csw, Clover | dict) else csw
+        return 2 if known(cls._given(arguments, "time_boundary")) in ("open", None) and temporal != 0 else 1
+
+    @classmethod
+    def _given(cls, arguments: Mapping[str, Any], name: str) -> Any:
+        return arguments.get(name, cls.model_fields[name].default)
+
+    def action(self) -> Action:
+        from hpcflow.qcd.action import Action
+
+        csw = (self.csw.spatial, self.csw.temporal) if isinstance(self.csw, Clover) else self.csw
+        anisotropy = (self.anisotropy.xi, self.anisotropy.nu) if self.anisotropy else None
+        return Action(self.kappa, self.mass, csw, self.twisted_mass, anisotropy, self.time_boundary)
+
+    def _mistakes(self, name: str, quark: Sketch) -> Iterator[Mistake]:
+        from hpcflow.qcd.action import POLICIES
+
+        yield from checked("mass" if self.mass is not None else None, self.action)
+        yield from checked(name, argument_rules.check_same_lattice, gauge=dims_of(self.gauge), **{name: dims_of(quark)})
+        if self.policy not in POLICIES:
+            yield Mistake(f"unknown policy '{self.policy}'{suggest(self.policy, POLICIES)}", ("policy",))
+        if dims := dims_of(self.gauge):
+            yield from checked("gauge", argument_rules.check_even, dims, "the Dirac operator")
+            yield from checked("blocks", argument_rules.check_blocks, self.blocks or [1] * 4, dims)
+
+    def sketch(self) -> Sketch:
+        return quark_sketch(dims_of(self.gauge))
+
+    def arguments(self) -> dict[str, Any]:
+        action = self.action()
+        return {name: value for name, value in super().arguments().items() if name not in vars(action)} | {
+            "action": action
+        }

@@ -1,0 +1,257 @@
+"""Tensor contractions and equations."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import fields
+from functools import lru_cache
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import AfterValidator, Discriminator, Field, Tag, ValidationInfo, model_validator
+
+from hpcflow.errors import InputError
+from hpcflow.ops.array_files.opening import ArrayFile
+from hpcflow.ops.builtin.array import count_in_key
+from hpcflow.ops.core.arguments import Arguments, Array, Count, FormulaText, InputPath, Takes, Unkeyed
+from hpcflow.ops.core.declaration import Cost, Mistake, Op
+from hpcflow.ops.core.planner_hooks import Foresighted
+from hpcflow.ops.core.sketch import Sketch
+from hpcflow.tensor import Machine, Plan
+from hpcflow.tensor.einsum_spec import Step, parse, steps_of
+from hpcflow.tensor.equation_systems.ambiguity import is_clear_for_any_tensors
+from hpcflow.tensor.equation_systems.dataflow import Stage
+from hpcflow.tensor.equation_systems.solving import estimate, numbers_of, outlines, seconds_of
+from hpcflow.tensor.equation_systems.system import ITERATIONS, Compiled, EquationError, Outline, System
+from hpcflow.tensor.operands import Stored
+from hpcflow.tensor.planning.placement import Placement
+from hpcflow.tensor.planning.search import Wishes
+from hpcflow.tensor.semiring import operation_of, semiring_of
+
+
+def _checked_operation(text: str) -> str:
+    operation_of(text)
+    return text
+
+
+def _form(value: Any) -> str:
+    return "mapping" if isinstance(value, Mapping | Arguments) else "value"
+
+
+def _outline(array: Sketch) -> Outline | None:
+    return None if array.shape is None or array.dtype is None else (array.shape, np.dtype(array.dtype))
+
+
+def _number(factor: Sketch) -> Any:
+    """One that is yet to be computed has only its type, so any number of that type stands for it."""
+    return np.asarray(2 if factor.value is None else factor.value, factor.dtype).item()
+
+
+class OwnSemiring(Arguments):
+    add: Annotated[str, AfterValidator(_checked_operation)]
+    """A formula of `a` and `b`, associative and commutative."""
+    multiply: Annotated[str, AfterValidator(_checked_operation)]
+    """A formula of `a` and `b`."""
+    zero: float
+    """The identity of `add`."""
+
+
+class OnDisk(Arguments):
+    path: InputPath
+    """A Zarr, HDF5, NetCDF or .npy file, which is read a panel at a time."""
+    dataset: str | None = None
+    """Which array of the file, if it has several."""
+
+    @model_validator(mode="after")
+    def _complete_key(self, info: ValidationInfo) -> Self:
+        with suppress(InputError):  # The op's `sketch` reports it.
+            count_in_key(ArrayFile(self.path, self.dataset).header(), info)
+        return self
+
+    def stored(self) -> Stored:
+        return Stored.of(ArrayFile(self.path, self.dataset).open)
+
+
+Operand = Annotated[Annotated[Array, Tag("value")] | Annotated[OnDisk, Tag("mapping")], Discriminator(_form)]
+SemiringName = Literal["plus-times", "min-plus", "max-plus", "max-times", "or-and"]
+
+
+class Contract(Op, name="tensor.contract", runs="hpcflow.tensor:contraction", gives="array", bulky=True):
+    """`alpha * einsum(spec, *operands) + beta * into`, in a semiring. `hpcflow plan` shows its plan."""
+
+    spec: str
+    """As for `numpy.einsum`, such as `"ik,kj->ij"`."""
+    operands: list[Operand] = Field(min_length=1)
+    """Arrays, or `{path, dataset}` for one that stays on disk and may be larger than memory."""
+    semiring: Annotated[
+        Annotated[SemiringName, Tag("value")] | Annotated[OwnSemiring, Tag("mapping")], Discriminator(_form)
+    ] = "plus-times"
+    """A name, or your own `{add: "max(a, b)", multiply: "min(a, b)", zero: -.inf}`."""
+    alpha: Array | None = None
+    """A number that multiplies the contraction."""
+    beta: Array | None = None
+    """A number that multiplies `into`."""
+    into: Array | None = None
+    """An array of the result's shape, which is added. It does not change."""
+
+    def mistakes(self) -> Iterator[Mistake]:
+        for name, factor in (("alpha", self.alpha), ("beta", self.beta)):
+            if factor and factor.shape:
+                yield Mistake(f"expected a number, but found {factor}", (name,))
+        if (named := self.spec.partition("->")[0].count(",") + 1) != len(self.operands):
+            yield Mistake(f"the spec names {named} operands, but there are {len(self.operands)}", ("spec",))
+
+    def sketch(self) -> Sketch:
+        if (steps := self._steps()) is None:
+            if "." not in self.spec:
+                parse(self.spec, [len("".join(term.split())) for term in self.spec.partition("->")[0].split(",")])
+            return Sketch("array")
+        product = steps[-1].product
+        return Sketch("array", product.shape, product.dtype.name, axes=product.output)
+
+    def cost(self, workers: int) -> Cost:
+        if (steps := self._steps()) is None:
+            return Cost()
+        layouts = [layout for layout in self._layouts() if layout]
+        plan = Plan.of(steps, layouts, Machine(workers), Wishes())
+        held = sum(layout.nbytes for layout in layouts if layout.kind != "stored")
+        return Cost(plan.seconds * workers, held + self.sketch().nbytes, str(plan), flops=plan.flops)
+
+    def arguments(self) -> dict[str, Any]:
+        given = super().arguments()
+        pairs = zip(self.operands, given["operands"], strict=True)
+        given |= {name: np.asarray(given[name]).item() for name in ("alpha", "beta") if given[name] is not None}
+        return given | {"operands": [each.stored() if isinstance(each, OnDisk) else value for each, value in pairs]}
+
+    def _layouts(self) -> list[Placement | None]:
+        def layout(operand: Sketch | OnDisk) -> Placement | None:
+            if isinstance(operand, OnDisk):
+                return Placement("stored", (stored := operand.stored()).cut, stored.dtype)
+            return (outline := _outline(operand)) and Placement.whole("ideal", *outline)
+
+        return [layout(each) for each in (*self.operands, self.into) if each is not None]
+
+    def _steps(self) -> tuple[Step, ...] | None:
+        """None while a shape or a type is unknown."""
+        layouts, factors = self._layouts(), (self.alpha, self.beta)
+        known = [(layout.cut.shape, layout.dtype) for layout in layouts if layout]
+        if len(known) < len(layouts) or any(factor and not factor.dtype for factor in factors):
+            return None
+        semiring = semiring_of(self.semiring if isinstance(self.semiring, str) else dict(self.semiring))
+        alpha, beta = (factor and _number(factor) for factor in factors)
+        operands, into = tuple(known[: len(self.operands)]), self.into and known[-1]
+        return steps_of(self.spec, operands, semiring, alpha, beta, into)
+
+
+def _tensors(record: Sketch, prefix: str = "") -> Iterator[tuple[str, Outline | None]]:
+    if record.parts is None:
+        yield prefix, None
+    for name, part in (record.parts or {}).items():
+        if part.kind == "list":
+            raise InputError(f"the tensor {prefix}{name} must hold numbers, in rows of one length")
+        if part.kind in ("array", "any"):
+            yield prefix + name, _outline(part)
+        elif part.parts is not None:
+            yield from _tensors(part, f"{prefix}{name}.")
+
+
+@lru_cache(64)
+def _compile(
+    system: System, tensors: tuple[tuple[str, Outline], ...], numbers: tuple[tuple[str, Any], ...]
+) -> Compiled:
+    return system.compile(outlines(dict(tensors)), dict(numbers))
+
+
+def _compiled(system: System, tensors: Sketch, scope: Mapping[str, Any]) -> Compiled | None:
+    given = dict(_tensors(tensors))
+    known = tuple((name, outline) for name, outline in given.items() if outline)
+    return _compile(system, known, tuple(numbers_of(scope).items())) if len(known) == len(given) else None
+
+
+def results_of(system: System, tensors: Sketch, scope: Mapping[str, Any]) -> Sketch:
+    """What some equations give, in outline."""
+    parts = dict.fromkeys(system.result_names(), Sketch("array"))
+    if compiled := _compiled(system, tensors, scope):
+        nodes = {name: compiled.nodes[value] for name, value in compiled.results.items()}
+        parts = {name: Sketch("array", node.shape, node.dtype.name) for name, node in nodes.items()}
+    return Sketch("record", parts=parts | ({ITERATIONS: Sketch.number("int64")} if system.repeat else {}))
+
+
+def cost_of(system: System, tensors: Sketch, scope: Mapping[str, Any], workers: int) -> Cost:
+    """The note has the tree of the dearest product."""
+    if (compiled := _compiled(system, tensors, scope)) is None:
+        return Cost()
+    alone = estimate(system, compiled, Machine())
+    strategies = [each for stage in Stage for each in alone.strategies[stage]]
+    note = f"{len(strategies)} products, {len(alone.strategies[Stage.LOOP])} of them in the loop"
+    if strategies:
+        dearest = max(strategies, key=lambda each: each.tree.total_seconds).product
+        layouts = [
+            Placement.whole("ideal", tuple(map(dearest.sizes.__getitem__, t)), dearest.dtype) for t in dearest.inputs
+        ]
+        step = Step(dearest, tuple(range(len(layouts))), len(layouts) + 1)
+        note += f"; the dearest takes {Plan.of([step], layouts, Machine(workers), Wishes())}"
+    return Cost(seconds_of(alone), alone.resident, note)
+
+
+class Equations(
+    Foresighted,
+    name="tensor.equations",
+    runs="hpcflow.tensor:equations",
+    gives="record",
+    version=2,
+    bulky=True,
+    formulas=("statements", "repeat", "until", "finish"),
+):
+    """Statements in index notation, such as `R[a,b,i,j] += 0.5 * V[a,b,c,d] * T[c,d,i,j]`, with an optional loop.
+
+    Each result is a part, and a loop also gives `.iterations`. Statements may use params and axes by name.
+    """
+
+    tensors: Annotated[Sketch, Takes("record", "integrals")]
+    """Arrays and numbers by name, or a step's result whose parts they are."""
+    statements: list[str] = Field(default_factory=list)
+    """Run once, in order."""
+    repeat: list[str] = Field(default_factory=list)
+    """One pass of the loop."""
+    until: FormulaText | None = None
+    """The condition that ends the loop, tested after each pass."""
+    times: Count | None = None
+    """A fixed number of passes, in place of `until`."""
+    max_iterations: Unkeyed[Count] = 100
+    """The step fails if `until` is still false after this many passes."""
+    diis: list[str] = Field(default_factory=list)
+    """The tensors to extrapolate after each pass."""
+    history: Count = 8
+    """How many passes DIIS keeps."""
+    finish: list[str] = Field(default_factory=list)
+    """Run after the loop."""
+    results: list[str] | None = None
+    """The names to give. By default, all that are assigned."""
+    workers: Unkeyed[Count | None] = None
+    """How many workers share the work. By default all, or one if the equations are small."""
+
+    @classmethod
+    def version_for(cls, arguments: Mapping[str, Any]) -> int:
+        """Version 2 only refuses more. Without the tensors' shapes that waits for the run, which a result spares."""
+        sections = [arguments.get(name, []) for name in ("statements", "repeat", "finish")]
+        sections.append([f"until = {until}"] if (until := arguments.get("until")) else [])
+        is_known = isinstance(until, str | None) and all(isinstance(section, list) for section in sections)
+        texts = [text for section in sections for text in section] if is_known else [None]
+        return 1 if all(isinstance(text, str) and is_clear_for_any_tensors(text) for text in texts) else 2
+
+    def _system(self) -> System:
+        return System(**{each.name: getattr(self, each.name) for each in fields(System)})
+
+    def mistakes(self) -> Iterator[Mistake]:
+        try:
+            self.sketch()
+        except EquationError as error:
+            yield Mistake(error.cause, error.at, error.offset)
+
+    def sketch(self) -> Sketch:
+        return results_of(self._system(), self.tensors, self.scope)
+
+    def cost(self, workers: int) -> Cost:
+        return cost_of(self._system(), self.tensors, self.scope, workers)

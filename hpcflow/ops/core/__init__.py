@@ -1,0 +1,1 @@
+"""What an op is declared with: its arguments, the sketch of its result, its cost and its plots."""

@@ -1,0 +1,174 @@
+'''An op's declaration: its typed arguments, and pure functions of them.
+
+    class Smear(Op, name="qcd.smear", runs="hpcflow.qcd:smear", gives="propagator", bulky=True):
+        """Smear a propagator at the sink. This text is the op's documentation."""
+
+        gauge: Annotated[Sketch, Takes("gauge")]
+        quark: Annotated[Sketch, Takes("propagator")]
+        width: Positive
+        """The text under an argument is its documentation."""
+        blocks: Unkeyed[list[Count] | None] = None
+
+        def mistakes(self):
+            if self.width > 8:
+                yield Mistake("a width above 8 ...", at=("width",))
+
+        def sketch(self):
+            return self.quark
+
+The engine builds one instance for each point of the sweep while it plans, and again with the real values just
+before the step runs. An argument that waits for another step's result and is not marked by `Takes` puts off the
+first of those. sketch.py says what a result may hold.
+'''
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from pydantic import PrivateAttr, ValidationInfo, model_validator
+
+from hpcflow.ops.core.arguments import NOT_IN_KEY, Arguments, Surroundings
+from hpcflow.ops.core.plots import Plot
+from hpcflow.ops.core.sketch import Sketch
+
+
+@dataclass(frozen=True)
+class Mistake:
+    """What is wrong, and what to do. `at` leads to the value, as ("update", 2) does, and `offset` into its text."""
+
+    message: str
+    at: tuple[str | int, ...] = ()
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Cost:
+    """A rough guess: `seconds` on one CPU core, the peak `memory` in bytes over all workers, and a `note` for `plan`.
+
+    A step whose memory exceeds the cluster's is refused, so give what it cannot do without. `flops` feeds the
+    contexts' rates, so give them only where they can be counted beforehand.
+    """
+
+    seconds: float = 0.0
+    memory: int = 0
+    note: str = ""
+    flops: float = 0.0
+
+
+@dataclass(frozen=True)
+class Declared:
+    """The keywords of an op's class statement.
+
+    `runs` is the implementation, as "module:name". A `@job` or a generator function runs as a job. Any other function
+    runs as one task, and gets `Field`s whose blocks are local. Either takes `Op.arguments()` as keywords.
+    `gives` is the kind of the result. Raise `version` whenever the same arguments would give another result. The code
+    of an op from another package counts in the key by itself.
+    `bulky` frees the result's `Field`s after their last use, unless the step says `keep: true` or an output holds
+    them; its small parts are stored all the same.
+    `formulas` names the arguments whose texts may use params and axes without a `$`: see `Op.scope`.
+    `exports` lists further extensions that an output of the whole result may have: see `Op.export`.
+    `words` names the arguments in which 1.10 and 007 arrive as the text that was typed, from params and axes too.
+    `stops_itself` promises that a plain function obeys `current_task().timeout`, which spares it a process of its own.
+    """
+
+    name: str
+    runs: str
+    gives: str = "any"
+    version: int = 1
+    bulky: bool = False
+    formulas: tuple[str, ...] = ()
+    exports: tuple[str, ...] = ()
+    words: tuple[str, ...] = ()
+    stops_itself: bool = False
+
+
+class Omitted(dict[str, Any]):
+    """A mapping that the user did not give. It leaves no trace in the key, so an op can gain it and keep its keys."""
+
+
+class Op(Arguments):
+    """Override what you need. Only `arguments`, `plot` and `export` may import the domain's library."""
+
+    declared: ClassVar[Declared]
+    _scope: Mapping[str, Any] = PrivateAttr(default_factory=dict)
+
+    def __init_subclass__(cls, **declared: Any) -> None:
+        """A subclass without keywords is no op itself, but holds arguments that several ops share."""
+        super().__init_subclass__()
+        if declared:
+            cls.declared = Declared(**declared)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _code_counts(cls, given: Any, info: ValidationInfo) -> Any:
+        if isinstance(surroundings := info.context, Surroundings) and not cls.__module__.startswith("hpcflow."):
+            from hpcflow.ops.user_code.packages import op_digest
+
+            if cls not in surroundings.memo:
+                surroundings.memo[cls] = op_digest(cls.__module__, cls.declared.runs)
+            surroundings.code.append(surroundings.memo[cls])
+        return given
+
+    @property
+    def scope(self) -> Mapping[str, Any]:
+        """The params and axes whose names occur in the `formulas` arguments, at this point. They count in the key.
+
+        Not yet set while pydantic's validators run: use it from `mistakes` on.
+        """
+        return self._scope
+
+    def mistakes(self) -> Iterable[Mistake]:
+        """Checks across arguments. An `InputError` raised here or in `sketch` is a mistake of the step as a whole."""
+        return ()
+
+    def sketch(self) -> Sketch:
+        """The result in outline. Called only if there are no mistakes. It may read a file's header."""
+        return Sketch(self.declared.gives)
+
+    def cost(self, workers: int) -> Cost:
+        """Called only if there are no mistakes, and with shapes that may be None."""
+        return Cost(memory=self.sketch().nbytes)
+
+    def arguments(self) -> dict[str, Any]:
+        """The implementation's keywords: each argument, with values for sketches and dicts for nested `Arguments`.
+
+        An op with `formulas` also passes `scope`.
+        """
+        given: dict[str, Any] = _plain(dict(self))
+        return given | {"scope": dict(self.scope)} if self.declared.formulas else given
+
+    @classmethod
+    def plot(cls, result: Any) -> Plot | str | None:
+        """How the whole result is drawn, or the name of the one part to draw.
+
+        By default an array is a line or a picture, labelled by the sketch's axes.
+        """
+        return None
+
+    @classmethod
+    def export(cls, result: Any, path: Path, extension: str) -> None:
+        """Write the result, whose fields are local, in the format of one of `exports`. `path` has a temporary name."""
+        raise NotImplementedError
+
+    @classmethod
+    def unkeyed(cls) -> frozenset[str]:
+        """The names, as users write them, of the arguments that stay out of the key."""
+        return frozenset(f.alias or name for name, f in cls.model_fields.items() if NOT_IN_KEY in f.metadata)
+
+
+def _plain(value: Any) -> Any:
+    match value:
+        case Sketch(kind="array", value=list() | tuple()):
+            import numpy as np
+
+            return np.asarray(_plain(value.value))
+        case Sketch():
+            return _plain(value.value)
+        case Arguments() | dict():
+            return {name: _plain(item) for name, item in dict(value).items()}
+        case list() | tuple() if type(value) in (list, tuple):
+            return type(value)(map(_plain, value))
+    return value

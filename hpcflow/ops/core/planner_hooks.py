@@ -1,0 +1,44 @@
+"""What some ops tell the planner, or learn from it, beyond their declaration."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from pydantic import PrivateAttr
+
+from hpcflow.ops.core.declaration import Op
+
+
+class Foresighted(Op):
+    """An op that can say some things even while a plain argument waits for another step.
+
+    Its `arguments` are then as the workflow gave them: without defaults, and with a `Sketch` for what waits.
+    """
+
+    @classmethod
+    def facts_for(cls, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The `facts` of the result's sketch."""
+        return {}
+
+    @classmethod
+    def version_for(cls, arguments: Mapping[str, Any]) -> int:
+        """The version in the key: that of the last change to the result of these arguments."""
+        return cls.declared.version
+
+
+@dataclass(frozen=True, slots=True)
+class Lineage:
+    """The gauge `configurations` that a value was measured on, and whether any quark in it had an open boundary."""
+
+    configurations: frozenset[str] = frozenset()
+    is_open: bool = False
+
+
+class TakesSamples(Op):
+    """An op that must know which of its samples belong together. They are in its `argument`."""
+
+    argument: ClassVar[str]
+    _lineages: Sequence[Lineage] = PrivateAttr(default=())
+    """Set by the engine: one for each point that `over` gathers or each item of a list, or else one for the whole."""

@@ -1,0 +1,129 @@
+"""What is known of a value before it exists.
+
+A **result** is made of None, booleans, numbers, text, NumPy arrays, `Field`s, lists, tuples, dicts with text keys,
+and frozen dataclasses of those. The engine knows nothing else about the domains:
+
+- The fields of a dataclass and the keys of a dict are its **parts**, which `$step.part` names. So is a property
+  that the op's sketch lists among its parts.
+- A dataclass's **kind** is its class's name in lower case, or its class attribute `kind` if it has one.
+- A dataclass with `__array__` stands for that array in `python` steps, `over` and outputs, and should have a `shape`.
+  Its `Field`s are local by then, so `np.asarray(self.field)` does not block. Other dataclasses stand for a dict.
+- The store keeps a dataclass by its import path and fields, and rebuilds it without calling `__init__`. Each
+  `Field` comes back cut as it was, so a job must accept its inputs however they are cut.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+_DTYPES = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
+
+
+@dataclass(frozen=True)
+class Sketch:
+    """A value in outline. None means not known yet, as after a `python` step; checks run again when it arrives.
+
+    `kind` is "array" (a number has the shape ()), "text", "file", "list", "record", a dataclass's kind, or "any".
+    `axes` names the dimensions, for .csv and .h5 outputs and for plots, and `labels` gives the values along those
+    that do not simply count from 0. The first `gathered` dimensions came from `over`. `parts` lists every part.
+    """
+
+    kind: str = "any"
+    shape: tuple[int, ...] | None = None
+    dtype: str | None = None
+    parts: Mapping[str, Sketch] | None = None
+    axes: tuple[str, ...] = ()
+    labels: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    gathered: int = 0
+    value: Any = field(default=None, compare=False, repr=False)
+    """The value itself, where it is known: a literal in the file, or anything once the step is about to run."""
+    origin: str | None = field(default=None, compare=False, repr=False)
+    """Set by the engine: what stands for another step's result in this step's key."""
+    facts: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """Known only while planning: what a later op checks, such as a propagator's source. See planner_hooks.py."""
+
+    @classmethod
+    def number(cls, dtype: str = "float64") -> Sketch:
+        return cls("array", (), dtype)
+
+    @classmethod
+    def record(cls, **parts: Sketch) -> Sketch:
+        return cls("record", parts=parts)
+
+    @property
+    def nbytes(self) -> int:
+        """The size, as far as it is known."""
+        if self.shape is None:
+            return sum(part.nbytes for part in (self.parts or {}).values())
+        import numpy as np
+
+        return math.prod(self.shape) * np.dtype(self.dtype or "float64").itemsize
+
+    def __str__(self) -> str:
+        if self.kind == "array" and self.shape == ():
+            return "a number"
+        name = {"any": "any value", "text": "text", "array": "an array", "integrals": "integrals"}.get(
+            self.kind, f"a {self.kind}"
+        )
+        return name + (f" of shape {list(self.shape)}" if self.shape else "")
+
+
+def sketch_of(value: Any) -> Sketch:
+    """The outline of a value that exists. Nested lists of numbers are an array."""
+    if isinstance(value, Sketch):
+        return value
+    if type(value) in _DTYPES:
+        return Sketch("array", (), _DTYPES[type(value)], value=value)
+    if isinstance(value, str | Path):
+        return Sketch("text" if isinstance(value, str) else "file", value=value)
+    if isinstance(value, Mapping):
+        return Sketch("record", parts={name: sketch_of(part) for name, part in value.items()}, value=value)
+    if isinstance(value, list | tuple):
+        return _sketch_of_list(value)
+    shape, dtype = getattr(value, "shape", None), getattr(value, "dtype", None)
+    kind, parts = ("nothing" if value is None else "array"), None
+    if dataclasses.is_dataclass(value) and not hasattr(value, "assemble"):
+        kind = getattr(type(value), "kind", type(value).__name__.lower())
+        parts = {part.name: sketch_of(getattr(value, part.name)) for part in dataclasses.fields(value)}
+    return Sketch(
+        kind, None if shape is None else tuple(shape), None if dtype is None else str(dtype), parts, value=value
+    )
+
+
+def parts_of(value: Any) -> Mapping[str, Any] | None:
+    """The parts of a dict, or of a dataclass that does not stand for an array."""
+    if dataclasses.is_dataclass(value) and not hasattr(value, "__array__"):
+        return {part.name: getattr(value, part.name) for part in dataclasses.fields(value)}
+    return value if isinstance(value, Mapping) else None
+
+
+def shown(value: Any) -> str:
+    """A value as a user would have typed it, cut short."""
+    if value is None:
+        return "nothing"
+    try:
+        text = json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
+    except (TypeError, ValueError):
+        return str(sketch_of(value))
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def _sketch_of_list(items: Sequence[Any]) -> Sketch:
+    inner = [sketch_of(item) for item in items]
+    if any(item.kind not in ("array", "any") for item in inner):
+        return Sketch("list", value=items)
+    shapes = {item.shape for item in inner}
+    if len(shapes - {None}) > 1:
+        return Sketch("list", value=items)
+    if None in shapes or any(item.dtype is None for item in inner):
+        return Sketch("array", value=items)
+    import numpy as np
+
+    dtype = np.result_type(*{str(item.dtype) for item in inner} or ["float64"])
+    return Sketch("array", (len(items), *(next(iter(shapes), None) or ())), str(dtype), value=items)

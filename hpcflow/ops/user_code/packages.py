@@ -1,0 +1,75 @@
+"""Users' modules that Python finds on its path, as those of an editable package: followed without importing any."""
+
+from __future__ import annotations
+
+import hashlib
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+
+from hpcflow.errors import InputError
+from hpcflow.ops.user_code.installed_software import is_installed
+from hpcflow.ops.user_code.source_code import imports_of, meaning_of
+
+_as_imported: dict[Path, str] = {}
+"""What each file of an op meant when this process imported it."""
+
+
+def reached(modules: Iterable[str], own: str = "", path: Sequence[str] = ()) -> dict[str, Path]:
+    """The files of these modules and of all that they import, by name. `path` is searched before Python's own.
+
+    Installed packages are left out, except for the one called `own`.
+    """
+    found: dict[str, Path] = {}
+    waiting, seen = list(modules), set[str]()
+    while waiting:
+        if (module := waiting.pop()) in seen:
+            continue
+        seen.add(module)
+        for name, file in _files(module, path):
+            if name not in found and (name.partition(".")[0] == own or not is_installed(str(file))):
+                found[name] = file
+                with suppress(InputError):  # Python reports a file that it cannot read.
+                    waiting += imports_of(name, file)
+    return found
+
+
+def op_digest(declared_in: str, runs: str) -> str:
+    """A hash of the code of an op from another package: of its declaration, its implementation and their imports."""
+    module, _, function = runs.partition(":")
+    files = reached([declared_in, module], own=declared_in.partition(".")[0])
+    meanings = {name: meaning_of(file) for name, file in files.items()}
+    for name, file in files.items():
+        if name not in sys.modules:
+            _as_imported[file] = meanings[name]
+        elif _as_imported.setdefault(file, meanings[name]) != meanings[name]:
+            raise InputError(f"'{file}' has changed since this process imported it; restart Python to run the new code")
+    imported = {other for name, file in files.items() for other in imports_of(name, file)}
+    if module in files and module not in imported:
+        meanings[module] = meaning_of(files[module], function.partition(".")[0])
+    return hashlib.sha256(repr([runs, sorted(meanings.items())]).encode()).hexdigest()[:40]
+
+
+def _files(module: str, path: Sequence[str]) -> Iterator[tuple[str, Path]]:
+    """The files of a module's packages and its own. The last word may be no module, as in `from a import b`."""
+    words = module.split(".")
+    if words[0] in sys.stdlib_module_names or words[0] in ("", "hpcflow"):
+        return
+    spec = _top(words[0], path)
+    for count in range(1, len(words) + 1):
+        if spec and count > 1:
+            spec = PathFinder.find_spec(words[count - 1], list(spec.submodule_search_locations or ()))
+        if spec and spec.origin and Path(spec.origin).is_file():
+            yield ".".join(words[:count]), Path(spec.origin)
+
+
+def _top(name: str, path: Sequence[str]) -> ModuleSpec | None:
+    if (spec := PathFinder.find_spec(name, list(path))) and spec.origin:
+        return spec
+    try:
+        return find_spec(name) or spec
+    except ValueError:  # It is imported, but from no file.
+        return spec

@@ -1,0 +1,155 @@
+"""Runs a `python` step from the text that its key was made of, whatever the files hold by now."""
+
+from __future__ import annotations
+
+import builtins
+import hashlib
+import linecache
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import is_dataclass
+from importlib import import_module
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from hpcflow.errors import HpcflowError
+from hpcflow.ops.core.sketch import parts_of
+from hpcflow.ops.user_code.file_arguments import items_in
+from hpcflow.ops.user_code.source_code import Code
+from hpcflow.ops.user_code.step_task import StepError, current_task
+from hpcflow.ops.user_code.undeclared.audit_hooks import current_watch, listening, unheard
+from hpcflow.ops.user_code.undeclared.env_variables import names_in
+from hpcflow.ops.user_code.undeclared.program_reads import follow_prefixes, follow_texts, starts_of
+from hpcflow.ops.user_code.undeclared.program_text import Text
+from hpcflow.ops.user_code.undeclared.tracking import Watch
+
+
+def call_function(code: Code, given: Mapping[str, Any], env: Mapping[str, str] | None = None) -> Any:
+    """The variables of `env` are set already."""
+    arguments = as_plain(given)
+    with users_function(code, list(items_in(arguments)), env) as function:
+        return function(**arguments)
+
+
+@contextmanager
+def users_function(
+    code: Code, values: Sequence[Any] = (), env: Mapping[str, str] | None = None
+) -> Iterator[Callable[..., Any]]:
+    """The function, to call with these values. A failure comes out with a traceback from the user's first frame on."""
+    task, folder, loaded = current_task(), code.sources[code.module][0].parent, set(sys.modules)
+    declared = [*(value for value in values if isinstance(value, Path)), *(path for path, _ in code.sources.values())]
+    watch, package = Watch(task, folder, declared, env or {}), _Package.of(code, task.run)
+    texts = [value for value in values if isinstance(value, str)]
+    if code.variables is not None:
+        texts += watch.looked_up([*names_in(code.variables), *texts])
+    if code.literals is not None:
+        starts = [str(folder), str(Path.cwd())]
+        starts += [start for path, text in code.sources.values() for start in starts_of(watch, str(path), text)]
+        follow_texts(watch, [Text(text) for text in (code.literals, *texts)], starts)
+        follow_prefixes(watch, texts, [Text(code.literals)], starts)
+    try:
+        with listening(watch):
+            yield getattr(import_module(f"{package.name}.{code.module}"), code.function)
+    except (Exception, SystemExit) as error:
+        files = {str(path) for path, _ in code.sources.values()}
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_code.co_filename not in files:
+            frames = frames.tb_next
+        if isinstance(error, HpcflowError):
+            own = [frame for frame in traceback.extract_tb(frames) if frame.filename in files]
+            raise StepError("".join([*traceback.format_list(own), str(error)])) from None
+        raise StepError("".join(traceback.format_exception(type(error), error, frames)).rstrip()) from None
+    finally:
+        if watch.has_seen_files:  # Its globals could keep what it read, and the next step would use that unseen.
+            package.unload()
+        unkeyed = [name for name in sys.modules.keys() - loaded if _is_users(name, folder)]
+        for name in unkeyed:
+            del sys.modules[name]
+    if unkeyed:
+        raise StepError(
+            f"it imported '{min(unkeyed)}' by a way that hides edits to it from the store; use a plain import "
+            "statement, such as `from lib import util` for lib/util.py beside the file"
+        )
+    if any("import_module" in text for _, text in code.sources.values()):
+        watch.used_modules(sys.modules.keys() - loaded)
+    task.reads.update(watch.used())
+
+
+def _is_users(name: str, folder: Path) -> bool:
+    """Whether a module that Python's own machinery loaded is a source file under the folder, and not installed."""
+    file = str(getattr(sys.modules.get(name), "__dict__", {}).get("__file__"))
+    installed = name.startswith("hpcflow") or name.partition(".")[0] in sys.stdlib_module_names or "-packages/" in file
+    return not installed and file.endswith(".py") and Path(file).is_relative_to(folder)
+
+
+def as_plain(value: Any) -> Any:
+    """A result whose fields are local, as users see it: read-only NumPy arrays, lists and dicts."""
+    if hasattr(value, "__array__") and not isinstance(value, np.generic):
+        # A record's array may carry what the record knows, as a propagator's does its origin.
+        array = (np.asanyarray(value) if is_dataclass(value) else np.asarray(value)).view()
+        array.flags.writeable = False
+        return array
+    if (parts := parts_of(value)) is not None:
+        return {name: as_plain(item) for name, item in parts.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(as_plain, value))
+    return value
+
+
+_packages: dict[str, _Package] = {}
+
+
+class _Package(MetaPathFinder, Loader):
+    """One version of a user's modules, under a name of its own, so that a standing worker can hold several."""
+
+    def __init__(self, name: str, sources: Mapping[str, tuple[Path, str]]) -> None:
+        self.name, self.sources, self.run = name, sources, ""
+
+    @classmethod
+    def of(cls, code: Code, run: str) -> _Package:
+        """This thread's copy, with no globals left from another run, when its files may have held something else."""
+        name = "hpcflow_user_" + hashlib.sha256(repr([threading.get_ident(), code.sources]).encode()).hexdigest()[:16]
+        if (package := _packages.get(name)) is None:
+            sys.meta_path.insert(0, package := _packages.setdefault(name, cls(name, code.sources)))
+            if (folder := str(code.sources[code.module][0].parent)) not in sys.path:
+                sys.path.append(folder)  # for compiled modules
+        if package.run != run:
+            package.unload()
+            package.run = run
+        return package
+
+    def unload(self) -> None:
+        for name in (self.name, *(f"{self.name}.{inner}" for inner in self.sources)):
+            sys.modules.pop(name, None)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        top, _, inner = name.partition(".")
+        if top != self.name or (inner and inner not in self.sources):
+            return None
+        return ModuleSpec(name, self, is_package=not inner or self.sources[inner][0].name == "__init__.py")
+
+    def exec_module(self, module: ModuleType) -> None:
+        if inner := module.__name__.partition(".")[2]:
+            path, text = self.sources[inner]
+            linecache.cache[str(path)] = (len(text), None, text.splitlines(keepends=True), str(path))
+            vars(module).update(__file__=str(path), __builtins__={**vars(builtins), "__import__": self._import})
+            exec(compile(text, path, "exec", dont_inherit=True), vars(module))
+
+    def _import(self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+        top = name.partition(".")[0]
+        if level or top not in self.sources:
+            count, module = len(sys.modules), __import__(name, globals, locals, fromlist, level)
+            if not level and (watch := current_watch()):
+                with unheard():
+                    watch.imported(top, list(sys.modules)[count:] if len(sys.modules) > count else ())
+            return module
+        module = __import__(f"{self.name}.{name}", globals, locals, fromlist)
+        return module if fromlist else sys.modules[f"{self.name}.{top}"]

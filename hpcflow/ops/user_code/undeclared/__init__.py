@@ -1,0 +1,1 @@
+"""Finding the files and variables that a step uses without declaring them, so that no result goes stale."""

@@ -1,0 +1,186 @@
+"""The files and variables that users' code uses without declaring them, so that no change leaves a stale result.
+
+What Python and HDF5 open is heard as it happens: see audit_hooks.py. What other programs and libraries open is told by
+its name: see program_reads.py. Both report to the step's `Watch`.
+"""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+import sys
+import tempfile
+import threading
+import time
+from collections import ChainMap
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import platformdirs
+
+from hpcflow.ops.user_code.installed_software import is_installed
+from hpcflow.ops.user_code.step_task import StepError, Task
+from hpcflow.ops.user_code.undeclared import env_variables
+from hpcflow.ops.user_code.undeclared.program_text import text_of
+from hpcflow.store.reads import ABSENT, DOUBTFUL, MADE, VARIABLE, stamp
+
+RECORD = ".hpcflow"
+"""The folder in which a run keeps its record."""
+
+_WORKINGS = (RECORD, "__pycache__", "dask-scratch-space")
+_CACHES = (
+    *(platformdirs.user_cache_dir(name) for name in ("dask-hpcflow", "fontconfig", "matplotlib", "numba")),
+    *(os.path.expanduser(name) for name in ("~/.cupy", "~/.nv", "~/.triton")),  # noqa: PTH111 - never raises
+    os.environ.get("HPCFLOW_CACHE"),
+)
+
+_modules: dict[str, tuple[str, str]] = {}
+"""For each file of the user's that Python imported for a step: its stamp then, and the run."""
+
+
+class Watch:
+    """One step's files and variables, each as a pattern with its stamp when first met.
+
+    `folder` holds the user's code. The `declared` files and the variables in `env` are in the key already.
+    `written` has the patterns that the step is known to write to. It `is_opaque` once it uses a program or a library
+    that may write unseen.
+    """
+
+    def __init__(self, task: Task, folder: Path, declared: Iterable[Path], env: Mapping[str, str]) -> None:
+        self.task, self.folder, self.declared, self.env = task, str(folder), set(map(str, declared)), env
+        self.environment = ChainMap(dict(env), os.environ)
+        self.start, self.threads = time.time(), set(threading.enumerate())
+        self.written: set[str] = set()
+        self.is_opaque = False
+        self._ignored = tuple(f"{folder}/" for folder in (*_CACHES, task.store) if folder)
+        self._stamps: dict[str, str] = {}
+        self._read: set[str] = set()  # The files that Python opened to read.
+        self._looked_for: set[str] = set()
+        self._fresh: set[str] = set()  # Of those read, the ones that had changed since the start.
+        self._matched: dict[str, list[str]] = {}  # The files that each glob matched at first.
+        self._listings: dict[str, tuple[str, str]] = {}  # For a listing's glob, its folder and the top of its tree.
+
+    @property
+    def has_seen_files(self) -> bool:
+        """Whether the step used any file, or was heard to look for one."""
+        found = (name.startswith("/") and before != ABSENT for name, before in list(self._stamps.items()))
+        return bool(self._read or self._looked_for or self._listings) or any(found)
+
+    def counts(self, name: str) -> bool:
+        """Not what is in the key already, nor installed software, caches, the store and the records of runs."""
+        inside = f"{name}/"
+        if inside.startswith(self._ignored) or any(f"/{folder}/" in inside for folder in _WORKINGS):
+            return False
+        if is_installed(name) and not (name.startswith(f"{self.folder}/") and is_installed(self.folder)):
+            return False
+        return self.declared.isdisjoint([name, *map(str, Path(name).parents)])
+
+    def may_list(self, folder: str) -> bool:
+        """Everybody's files come and go in the system's folders for temporary files."""
+        return folder not in ("", "/", "/dev/shm", tempfile.gettempdir()) and self.counts(f"{folder}/*")
+
+    def note(self, patterns: Iterable[str]) -> set[str]:
+        """Take the stamps of those that are new, and give them."""
+        for pattern in (new := set(patterns) - self._stamps.keys()):
+            self._stamps[pattern] = stamp(pattern)
+            if glob.has_magic(re.sub(r"\[.\]", "", pattern)):
+                self._matched[pattern] = _matches(pattern)
+        return new
+
+    def opened(self, name: str, flags: int) -> None:
+        if (pattern := glob.escape(name)) in self._read and not flags & (os.O_WRONLY | os.O_RDWR):
+            return
+        if not self.counts(name) or Path(name).is_dir():
+            return
+        if flags & (os.O_WRONLY | os.O_RDWR):
+            self.written.add(pattern)
+        if not flags & (os.O_WRONLY | os.O_TRUNC) and pattern not in self._read:
+            self._read.add(pattern)
+            if self._is_recent(name):
+                self._fresh.add(pattern)
+                self._stamps.pop(pattern, None)
+            self.note([pattern])
+
+    def looked_for(self, name: str) -> None:
+        """The step asked whether a file exists, or for its size or time. The folders above its own files do."""
+        is_above = any(own.startswith(f"{name.rstrip('/')}/") for own in (*self.declared, f"{sys.prefix}/"))
+        if not is_above and self.counts(name):
+            if self._stamps.get(pattern := glob.escape(name)) == ABSENT and pattern not in self._read:
+                del self._stamps[pattern]  # It may be waiting for the file.
+            self._looked_for.add(pattern)
+            self.note([pattern])
+
+    def listed(self, folder: str, top: str | None = None) -> None:
+        """`top` is a program's argument, under which it may list this folder."""
+        if self.may_list(folder):
+            patterns = [f"{glob.escape(folder)}/*", f"{glob.escape(folder)}/.*"]
+            self._listings |= dict.fromkeys(self.note(patterns), (folder, top or folder))
+
+    def looked_up(self, names: Iterable[str]) -> list[str]:
+        """Note the variables among these names, and give the values of those that are set."""
+        found = env_variables.counting(names, self.environment)
+        self.note(VARIABLE + name for name in found - self.env.keys())
+        return [self.environment[name] for name in found if name in self.environment]
+
+    def imported(self, top: str, new: Iterable[str]) -> None:
+        """A package that is being worked on, as on PYTHONPATH, and the `new` modules that came with it."""
+        if self._files_of([top]) or self._files_of(new):
+            self.used_modules([*new, *(name for name in list(sys.modules) if name.partition(".")[0] == top)])
+
+    def used_modules(self, names: Iterable[str]) -> None:
+        """These count, and so do all of the user's that this worker has imported, which they may import in turn."""
+        for file in self._files_of(names):
+            before, run = _modules.setdefault(file, (stamp(glob.escape(file)), self.task.run))
+            if run != self.task.run and before != stamp(glob.escape(file)):
+                raise StepError(f"'{file}' has changed since this worker imported it; restart the cluster")
+        for file, (before, _) in list(_modules.items()):
+            self._stamps[pattern := glob.escape(file)] = before
+            self._read.add(pattern)
+            self.looked_up(env_variables.read_by(text_of(file)) if file.endswith(".py") else ())
+
+    def _files_of(self, names: Iterable[str]) -> list[str]:
+        modules = (sys.modules.get(name) for name in names if not name.startswith("hpcflow"))
+        found = (getattr(module, "__dict__", {}).get("__file__") for module in modules)
+        return [file for file in found if file and self.counts(file)]
+
+    def used(self) -> dict[str, str]:
+        """The stamps of what the step used. What it plainly wrote is left out; what it may have is marked."""
+        stamps = dict(self._stamps)
+        after = {pattern: stamp(pattern) for pattern in stamps}
+        listings = self._listings if self.is_opaque else {}
+        # A program that changes anything under a folder was given it for its results or its scratch.
+        busy = {top for p, (folder, top) in listings.items() if stamps[p] != after[p] or self._is_recent(folder)}
+        idle = {pattern for pattern, (_, top) in listings.items() if top in busy and stamps[pattern] == after[pattern]}
+        verdicts = {pattern: self._verdict(pattern, before, after[pattern]) for pattern, before in stamps.items()}
+        return {pattern: verdict for pattern, verdict in verdicts.items() if verdict and pattern not in idle}
+
+    def _verdict(self, pattern: str, before: str, after: str) -> str | None:
+        """The stamp to keep, if any."""
+        is_untouched = after == before != ABSENT and pattern not in self._fresh
+        if pattern in self.written and not (
+            is_untouched and (pattern in self._read or pattern not in self._looked_for)
+        ):
+            return None
+        if pattern in self._fresh:
+            return None if after == ABSENT else DOUBTFUL * self.is_opaque + before
+        if after == before or pattern in self._read:
+            return before
+        if not self.is_opaque:  # Each of its writes was heard.
+            folder = pattern.rpartition("/")[0] if pattern in self._matched else pattern
+            return None if any(name.startswith(f"{folder}/") for name in self.written) else DOUBTFUL + before
+        names = self._matched.get(pattern)
+        if after == ABSENT or not self.written.isdisjoint(map(glob.escape, names or ())):
+            return None
+        return MADE if before == ABSENT or (names and names != _matches(pattern)) else DOUBTFUL + before
+
+    def _is_recent(self, name: str) -> bool:
+        """Whether a file has changed since the step began, or a folder has gained or lost a name."""
+        try:
+            return Path(name).stat().st_ctime > self.start
+        except OSError:
+            return False
+
+
+def _matches(pattern: str) -> list[str]:
+    return sorted(glob.iglob(pattern))  # noqa: PTH207

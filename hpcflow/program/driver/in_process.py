@@ -1,0 +1,70 @@
+"""Running a job in this process, with no cluster."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from hpcflow.field.fetching import value_of, values_of
+from hpcflow.kernel import Device, get_device
+from hpcflow.machine import usable_cores
+from hpcflow.program.jobs import Fetch, Job, Locate, Request, Resources, Survey
+from hpcflow.program.lowering.executor import Executor
+from hpcflow.program.lowering.routing import Router
+from hpcflow.program.phases import Outcome, Program
+
+T = TypeVar("T")
+
+
+def local_device() -> Device:
+    """Inside a task, the worker's device. Elsewhere, all the cores that this process may use."""
+    if "distributed" in sys.modules:
+        from hpcflow.program.lowering.worker_traits import this_worker
+
+        if worker := this_worker():
+            return get_device("gpu" if worker.state.total_resources.get("GPU") else "cpu")
+    return get_device("cpu", None if "HPCFLOW_THREADS" in os.environ else usable_cores())
+
+
+def run_inline(job: Job[T], device: Device | None = None) -> T:
+    device = device or local_device()
+    resume: Callable[[], Request] = partial(next, job)
+    while True:
+        try:
+            request = resume()
+        except StopIteration as stop:
+            return stop.value  # type: ignore[no-any-return]
+        del resume  # It holds the last answer.
+        try:
+            resume = partial(job.send, _answer(request, device))
+        except Exception as error:
+            resume = partial(job.throw, error)
+        del request  # It holds the program's inputs.
+
+
+def _answer(request: Request, device: Device) -> Any:
+    match request:
+        case Program():
+            return execute(request, device)
+        case Survey():
+            return Resources(1, device.kind, device.threads, device.memory(), device.vector_bytes)
+        case Fetch(blocks):
+            return values_of(blocks)
+        case Locate(blocks):
+            return [[] for _ in blocks]
+    return None
+
+
+def execute(program: Program, device: Device) -> Outcome:
+    inputs = {
+        name: {index: value_of(block) for index, block in enumerate(blocks) if block is not None}
+        for name, blocks in program.inputs.items()
+    }
+    executor = Executor(program, device, Router([0] * program.blocks), inputs)
+    executor.burst()
+    outputs = {name: tuple(values.get(name) for values in executor.values.values()) for name in program.outputs}
+    scalars = {name: tuple(by_block.values()) for name, by_block in executor.scalars(program.scalars).items()}
+    return Outcome(outputs, scalars, seconds=dict(executor.seconds))

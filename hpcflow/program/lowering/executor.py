@@ -1,0 +1,182 @@
+"""Running a program in place: one member's share of a gang, or the whole of it in one process."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from hpcflow.kernel import Device
+from hpcflow.program.control_flow import Free, Lap, Replay, Test, Walk
+from hpcflow.program.device_values import borrowed, for_client, owned
+from hpcflow.program.exchanges import Exchange, Finish, Start
+from hpcflow.program.lowering.agreement import Agreement, agreed
+from hpcflow.program.lowering.routing import Router
+from hpcflow.program.phases import AllReduce, Block, Program, Rename, Repeat, Run, mentioned, written_in_place
+
+
+@dataclass(frozen=True)
+class _Recording:
+    """One pass of a loop, which stays right while the names that it mentions keep their values."""
+
+    values: list[Any]
+    steps: list[tuple[str, Callable[[], None]]]
+
+
+class Executor:
+    def __init__(
+        self, program: Program, device: Device, router: Router, inputs: Mapping[str, Mapping[int, Any]]
+    ) -> None:
+        self.program, self.device, self.router = program, device, router
+        self.blocks = [Block(index, device) for index in router.mine]
+        self.values: dict[int, dict[str, Any]] = {index: {} for index in router.mine}
+        self.seconds: dict[str, float] = defaultdict(float)
+        self.walk = Walk(program)
+        self._recordings: dict[Repeat, tuple[list[str], _Recording]] = {}
+        self._aside: list[Callable[[], object]] = []
+        peer = next(iter(router.transports.values()), None)
+        self._agreement = peer and Agreement(peer.connections, router.rank, len(router.transports) + 1)
+        written = written_in_place(program.phases)
+        for name, by_block in inputs.items():
+            for index, value in by_block.items():
+                self.values[index][name] = (owned if name in written else borrowed)(value, device)
+
+    def burst(self, seconds: float = math.inf) -> bool:
+        """Go on for about this long, and say whether the program ended. All members stop after the same pass."""
+        start, laps, next_look = time.perf_counter(), 0, 1
+        for event in self.walk:
+            match event:
+                case Test(name):
+                    self._timed("wait", self.device.synchronize)
+                    event.answer = agreed(name, (values[name] for values in self.values.values()))
+                    if self._agreement:
+                        self._agreement.record(name, event.answer)
+                case Replay(loop):
+                    self._replay(loop)
+                case Free(names):
+                    self._recordings.clear()
+                    for values in self.values.values():
+                        for name in names:
+                            values.pop(name, None)
+                case Lap():
+                    laps += 1
+                    if laps == next_look and seconds < math.inf:
+                        elapsed = self._slowest(start)
+                        if elapsed * (1 + 0.5 / laps) >= seconds:
+                            self._settle()
+                            return False
+                        next_look += max(1, min(laps, int(laps * (seconds / elapsed - 1))))
+                case _:
+                    self._timed(*self._step(event))
+        self._timed("wait", self.device.synchronize)
+        self._settle()
+        return True
+
+    def _settle(self) -> None:
+        self.router.settle()
+        if self._agreement:
+            self._agreement.conclude()
+
+    def scalars(self, names: Sequence[str]) -> dict[str, dict[int, Any]]:
+        return {name: {index: for_client(v.get(name)) for index, v in self.values.items()} for name in names}
+
+    def _slowest(self, start: float) -> float:
+        self._timed("wait", self.device.synchronize)
+        elapsed = [self.device.asarray(np.array([time.perf_counter() - start]))] * len(self.blocks)
+        return max(float(each[0]) for each in self.router.all_gather(elapsed))
+
+    def _timed(self, label: str, action: Callable[[], None]) -> None:
+        start = time.perf_counter()
+        action()
+        # A GPU runs behind the host, so the host's time says nothing about single phases.
+        self.seconds[label if self.device.kind == "cpu" else "gpu"] += time.perf_counter() - start
+
+    def _step(self, step: object) -> tuple[str, Callable[[], None]]:
+        match step:
+            case Run():
+                return step.label, partial(self._run, step)
+            case Start(exchange):
+                return "send", partial(self.router.start, exchange, self.values)
+            case Finish(exchange):
+                return "wait", partial(self._finish, exchange)
+            case AllReduce():
+                return "reduce", partial(self._reduce, step)
+            case Rename():
+                return "rename", partial(self._rename, step)
+        raise TypeError(f"{step!r} is not a phase that can stand here")
+
+    def _run(self, run: Run) -> None:
+        for block in self.blocks:
+            if run.runs_on(block.index):
+                run(block, self.values[block.index])
+
+    def _rename(self, rename: Rename) -> None:
+        for values in self.values.values():
+            rename(values)
+
+    def _reduce(self, phase: AllReduce) -> None:
+        if self.program.blocks > 1:
+            arrays = [values[phase.name] for values in self.values.values()]
+            total = phase(self.device, self.router.all_gather(arrays))
+            for array in arrays:
+                array[...] = total
+
+    def _replay(self, loop: Repeat) -> None:
+        names, recording = self._recordings.get(loop) or (sorted(mentioned(loop)), None)
+        now = [values.get(name) for values in self.values.values() for name in names]
+        if recording and all(a is b for a, b in zip(now, recording.values, strict=True)):
+            for step in recording.steps:
+                self._timed(*step)
+        else:
+            self._recordings[loop] = names, _Recording(now, list(self._record(loop)))
+
+    def _record(self, loop: Repeat) -> Iterator[tuple[str, Callable[[], None]]]:
+        """Run one pass, and give the steps that repeat it. A GPU takes each stretch of kernels as one."""
+
+        def matters(step: object) -> bool:
+            if isinstance(step, Start | Finish):
+                return bool(step.exchange)
+            return self.program.blocks > 1 or not isinstance(step, AllReduce)
+
+        def stretch(step: object) -> tuple[str, bool] | None:
+            if not isinstance(step, Run):
+                return None
+            return step.label if self.device.kind == "cpu" else "gpu", step.aside
+
+        joins: list[tuple[str, Callable[[], None]]] = []
+        for kernels, group in groupby(filter(matters, loop.body), stretch):
+            actions = [(step, self._step(step)) for step in group]
+            with self.device.recording() as launches:
+                for _, action in actions:
+                    self._timed(*action)
+            if kernels is None:
+                for step, action in actions:
+                    yield action
+                    while joins and isinstance(step, Finish):
+                        yield joins.pop()
+            else:
+                (label, aside), replay = kernels, self.device.replayer(launches)
+                joins += [(label, self._join)] * aside
+                yield label, partial(self._set_aside, replay) if aside else replay
+        yield from joins
+
+    def _set_aside(self, launches: Callable[[], None]) -> None:
+        self._aside.append(self.device.aside(launches))
+
+    def _join(self) -> None:
+        while self._aside:
+            self._aside.pop()()
+
+    def _finish(self, exchange: Exchange) -> None:
+        try:
+            self.router.finish(exchange, self.values)
+        except BaseException:
+            self._join()
+            raise

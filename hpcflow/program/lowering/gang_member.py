@@ -1,0 +1,107 @@
+"""The worker's side of the gang lowering: a table of running programs, and the tasks that advance them."""
+
+from __future__ import annotations
+
+import traceback
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from distributed import get_worker
+
+from hpcflow.contexts import WorkerLost, current_member
+from hpcflow.kernel import get_device
+from hpcflow.program.lowering.executor import Executor
+from hpcflow.program.lowering.routing import Router, Transport, owners_of
+from hpcflow.program.phases import Program
+from hpcflow.program.transports import within_host
+from hpcflow.program.transports.connections import Connections
+
+BURST_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """A program without its inputs, and how a member reaches the `near` members, with which it shares a host."""
+
+    program: Program
+    device: str
+    transport: str
+    near: frozenset[int]
+
+
+@dataclass(frozen=True)
+class Report:
+    done: bool
+    paused: bool
+    scalars: Mapping[str, Mapping[int, Any]]
+    seconds: Mapping[str, float]
+
+
+@dataclass
+class _State:
+    """Held by the table and by a running burst. The last to let go closes the transports."""
+
+    executor: Executor
+    transports: set[Transport]
+    generation: int = 0
+
+    def __post_init__(self) -> None:
+        weakref.finalize(self, _close, self.executor, self.transports).atexit = False
+
+
+def _close(executor: Executor, transports: set[Transport]) -> None:
+    executor.values.clear()
+    for transport in transports:
+        transport.close()
+
+
+def _table() -> dict[str, _State]:
+    return get_worker().extensions.setdefault("hpcflow-programs", {})  # type: ignore[no-any-return]
+
+
+def _state(token: str, generation: int) -> _State:
+    state = _table().get(token)
+    if state is None or state.generation != generation:
+        raise WorkerLost(f"worker {get_worker().address} no longer holds the state of {token}")
+    return state
+
+
+def first_burst(token: str, assignment: Assignment, inputs: Mapping[str, Mapping[int, Any]]) -> Report:
+    """Set the program up. Its state lasts as long as this task's future."""
+    member, table, device = current_member(), _table(), get_device(assignment.device)
+    connections = Connections(get_worker(), token, device)
+    near, members = within_host(assignment.transport, device, connections), len(member.workers)
+    transports: dict[int, Transport] = {
+        rank: near if rank in assignment.near else connections for rank in range(members) if rank != member.rank
+    }
+    router = Router(owners_of(assignment.program.blocks, members), member.rank, transports)
+    table[token] = _State(Executor(assignment.program, device, router, inputs), {near, connections})
+    member.on_release(partial(table.pop, token, None))
+    return burst(token, 0, pause=False)
+
+
+def burst(token: str, generation: int, pause: bool) -> Report:
+    try:
+        return _advance(_state(token, generation), pause)
+    except BaseException as error:
+        # Dask keeps a failed task's traceback, whose frames would keep the program's memory.
+        _table().pop(token, None)
+        traceback.clear_frames(error.__traceback__)
+        raise
+
+
+def _advance(state: _State, pause: bool) -> Report:
+    executor = state.executor
+    executor.walk.pause |= pause
+    done = executor.burst(BURST_SECONDS)
+    state.generation += 1
+    names = executor.program.scalars if done else executor.program.watch
+    return Report(done, executor.walk.paused, executor.scalars(names), dict(executor.seconds))
+
+
+def hand_over(token: str, generation: int, name: str, block: int) -> Any:
+    """An output of a program that has ended, which nothing writes to again."""
+    return _state(token, generation).executor.values[block].get(name)

@@ -1,0 +1,1 @@
+"""Quark fields and the Wilson-type Dirac operators that act on them."""

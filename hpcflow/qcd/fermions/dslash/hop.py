@@ -1,0 +1,135 @@
+"""The Wilson hop at one site:
+
+    D psi(x) = sum_mu (1 - g_mu) U_mu(x) psi(x + mu) + (1 + g_mu) U_mu(x - mu)^dagger psi(x - mu)
+
+Its adjoint swaps the two signs. Each projector has rank 2, so only two spins are moved and multiplied.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import product
+
+import numpy as np
+
+from hpcflow.kernel import Buffer, Complex, Value, choose, limit_registers, select
+from hpcflow.qcd import su3
+from hpcflow.qcd.fermions.dslash.links import Links
+from hpcflow.qcd.fermions.dslash.simd_layout import HALF_SPINOR, LEGS, SPINOR, Leg, SimdLayout
+from hpcflow.qcd.fermions.dslash.site_kernel import Components, Lines, Site
+from hpcflow.qcd.fermions.dslash.site_tables import GHOST, NEIGHBOUR
+from hpcflow.qcd.gamma import GAMMA
+
+
+def _partner(leg: Leg, dagger: bool, spin: int) -> tuple[int, complex]:
+    """The lower spin that a leg's projector adds to an upper one, and with which phase."""
+    row = GAMMA[leg.mu][spin] * (leg.step if dagger else -leg.step)
+    lower = int(np.flatnonzero(row)[0])
+    return lower, complex(row[lower])
+
+
+def project(psi: Components, leg: Leg, dagger: bool, spins: Sequence[int] = (0, 1)) -> list[Complex]:
+    """Some of the upper two spins of (1 -+ gamma) psi."""
+    partners = {spin: _partner(leg, dagger, spin) for spin in spins}
+    return [psi[3 * s + c] + psi[3 * lower + c] * phase for s, (lower, phase) in partners.items() for c in range(3)]
+
+
+def pack(site: Site, faces: Buffer, psi: Buffer, first: Value, *, leg: Leg, dagger: bool) -> None:
+    """Project a site of the face that another block's `leg` reads."""
+    packed = site.spinor(faces, HALF_SPINOR, first + site.number)
+    for k, value in enumerate(project(site.spinor(psi), leg, dagger)):
+        packed[k] = value
+
+
+def hop(site: Site, inputs: Sequence[Buffer], links: Links, dagger: bool, soon: Sequence[Lines] = ()) -> list[Complex]:
+    """D psi, from the links' two fields, psi on the other parity, and each split axis's ghosts.
+
+    `soon` is what the caller will read.
+    """
+    stored, (psi, *faces) = inputs[:2], inputs[2:]
+    limit_registers(site.schedule.registers * (2 if psi.dtype == np.float64 else 1))
+    ghosts = dict(zip(site.layout.split_axes, faces, strict=True))
+    passes = [(0, 1)] if site.layout.interleaved else [(0,), (1,)]  # One spin at a time fits a CPU's registers.
+    rebuilt: dict[Leg, su3.Vector] = {}
+    total: dict[int, Complex] = {}
+    wanted = [*soon, *links.next_lines(site, stored), *_upcoming(site, psi, ghosts)]
+    turns = len(passes) * len(LEGS)
+
+    for turn, (spins, leg) in enumerate(product(passes, LEGS)):
+        # A core has few slots for cache misses, so a little of each stream is asked for at every turn.
+        for k, lines in enumerate(wanted):
+            share = (turn + k) % turns
+            for line in lines[share * len(lines) // turns : (share + 1) * len(lines) // turns]:
+                line.prefetch(0)
+        half = _neighbour(site, leg, psi, ghosts.get(leg.axis), dagger, spins)
+        if links.framed and leg.axis == 0:
+            moved = choose(_wraps(site, leg), partial(links.times, site, stored, leg, half, {}), half.copy)
+        else:
+            moved = links.times(site, stored, leg, half, rebuilt)
+        for colour, (n, spin) in product(range(3), enumerate(spins)):
+            (lower, phase), z = _partner(leg, dagger, spin), moved[3 * n + colour]
+            for k, term in ((3 * spin + colour, z), (3 * lower + colour, z * phase.conjugate())):
+                total[k] = total[k] + term if k in total else term
+    return [total[k] for k in range(SPINOR)]
+
+
+def _upcoming(site: Site, psi: Buffer, ghosts: dict[int, Buffer]) -> Iterator[Lines]:
+    """The neighbours of the next group, or of the next site along x. A recent site brought in the one behind."""
+    for leg in LEGS:
+        if leg != Leg(3, -1):
+            yield site.spinor(psi, SPINOR, site.row[NEIGHBOUR + leg.number] >> 1).lines(ahead=1)
+        if leg.axis in ghosts:
+            yield site.spinor(ghosts[leg.axis], HALF_SPINOR, site.row[GHOST + leg.number]).lines(ahead=1)
+
+
+def _wraps(site: Site, leg: Leg) -> Value:
+    return (site.row[NEIGHBOUR + leg.number] & 1) == 1  # type: ignore[no-any-return]
+
+
+def _source_lane(layout: SimdLayout, lane: Value, leg: Leg) -> tuple[Value, Value]:
+    """The lane that a wrapping hop reads, and whether the hop leaves the block."""
+    count, stride = layout.lane_grid[leg.axis], math.prod(layout.lane_grid[leg.axis + 1 :])
+    here = lane // stride % count
+    return lane + ((here + leg.step) % count - here) * stride, here == (count - 1 if leg.step > 0 else 0)
+
+
+def _neighbour(
+    site: Site, leg: Leg, psi: Buffer, ghosts: Buffer | None, dagger: bool, spins: Sequence[int]
+) -> list[Complex]:
+    """The projected spinor at the end of a leg."""
+    layout, entry = site.layout, site.row[NEIGHBOUR + leg.number]
+    wraps, has_lanes = _wraps(site, leg), layout.lane_grid[leg.axis] > 1
+    source, leaves = _source_lane(layout, site.lane, leg)
+    # A GPU thread simply loads from the other lane. A CPU loads whole vectors, and permutes them.
+    lane = select(wraps, source, site.lane) if has_lanes and layout.interleaved else site.lane
+    wanted = range(3 * spins[0], 3 * spins[-1] + 3)
+    permutes = has_lanes and not layout.interleaved
+
+    def local() -> list[Complex]:
+        spinor = site.spinor(psi, SPINOR, entry >> 1, lane)
+        return project(spinor, leg, dagger, spins)
+
+    def moved(half: list[Complex]) -> list[Complex]:
+        return [_each(lambda x: site.thread.permute(x, source), z) for z in half] if permutes else half
+
+    def ghost() -> list[Complex]:
+        assert ghosts is not None
+        packed = site.spinor(ghosts, HALF_SPINOR, site.row[GHOST + leg.number], lane)
+        return moved([packed[k] for k in wanted])
+
+    if ghosts is not None and not has_lanes:
+        return choose(wraps, ghost, local)
+    near = local()
+    if ghosts is not None:
+        return choose(
+            wraps,
+            lambda: [_each(partial(select, leaves), *pair) for pair in zip(ghost(), moved(near), strict=True)],
+            lambda: near,
+        )
+    return choose(wraps, lambda: moved(near), lambda: near) if permutes else near
+
+
+def _each(function: Callable[..., Value], *numbers: Complex) -> Complex:
+    return Complex(function(*(z.re for z in numbers)), function(*(z.im for z in numbers)))

@@ -1,0 +1,78 @@
+"""Between the solver's layout and the plain one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hpcflow.kernel import Array, Buffer, Complex, Value, choose, constant, select
+from hpcflow.program import Block, Create, Phase, Run, read
+from hpcflow.qcd.fermions.dslash.simd_layout import SPINOR
+from hpcflow.qcd.fermions.dslash.site_kernel import SITES, Site, Sum, sweep
+from hpcflow.qcd.fermions.dslash.site_tables import Sites
+
+Cell = tuple[int, ...]
+"""The shape of a quark field at a site: sink spin, source spins, sink colour, source colours."""
+
+
+def from_plain(spinor: Create, parity: int, field: str, first: int, cell: Cell) -> Phase:
+    """A phase that fills a new spinor from one parity of a plain field, and its columns from `first` on."""
+    how: dict[str, Any] = {"at_site": _read_spinor, "parity": parity, "precision": spinor.dtype, "cell": cell}
+    return Run(sweep, SITES, spinor, read(field), first, label="layout", **how)
+
+
+def to_plain(field: Create, spinors: Sequence[str], first: int, cell: Cell, others: str | None = None) -> Phase:
+    """A phase that fills a new plain field from its even and its odd part. The other columns are `others`', or zero."""
+    return Run(_to_plain, SITES, field, tuple(map(read, spinors)), first, cell, others and read(others), label="layout")
+
+
+def _to_plain(
+    block: Block, sites: Sites, out: Array, parities: Sequence[Array], first: int, cell: Cell, others: Array | None
+) -> None:
+    if len(parities) < 2 or sites.layout.columns < cell[1] * cell[3]:
+        out[...] = 0 if others is None else others
+    for parity, field in enumerate(parities):
+        sweep(block, sites, out, field, first, at_site=_write_spinor, parity=parity, precision=field.dtype, cell=cell)
+
+
+def _column(site: Site, plain: Buffer, index: Value, first: Value, cell: Cell) -> tuple[Buffer, list[int]]:
+    """Where this site's column, counted from `first`, starts in a plain field, and each component's offset."""
+    _, spins, _, colours = cell
+    column = first + site.column
+    start = index * (SPINOR * spins * colours) + (column // colours * (3 * colours) + column % colours)
+    return plain.at(start), [(3 * spins * s + c) * colours for s in range(4) for c in range(3)]
+
+
+def _read_spinor(site: Site, out: Buffer, plain: Buffer, first: Value, *, cell: Cell) -> None:
+    here, offsets = _column(site, plain, site.plain_index(), first, cell)
+    site.spinor(out).overwrite([here[k].astype(out.dtype) for k in offsets])
+
+
+def _write_spinor(site: Site, plain: Buffer, field: Buffer, first: Value, *, cell: Cell) -> None:
+    (here, offsets), spinor = _column(site, plain, site.plain_index(), first, cell), site.spinor(field)
+    for k, offset in enumerate(offsets):
+        here[offset] = spinor[k]
+
+
+def read_source(site: Site, source: Sequence[Any], cell: Cell) -> list[Complex]:
+    """A source is its time slices, how far each time's sites have moved in them or -1, and the first column."""
+    slices, shifts, first = source
+    shift = shifts[site.time()]
+    present, zero = shift >= 0, constant(0, np.float64)
+
+    def load() -> list[Complex]:
+        here, offsets = _column(site, slices, select(present, site.plain_index() - shift, 0), first, cell)
+        return [Complex(*(select(present, x, zero) for x in here.load(k, 2))) for k in offsets]
+
+    return choose(site.thread.reduce(present, lambda a, b: a | b), load, lambda: [Complex(zero, zero)] * SPINOR)
+
+
+def source_norm(site: Site, source: Sequence[Any], *, cell: Cell) -> list[Sum]:
+    """|b|^2, and a count that tells a source of zeros from one whose squares underflow."""
+    norm, nonzero = Sum(), Sum()
+    for value in read_source(site, source, cell):
+        norm.add_real_part(value, value)
+        nonzero.add(select((value.re != 0) | (value.im != 0), 1.0, 0.0), constant(1, np.float64))
+    return [norm, nonzero]

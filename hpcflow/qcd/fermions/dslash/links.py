@@ -1,0 +1,102 @@
+"""The links of a site's eight legs, as the hop reads them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from hpcflow.kernel import Buffer, Complex, Value, constant, select
+from hpcflow.qcd import su3
+from hpcflow.qcd.fermions.dslash.simd_layout import LEGS, Leg
+from hpcflow.qcd.fermions.dslash.site_kernel import Components, Lines, Site
+
+SPACE, TIME = 0, 1
+GAUGE_SHADOW, FRAME_SHADOW = (1, 0), (1, 1)
+
+
+@dataclass(frozen=True)
+class Links:
+    """Each link is stored times its factor from the action, those in space in one field and those in time in another.
+
+    With two rows stored the third is rebuilt. A cross product has the factor twice, so it is corrected by
+    `1 / spatial_hop` in space and by the boundary's -1, 0 or 1 in time, which follow the links as one component.
+    Links that are `framed` are in temporal gauge, and those in time are read only where a hop wraps.
+    """
+
+    rows: int = 3
+    spatial_hop: float = 1.0
+    framed: bool = False
+
+    @property
+    def components(self) -> tuple[int, int]:
+        """In space and in time."""
+        return 6 * 3 * self.rows, 2 * 3 * self.rows + (self.rows == 2)
+
+    def next_lines(self, site: Site, fields: Sequence[Buffer]) -> list[Lines]:
+        return [site.next_lines(fields[k], self.components[k]) for k in ([SPACE] if self.framed else [SPACE, TIME])]
+
+    def times(
+        self, site: Site, fields: Sequence[Buffer], leg: Leg, spins: Sequence[Complex], rebuilt: dict[Leg, su3.Vector]
+    ) -> list[Complex]:
+        """A leg's link times the colours of some spins. A third row is rebuilt once, and kept for the other spins."""
+        stored, first = self._find(site, fields, leg)
+        rows: list[su3.Vector] = [[stored[first + 3 * a + b] for b in range(3)] for a in range(self.rows)]
+        if self.rows == 2 and leg not in rebuilt:
+            boundary = stored[self.components[TIME] - 1] if leg.axis == 0 else None
+            factor = 1 / self.spatial_hop if boundary is None else boundary.re if leg.step > 0 else boundary.im
+            rebuilt[leg] = [z * factor for z in su3.third_row(*rows)]
+        rows += [rebuilt[leg]] if self.rows == 2 else []
+        by_colour = [[su3.dot(row, spins[k : k + 3]) for k in range(0, len(spins), 3)] for row in rows]
+        return [z for colours in zip(*by_colour, strict=True) for z in colours]
+
+    def store(self, site: Site, fields: Sequence[Buffer], leg: Leg, matrix: su3.Matrix) -> None:
+        stored, first = self._find(site, fields, leg)
+        for k, z in enumerate([z for row in matrix[: self.rows] for z in row], first):
+            stored[k] = z
+
+    def _find(self, site: Site, fields: Sequence[Buffer], leg: Leg) -> tuple[Components, int]:
+        """The field that has a leg's link, and the link's first component."""
+        which = TIME if leg.axis == 0 else SPACE
+        return site.shared(fields[which].afresh(), self.components[which]), leg.number % 6 * 3 * self.rows
+
+
+def read_links(
+    site: Site,
+    out: Sequence[Buffer],
+    gauge: Buffer,
+    frames: Buffer | None,
+    shape: Sequence[Value],
+    ends: Sequence[Value],
+    boundary: Value,
+    *,
+    links: Links,
+) -> None:
+    """From a padded gauge field and frames. `ends` are the lattice's last and first time, in the block's."""
+    in_time = [select(site.time() == end, boundary, 1.0) for end in ends]
+    (here, strides), (own, steps) = (_padded(site, shape, widths) for widths in (GAUGE_SHADOW, FRAME_SHADOW))
+    for leg in LEGS:
+        matrix = su3.load(gauge.at((here - (strides[leg.axis] if leg.step < 0 else 0)) * 36 + 9 * leg.mu))
+        matrix = matrix if leg.step > 0 else su3.dagger(matrix)
+        if frames is not None:
+            near, far = (su3.load(frames.at(9 * index)) for index in (own, own + leg.step * steps[leg.axis]))
+            matrix = su3.multiply(su3.multiply(near, matrix), su3.dagger(far))
+        factor = links.spatial_hop if leg.axis else in_time[leg.step < 0]
+        links.store(site, out, leg, [[z * factor for z in row] for row in matrix])
+    if links.rows == 2:
+        site.shared(out[TIME], links.components[TIME])[links.components[TIME] - 1] = Complex(*in_time)
+
+
+def _padded(site: Site, shape: Sequence[Value], widths: tuple[int, int]) -> tuple[Value, dict[int, Value]]:
+    """A site's index in a plain block with a shadow, and each axis's stride."""
+    rest, index = site.plain_index(), constant(0, np.int64)
+    strides, stride = {}, constant(1, np.int64)
+    for axis in reversed(range(4)):
+        rest, point = rest // shape[axis], rest % shape[axis]
+        index, strides[axis], stride = (
+            index + (point + widths[0]) * stride,
+            stride,
+            stride * (shape[axis] + sum(widths)),
+        )
+    return index, strides

@@ -1,0 +1,66 @@
+"""Exchange policies: how a hop overlaps its faces' journey, and over which transport. All give the same bits."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from hpcflow.kernel.tuner import remember, remembered
+from hpcflow.program import Job, Phase, Program, Repeat, Resources, Run, read, update, zeros
+from hpcflow.program.clock import clock
+from hpcflow.qcd.action import OVERLAPS
+from hpcflow.qcd.fermions.dslash.schur import eliminate
+from hpcflow.qcd.fermions.dslash.simd_layout import EVEN, ODD
+from hpcflow.qcd.fermions.operator import Operator
+
+_WORTH_TUNING = 16**4 * 6
+"""Sites times columns of a block."""
+_HOPS = 2
+_CLEARLY = 0.97
+"""What another policy must bring the first one's time down to."""
+
+
+def with_policy(operator: Operator, policy: str, resources: Resources) -> Job[tuple[Operator, str | None]]:
+    """The operator with a policy's overlap, and its transport. "auto" is the fastest here, found once."""
+    if policy == "auto":
+        policy = yield from _fastest(operator, resources)
+    overlap, _, transport = policy.partition("/")
+    return replace(operator, overlap=overlap), transport or None
+
+
+def _fastest(operator: Operator, resources: Resources) -> Job[str]:
+    distribution, layout = operator.distribution, operator.layout
+    if not layout.split_axes or np.prod(distribution.block_shape(0)) * layout.columns < _WORTH_TUNING:
+        return OVERLAPS[0]
+    overlaps = [overlap for overlap in OVERLAPS if overlap != "by-dimension" or len(layout.split_axes) > 1]
+    if resources.device == "cpu" and resources.one_host:
+        overlaps.remove("threaded")  # The same cores would do the copying.
+    # A GPU's default transport is CUDA IPC where that works. Within a host, Dask's connections never win.
+    transports = ["", "/shared-memory"] if resources.device == "gpu" else [""]
+    key = ("policy", platform.node(), replace(resources, memory=0), distribution, layout, operator.inner)
+    candidates = [overlap + transport for transport in transports for overlap in overlaps]
+    if (best := remembered(key, candidates)) is None:
+        seconds: dict[str, float] = {}
+        for transport in transports:
+            phases = list(_trials(operator, overlaps))
+            outcome = yield Program(
+                "tune", len(distribution), phases, scalars=overlaps, transport=transport[1:] or None
+            )
+            seconds |= {overlap + transport: max(outcome.scalars[overlap]) for overlap in overlaps}
+        seconds[candidates[0]] *= _CLEARLY
+        remember(key, candidates, best := min(candidates, key=seconds.__getitem__))
+    return best
+
+
+def _trials(operator: Operator, overlaps: list[str]) -> Iterator[Phase]:
+    inner = operator.inner
+    yield operator.find_sites()
+    yield zeros(*operator.link_fields(inner, ODD), operator.spinor("x", inner, EVEN), operator.spinor("t", inner, ODD))
+    yield from operator.faces(inner).make()
+    for overlap in overlaps:
+        hop = replace(operator, overlap=overlap).hop(eliminate, ODD, "x", inner, update("t"), np.float32(1), None)
+        loop = Repeat(hop, limit=_HOPS, replayable=True)  # Its first run records it.
+        yield from (loop, Run(clock, makes="start"), loop, Run(clock, read("start"), makes=overlap))

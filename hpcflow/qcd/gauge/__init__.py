@@ -1,0 +1,1 @@
+"""Gauge fields: generating them, smearing their links, and their plaquette and field strength."""

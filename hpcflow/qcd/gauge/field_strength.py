@@ -1,0 +1,76 @@
+"""The clover-leaf field strength."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from hpcflow.field import Distribution, Field
+from hpcflow.kernel import Array, Buffer, Complex, Thread, Value, loop, otherwise, select, when
+from hpcflow.program import Block, Job, Phase, Program, Run, create_field, job, read
+from hpcflow.qcd import su3
+from hpcflow.qcd.fields import COMPLEX, Gauge
+from hpcflow.qcd.geometry import Lattice, Site, each_site, launch_on_sites, link, plane_axes, staple_above, staple_below
+
+STRENGTH_CELL = (6, 3, 3)
+
+
+def clover_leaves(
+    thread: Thread, count: Value, strength: Buffer, links: Buffer, sites: Buffer, inner: tuple[Value, Value] | None
+) -> None:
+    """With D the staple above less the one below, Q is U D^dagger at x plus D^dagger U at x - mu.
+
+    That reverses two of the leaves and their signs, which leaves Q - Q^dagger as it is.
+
+    Leaves that cross an open boundary drop out. There, `inner` has the numbers of the first sites of the second and of
+    the last time slice.
+    """
+    for index, _ in each_site(thread, count):
+        site = Site(sites, index)
+        for plane in loop(6):
+            (mu, nu), leaves = plane_axes(plane), su3.MatrixCell()
+            for behind in loop(2):
+                ends = site.position + behind * site.down(mu), site.position + (1 - behind) * site.up(mu)
+                above, below = (su3.multiply(*path(links, site, ends, mu, nu)) for path in (staple_above, staple_below))
+                if inner is not None:
+                    above = _unless((nu == 3) & (site.number >= inner[1]), above)
+                    below = _unless((nu == 3) & (site.number < inner[0]), below)
+                difference, u = su3.dagger(su3.each(Complex.__sub__, above, below)), link(links, ends[0], mu)
+                with when(behind):
+                    leaves.add_product(difference, u)
+                with otherwise():
+                    leaves.add_product(u, difference)
+            su3.store(strength.at(index * 54 + plane * 9), su3.antihermitian(leaves.get(), 1 / 8))
+
+
+def _unless(crosses: Value, staple: su3.Matrix) -> su3.Matrix:
+    return su3.each(lambda z: z * select(crosses, 0.0, 1.0), staple)
+
+
+def _field_strength(
+    block: Block, strength: Array, lattice: Lattice, links: Array, sites: Array, open_in_time: bool
+) -> None:
+    times, *space = lattice.distribution.shape
+    inner = (math.prod(space), (times - 1) * math.prod(space)) if open_in_time else None
+    launch_on_sites(block.device, clover_leaves, len(sites), strength, links, sites, inner)
+
+
+def strength_phases(distribution: Distribution, open_in_time: bool) -> list[Phase]:
+    """From the value "links" to the value "F"."""
+    lattice, strength = Lattice(distribution), create_field("F", distribution, COMPLEX, STRENGTH_CELL)
+    return [
+        *lattice.prepare("links"),
+        Run(_field_strength, strength, lattice, read("padded"), read("sites"), open_in_time),
+    ]
+
+
+@job
+def field_strength(gauge: Gauge, open_in_time: bool = False) -> Job[Field]:
+    """F = (Q - Q^dagger)/8, where Q sums the four plaquettes around a site, in the planes xy, xz, xt, yz, yt, zt.
+
+    If the lattice is `open_in_time`, Q lacks the plaquettes that hold a link from the last time slice to the first.
+    """
+    links = gauge.links
+    phases = strength_phases(links.distribution, open_in_time)
+    outcome = yield Program("field_strength", len(links.blocks), phases, {"links": links.blocks}, outputs=["F"])
+    return replace(links, blocks=outcome.outputs["F"], cell=STRENGTH_CELL)

@@ -1,0 +1,145 @@
+"""Quenched gauge fields."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from hpcflow.errors import InputError
+from hpcflow.field import Distribution, Field
+from hpcflow.kernel import Array
+from hpcflow.program import (
+    Block,
+    Checkpoint,
+    Job,
+    Phase,
+    Program,
+    Repeat,
+    Restore,
+    Run,
+    allocate,
+    job,
+    read,
+    redistribute,
+    update,
+)
+from hpcflow.qcd.argument_rules import check_generation
+from hpcflow.qcd.field_arguments import accept_gauge
+from hpcflow.qcd.fields import COMPLEX, GAUGE_CELL, Gauge, configuration_mark
+from hpcflow.qcd.gauge.heatbath import random_links, update_links
+from hpcflow.qcd.geometry import Lattice, cut, launch_on_sites
+from hpcflow.qcd.philox import key_for
+
+_CENTRES = {"hot": 0.0, "weak": 10.0}
+
+
+@job
+def generate(
+    dims: Sequence[int] | None = None,
+    seed: int | None = None,
+    start: str | Gauge = "cold",
+    beta: float | None = None,
+    sweeps: int | None = None,
+    overrelaxation: int = 4,
+    blocks: Sequence[int] | None = None,
+) -> Job[Gauge]:
+    """A field that starts "cold", "hot", "weak" or as another, after some sweeps with the Wilson action.
+
+    A sweep is one heatbath update of every link, and then `overrelaxation` reflections of every link. The result
+    is the same, bit for bit, however the lattice is cut.
+    """
+    if not isinstance(start, str | Gauge):
+        raise InputError(f"start is cold, hot, weak or a Gauge, not a {type(start).__name__}")
+    dims = check_generation(dims, seed, start if isinstance(start, str) else start.dims, beta, sweeps, overrelaxation)
+    if sweeps and (state := (yield Restore())):
+        gauge, key, done = Gauge(state["links"]), int(state["key"]), int(state["done"])
+    elif isinstance(start, str):
+        gauge = yield from _start((yield from cut(dims, blocks)), start, key_for("start", str(seed)))
+        key, done = key_for("sweeps", str(seed), start), 0
+    else:
+        # A chain that went on with the random numbers that it had already used would be no Markov chain.
+        gauge = yield from accept_gauge(start, "start")
+        key, done = key_for("sweeps", str(seed), (yield from _fingerprint(gauge.links))), 0
+    while sweeps and done < sweeps:
+        links = yield from redistribute.job(gauge.links, (yield from cut(dims, blocks)))
+        gauge, done = yield from _sweep(links, float(beta or 0), overrelaxation, key, done, sweeps)
+        if done < sweeps:
+            yield Checkpoint({"links": gauge.links, "key": str(key), "done": done})
+    return gauge
+
+
+def _start_links(block: Block, distribution: Distribution, start: str, key: int) -> tuple[Array, float]:
+    links = allocate(block, distribution, COMPLEX, GAUGE_CELL)
+    if start == "cold":
+        links[...] = block.device.xp.eye(3)
+    else:
+        sites = Lattice(distribution).sites(block)
+        launch_on_sites(block.device, random_links, len(sites), links, sites, key, _CENTRES[start])
+    return links, configuration_mark(links)
+
+
+def _start(distribution: Distribution, start: str, key: int) -> Job[Gauge]:
+    phases = [Run(_start_links, distribution, start, key, makes=("links", "mark"))]
+    outcome = yield Program("start", len(distribution), phases, outputs=["links"], scalars=["mark"])
+    return Gauge(Field(distribution, outcome.outputs["links"], COMPLEX, GAUGE_CELL), float(outcome.scalars["mark"][0]))
+
+
+def _mark(block: Block, links: Array) -> float:
+    return configuration_mark(links)
+
+
+def _sum_of_bits(block: Block, links: Array) -> int:
+    return int(links.view(np.uint64).sum())
+
+
+def _fingerprint(links: Field) -> Job[int]:
+    phases = [Run(_sum_of_bits, read("links"), makes="sum")]
+    outcome = yield Program("fingerprint", len(links.blocks), phases, {"links": links.blocks}, scalars=["sum"])
+    return int(sum(outcome.scalars["sum"]) % 2**64)
+
+
+def _clock(block: Block, key: int, done: int) -> Array:
+    return block.device.asarray(np.array([key, done]))
+
+
+def _tick(block: Block, clock: Array) -> int:
+    clock[1] += 1
+    return int(clock[1])
+
+
+def _update(
+    block: Block,
+    links: Array,
+    sites: tuple[Array, Array],
+    clock: Array,
+    beta: float,
+    turns: list[tuple[bool, int, int]],
+) -> None:
+    for heat, mu, parity in turns:
+        launch_on_sites(block.device, update_links, len(sites[parity]), links, sites[parity], mu, beta, clock, heat)
+
+
+def _sweep(links: Field, beta: float, reflections: int, key: int, done: int, sweeps: int) -> Job[tuple[Gauge, int]]:
+    """Go on until `sweeps` are done or the driver asks for a pause."""
+    lattice = Lattice(links.distribution)
+    reflect, along = lattice.reflect("padded"), [lattice.reflect("padded", mu) for mu in range(4)]
+    turns = [(k == 0, mu, parity) for k in range(1 + reflections) for mu in range(4) for parity in range(2)]
+    body: list[Phase] = []
+    for together in [[turn] for turn in turns] if reflect else [turns]:
+        body.append(Run(_update, update("padded"), (read("even"), read("odd")), read("clock"), beta, together))
+        body += along[together[0][1]]
+    phases = [
+        Run(lattice.checkerboard, makes=("even", "odd")),
+        Run(lattice.shadow.pad, read("links"), makes="padded"),
+        Run(_clock, key, done, makes="clock"),
+        *reflect,
+        Repeat([*body, Run(_tick, update("clock"), makes="sweep")], limit=sweeps - done, pausable=True),
+        Run(lattice.shadow.crop, read("padded"), makes="new"),
+        Run(_mark, read("new"), makes="mark"),
+    ]
+    inputs = {"links": links.blocks}
+    outcome = yield Program("heatbath", len(links.blocks), phases, inputs, ["new"], ["clock", "mark"], watch=["sweep"])
+    gauge = Gauge(replace(links, blocks=outcome.outputs["new"]), float(outcome.scalars["mark"][0]))
+    return gauge, int(outcome.scalars["clock"][0][1])

@@ -1,0 +1,104 @@
+"""Where a file keeps its links, and the checksums that guard them."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from itertools import product
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcflow.errors import InputError
+from hpcflow.field import Region
+
+Checksum = tuple[int, ...]
+_RUN_BYTES = 2**22
+
+
+@dataclass(frozen=True)
+class LinkStorage:
+    """From `offset` on, each site has four links of `rows` rows of `dtype`. Sites run x fastest.
+
+    `checksum`, `plaquette` and `link_trace` are what the file claims, if it does.
+    """
+
+    format: str
+    dims: tuple[int, ...]
+    dtype: np.dtype[Any]
+    rows: int
+    offset: int
+    checksum: Checksum | None = None
+    plaquette: float | None = None
+    link_trace: float | None = None
+
+    @property
+    def site_bytes(self) -> int:
+        return 12 * self.rows * self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.dims) * self.site_bytes
+
+    def require_size(self, found: int, is_whole: bool = False) -> None:
+        """`is_whole` says that the file itself vouches for the length of its data."""
+        if found == self.nbytes:
+            return
+        cause = "it is truncated, so copy it again"
+        entries, left_over = divmod(found, 4 * math.prod(self.dims) * self.dtype.itemsize)
+        if not left_over and (colours := math.isqrt(entries)) ** 2 == entries and colours not in (0, 1, 3):
+            cause = f"by its size {other_group(colours)}"
+        elif is_whole or found > self.nbytes:
+            cause = "its header does not fit its data"
+        raise InputError(
+            f"it has {found:,} bytes of links, but {'x'.join(map(str, self.dims))} sites in "
+            f"{4 * self.dtype.itemsize}-bit precision need {self.nbytes:,}: {cause}"
+        )
+
+    def runs(self, region: Region) -> Iterator[tuple[int, slice]]:
+        """Short stretches of the file that make up a block: the number of the first site, and the block's own sites."""
+        shape = self.dims[::-1]
+        last_cut = max((axis for axis in range(4) if region[axis] != slice(0, shape[axis])), default=0)
+        length = (region[last_cut].stop - region[last_cut].start) * math.prod(shape[last_cut + 1 :])
+        step = _RUN_BYTES // self.site_bytes
+        for k, outer in enumerate(product(*(range(span.start, span.stop) for span in region[:last_cut]))):
+            first = int(np.ravel_multi_index((*outer, *(span.start for span in region[last_cut:])), shape))
+            for done in range(0, length, step):
+                yield first + done, slice(k * length + done, k * length + min(done + step, length))
+
+    def checksum_of(self, stored: NDArray[Any], first: int) -> Checksum:
+        """The share of some sites, as the file holds them, in its checksum."""
+        words = stored.reshape(-1).view(np.dtype(np.uint32).newbyteorder(self.dtype.byteorder))
+        if self.format == "NERSC":
+            return (int(words.sum(dtype=np.uint32)),)
+        if self.format == "MILC":
+            return _rotated(words, first * self.site_bytes // 4)
+        return _rotated(np.array([zlib.crc32(site) for site in stored], np.uint32), first)
+
+    def combine(self, shares: Iterable[Checksum]) -> Checksum:
+        if self.format == "NERSC":
+            return (sum(share[0] for share in shares) % 2**32,)
+        return reduce(lambda a, b: (a[0] ^ b[0], a[1] ^ b[1]), shares, (0, 0))
+
+
+def _rotated(words: NDArray[Any], first: int) -> Checksum:
+    """The XOR of the words, each rotated left by its number mod 29, and that with 31."""
+    period = 29 * 31
+    whole = len(words) // period * period
+    folded = np.bitwise_xor.reduce(words[:whole].reshape(-1, period), axis=0).astype(np.uint64)
+    folded[: len(words) - whole] ^= words[whole:]
+    numbers = np.arange(period, dtype=np.uint64) + first % period
+    sums = (int(np.bitwise_xor.reduce(folded << numbers % modulus)) for modulus in (29, 31))
+    return tuple((total ^ total >> 32) & 0xFFFFFFFF for total in sums)
+
+
+def other_group(colours: int | str) -> str:
+    return f"it holds SU({colours}) links, but expected an SU(3) gauge field"
+
+
+def spelt(checksum: Sequence[int]) -> str:
+    return " ".join(f"{word:08x}" for word in checksum)

@@ -1,0 +1,1 @@
+"""Hadron correlators, from quark propagators."""

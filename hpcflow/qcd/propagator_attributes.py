@@ -1,0 +1,45 @@
+"""What an .h5 or .zarr output says of a propagator, beside its array."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+
+from hpcflow.errors import InputError
+from hpcflow.qcd.action import Action
+
+_TEXTS = ("time_boundary", "source", "action.time_boundary")
+
+
+def facts_in(array: Any) -> dict[str, Any]:
+    """Keywords of `Propagator`, from an array of h5py, Zarr or xarray. Any other array has none.
+
+    They are its attributes or, at one point of a sweep, xarray's coordinates such as `quark.origin`.
+    """
+    stated = dict(getattr(array, "attrs", {}))
+    for name, coordinate in getattr(array, "coords", {}).items():
+        if name.startswith(prefix := f"{array.name}.") and not coordinate.ndim:
+            stated[name.removeprefix(prefix)] = coordinate
+    names = "origin", "time_boundary", "source", "configuration", "iterations", "residual"
+    action = {
+        part.name: value for part in fields(Action) if (value := _read(stated, f"action.{part.name}")) is not None
+    }
+    return {name: _read(stated, name) for name in names} | {"action": Action(**action) if action else None}
+
+
+def _read(stated: Mapping[str, Any], name: str) -> Any:
+    """Over a sweep, whatever is not a number or text at every point is written as JSON."""
+    value = np.asarray(stated.get(name)).tolist()
+    if not isinstance(value, str) or (name in _TEXTS and value != "null"):
+        return value
+    try:
+        return json.loads(value)
+    except ValueError:
+        raise InputError(
+            f"the array's attribute {name} is {value!r:.40}, which is no propagator's: pass numpy.asarray of it, "
+            "with its origin and time_boundary"
+        ) from None

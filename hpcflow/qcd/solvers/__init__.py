@@ -1,0 +1,1 @@
+"""Krylov solvers for the Dirac equation, in mixed precision with reliable updates."""

@@ -1,0 +1,1 @@
+"""The kernels of a scheme's stages."""

@@ -1,0 +1,93 @@
+"""A tape, run over a kernel's traced numbers.
+
+Arithmetic is in the fields' type, in the order written. What depends only on numbers, indices and the step is in
+float64 until it meets a field, as a Python number would be in NumPy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+from hpcflow import formula
+from hpcflow.kernel import Value, constant, fma, functions, select
+from hpcflow.stencil.frontend.expression_graph import Instruction, Offset, Tape
+from hpcflow.stencil.frontend.terms import ONE_ARGUMENT
+
+Known = dict[tuple[int, Offset], Value]
+"""Values by their place on the tape and their cell."""
+
+_LOGIC: dict[str, Callable[..., Value]] = {"and": lambda a, b: a & b, "or": lambda a, b: a | b, "not": lambda a: ~a}
+_ARITHMETIC: dict[str, Callable[..., Value]] = {
+    **formula.OPERATORS,
+    **{name: getattr(functions, name, None) or getattr(functions, f"arc{name[1:]}", abs) for name in ONE_ARGUMENT},
+    "round": functions.rint,
+    "sign": lambda x: select(x > 0, 1, select(x < 0, -1, x)),
+    "atan2": functions.arctan2,
+    "min": functions.minimum,
+    "max": functions.maximum,
+    "fma": fma,
+    **dict.fromkeys(("widen", "narrow", "laplace"), lambda x: x),
+}
+
+
+class _Precision(IntEnum):
+    LOOSE = 0
+    FIELD = 1
+    DOUBLE = 2
+
+
+def evaluate(
+    tape: Tape,
+    dtype: np.dtype[Any],
+    cells: Sequence[Offset],
+    leaf: Callable[[Instruction, Offset], Value | None],
+    known: Known | None = None,
+) -> Known:
+    """Extend `known` by whatever can be computed for some cells from the leaves that `leaf` can give.
+
+    The cells advance together, so that a load which they share is soon done with.
+    """
+    values, precisions = dict(known or {}), list[_Precision]()
+    for place, instruction in enumerate(tape.instructions):
+        precisions.append(_precision(instruction, precisions))
+        real = dtype if precisions[-1] == _Precision.FIELD else np.dtype(np.float64)
+        for cell in cells:
+            if (place, cell) in values or not all((arg, cell) in values for arg in instruction.args):
+                continue
+            if instruction.args:
+                values[place, cell] = _apply(instruction.op, [values[arg, cell] for arg in instruction.args], real)
+            elif instruction.op == "number":
+                values[place, cell] = constant(float(instruction.attr), real)
+            elif (value := leaf(instruction, cell)) is not None:
+                values[place, cell] = value
+    return values
+
+
+def _precision(instruction: Instruction, earlier: Sequence[_Precision]) -> _Precision:
+    if instruction.op in ("load", "narrow"):
+        return _Precision.FIELD
+    if instruction.op == "widen":
+        return _Precision.DOUBLE
+    return max((earlier[arg] for arg in instruction.args), default=_Precision.LOOSE)
+
+
+def _apply(op: str, operands: list[Value], real: np.dtype[Any]) -> Value:
+    if op in _LOGIC:
+        return _LOGIC[op](*(x.astype(bool) for x in operands))
+    if op == "if":
+        return select(operands[0], operands[1].astype(real), operands[2].astype(real))
+    if op == "**" and operands[1].op.name == "const":
+        return _power(operands[0].astype(real), operands[1].op.attr)
+    return _ARITHMETIC[op](*(x.astype(real) for x in operands))
+
+
+def _power(base: Value, exponent: float) -> Value:
+    if exponent == 0.5:
+        return functions.sqrt(base)
+    if exponent == -1:
+        return 1 / base
+    return base ** (int(exponent) if exponent.is_integer() else exponent)

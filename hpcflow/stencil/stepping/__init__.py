@@ -1,0 +1,1 @@
+"""The time loop as a program, and what each block does in it."""

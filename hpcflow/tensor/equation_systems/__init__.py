@@ -1,0 +1,1 @@
+"""Systems of equations in index notation, which `tensor.equations` compiles and solves."""

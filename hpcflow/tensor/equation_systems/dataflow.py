@@ -1,0 +1,169 @@
+"""Equations as a graph of immutable values, in which equal work is done once and constants leave the loop."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from functools import partial
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hpcflow.formula import Expression, Name, evaluate
+from hpcflow.kernel import Array
+from hpcflow.tensor.einsum_spec import Shape, ordered
+from hpcflow.tensor.local.block_product import Product
+from hpcflow.tensor.local.indexed_arrays import Sizes, Term, volume
+from hpcflow.tensor.semiring import PLUS_TIMES, Semiring
+
+_PLAIN = "sqrt exp log log2 log10 abs sign real imag conj sin cos tan sinh cosh tanh floor ceil".split()  # noqa: SIM905
+_FUNCTIONS = {
+    **{name: (name, 1) for name in _PLAIN},
+    **{f"a{name}": (f"arc{name}", 1) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    "atan2": ("arctan2", 2),
+    "min": ("minimum", 2),
+    "max": ("maximum", 2),
+    "where": ("where", 3),
+}
+_OPERATORS = {"and": ("logical_and", 2), "or": ("logical_or", 2), "not": ("logical_not", 1), "if": ("where", 3)}
+
+
+def _call(xp: ModuleType, name: str, count: int, *arguments: Any) -> Any:
+    if len(arguments) != count:
+        raise TypeError(f"expected {count} arguments, but found {len(arguments)}")
+    return getattr(xp, name)(*map(xp.asarray, arguments))
+
+
+@dataclass(frozen=True)
+class Formula:
+    """Element-wise arithmetic on `x0`, `x1` and so on, in floating point of at least the type `real`."""
+
+    expression: Expression
+    real: np.dtype[Any]
+
+    def __call__(self, xp: ModuleType, *arrays: Array) -> Any:
+        def table(names: Mapping[str, tuple[str, int]]) -> dict[str, Any]:
+            return {name: partial(_call, xp, *entry) for name, entry in names.items()}
+
+        def counted(comparison: str, x: Any, y: Any) -> Any:
+            return _call(xp, comparison, 2, x, y).astype(self.real)
+
+        comparisons = {
+            "<": "less",
+            "<=": "less_equal",
+            ">": "greater",
+            ">=": "greater_equal",
+            "==": "equal",
+            "!=": "not_equal",
+        }
+        operators = table(_OPERATORS) | {symbol: partial(counted, name) for symbol, name in comparisons.items()}
+        names = {f"x{k}": x.astype(np.result_type(x.dtype, self.real), copy=False) for k, x in enumerate(arrays)}
+        with np.errstate(all="ignore"):
+            return evaluate(self.expression, names, table(_FUNCTIONS), operators=operators)
+
+
+class Stage(IntEnum):
+    BEFORE = 0
+    LOOP = 1
+    AFTER = 2
+
+
+@dataclass(frozen=True)
+class Node:
+    """A value: one with a `name` is given, and any other is `base` plus a product of `operands`."""
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    stage: Stage
+    name: str | None = None
+    product: Product | None = None
+    operands: tuple[int, ...] = ()
+    base: int | None = None
+
+    @property
+    def needs(self) -> tuple[int, ...]:
+        return self.operands if self.base is None else (*self.operands, self.base)
+
+
+class Indexed(NamedTuple):
+    value: int
+    term: Term
+
+
+class Network:
+    """Values are numbered in an order in which they can be computed. `real` is the narrowest type computed in."""
+
+    def __init__(self, real: np.dtype[Any]) -> None:
+        self.real, self.nodes = real, list[Node]()
+        self._numbers: dict[Node, int] = {}
+
+    def add(self, node: Node, unique: bool = False) -> int:
+        if not unique and node in self._numbers:
+            return self._numbers[node]
+        self.nodes.append(node)
+        if not unique:
+            self._numbers[node] = len(self.nodes) - 1
+        return len(self.nodes) - 1
+
+    def make(self, product: Product, operands: Sequence[int], base: int | None = None) -> int:
+        needs = [self.nodes[k] for k in (*operands, base) if k is not None]
+        product = replace(product, dtype=np.result_type(product.dtype, *[needs[-1].dtype] if base is not None else []))
+        stage = max((node.stage for node in needs), default=Stage.BEFORE)
+        return self.add(Node(product.shape, product.dtype, stage, None, product, tuple(operands), base))
+
+    def copy(self, value: int, dtype: np.dtype[Any], stage: Stage) -> int:
+        """A value that shares its memory with no other."""
+        shape = self.nodes[value].shape
+        return self.add(Node(shape, dtype, stage, None, copying(shape, dtype), (value,)), unique=True)
+
+    def formula(
+        self, expression: Expression, operands: Sequence[Indexed], output: Term, sizes: Sizes, base: int | None = None
+    ) -> int:
+        if expression == Name("x0") and operands[0].term == output and base is None:
+            return operands[0].value
+        function = Formula(expression, self.real)
+        probe = function(np, *(np.ones(1, self.nodes[each.value].dtype) for each in operands))
+        dtype = np.result_type(self.real, probe if operands or np.iscomplexobj(probe) else 0.0)
+        lengths = tuple((index, sizes[index]) for index in output)
+        product = Product(tuple(each.term for each in operands), output, lengths, dtype, formula=function)
+        return self.make(product, [each.value for each in operands], base)
+
+    def contraction(
+        self,
+        factors: Sequence[Indexed],
+        output: Term,
+        sizes: Sizes,
+        semiring: Semiring = PLUS_TIMES,
+        alpha: Any = None,
+        base: int | None = None,
+    ) -> int:
+        constants = [each for each in factors if self.nodes[each.value].stage == Stage.BEFORE]
+        if 1 < len(constants) < len(factors):
+            others = [each for each in factors if each not in constants]
+            wanted = {*output, *(index for each in others for index in each.term)}
+            joint = tuple(index for index in indices_of(constants) if index in wanted)
+            if volume(joint, sizes) <= max(volume(each.term, sizes) for each in factors):
+                factors = [Indexed(self.contraction(constants, joint, sizes, semiring), joint), *others]
+        types = [self.nodes[each.value].dtype for each in factors]
+        dtype = semiring.result_type(self.real, *types, *[alpha] * (alpha is not None))
+        lengths = tuple((index, sizes[index]) for index in indices_of(factors))
+        steps = ordered(
+            Product(tuple(each.term for each in factors), output, lengths, dtype, semiring, alpha), len(factors)
+        )
+        values = [each.value for each in factors]
+        for step in steps:
+            values.append(
+                self.make(step.product, [values[k] for k in step.operands], base if step is steps[-1] else None)
+            )
+        return values[-1]
+
+
+def indices_of(factors: Iterable[Indexed]) -> Term:
+    return tuple(dict.fromkeys(index for each in factors for index in each.term))
+
+
+def copying(shape: Shape, dtype: np.dtype[Any]) -> Product:
+    term = tuple(map(str, range(len(shape))))
+    return Product((term,), term, tuple(zip(term, shape, strict=True)), dtype)

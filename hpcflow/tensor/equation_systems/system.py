@@ -1,0 +1,227 @@
+"""A system of equations: statements before, in and after a loop."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from hpcflow.errors import InputError
+from hpcflow.formula import Statement, names_in, parse, parse_statement, suggest
+from hpcflow.tensor.einsum_spec import Shape
+from hpcflow.tensor.equation_systems.dataflow import Network, Node, Stage
+from hpcflow.tensor.equation_systems.statements import Reader
+
+ITERATIONS = "iterations"
+MAX_STATEMENTS = 2000
+MAX_HISTORY = 64
+
+_parse_statement = lru_cache(4096)(parse_statement)
+
+Outline = tuple[Shape, np.dtype[Any]]
+
+
+class EquationError(InputError):
+    """`at` is the argument and the item that are wrong, and `offset` the place in its text."""
+
+    at: tuple[str | int, ...] = ()
+    offset = 0
+    cause = ""
+
+
+@contextmanager
+def _at(*where: str | int) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        located = EquationError(f"{where[0]}{''.join(f'[{item}]' for item in where[1:])}: {error}")
+        located.at, located.offset, located.cause = where, getattr(error, "offset", 0), str(error)
+        raise located from None
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A tensor that the loop assigns: its values before the loop, at the start and the end of a pass, and after it."""
+
+    initial: int | None
+    start: int
+    end: int
+    final: int
+
+
+@dataclass(frozen=True, eq=False)
+class Compiled:
+    """`live` numbers the values that are needed, and `watched` the scalars that `test` reads."""
+
+    nodes: Sequence[Node]
+    live: Sequence[int]
+    variables: Mapping[str, Variable]
+    test: int | None
+    watched: Mapping[str, int]
+    results: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class System:
+    """`statements` run once. `repeat` then runs until the condition `until` holds after a pass, or else `times` times.
+
+    After each pass, the tensors in `diis` are extrapolated from the last `history` passes. `finish` runs last.
+    """
+
+    statements: Sequence[str] = ()
+    repeat: Sequence[str] = ()
+    until: str | None = None
+    times: int | None = None
+    max_iterations: int = 100
+    diis: Sequence[str] = ()
+    history: int = 8
+    finish: Sequence[str] = ()
+    results: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("statements", "repeat", "diis", "finish", *["results"] * (self.results is not None)):
+            with _at(name):
+                texts = getattr(self, name)
+                if isinstance(texts, str) or not isinstance(texts, Collection) or len(texts) > MAX_STATEMENTS:
+                    raise InputError(f"expected a list of at most {MAX_STATEMENTS} texts")
+                if others := [text for text in texts if not isinstance(text, str)]:
+                    raise InputError(f"expected a list of texts, but found {others[0]!r:.60} in it")
+            object.__setattr__(self, name, tuple(texts))
+        for name in ("max_iterations", "history", *["times"] * (self.times is not None)):
+            with _at(name):
+                if not isinstance(count := getattr(self, name), int | np.integer):
+                    raise InputError(f"expected a whole number, but found {count!r:.60}")
+        with _at("until"):
+            if not isinstance(self.until, str | None):
+                raise InputError(f"expected a condition as text, such as 'change < 1e-8', but found {self.until!r:.60}")
+
+    def parsed(self) -> dict[str, list[Statement]]:
+        """Also makes every check that needs no shapes."""
+        sections: dict[str, list[Statement]] = {}
+        for section in ("statements", "repeat", "finish"):
+            sections[section] = []
+            for number, text in enumerate(getattr(self, section)):
+                with _at(section, number):
+                    sections[section].append(_parse_statement(text))
+        with _at("repeat"):
+            if bool(self.repeat) != (self.until is not None) + (self.times is not None):
+                raise InputError("a loop needs statements in `repeat`, and either `until` or `times`")
+            if min(self.max_iterations, 1 if self.times is None else self.times) < 1:
+                raise InputError("times and max_iterations must be 1 or more")
+        with _at("history"):
+            if not 2 <= self.history <= MAX_HISTORY:
+                raise InputError(f"expected 2 to {MAX_HISTORY} passes, but found {self.history}")
+        with _at("until"):
+            parse(self.until or "1")
+        return sections
+
+    def result_names(self) -> list[str]:
+        """By default, everything that is assigned."""
+        assigned = _assigned([each for section in self.parsed().values() for each in section])
+        for number, name in enumerate(self.results or ()):
+            with _at("results", number):
+                if name not in assigned:
+                    raise InputError(f"no statement assigns '{name}'{suggest(name, assigned)}")
+        with _at("statements"):
+            if not (names := list(assigned if self.results is None else self.results)):
+                raise InputError("there are no results: give at least one statement")
+            if self.repeat and ITERATIONS in names:
+                raise InputError(f"'{ITERATIONS}' is the number of passes, and cannot be another result: rename it")
+        return names
+
+    def compile(self, tensors: Mapping[str, Outline], numbers: Mapping[str, Any]) -> Compiled:
+        """A variable that a pass makes complex must be so from the start, which takes another try."""
+        widened: dict[str, np.dtype[Any]] = {}
+        while (compiled := self._compile(tensors, numbers, widened)) is None:
+            pass
+        return compiled
+
+    def _compile(
+        self, tensors: Mapping[str, Outline], numbers: Mapping[str, Any], widened: dict[str, np.dtype[Any]]
+    ) -> Compiled | None:
+        sections, network = self.parsed(), Network(real_type(tensors))
+        nodes = network.nodes
+        values = {name: network.add(Node(*outline, Stage.BEFORE, name)) for name, outline in tensors.items()}
+        # A number is copied, which puts it on every worker.
+        values |= {
+            name: network.copy(k, nodes[k].dtype, Stage.BEFORE) for name, k in values.items() if not nodes[k].shape
+        }
+        reader = Reader(network, values, numbers)
+
+        def read(section: str) -> None:
+            for number, statement in enumerate(sections[section]):
+                with _at(section, number):
+                    reader.assign(statement)
+
+        read("statements")
+        assigned = _assigned(sections["repeat"])
+        initial = {name: values[name] for name in assigned if name in values}
+        for name, value in initial.items():
+            dtype = np.result_type(nodes[value].dtype, widened.get(name, network.real))
+            values[name] = network.add(Node(nodes[value].shape, dtype, Stage.LOOP, f"state:{name}"))
+        starts = dict(values)
+        read("repeat")
+        with _at("until"):
+            test = None if self.until is None else reader.condition(condition := parse(self.until))
+        read_by_test = () if test is None else names_in(condition)
+        watched = {name: values[name] for name in read_by_test if name in values and not nodes[values[name]].shape}
+        variables: dict[str, Variable] = {}
+        for name in (name for name in assigned if name in initial or nodes[values[name]].stage == Stage.LOOP):
+            end = nodes[values[name]]
+            start = nodes[starts[name]] if name in initial else end
+            with _at("repeat"):
+                if start.shape != end.shape:
+                    raise InputError(f"a pass changes the shape of {name} from {start.shape} to {end.shape}")
+            if not np.can_cast(end.dtype, start.dtype):
+                widened[name] = end.dtype
+                return None
+            last = _own(network, values[name], start.dtype, {each.end for each in variables.values()})
+            final = values[name] = network.add(Node(start.shape, start.dtype, Stage.AFTER, f"state:{name}"))
+            variables[name] = Variable(initial.get(name), starts[name] if name in initial else final, last, final)
+        for number, name in enumerate(self.diis):
+            with _at("diis", number):
+                if name not in initial or name in self.diis[:number]:
+                    raise InputError(
+                        f"'{name}' must have a value before the loop, be assigned in it, and be listed once"
+                    )
+        read("finish")
+        results = {name: values[name] for name in self.result_names()}
+        for name, value in results.items():
+            if nodes[value].name and nodes[value].stage == Stage.BEFORE:
+                results[name] = network.copy(value, np.result_type(nodes[value].dtype, network.real), Stage.BEFORE)
+        roots = [*results.values(), *watched.values(), *(variables[name].start for name in self.diis)]
+        live = _needed(nodes, variables, roots if test is None else [*roots, test])
+        kept = {name: each for name, each in variables.items() if each.start in live or each.final in live}
+        return Compiled(nodes, sorted(live), kept, test, watched, results)
+
+
+def real_type(tensors: Mapping[str, Outline]) -> np.dtype[Any]:
+    """Single precision only if every tensor with axes has it."""
+    types = {dtype.char for shape, dtype in tensors.values() if shape}
+    return np.dtype(np.float32 if types and types <= set("efF") else np.float64)
+
+
+def _own(network: Network, value: int, dtype: np.dtype[Any], taken: set[int]) -> int:
+    """A pass hands its value's memory to the next, so that must be made in the pass, and for one variable only."""
+    node = network.nodes[value]
+    is_own = node.product and node.stage == Stage.LOOP and node.dtype == dtype and value not in taken
+    return value if is_own else network.copy(value, dtype, Stage.LOOP)
+
+
+def _assigned(statements: Sequence[Statement]) -> list[str]:
+    return list(dict.fromkeys(target.name for statement in statements for target in statement.targets))
+
+
+def _needed(nodes: Sequence[Node], variables: Mapping[str, Variable], roots: list[int]) -> set[int]:
+    through = {each.final: [each.end] for each in variables.values()}
+    through |= {each.start: [each.end, each.initial] for each in variables.values() if each.initial is not None}
+    live: set[int] = set()
+    while roots:
+        if (value := roots.pop()) not in live:
+            live.add(value)
+            roots += [*nodes[value].needs, *through.get(value, ())]
+    return live

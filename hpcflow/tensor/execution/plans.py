@@ -1,0 +1,135 @@
+"""A whole contraction on a cluster: its plan, and the program that follows it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+from hpcflow.errors import InputError
+from hpcflow.field import Field
+from hpcflow.program import Job, Phase, Program, Repeat, Survey, run
+from hpcflow.tensor.einsum_spec import Step
+from hpcflow.tensor.execution.schedule import Placed, schedule
+from hpcflow.tensor.operands import SMALL_BYTES, is_lazy, locate, operand_of
+from hpcflow.tensor.planning.calibration import Machine, calibrate
+from hpcflow.tensor.planning.cost_model import Level, size_text
+from hpcflow.tensor.planning.placement import Placement
+from hpcflow.tensor.planning.search import Strategy, Wishes, choose
+
+_START_SECONDS = 0.02
+_BRIEF_SECONDS = 5e-3
+_STRETCH_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A tree of levels for each step of a contraction. `memory` is the peak bytes on a worker, operands included."""
+
+    steps: tuple[Step, ...]
+    layouts: tuple[Placement, ...]
+    strategies: tuple[Strategy, ...]
+    machine: Machine
+    memory: int
+
+    @classmethod
+    def of(cls, steps: Sequence[Step], layouts: Sequence[Placement], machine: Machine, wishes: Wishes) -> Plan:
+        """`layouts` are those of the operands and of `into`."""
+        known, strategies, peak = dict(enumerate(layouts)), [], 0
+        for step in steps:
+            reserved = machine.libraries + sum(layout.share(machine.workers) for layout in known.values())
+            given = (*(known[number] for number in step.operands), known[step.result] if step.accumulate else None)
+            strategies.append(choose(step.product, given, machine, reserved, Wishes() if step.accumulate else wishes))
+            peak = max(peak, reserved + strategies[-1].tree.total_memory)
+            known = {k: layout for k, layout in known.items() if k < len(layouts) or k not in step.operands}
+            known[step.result] = strategies[-1].home
+        return cls(tuple(steps), tuple(layouts), tuple(strategies), machine, peak)
+
+    @property
+    def trees(self) -> tuple[Level, ...]:
+        return tuple(strategy.tree for strategy in self.strategies)
+
+    @property
+    def seconds(self) -> float:
+        return _START_SECONDS + sum(tree.total_seconds for tree in self.trees)
+
+    @property
+    def flops(self) -> int:
+        return sum(step.product.flops for step in self.steps)
+
+    @property
+    def bytes_moved(self) -> float:
+        """What the busiest worker receives."""
+        return sum(tree.total_moved for tree in self.trees)
+
+    def __str__(self) -> str:
+        head = (
+            f"{self.flops:.3g} flops in {self.seconds:.3g} s on {self.machine.workers} x {self.machine.device}; "
+            f"each holds {size_text(self.memory)} and receives {size_text(self.bytes_moved)}"
+        )
+        return "\n".join([head, *(f"{m.product} ({m.product.semiring.name})\n{m.tree}" for m in self.strategies)])
+
+    def run(self, *operands: Any, into: Any = None, lowering: str = "auto") -> Field:
+        """Contract operands of the planned shapes and types on the current cluster, where a large result stays."""
+        given = [resident(operand) for operand in (*operands, *[into] * (into is not None))]
+        found, planned = [(x.shape, x.dtype.name) for x in given], [(x.cut.shape, x.dtype.name) for x in self.layouts]
+        if found != planned:
+            raise InputError(f"this plan is for {planned}, but the operands are {found}: make another plan")
+
+        def start() -> Job[Field]:
+            return (yield from self.job((yield from locate(given, self.machine.workers))))
+
+        return run(start, lowering, "contract")
+
+    def job(self, operands: Sequence[tuple[Placement, Sequence[Any]]]) -> Job[Field]:
+        workers, inputs = self.machine.workers, dict[str, list[Any]]()
+        for k in {number for step in self.steps for number in step.operands}.intersection(range(len(operands))):
+            inputs |= Placed(f"x{k}", operands[k][0]).inputs(operands[k][1], workers)
+        phases, out = _lowered(self, tuple(layout for layout, _ in operands))
+        if out.layout.nbytes <= SMALL_BYTES:  # Coming back with the report saves a round of tasks.
+            return out.field((yield Program("contract", workers, phases, inputs, scalars=out.values)).scalars)
+        return out.field((yield Program("contract", workers, phases, inputs, outputs=out.values)).outputs)
+
+
+@lru_cache(16)
+def _lowered(plan: Plan, layouts: tuple[Placement, ...]) -> tuple[list[Phase], Placed]:
+    """A plan's phases for operands that lie so, and its result."""
+    phases, values = list[Phase](), {k: Placed(f"x{k}", layout) for k, layout in enumerate(layouts)}
+    for number, (step, strategy) in enumerate(zip(plan.steps, plan.strategies, strict=True)):
+        out = values[step.result] = Placed(f"x{step.result}", strategy.home)
+        given = [values[k] for k in step.operands]
+        made = schedule(strategy, given, out, plan.machine.workers, step.accumulate, f"s{number}")
+        phases += _stretches(made.steps, strategy.tree.total_seconds)
+    return phases, out
+
+
+def _stretches(steps: Sequence[list[Phase]], seconds: float) -> Iterator[Phase]:
+    """A long product is wrapped in single passes of a loop, between which urgent work can cut in."""
+    length = math.ceil(len(steps) * _STRETCH_SECONDS / max(seconds, _STRETCH_SECONDS))
+    for start in range(0, len(steps), length):
+        phases = [phase for step in steps[start : start + length] for phase in step]
+        yield from (
+            [Repeat(phases, limit=1)] if seconds - start / len(steps) * seconds > 2 * _STRETCH_SECONDS else phases
+        )
+
+
+def resident(value: Any) -> Any:
+    """An operand for a job. A Dask array is computed, and stays on its workers."""
+    return Field.from_dask(operand) if is_lazy(operand := operand_of(value)) else operand
+
+
+def machine_for(seconds: float) -> Job[Machine]:
+    """The cluster, for work that would take one ordinary core about this long. Brief work gets one worker."""
+    if seconds < _BRIEF_SECONDS:
+        return replace(Machine.of((yield Survey())), workers=1)
+    return (yield from calibrate.job())
+
+
+def core_seconds(steps: Sequence[Step], operands: Sequence[Any]) -> float:
+    """Roughly how long one worker would take, with fetching the operands."""
+    rates, fetched = Machine().rates, sum(math.prod(x.shape) * x.dtype.itemsize for x in operands)
+    made = sum(math.prod(step.product.shape) * step.product.dtype.itemsize for step in steps)
+
+    return sum(step.product.flops for step in steps) / rates.flops + (fetched + made) / rates.read

@@ -1,0 +1,1 @@
+"""The product of two blocks on one device, by BLAS or by a traced kernel."""

@@ -1,0 +1,253 @@
+"""The search for a product's grid, its stationary operand, its panels and its layers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import pairwise, product
+
+from hpcflow.errors import DeviceError, InputError
+from hpcflow.field import Distribution
+from hpcflow.tensor.local.block_product import Product
+from hpcflow.tensor.local.indexed_arrays import Box, spans, volume
+from hpcflow.tensor.planning.calibration import Machine
+from hpcflow.tensor.planning.cost_model import Level, Loops, Model, size_text
+from hpcflow.tensor.planning.placement import Grid, Placement
+
+_BEAM = 96
+_MOST_CELLS = 1024
+_MOST_STEPS = 2**16
+_WORTH_A_SEARCH = 0.04
+"""A search for nested panels takes about a quarter of these seconds."""
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What the planner is not free to choose. Indices that a product lacks are ignored."""
+
+    grid: tuple[tuple[str, int], ...] | None = None
+    panels: Loops | None = None
+    stationary: str | None = None
+    layers: int | None = None
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """How one product runs: worker `owners[c]` takes cell `c` through `loops`, and the result lies at `home`."""
+
+    product: Product
+    grid: Grid
+    owners: tuple[int, ...]
+    loops: Loops
+    home: Placement
+    tree: Level = field(hash=False)
+
+    def boxes(self, cell: int) -> list[Box]:
+        """A cell's steps. Cells start at different panels, so that no worker has to serve all others at once."""
+        box = self.grid.box(cell)
+        if any(span.start == span.stop for span in box.values()):
+            return []
+        cuts = [spans(box[index], width) for index, width in self.loops]
+        if cuts:
+            places = zip(self.grid.cut.position(cell), self.grid.cut.grid, strict=True)
+            # A short panel stays last, where it makes no cell wait for another.
+            whole = max((box[self.loops[-1][0]].stop - cuts[-1][0].start) // self.loops[-1][1], 1)
+            start = sum(place * whole // count for place, count in places) % whole
+            cuts[-1][:whole] = cuts[-1][start:whole] + cuts[-1][:start]
+        return [
+            {**box, **{index: span for (index, _), span in zip(self.loops, cut, strict=True)}} for cut in product(*cuts)
+        ]
+
+    @property
+    def writes_once(self) -> bool:
+        """Whether each element of the result is finished by one cell, in consecutive steps."""
+        summed = [index not in self.product.output for index, _ in self.loops]
+        in_one_go = summed == sorted(summed) and self.grid.sharing(self.product.output) == 1
+        return in_one_go and all(self.product.sizes.values())
+
+
+def _prime_factors(number: int) -> list[int]:
+    factor = next((k for k in range(2, math.isqrt(number) + 1) if number % k == 0), number)
+    return [] if number == 1 else [*_prime_factors(number // factor), factor]
+
+
+def _even(whole: Product, counts: Sequence[int]) -> Grid:
+    return Grid(tuple(whole.sizes), Distribution.even(list(whole.sizes.values()), counts))
+
+
+def _even_grids(whole: Product, cells: int) -> Iterator[Grid]:
+    """Gives each prime factor to an index, and keeps the grids whose cells need the least data."""
+    terms, lengths = (*whole.inputs, whole.output), list(whole.sizes.values())
+
+    def surface(counts: tuple[int, ...]) -> int:
+        extents = {index: -(-length // count) for (index, length), count in zip(whole.lengths, counts, strict=True)}
+        return sum(volume(term, extents) for term in terms)
+
+    beam = [(1,) * len(lengths)]
+    for factor in _prime_factors(cells):
+        grown = (
+            (*counts[:axis], counts[axis] * factor, *counts[axis + 1 :])
+            for counts in beam
+            for axis, length in enumerate(lengths)
+            if counts[axis] * factor <= length
+        )
+        beam = sorted(dict.fromkeys(grown), key=surface)[:_BEAM]
+    return (_even(whole, counts) for counts in beam)
+
+
+def _grids(whole: Product, layouts: Sequence[Placement | None], workers: int, wishes: Wishes) -> Iterator[Grid]:
+    if wishes.grid is not None:
+        yield _even(whole, [dict(wishes.grid).get(index, 1) for index in whole.sizes])
+        return
+    for term, layout in zip((*whole.inputs, whole.output), layouts, strict=True):
+        if layout and layout.kind == "spread" and len(layout.cut) <= max(_MOST_CELLS, workers):
+            chunks = dict(zip(term, layout.cut.chunks, strict=True))
+            yield Grid(tuple(whole.sizes), Distribution(tuple(chunks.get(i, (length,)) for i, length in whole.lengths)))
+    composite = next((p for p in range(workers, 1, -1) if max(_prime_factors(p)) <= 5), 1)
+    for cells in dict.fromkeys((workers, composite, 1)):
+        yield from _even_grids(whole, cells)
+
+
+def _narrower(model: Model, index: str, width: int) -> set[int]:
+    """Widths to try next: fractions and the double of this one, rounded to the operands' blocks too."""
+    extent, blocks = model.grid.extents[index], {1}
+    for term, layout in zip(model.terms, model.layouts, strict=True):
+        if layout and index in term:
+            blocks.add(max(*layout.cut.chunks[term.index(index)], 1))
+    even = {-(-extent // -(-extent // max(aim, 1))) for aim in (2 * width, -(-width // 2), width // 4, width // 16)}
+    rounded = {aim // block * block or block for aim in even for block in blocks}
+    return {each for each in rounded if each <= extent} - {width}
+
+
+def _descend(model: Model, stays: int, room: int, only_others: bool) -> tuple[Loops, Level]:
+    """Change one panel's width at a time, while that saves time or brings the buffers nearer to fitting."""
+    kept, extents = model.terms[stays], model.grid.extents
+    output = model.product.output
+    order = sorted(extents, key=lambda i: (i not in kept, not all(i in term for term in model.terms), i not in output))
+    others = [index for index in order if index not in kept]
+
+    def priced(widths: dict[str, int]) -> tuple[float, Loops, Level]:
+        loops = tuple((index, widths[index]) for index in order if widths[index] < extents[index])
+        if only_others and others and not (loops and loops[-1][0] in others):
+            loops += ((others[0], extents[others[0]]),)
+        tree = model.tree(loops)
+        excess = (tree.total_memory - model.result) / max(room - model.result, 1)
+        return tree.total_seconds * (4 * excess**2 if tree.total_memory > room else 1), loops, tree
+
+    best = priced(extents)
+    while True:
+        widths = extents | dict(best[1])
+        movable = others if only_others and best[2].total_memory <= room else order
+        moves = (widths | {index: width} for index in movable for width in _narrower(model, index, widths[index]))
+        few = (move for move in moves if math.prod(-(-extents[i] // move[i]) for i in order) <= _MOST_STEPS)
+        better = min(map(priced, few), key=lambda each: each[0], default=best)
+        if better[0] > 0.995 * best[0] or better is best:
+            return best[1:]
+        best = better
+
+
+def _options(model: Model, room: int, wishes: Wishes) -> Iterator[tuple[Loops, Level]]:
+    if wishes.panels is not None:
+        loops = tuple((i, min(width, model.grid.extents[i])) for i, width in wishes.panels if i in model.grid.extents)
+        yield loops, model.tree(loops)
+    elif wishes.stationary or wishes.layers:
+        for stays in _allowed(model, wishes):
+            yield _descend(model, stays, room, only_others=True)
+    else:
+        simple = [(loops, model.tree(loops)) for loops in _single_loops(model)]
+        yield from simple
+        best = min(simple, key=lambda each: (each[1].total_memory > room, each[1].total_seconds))[1]
+        overhead = sum(level.seconds for level in best if level.moving)
+        if best.total_memory > room or overhead > max(_WORTH_A_SEARCH, 0.02 * best.total_seconds):
+            for stays in {frozenset(term): k for k, term in enumerate(model.terms)}.values():
+                yield _descend(model, stays, room, only_others=False)
+
+
+def _single_loops(model: Model) -> Iterator[Loops]:
+    """No loop, and then one over the slowest index that each operand lacks."""
+    yield ()
+    extents = model.grid.extents
+    for term in model.terms:
+        for index in [index for index, extent in extents.items() if index not in term and extent > 1][:1]:
+            yield from {((index, -(-extents[index] // count)),) for count in (2, 4, 8, 16)}
+
+
+def _allowed(model: Model, wishes: Wishes) -> list[int]:
+    """The operands that may stay. Wishes for one concern only products of two operands."""
+    if len(model.terms) != 3:
+        return [len(model.terms) - 1]
+    named = [k for k in (2, 0, 1) if wishes.stationary in (None, model.names[k])]
+    return [k for k in named if wishes.layers in (None, model.grid.sharing(model.terms[k]))]
+
+
+def _home(model: Model) -> Placement:
+    """Each cell keeps its part of the result. Cells that add up to one part share it out."""
+    whole, grid, shared = model.product, model.grid, model.home_axis()
+    layers, chunks, places = grid.sharing(whole.output), [], []
+    for index in whole.output:
+        parts = [
+            (place, layer, length)
+            for place, (low, high) in enumerate(pairwise(grid.edges(index)))
+            for layer, length in enumerate(
+                Distribution.even([high - low], [max(min(layers, high - low), 1) if index == shared else 1]).chunks[0]
+            )
+        ]
+        chunks.append(tuple(length for *_, length in parts))
+        places.append(parts)
+    depths = Distribution(tuple((1,) * grid.counts[index] for index in whole.summed))
+
+    def holder(parts: tuple[tuple[int, int, int], ...]) -> int:
+        position = dict(zip(whole.output, (place for place, _, _ in parts), strict=True))
+        position.update(zip(whole.summed, depths.position(sum(layer for _, layer, _ in parts)), strict=True))
+        return model.owners[grid.cut.block_at([position[index] for index in grid.indices])]
+
+    return Placement("spread", Distribution(tuple(chunks)), whole.dtype, tuple(map(holder, product(*places))))
+
+
+@lru_cache(1024)
+def choose(
+    whole: Product,
+    layouts: tuple[Placement | None, ...],
+    machine: Machine,
+    reserved: int = 0,
+    wishes: Wishes = Wishes(),
+    constant: frozenset[int] = frozenset(),
+) -> Strategy:
+    """The fastest way that fits beside `reserved` bytes. The last layout is the result's, or None for any.
+
+    The operands in `constant` can be laid out once, for all the passes of a loop.
+    """
+    room = machine.memory - reserved
+    grids = dict.fromkeys(_grids(whole, layouts, machine.workers, wishes))
+    models = [model for grid in grids if _allowed(model := Model(whole, grid, layouts, machine, constant), wishes)]
+    if not models:
+        raise InputError(f"no grid of {machine.workers} workers gives {whole} {wishes.layers} layers")
+    bounds = {model: model.least_seconds() for model in models}
+    found: list[tuple[Model, Loops, Level]] = []
+    least = math.inf
+    for model in sorted(models, key=bounds.__getitem__):
+        if any(0.97 * tree.total_seconds < bounds[model] + _WORTH_A_SEARCH / 4 for _, _, tree in found):
+            break
+        if model.result > room:
+            least = min(least, model.result)
+            continue
+        options = list(_options(model, room, wishes))
+        least = min(least, *(tree.total_memory for _, tree in options))
+        found += [(model, loops, tree) for loops, tree in options if tree.total_memory <= room]
+    if not found:
+        raise DeviceError(
+            f"{whole} needs at least {int(least) + reserved:,} bytes ({size_text(least + reserved)}) on each of "
+            f"{machine.workers} workers, which can spare {machine.memory:,}: use more workers, or keep the operands "
+            "in Zarr or HDF5 and give such an array as `out`"
+        )
+    model, loops, tree = min(found, key=lambda each: each[2].total_seconds)
+    return Strategy(whole, model.grid, model.owners, loops, layouts[-1] or _home(model), tree)
+
+
+def everywhere(whole: Product, layouts: tuple[Placement, ...], machine: Machine) -> Strategy:
+    """Each worker computes all of a product, from its own copies."""
+    grid = _even(whole, [1] * len(whole.sizes))
+    model = Model(whole, grid, (*layouts, None), machine, frozenset())
+    return Strategy(whole, grid, (), (), Placement.whole("copied", whole.shape, whole.dtype), model.tree(()))

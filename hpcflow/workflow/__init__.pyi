@@ -1,0 +1,10 @@
+from .execute.run import Run as Run
+from .execute.run import RunFailed as RunFailed
+from .execute.run import run_workflow as run_workflow
+from .output.report import write_report as write_report
+from .parse.structure import WorkflowError as WorkflowError
+from .plan.planner import Plan as Plan
+from .plan.planner import check_workflow as check_workflow
+from .plan.planner import plan_workflow as plan_workflow
+from .records.summary import Summary as Summary
+from .records.summary import read_summary as read_summary

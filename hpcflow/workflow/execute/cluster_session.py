@@ -1,0 +1,117 @@
+"""The part of a run that needs a cluster. It is imported only when there is something to compute."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import threading
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from statistics import fmean
+
+from distributed import Client
+
+from hpcflow.cluster import describe, open_cluster
+from hpcflow.contexts import ClusterLost
+from hpcflow.contexts.client.requests import request
+from hpcflow.contexts.client.wait_monitor import listening, watching
+from hpcflow.contexts.work_status import News
+from hpcflow.errors import InputError
+from hpcflow.program.driver.on_cluster import Driver
+from hpcflow.store import Locks
+from hpcflow.workflow.execute.execute_step import Performer
+from hpcflow.workflow.execute.incident_log import Chronicle
+from hpcflow.workflow.execute.options import Options
+from hpcflow.workflow.execute.step_scheduler import Runner, is_job
+from hpcflow.workflow.execute.worker_requirements import handshake_for
+from hpcflow.workflow.plan.planner import Plan
+from hpcflow.workflow.records.summary import Summary
+
+_TICK_SECONDS = 0.1
+
+
+class Session:
+    """It opens the cluster on first use, and leaves its closing to `stack`."""
+
+    def __init__(self, plan: Plan, locks: Locks, options: Options, summary: Summary, stack: ExitStack) -> None:
+        self.plan, self.locks, self.options, self.summary, self._stack = plan, locks, options, summary, stack
+        self.name, self.chronicle = uuid.uuid4().hex[:12], Chronicle(summary)
+        self._client: Client | None = None
+
+    def compute(self, tick: Callable[[], None]) -> None:
+        """Work through the agenda on the client's event loop, calling `tick` from this thread meanwhile."""
+        self.chronicle.show = tick
+        try:
+            with listening(self.chronicle):
+                self._client = self._client or self._open()
+                self._work(self._client, tick)
+        finally:
+            self.summary.running = []
+            self.chronicle.close()
+
+    def _open(self) -> Client:
+        options = self.options
+        # Local workers are forks of this process, and inherit what it has imported.
+        for step in {node.step for node in self.plan.agenda.todo}:
+            is_job(step)
+        client = options.client or self._stack.enter_context(
+            open_cluster(options.cluster, options.workers, options.threads, options.device)
+        )
+        self.chronicle.description = description = describe(client)
+        description.require(options.device)
+        self.chronicle.news(News())
+        self.summary.cluster, self.summary.dashboard = str(description), description.dashboard
+        return client
+
+    def _work(self, client: Client, tick: Callable[[], None]) -> None:
+        plan, options = self.plan, self.options
+        private = options.client is None and options.cluster is None
+        driver = Driver(client, options.lowering, options.device)
+        performer = Performer(plan.agenda, driver, self.locks, self.name, options.checkpoint, private)
+        costs = {
+            step: plan.costs(name, 1)
+            for name, step in plan.workflow.steps.items()
+            if plan.agenda.counts[name]["waiting"] and is_job(step)
+        }
+        flops = {step: fmean(c.flops for c in each) for step, each in costs.items() if any(c.flops for c in each)}
+        runner = Runner(plan.agenda, performer, flops, plan.require_memory)
+        needs, ended = handshake_for(client, plan), threading.Event()
+
+        async def work() -> None:
+            try:
+                async with watching(client, "the run"), needs:
+                    await runner.run()
+                    if self.summary.incidents or not private:  # The summary should end with the workers that are left.
+                        self.chronicle.news(await request(client, "news", watch=""))
+            finally:
+                ended.set()
+
+        future = asyncio.run_coroutine_threadsafe(work(), client.loop.asyncio_loop)  # type: ignore[union-attr]
+        try:
+            while not concurrent.futures.wait([future], _TICK_SECONDS).done:
+                self.summary.running = [
+                    {"step": node.step.name, "point": node.label, "values": values.copy()}
+                    for node, values in performer.watched.copy().items()
+                ]
+                self.chronicle.write(runner.waits)
+                tick()
+            future.result()
+            self.chronicle.write({})
+        except (ClusterLost, OSError) as error:
+            self.summary.error = str(error) if isinstance(error, ClusterLost) else f"lost the cluster: {error}."
+            raise ClusterLost(f"{self.summary.error} What was finished is kept, so run again.") from None
+        except InputError as refusal:
+            self.summary.error = str(refusal)
+            raise
+        finally:
+            if future.cancel():
+                ended.wait(0.7)
+
+
+@contextmanager
+def open_session(plan: Plan, locks: Locks, options: Options, summary: Summary) -> Iterator[Session]:
+    if options.client and options.client.asynchronous:
+        raise InputError("a workflow runs on a blocking Client, and this one was made with asynchronous=True")
+    with ExitStack() as stack:
+        yield Session(plan, locks, options, summary, stack)

@@ -1,0 +1,67 @@
+"""Keeps in a run's summary what befalls it, and what its steps wait for."""
+
+from __future__ import annotations
+
+import heapq
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from hpcflow.cluster import Description
+from hpcflow.contexts.client.wait_monitor import Listener
+from hpcflow.contexts.work_status import News
+from hpcflow.workflow.records.summary import Summary
+
+_MOST_INCIDENTS = 1000
+_MOST_WAITS = 200
+
+
+class Chronicle(Listener):
+    """It hears news on the client's event loop, and `write` is called from the run's own thread.
+
+    Until the cluster is open, that thread is the one that brings news, and `show` is called to display it.
+    """
+
+    def __init__(self, summary: Summary) -> None:
+        super().__init__()
+        self.summary = summary
+        self.description: Description | None = None
+        self.show: Callable[[], None] = lambda: None
+        self._news = News()
+        self._seconds: dict[tuple[str, str], float] = defaultdict(float)
+        self._written = time.monotonic()
+
+    def incident(self, text: str, lost: bool = False) -> None:
+        self.summary.lost_workers += lost
+        if len(self.summary.incidents) < _MOST_INCIDENTS:
+            self.summary.incidents.append({"seconds": time.time() - self.summary.started, "text": text})
+
+    def news(self, news: News) -> None:
+        self._news = news
+        super().news(news)
+        if self.description is None:
+            self.write({})
+            self.show()
+
+    def is_long(self, seconds: float) -> bool:
+        """An ordinary wait has its own place in the summary, however long it is."""
+        return False
+
+    def write(self, own: Mapping[str, str]) -> None:
+        """`own` has the reasons that the run itself knows, by step. The scheduler's come first."""
+        summary, news, now = self.summary, self._news, time.monotonic()
+        waits = {step: wait.reason for step, wait in news.waits.items()}
+        summary.waits = waits | {step: reason for step, reason in own.items() if step not in waits}
+        summary.troubles = list(news.troubles)
+        for wait in summary.waits.items():
+            self._seconds[wait] += now - self._written
+        self._written = now
+        longest = heapq.nlargest(_MOST_WAITS, self._seconds.items(), key=lambda item: item[1])
+        summary.waited = [{"step": step, "reason": why, "seconds": s} for (step, why), s in longest if s >= 1]
+        if self.description and news.workers is not None:
+            present = replace(self.description, cpus=news.workers.get("cpu", 0), gpus=news.workers.get("gpu", 0))
+            summary.cluster = str(present)
+
+    def close(self) -> None:
+        self.summary.waits, self.summary.troubles = {}, []

@@ -1,0 +1,225 @@
+"""A run from start to end: lock its folders, compute what is missing, write the outputs and keep the record."""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hpcflow.errors import HpcflowError, InputError
+from hpcflow.workflow.execute.options import Options
+from hpcflow.workflow.execute.publishing import retire_outputs, write_output
+from hpcflow.workflow.execute.task_worker import collecting_warnings, explain
+from hpcflow.workflow.output.output_files import Output, Reader
+from hpcflow.workflow.parse.structure import Description, WorkflowError
+from hpcflow.workflow.parse.templates import compile_value
+from hpcflow.workflow.plan.planner import PathLike, Plan, plan_workflow
+from hpcflow.workflow.plan.ready_queue import Unavailable
+from hpcflow.workflow.plan.template_values import nest
+from hpcflow.workflow.records.summary import RECORD, StepState, Summary, last_summary, locked, name_of, write_record
+from hpcflow.yaml_document import YamlDocument
+
+if TYPE_CHECKING:
+    from hpcflow.workflow.execute.cluster_session import Session
+
+log = logging.getLogger("hpcflow")
+
+_RECORD_SECONDS = 1.0
+_KEPT_MESSAGES = 1000
+_REPAIRS = 3
+
+
+class RunFailed(HpcflowError):
+    """Some steps failed. `run` has the summary, and the results of the others."""
+
+    run: Run
+
+
+class Run:
+    """`watch` is called with the summary several times a second while steps run."""
+
+    def __init__(self, plan: Plan, options: Options, watch: Callable[[Summary], None] | None = None) -> None:
+        self.plan, self.options, self.watch = plan, options, watch
+        store = plan.store.root
+        inside = store.is_relative_to(plan.out.absolute())
+        name = str(plan.workflow.path or plan.workflow.name)
+        self.summary = Summary(name, str(plan.out), os.path.relpath(store, plan.out) if inside else str(store))
+        self.summary.started = plan.started
+        self._troubles: list[dict[str, str]] = []
+        self._saved = 0.0
+        self._only_reads = _is_read_only(plan.store.base)
+
+    def value(self, reference: str) -> Any:
+        """A stored result, such as "total" or "fit.mass", in nested lists over the axes that it varies along."""
+        from hpcflow.ops.user_code.run_function import as_plain
+
+        workflow, source = self.plan.workflow, YamlDocument("value", error=WorkflowError)
+        template = compile_value("$" + reference.removeprefix("$"), (), source, workflow.names)
+        source.check()
+        output = Output(reference, template, (), {}, workflow.axes_of(template))
+        results = self.plan.agenda.results
+        for use in output.outline(self.plan.graph)[1]:
+            if self.plan.agenda.find(use.node) is None:
+                raise InputError(f"{use.node} has no stored result")
+        values = Reader(self.plan.store).values(output, self.plan.graph, results)
+        return nest(as_plain(values), tuple(map(len, output.axes)))
+
+    def execute(self) -> None:
+        plan, summary = self.plan, self.summary
+        with ExitStack() as stack:
+            if _is_read_only(plan.out / RECORD) and self._report_finished():
+                return
+            busy = f"another run is writing to '{plan.out}'; wait for it, or choose another --out"
+            stack.enter_context(locked(plan.out / RECORD / "lock", busy))
+            if not self._only_reads:
+                busy = f"the store '{plan.store.root}' is being cleaned; run again in a moment"
+                self._locks = stack.enter_context(locked(plan.store.base / "lock", busy, shared=True))
+            stack.enter_context(collecting_warnings(summary.warnings))
+            plan.hash_inputs()
+            if self._only_reads and plan.agenda.todo:
+                raise InputError(
+                    f"the store '{plan.store.root}' is read-only, and lacks {next(iter(plan.agenda.todo))}; "
+                    "copy it to a place that you may write to, or choose another --store"
+                )
+            summary.outputs = retire_outputs(plan)
+            keys = self._remember(None)
+            try:
+                self._work(stack)
+                summary.state = "done" if self._is_done() else "failed"
+            except BaseException as error:
+                summary.state = "failed" if isinstance(error, Exception) else "interrupted"
+                raise
+            finally:
+                self._remember(keys)
+
+    def _report_finished(self) -> bool:
+        """Whether every result and output is there already. If so, the summary says that, and nothing is written."""
+        plan, last = self.plan, last_summary(self.plan.out)
+        if last is None or plan.agenda.todo or len(current := plan.current_outputs()) < len(plan.outputs):
+            return False
+        self.summary.outputs = {
+            name: replace(old, state="current") for name, old in last.outputs.items() if name in current
+        }
+        self.summary.state = "done"
+        self._count()
+        return True
+
+    def _work(self, stack: ExitStack) -> None:
+        """An output may find a stored array damaged, which is then computed again."""
+        session: Session | None = None
+        for repairs_left in range(_REPAIRS, -1, -1):
+            if self.plan.agenda.todo:
+                from hpcflow.workflow.execute.cluster_session import open_session
+
+                session = session or stack.enter_context(
+                    open_session(self.plan, self._locks, self.options, self.summary)
+                )
+                session.compute(self._tick)
+            for output in self.plan.outputs:
+                if self.summary.outputs[output.name].state == "waiting":
+                    self._publish(output, bool(repairs_left) and not self._only_reads)
+
+    def _is_done(self) -> bool:
+        """Whether every output is there, and every failure ended in a step that was allowed to do without it."""
+        agenda = self.plan.agenda
+        written = all(output.state in ("written", "current") for output in self.summary.outputs.values())
+        return written and all(map(agenda.is_excused, [*agenda.failed, *agenda.blocked]))
+
+    def _publish(self, output: Output, may_repair: bool) -> None:
+        agenda, states = self.plan.agenda, self.summary.outputs
+        key, uses, _ = output.outline(self.plan.graph)
+        if any(use.node in agenda.failed or use.node in agenda.blocked for use in uses):
+            states[output.name].state = "blocked"
+            return
+        if any(use.node in agenda.todo for use in uses):
+            return
+        try:
+            states[output.name] = write_output(self.plan, output, key)
+        except Exception as error:
+            if isinstance(error, Unavailable) and may_repair:
+                for node in error.nodes:
+                    log.warning("%s will be computed again: %s", node, error)
+                    agenda.lose(node, corrupt=True)
+                    agenda.demand(node)
+            else:
+                states[output.name].state = "failed"
+                self._troubles.append({"step": f"the output {output.name}", "point": "", "message": explain(error)})
+
+    def _count(self) -> None:
+        agenda, summary = self.plan.agenda, self.summary
+        summary.seconds = time.time() - summary.started
+        for name, nodes in self.plan.graph.nodes.items():
+            counts = dict.copy(agenda.counts[name])
+            summary.steps[name] = StepState(nodes[0].step.settings.op, len(nodes), **counts)
+        failed = list(agenda.failed.copy().items())[:_KEPT_MESSAGES]
+        summary.failures = [
+            {"step": n.step.name, "point": n.label, "message": text} for n, text in failed
+        ] + self._troubles
+
+    def _tick(self) -> None:
+        self._count()
+        if self.watch:
+            self.watch(self.summary)
+        if time.monotonic() - self._saved > _RECORD_SECONDS:
+            self._saved = time.monotonic()
+            with suppress(OSError):
+                self.summary.save()
+
+    def _remember(self, before: dict[str, dict[str, str]] | None) -> dict[str, dict[str, str]]:
+        """Keep the summary, and the keys unless they are as `before`. The results do not depend on either."""
+        plan = self.plan
+        keys = {name: {node.label: node.key for node in nodes} for name, nodes in plan.graph.nodes.items()}
+        self._count()
+        self._saved = time.monotonic()
+        try:
+            if keys != before and not self._only_reads:
+                plan.store.remember_run(plan.out, keys)
+            if before is None:
+                axes = {name: axis.columns() for name, axis in plan.workflow.axes.items()}
+                steps = {name: [axis.name for axis in step.axes] for name, step in plan.workflow.steps.items()}
+                text = "\n".join(plan.workflow.source.lines)
+                write_record(
+                    plan.out, "workflow.json", {"axes": axes, "steps": steps, "text": text, "set": plan.workflow.values}
+                )
+            self.summary.save()
+        except OSError as error:
+            log.warning("cannot keep the record of this run: %s", explain(error))
+        return keys
+
+
+def _is_read_only(folder: Path) -> bool:
+    return not os.access(folder, os.W_OK) and os.access(folder, os.R_OK)
+
+
+def run_workflow(
+    description: Description,
+    values: Mapping[str, Any] | None = None,
+    *,
+    out: PathLike | None = None,
+    store: PathLike | None = None,
+    watch: Callable[[Summary], None] | None = None,
+    **options: Any,
+) -> Run:
+    """Run a workflow, with `values` in place of params and axes, as `hpcflow run` does.
+
+    `options` are `client` (your own blocking Dask client), or `cluster`, `workers`, `threads` and `device`;
+    `lowering`; and `checkpoint`. It raises `WorkflowError` before anything runs, or `RunFailed` after the rest has.
+    """
+    run = Run(plan_workflow(description, values, out=out, store=store), Options(**options), watch)
+    run.execute()
+    failures = "\n".join(f"{name_of(failure)}: {failure['message']}" for failure in run.summary.failures[:10])
+    for warning in run.summary.warnings:
+        warnings.warn(warning, stacklevel=2)
+    if run.summary.state != "done":
+        error = RunFailed(failures)
+        error.run = run
+        raise error
+    if failures:
+        warnings.warn(f"failed points dropped out, as allow_missing lets them:\n{failures}", stacklevel=2)
+    return run

@@ -1,0 +1,1 @@
+"""From stored results to the files that a workflow writes, and to the report."""

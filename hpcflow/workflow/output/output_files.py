@@ -1,0 +1,218 @@
+"""The files that a workflow writes: their names, checked before anything runs, and their values from the store."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path, PurePosixPath
+from typing import Any, Literal
+
+from hpcflow.errors import InputError
+from hpcflow.ops import Op, Sketch, sketch_of
+from hpcflow.store import Check, CorruptError, Entry, Store, verify
+from hpcflow.workflow.parse.sweeps import Axis
+from hpcflow.workflow.parse.templates import Pick, Reference
+from hpcflow.workflow.parse.toposort import check_picks
+from hpcflow.workflow.plan.ready_queue import Unavailable
+from hpcflow.workflow.plan.sweep_graph import Graph, Node, Use, point_at
+from hpcflow.workflow.plan.template_values import Point, Unresolved, sound, spots
+from hpcflow.workflow.records.codec import decode, subtree
+from hpcflow.workflow.records.stored_arrays import SMALL_FIELD, read_leaf
+from hpcflow.workflow.records.summary import RECORD, last_summary
+from hpcflow.yaml_document import Place
+
+FORMATS = (".json", ".csv", ".npy", ".h5", ".zarr", ".png", ".svg", ".txt")
+_EDITIONS = {".csv": 2, ".h5": 2, ".zarr": 2}
+"""Raised when a format's layout changes, so that its files are written again from the store."""
+
+
+@dataclass(frozen=True, eq=False)
+class Output:
+    """`point` fixes the axes that the name varies along, and the file holds the other `axes`."""
+
+    name: str
+    template: Any
+    place: Place
+    point: Point
+    axes: tuple[Axis, ...]
+
+    def points(self) -> Iterator[Point]:
+        return ({**self.point, **point_at(self.axes, index)} for index in spots(self.axes))
+
+    def outline(self, graph: Graph) -> tuple[str, list[Use], Sketch]:
+        """Its key by the present keys of the nodes, what it uses, and the sketch of its first point."""
+        uses: list[Use] = []
+        resolver = graph.sketcher(uses)
+        values = [resolver(self.template, point) for point in self.points()]
+        labels = [axis.columns(spelled=self.suffix == ".csv") for axis in sound(self.axes)]
+        edition = [_EDITIONS[self.suffix]] if self.suffix in _EDITIONS else []
+        return graph.canon([self.title, labels, values, *edition]), uses, sketch_of(values[0])
+
+    @property
+    def suffix(self) -> str:
+        return PurePosixPath(self.name).suffix.lower()
+
+    @property
+    def title(self) -> str:
+        """What its values are called in a header or on an axis."""
+        if isinstance(self.template, Reference):
+            return (self.template.name, *self.template.parts)[-1]
+        return PurePosixPath(self.name).stem
+
+
+def expand_outputs(graph: Graph, out: Path, store: Store) -> dict[Output, tuple[str, list[Use]]]:
+    """Each output with its key and uses. Mistakes go to the workflow's source."""
+    workflow = graph.workflow
+    outputs: dict[Output, tuple[str, list[Use]]] = {}
+    taken: dict[str, bool] = {}
+    written = cache(lambda: last.outputs if (last := last_summary(out)) else {})
+    inputs = {path.resolve() for path in graph.inputs}
+    for name, template, place in workflow.outputs:
+        check_picks(workflow, [template], sound=not workflow.source.problems)
+        named = workflow.axes_of(name)
+        axes = tuple(axis for axis in workflow.axes_of(template) if axis not in named)
+        for index in spots(named):
+            try:
+                text = graph.sketcher([])(name, point_at(named, index))
+                if not isinstance(text, str):
+                    raise InputError("an output's name is text, and may use params and axes but no step")
+                output = Output(
+                    _inside(text, out, store, taken, written), template, place, point_at(named, index), axes
+                )
+                if inputs and (out / output.name).resolve() in inputs:
+                    raise InputError(f"the output '{text}' would replace a file that a step reads; choose another name")
+                key, uses, sketch = output.outline(graph)
+                _check_format(output, sketch, exporter(output, graph))
+                outputs[output] = (key, uses)
+            except Unresolved as error:
+                workflow.report(error)
+                break
+            except InputError as error:
+                workflow.source.complain(place, str(error), at_key=True)
+                break
+    return outputs
+
+
+def _inside(name: str, out: Path, store: Store, taken: dict[str, bool], written: Callable[[], Collection[str]]) -> str:
+    """The name in its normal form. `taken` says of each earlier one, and of its folders, whether it is a file.
+
+    `written` gives the outputs of the last run, which may be folders.
+    """
+    path = PurePosixPath(os.path.normpath(name))
+    if re.search("[\0\ud800-\udfff]", name) or any(len(part.encode()) > 200 for part in path.parts):
+        raise InputError(f"{name!r:.40} cannot name a file, which takes at most 200 bytes of text")
+    if path.is_absolute() or path.parts[:1] in ((), ("..",)) or name.startswith("~"):
+        raise InputError(f"the output '{name}' leaves --out; name a file inside it, and choose the folder with --out")
+    folder = (out / path).parent.resolve()
+    if not folder.is_relative_to(out.resolve()):
+        raise InputError(f"the output '{name}' leaves --out through a link, for {folder}")
+    if path.parts[0] == RECORD or folder.is_relative_to(store.base.resolve()):
+        raise InputError(f"the output '{name}' is among hpcflow's own files; choose another folder")
+    if str(path) in taken or any(taken.setdefault(str(parent), False) for parent in path.parents):
+        raise InputError(f"the output '{name}' collides with another; give each its own name")
+    if (out / path).is_dir() and not (out / path / "zarr.json").is_file() and str(path) not in written():
+        raise InputError(
+            f"the output '{name}' would replace the folder {out / path}; move that, or choose another name"
+        )
+    taken[str(path)] = True
+    return str(path)
+
+
+def exporter(output: Output, graph: Graph) -> type[Op] | None:
+    """The op whose whole result an output holds, which may know more formats."""
+    template = output.template.value if isinstance(output.template, Pick) else output.template
+    step = graph.workflow.steps.get(template.name) if isinstance(template, Reference) and not template.parts else None
+    return step.op if step else None
+
+
+def _check_format(output: Output, sketch: Sketch, op: type[Op] | None) -> None:
+    formats = FORMATS + (op.declared.exports if op else ())
+    suffix = output.suffix
+    if isinstance(output.template, str) and suffix != ".txt":
+        raise InputError(f"an output holds a result, so write ${output.template} and not {output.template}")
+    if output.template is None:
+        raise InputError(f"the output '{output.name}' has no value; give it one, such as $step")
+    if sketch.kind == "file" or suffix in formats[len(FORMATS) :]:
+        if output.axes:
+            axis = output.axes[0].name
+            raise InputError(f"there is a file for each '{axis}', so put ${{{axis}}} in the output's name")
+    elif suffix not in formats:
+        found = f"'{suffix}' is no output format" if suffix else f"the output '{output.name}' has no extension"
+        raise InputError(
+            f"{found}; hpcflow writes {', '.join(formats)}. For another format, let a `shell` step write the file, "
+            "name it among the step's `files`, and give it as the output's value"
+        )
+    elif suffix == ".npy" and sketch.kind == "record":
+        raise InputError(f"a .npy file holds one array, so name one of the parts: {', '.join(sketch.parts or ())}")
+
+
+def _holds_record(tree: Any) -> bool:
+    match tree:
+        case {"is": "record"}:
+            return True
+        case {"parts": parts}:
+            return any(map(_holds_record, parts.values()))
+        case {"items": items} | [*items]:
+            return any(map(_holds_record, items))
+    return False
+
+
+class Reader:
+    """Reads stored results in this process, and remembers what the store knows of each value, by its `id`.
+
+    `fields` says where the blocks of large fields are: in memory, mapped, or on disk until a region is asked for.
+    With `arrays_as_fields`, so are large NumPy arrays, except those of records, whose own code expects NumPy's.
+    """
+
+    def __init__(
+        self, store: Store, fields: Literal["read", "mapped", "on disk"] = "read", arrays_as_fields: bool = False
+    ) -> None:
+        self.store, self.fields, self.arrays_as_fields = store, fields, arrays_as_fields
+        self.facts: dict[int, tuple[Any, dict[str, Any]]] = {}
+        self.missing: dict[str, None] = {}
+
+    def read(self, entry: Entry, parts: tuple[str, ...] = (), op: str | None = None, owner: str = "") -> Any:
+        tree = subtree(entry.tree, parts, owner)
+        streamed = {"field", "npy"} if self.arrays_as_fields and not _holds_record(tree) else {"field"}
+
+        def leaf(facts: Mapping[str, Any]) -> Any:
+            if facts["leaf"] not in entry.files:
+                raise InputError(f"the fields of '{owner}' were freed after their last use; give the step `keep: true`")
+            folder, checks = self.store.data(entry.folder), entry.files[facts["leaf"]]
+            if self.fields != "read" and facts["is"] in streamed and sum(each.size for each in checks) > SMALL_FIELD:
+                return self._stored_field(folder, facts, checks)
+            return read_leaf(folder, facts, checks)
+
+        value = decode(tree, leaf, self._note)
+        self.missing.update(dict.fromkeys(entry.provenance["missing"]))
+        if op and not parts and not isinstance(value, int | float | str | None):
+            self._note(value, {"op": op})
+        return value
+
+    def _stored_field(self, folder: Path, facts: Mapping[str, Any], checks: Sequence[Check]) -> Any:
+        from hpcflow.field import Distribution, Field
+        from hpcflow.store.windows import StoredArray
+
+        arrays = [StoredArray(verify(folder, check)) for check in checks]
+        chunks = facts.get("chunks", [[length] for length in arrays[0].shape])
+        blocks = [array.mapped() for array in arrays] if self.fields == "mapped" else arrays
+        cut = Distribution(tuple(map(tuple, chunks)))
+        return Field(cut, tuple(blocks), arrays[0].dtype, tuple(facts.get("cell", ())))
+
+    def _note(self, value: Any, facts: Mapping[str, Any]) -> None:
+        self.facts.setdefault(id(value), (value, {}))[1].update(facts)
+
+    def values(self, output: Output, graph: Graph, entries: Mapping[Node, Any]) -> list[Any]:
+        """The output at each of its points. `entries` has the agenda's results."""
+
+        def fetch(use: Use) -> Any:
+            try:
+                return self.read(entries[use.node].entry, use.parts, use.node.step.settings.op, str(use.node))
+            except CorruptError as error:
+                raise Unavailable([use.node], str(error), corrupt=True) from None
+
+        resolver = graph.resolver(fetch)
+        return [resolver(output.template, point) for point in output.points()]

@@ -1,0 +1,1 @@
+"""From a workflow file to a checked structure of params, axes, steps and outputs."""

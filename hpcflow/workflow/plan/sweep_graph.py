@@ -1,0 +1,248 @@
+"""The workflow at every point of its sweep: a node for each, with its key, its sketch and the results that it uses."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import ValidationError
+
+from hpcflow.errors import InputError
+from hpcflow.ops import Op, Sketch
+from hpcflow.ops.core.arguments import Surroundings
+from hpcflow.ops.core.planner_hooks import Foresighted, Lineage, TakesSamples
+from hpcflow.store import Reads
+from hpcflow.workflow.parse.file_keys import Settings
+from hpcflow.workflow.parse.structure import Step, Workflow
+from hpcflow.workflow.parse.sweeps import Axis
+from hpcflow.workflow.parse.templates import Reference, Template
+from hpcflow.workflow.parse.validation_messages import Finding, findings
+from hpcflow.workflow.plan.keys import Canon, digest
+from hpcflow.workflow.plan.lineage import NO_LINEAGE, lineage_of, lineages_of_samples
+from hpcflow.workflow.plan.template_values import Point, Resolver, Unresolved, part_of, spots
+
+
+class Use(NamedTuple):
+    """A part of a node's result. `Resolver` explains `local` and `spot`."""
+
+    node: Node
+    parts: tuple[str, ...]
+    local: bool = False
+    spot: tuple[int, ...] | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    """A step at one point of its axes."""
+
+    step: Step
+    index: tuple[int, ...]
+    key: str = ""
+    sketch: Sketch = field(default=Sketch())
+    uses: Sequence[Use] = ()
+    lineage: Lineage = NO_LINEAGE
+
+    @property
+    def point(self) -> Point:
+        return point_at(self.step.axes, self.index)
+
+    @property
+    def label(self) -> str:
+        return label_at(self.step.axes, self.index)
+
+    def __str__(self) -> str:
+        return self.step.name + f"[{self.label}]" * bool(self.index)
+
+
+def label_at(axes: Sequence[Axis], index: Sequence[int]) -> str:
+    return ", ".join(map(Axis.label, axes, index))
+
+
+def point_at(axes: Sequence[Axis], index: Sequence[int]) -> dict[str, int]:
+    return {axis.name: k for axis, k in zip(axes, index, strict=True)}
+
+
+@dataclass
+class Instance:
+    """A node's arguments, checked. `op` is None if there are `mistakes`, or if a plain argument waits for a step."""
+
+    op: Op | None
+    given: dict[str, Any]
+    scope: dict[str, Any]
+    files: list[Path]
+    code: list[str]
+    mistakes: list[Finding]
+    sketch: Sketch
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`text` is the JSON that `key` is the hash of."""
+
+    key: str
+    text: str
+    instance: Instance
+    uses: list[Use]
+
+    @property
+    def content(self) -> dict[str, Any]:
+        content: dict[str, Any] = json.loads(self.text)
+        return content
+
+
+class Graph:
+    """Mistakes go to the workflow's source: of each one, only the first point that has it."""
+
+    def __init__(self, workflow: Workflow, hash_file: Callable[[Path], str], reads: Reads) -> None:
+        self.workflow, self.canon, self.reads = workflow, Canon(hash_file), reads
+        self.nodes: dict[str, list[Node]] = {}
+        self.inputs: set[Path] = set()
+        self._memo: dict[Any, Any] = {}
+        self._has_lineages = False
+        self._unkeyed = {step.op: step.op.unkeyed() for step in workflow.steps.values() if step.op}
+        for step in workflow.steps.values():
+            self._expand(step)
+
+    def __iter__(self) -> Iterator[Node]:
+        return (node for nodes in self.nodes.values() for node in nodes)
+
+    def node(self, name: str, point: Point) -> Node:
+        offset = 0
+        for axis in self.workflow.steps[name].axes:
+            offset = offset * len(axis) + point[axis.name]
+        return self.nodes[name][offset]
+
+    def resolver(self, fetch: Callable[[Use], Any], kept: Sequence[tuple[int, ...]] | None = None) -> Resolver:
+        def fetch_reference(reference: Reference, point: Point, resolver: Resolver) -> Any:
+            return fetch(Use(self.node(reference.name, point), reference.parts, resolver.local, resolver.spot))
+
+        return Resolver(self.workflow.params, self.workflow.axes, fetch_reference, self.canon, kept)
+
+    def sketcher(self, uses: list[Use], kept: Sequence[tuple[int, ...]] | None = None) -> Resolver:
+        """A resolver that gives sketches for steps' results, and notes which it was asked for."""
+
+        def fetch(use: Use) -> Sketch:
+            uses.append(use)
+            part: Sketch = part_of(use.node.sketch, use.parts, use.node.step.name)
+            return replace(part, value=None, origin=".".join((use.node.key, *use.parts)))
+
+        return self.resolver(fetch, kept)
+
+    @staticmethod
+    def gathered(node: Node, kept: Sequence[tuple[int, ...]] | None) -> Sequence[tuple[int, ...]] | None:
+        """Points cannot drop out of a grid, so with `allow_missing` several axes always make one dimension."""
+        flat = kept is None and node.step.settings.allow_missing and len(node.step.over) > 1
+        return list(spots(node.step.over)) if flat else kept
+
+    def recipe(self, node: Node, kept: Sequence[tuple[int, ...]] | None = None) -> Recipe:
+        """From the present keys of the nodes that it uses, and the present contents of its files."""
+        step, uses = node.step, list[Use]()
+        assert step.op
+        instance = self.instantiate(node, self.sketcher(uses, self.gathered(node, kept)))
+        arguments, version = _arguments(instance.op, instance.given), step.op.declared.version
+        if issubclass(step.op, Foresighted) and not instance.mistakes:
+            version = step.op.version_for(arguments)
+        content = {
+            "op": step.op.declared.name,
+            "version": version,
+            "arguments": {name: value for name, value in arguments.items() if name not in self._unkeyed[step.op]},
+            "scope": instance.scope,
+            "files": instance.files,
+            "code": instance.code,
+        }
+        text = "" if instance.mistakes else self.canon.text(content)
+        return Recipe(digest(text), text, instance, uses)
+
+    def instantiate(self, node: Node, resolver: Resolver) -> Instance:
+        """Resolve a node's arguments and check them, as far as their values are known."""
+        step, point, mistakes = node.step, node.point, list[Finding]()
+        assert step.op
+
+        def resolve(template: Any) -> Any:
+            try:
+                return resolver(template, point)
+            except Unresolved as error:
+                mistakes.append(Finding(error.place[2:], str(error), error.offset))
+                return Sketch(origin="")
+
+        given = {
+            name: resolve(value) if isinstance(value, Template) else value for name, value in step.arguments.items()
+        }
+        scope = {name: resolve(reference) for name, reference in step.scope.items()}
+        unresolved = {mistake.place[:1] for mistake in mistakes}
+        surroundings = Surroundings(self.workflow.folder, self._memo, resolver.outlines)
+        op, sketch = None, None
+        try:
+            op = step.op.model_validate(given, context=surroundings)
+            if not mistakes:
+                op._scope = scope
+                if self._has_lineages and isinstance(op, TakesSamples):
+                    op._lineages = self._lineages(step.arguments[op.argument], point, resolver.kept)
+                mistakes += [Finding(mistake.at, mistake.message, mistake.offset) for mistake in op.mistakes()]
+            sketch = None if mistakes else op.sketch()
+        except ValidationError as error:
+            found = findings(error, step.op, given, also=tuple(Settings.model_fields))
+            mistakes += [finding for finding in found if finding.at_key or finding.place[:1] not in unresolved]
+        except (InputError, OSError, OverflowError, UnicodeError) as error:
+            mistakes.append(Finding((), str(error)))
+        sketch = sketch or Sketch(step.op.declared.gives)
+        if issubclass(step.op, Foresighted) and not mistakes:
+            sketch = replace(sketch, facts=step.op.facts_for(_arguments(op, given)))
+        return Instance(None if mistakes else op, given, scope, surroundings.files, surroundings.code, mistakes, sketch)
+
+    def _lineages(self, samples: Any, point: Point, kept: Sequence[tuple[int, ...]] | None) -> list[Lineage]:
+        def uses_of(template: Any) -> list[Use]:
+            self.sketcher(uses := list[Use](), kept)(template, point)
+            return uses
+
+        return lineages_of_samples(samples, uses_of)
+
+    def _expand(self, step: Step) -> None:
+        nodes = self.nodes[step.name] = [Node(step, index) for index in spots(step.axes)]
+        first: dict[tuple[Any, ...], tuple[Finding, Node, int]] = {}
+        sketch, failures = Sketch(), 0
+        for node in nodes if step.op else ():
+            try:
+                recipe = self.recipe(node)
+                mistakes, node.key, node.uses = recipe.instance.mistakes, self.reads.key(recipe.key), recipe.uses
+                self.inputs.update(recipe.instance.files)
+                if not _same(recipe.instance.sketch, sketch):
+                    sketch = recipe.instance.sketch
+                node.sketch = sketch
+                node.lineage = lineage_of(node)
+                self._has_lineages |= node.lineage is not NO_LINEAGE
+            except InputError as error:
+                mistakes = [Finding((), str(error))]
+            for mistake in mistakes:
+                kind = (mistake.place, mistake.offset, re.sub(r"\d+", "", mistake.message)[:20])
+                found, example, count = first.get(kind, (mistake, node, 0))
+                first[kind] = (found, example, count + 1)
+            if (failures := failures + bool(mistakes)) == _ENOUGH:
+                break
+        for mistake, node, count in first.values():
+            others = f", and at {count - 1}{' or more' * (failures == _ENOUGH)} other points" * (count > 1)
+            where = f" (at {node.label}{others})" if count < min(len(nodes), _ENOUGH) else ""
+            if mistake.message:
+                self.workflow.source.complain(
+                    (*step.place, *mistake.place), mistake.message + where, mistake.offset, mistake.at_key
+                )
+
+
+_ENOUGH = 200
+"""So many points with mistakes end the checking of a step."""
+
+
+def _arguments(op: Op | None, given: dict[str, Any]) -> dict[str, Any]:
+    """By the names that users write: checked and with defaults, or as they were given while one waits for a step."""
+    return {f.alias or name: getattr(op, name) for name, f in type(op).model_fields.items()} if op else given
+
+
+def _same(one: Sketch, other: Sketch) -> bool:
+    try:
+        return one == other
+    except ValueError:  # Labels may be arrays.
+        return False

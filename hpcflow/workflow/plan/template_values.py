@@ -1,0 +1,266 @@
+"""A template's value at one point of the sweep: a sketch while planning, and the real thing while running."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import product
+from typing import Any, TypeAlias, TypeVar
+
+from hpcflow import formula
+from hpcflow.errors import InputError
+from hpcflow.ops import Sketch, sketch_of
+from hpcflow.ops.core.arguments import Found, Mention, Typed
+from hpcflow.ops.user_code.file_arguments import items_in
+from hpcflow.workflow.parse.arithmetic import chosen, compute
+from hpcflow.workflow.parse.sweeps import Axis
+from hpcflow.workflow.parse.templates import (
+    Arithmetic,
+    Broken,
+    Container,
+    Gather,
+    Pick,
+    Reference,
+    Template,
+    Text,
+    references,
+)
+from hpcflow.workflow.plan.keys import Canon
+from hpcflow.yaml_document import Place, Spelled, unspelled
+
+T = TypeVar("T")
+
+MAX_TEXT = 1_000_000
+
+Point: TypeAlias = Mapping[str, int]
+"""An index along each axis."""
+
+
+class Unresolved(InputError):
+    """A template has no value. An empty message means that the cause has been reported already."""
+
+    def __init__(self, message: str, place: Place = (), offset: int = 0) -> None:
+        super().__init__(message)
+        self.place, self.offset = place, offset
+
+
+@dataclass
+class Resolver:
+    """`fetch` gives a step's result. While it does, `local` says whether the value is computed with here, so that its
+    fields must be gathered, and `spot` is the point of the `over` axes that wants it.
+
+    `kept` lists the points that a step with `allow_missing` gathers. `outlines` has the axes of values, by `id`.
+    """
+
+    params: Mapping[str, Any]
+    axes: Mapping[str, Axis]
+    fetch: Callable[[Reference, Point, Resolver], Any]
+    canon: Canon
+    kept: Sequence[tuple[int, ...]] | None = None
+    local: bool = False
+    spot: tuple[int, ...] | None = None
+    outlines: dict[int, Sketch] = field(default_factory=dict)
+
+    def __call__(self, template: Any, point: Point) -> Any:
+        if not isinstance(template, Template):
+            return template
+        try:
+            match template:
+                case Reference(name=name) if name in self.axes or name in self.params:
+                    whole = self.axes[name].typed[point[name]] if name in self.axes else self.params[name]
+                    value = part_of(whole, template.parts, name)
+                    return value if template.spelled else unspelled(value)
+                case Reference():
+                    return self.fetch(template, point, self)
+                case Container(items=dict() as items):
+                    return {name: self(item, point) for name, item in items.items()}
+                case Container():
+                    return [self(item, point) for item in template.items]
+                case Pick():
+                    at = {name: self(value, point) for name, value in template.at.items()}
+                    axes = sound([self.axes[name] for name in at])
+                    return self(template.value, {**point, **{axis.name: axis.find(at[axis.name]) for axis in axes}})
+                case Arithmetic():
+                    return self._arithmetic(template, self._locally(template.references, point))
+                case Text():
+                    return self._text(template, self._locally(template.pieces, point))
+                case Gather():
+                    return self._gather(template, point)
+            raise Unresolved("")
+        except Unresolved:
+            raise
+        except InputError as error:
+            raise Unresolved(str(error), template.place, template.offset + getattr(error, "offset", 0)) from None
+
+    def _locally(self, templates: Sequence[Any], point: Point) -> list[Any]:
+        before, self.local = self.local, True
+        try:
+            return [self(template, point) for template in templates]
+        finally:
+            self.local = before
+
+    def _arithmetic(self, template: Arithmetic, typed: list[Any]) -> Any:
+        values = [unspelled(item) if r.spelled else item for r, item in zip(template.references, typed, strict=True)]
+        if any(map(is_pending, values)):
+            known = [sketch_of(value) for value in values]
+            for reference, sketch in zip(template.references, known, strict=True):
+                if sketch.kind == "record":
+                    raise InputError(f"'{reference.name}' has parts; name one of {', '.join(sketch.parts or ())}")
+            shape = () if all(sketch.shape == () for sketch in known) else None
+            listed = any(getattr(node, "operator", "") == "list" for node in formula.walk(template.expression))
+            origin = self.canon([repr(template.expression), typed])
+            outline = max(known, key=lambda sketch: len(sketch.axes))
+            return replace(
+                outline,
+                kind="any" if shape is None or listed else "array",
+                shape=None if listed else shape,
+                dtype=None,
+                parts=None,
+                value=None,
+                origin=origin,
+            )
+        dotted = [".".join((reference.name, *reference.parts)) for reference in template.references]
+        names = dict(zip(dotted, map(_operand, values), strict=True))
+        result = compute(template.expression, names)
+        if any(reference.spelled for reference in template.references):
+            item = chosen(template.expression, names, dict(zip(dotted, typed, strict=True)))
+            if _is_misprinted(item, result):
+                return item
+        return result
+
+    def _text(self, template: Text, values: list[Any]) -> Any:
+        if any(map(is_pending, values)):
+            return Sketch("text", origin=self.canon([template.formats, values]))
+        pieces = []
+        for value, spec in zip(values, template.formats, strict=True):
+            if (found := sketch_of(value)).kind not in ("text", "file") and found.shape != ():
+                raise InputError(f"text is built from numbers and text, but found {found}")
+            try:
+                pieces.append(str(value).lower() if isinstance(value, bool) else format(_operand(value), spec))
+            except (TypeError, ValueError, OverflowError) as error:
+                raise InputError(f"cannot write {value!r:.40} in the format '{spec}': {error}") from None
+        if sum(map(len, pieces)) > MAX_TEXT:
+            raise InputError(f"a text has at most {MAX_TEXT:,} characters")
+        first = next((value for value in values if value != ""), None)
+        if isinstance(first, Typed):
+            return Typed("".join(pieces))
+        if paths := tuple(value.path for value in values if isinstance(value, Found)):
+            (text := Mention("".join(pieces))).paths = paths
+            return text
+        return "".join(pieces)
+
+    def _gather(self, template: Gather, point: Point) -> Any:
+        axes = sound([self.axes[name] for name in template.axes])
+        values = []
+        for self.spot in spots(axes) if self.kept is None else self.kept:  # noqa: B020
+            values += self._locally([template.value], {**point, **dict(zip(template.axes, self.spot, strict=True))})
+        self.spot = None
+        lengths = tuple(map(len, axes)) if self.kept is None else (len(values),)
+        names = template.axes if self.kept is None else (",".join(template.axes),)
+        labels = {axis.name: axis.values for axis in axes if self.kept is None}
+        outline = Sketch(axes=names, labels=labels, gathered=len(lengths))
+        if is_pending(values[0]):
+            return _stacked_sketch(values, lengths, replace(outline, origin=self.canon([lengths, values])))
+        stacked, inner = stack(values, lengths), self.outlines.get(id(values[0]), Sketch())
+        as_typed = all(r.spelled and (r.name in self.axes or r.name in self.params) for r in references(template))
+        if as_typed and _is_misprinted(values, stacked):
+            stacked = nest(values, lengths)
+        self.outlines[id(stacked)] = replace(
+            outline, axes=names + inner.axes, labels={**labels, **inner.labels}, value=stacked
+        )
+        return stacked
+
+
+def sound(axes: Sequence[Axis]) -> Sequence[Axis]:
+    """The axes, unless one of them only stands in for a mistake."""
+    if any(isinstance(axis.values[0], Broken) for axis in axes):
+        raise Unresolved("")
+    return axes
+
+
+def spots(axes: Sequence[Axis]) -> Iterator[tuple[int, ...]]:
+    return product(*(range(len(axis)) for axis in axes))
+
+
+def is_pending(value: Any) -> bool:
+    """Whether a value waits for a step."""
+    if isinstance(value, dict | list):
+        return any(map(is_pending, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, Sketch)
+
+
+def _is_misprinted(typed: Any, computed: Any) -> bool:
+    """Whether numbers lost their spelling on their way through an array, as the 1 in [1, 2.5] does."""
+    numbers = items_in(computed.tolist() if hasattr(computed, "tolist") else computed)
+    return any(
+        isinstance(before, Spelled | int) and str(before) != str(after)
+        for before, after in zip(items_in(typed), numbers, strict=False)
+    )
+
+
+def _operand(value: Any) -> Any:
+    if hasattr(value, "__array__") or (isinstance(value, list | tuple) and sketch_of(value).kind == "array"):
+        import numpy as np
+
+        # A list of integers stays exact, as each of them alone would.
+        exact = isinstance(value, list | tuple) and sketch_of(value).dtype == "int64"
+        array = stack(list(value), (len(value),)) if exact else np.asarray(value)
+        return array.item() if array.ndim == 0 else array
+    return value
+
+
+def _stacked_sketch(values: list[Any], lengths: tuple[int, ...], outline: Sketch) -> Sketch:
+    items = [sketch_of(value) for value in values]
+    first = items[0]
+    if first.kind in ("text", "file", "record", "list"):
+        return replace(outline, kind="list")
+    if first.shape is None or any(item.shape != first.shape for item in items):
+        return replace(outline, kind="array" if first.kind == "array" and first.shape is None else "any")
+    dtype = first.dtype if all(item.dtype == first.dtype for item in items) else None
+    axes, labels = outline.axes + first.axes, {**outline.labels, **first.labels}
+    return replace(outline, kind="array", shape=lengths + first.shape, dtype=dtype, axes=axes, labels=labels)
+
+
+def stack(values: list[Any], lengths: tuple[int, ...]) -> Any:
+    """Values in row-major order as one array, if they are numbers or arrays of one shape, or else as nested lists."""
+    items = [sketch_of(value) for value in values]
+    if items[0].shape is None or any(item.shape != items[0].shape for item in items):
+        return nest(values, lengths)
+    import numpy as np
+
+    # Sums and products of large integers would wrap around silently in 64 bits.
+    huge = all(isinstance(value, int) for value in values) and max(map(abs, values)) >= 2**31
+    arrays = [np.asarray(value) if hasattr(value, "__array__") else value for value in values]
+    return np.array(arrays, object if huge else None).reshape(lengths + items[0].shape)
+
+
+def nest(values: list[Any], lengths: tuple[int, ...]) -> Any:
+    for length in reversed(lengths):
+        values = [values[start : start + length] for start in range(0, len(values), length)]
+    return values[0]
+
+
+def descend(parts: Mapping[str, T], words: tuple[str, ...], owner: str) -> tuple[T, tuple[str, ...]]:
+    """The part that the first words name, and the other words. A part's own name may hold dots, as a file's does."""
+    for count in range(len(words), 0, -1):
+        if (name := ".".join(words[:count])) in parts:
+            return parts[name], words[count:]
+    raise InputError(f"'{owner}' has no part '{words[0]}'{formula.suggest('.'.join(words), parts)}")
+
+
+def part_of(value: Any, words: tuple[str, ...], owner: str) -> Any:
+    """A part of a param, of an axis's value or of a sketch."""
+    if isinstance(value, Broken):
+        raise Unresolved("")
+    while words:
+        parts: Mapping[str, Any] = value if isinstance(value, Mapping) else {}
+        if isinstance(value, Found):
+            parts = value.captures
+        elif isinstance(value, list):
+            parts = {str(index): item for index, item in enumerate(value)}
+        elif isinstance(value, Sketch):
+            if value.parts is None and value.kind not in ("array", "text", "file"):
+                return Sketch()
+            parts = value.parts or {}
+        value, words = descend(parts, words, owner)
+    return value

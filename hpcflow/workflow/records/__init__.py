@@ -1,0 +1,1 @@
+"""How a step's result and a run's summary are written down, and read back."""

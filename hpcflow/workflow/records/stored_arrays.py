@@ -1,0 +1,105 @@
+"""A result's arrays, fields and files, to and from the store. The blocks of a field stay on their workers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hpcflow.store import Check, adopt_file, adopt_folder, read_array, verify, verify_folder, write_array
+from hpcflow.workflow.records.codec import leaves_of
+
+if TYPE_CHECKING:
+    from hpcflow.field import Field
+    from hpcflow.program import Block, Job
+
+SMALL_FIELD = 64 << 10
+"""In bytes. A smaller field is never bulky."""
+
+
+@dataclass(frozen=True)
+class Keeping:
+    """Which leaves to store: all but a bulky result's large fields, and of those the ones under `parts`."""
+
+    bulky: bool = False
+    parts: tuple[tuple[str, ...], ...] = ()
+    numbers: frozenset[int] = frozenset()
+
+    def choose(self, tree: Any) -> set[int]:
+        small = {leaf["leaf"] for leaf in leaves_of(tree) if not self.bulky or leaf.get("bytes", 0) < SMALL_FIELD}
+        wanted = {leaf["leaf"] for words in self.parts for leaf in leaves_of(tree, words)}
+        return small | wanted | (self.numbers & {leaf["leaf"] for leaf in leaves_of(tree)})
+
+
+def is_remote(leaf: Any) -> bool:
+    return any(hasattr(block, "result") for block in getattr(leaf, "blocks", ()))
+
+
+def write_leaf(folder: Path, number: int, leaf: Any, scratch: Path | None = None) -> tuple[Check, ...]:
+    """Write a leaf that is in this process. A file under `scratch` is moved, and any other is copied."""
+    if isinstance(leaf, Path):
+        ours = scratch is not None and (leaf.parent == scratch or leaf.resolve().is_relative_to(scratch.resolve()))
+        if leaf.is_dir():
+            return adopt_folder(folder, f"{number}/{leaf.name}", leaf, move=ours)
+        return (adopt_file(folder, f"{number}/{leaf.name}", leaf, move=ours),)
+    if hasattr(leaf, "blocks"):
+        return tuple(_write_block(index, block, folder, number) for index, block in enumerate(leaf.blocks))
+    return (write_array(folder, f"{number}.npy", leaf),)
+
+
+def read_leaf(folder: Path, facts: Mapping[str, Any], checks: Sequence[Check]) -> Any:
+    if facts["is"] == "file":
+        return verify(folder, checks[0])
+    if facts["is"] == "folder":
+        return verify_folder(folder, f"{facts['leaf']}/{facts['name']}", checks)
+    if facts["is"] == "npy":
+        return read_array(folder, checks[0])
+    return _field(facts, [read_array(folder, check) for check in checks])
+
+
+def write_field(folder: Path, number: int, field: Field) -> Job[tuple[Check, ...]]:
+    from hpcflow.program import Program, Run, read
+
+    phase = Run(_write_phase, read("block"), folder, number, makes="check", label="store")
+    outcome = yield Program("store", len(field.blocks), [phase], {"block": field.blocks}, scalars=["check"])
+    return tuple(
+        Check(_block_name(number, index), *map(int, sums)) for index, sums in enumerate(outcome.scalars["check"])
+    )
+
+
+def read_field(folder: Path, facts: Mapping[str, Any], checks: Sequence[Check]) -> Job[Field]:
+    from hpcflow.program import Program, Run
+
+    phase = Run(_read_phase, folder, list(checks), makes="block", label="recall")
+    outcome = yield Program("recall", len(checks), [phase], outputs=["block"])
+    return _field(facts, outcome.outputs["block"])
+
+
+def _block_name(number: int, index: int) -> str:
+    return f"{number}.{index}.npy"
+
+
+def _write_block(index: int, values: Any, folder: Path, number: int) -> Check:
+    from hpcflow.kernel.arrays import to_host
+
+    return write_array(folder, _block_name(number, index), to_host(values))
+
+
+def _write_phase(block: Block, values: Any, folder: Path, number: int) -> Any:
+    import numpy as np
+
+    return np.array(_write_block(block.index, values, folder, number)[1:])
+
+
+def _read_phase(block: Block, folder: Path, checks: Sequence[Check]) -> Any:
+    return read_array(folder, checks[block.index], mapped=False)
+
+
+def _field(facts: Mapping[str, Any], blocks: Iterable[Any]) -> Field:
+    import numpy as np
+
+    from hpcflow.field import Distribution, Field
+
+    cut = Distribution(tuple(map(tuple, facts["chunks"])))
+    return Field(cut, tuple(blocks), np.dtype(facts["dtype"]), tuple(facts["cell"]))
