@@ -10,6 +10,9 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+MEMORY_SHARE = 0.8
+"""The share of a worker's memory that plans may fill. The rest is left for Dask, messages and errors of estimates."""
+
 
 def usable_cores(root: Path = Path("/")) -> int:
     """How many cores this process may keep busy, by its affinity and the quotas of its control groups."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from hpcflow.errors import ConvergenceError, InputError
 from hpcflow.field import Distribution
+from hpcflow.machine import MEMORY_SHARE
 from hpcflow.program import Checkpoint, Job, Resources, Restore, Survey, job
 from hpcflow.qcd.action import BATCHES, SOLVERS, Action
 from hpcflow.qcd.fermions.apply import check_arguments
@@ -26,8 +27,6 @@ from hpcflow.qcd.solvers.cg import CG
 from hpcflow.qcd.solvers.krylov import Method
 from hpcflow.qcd.solvers.rounds import COLUMNS, Progress, advance, solve_bytes
 from hpcflow.qcd.solvers.solver_scalars import entry
-
-_MEMORY_SHARE = 0.8
 
 
 @job
@@ -98,7 +97,7 @@ def _operator(
     """For the batch in hand, or else for the most columns that fit in a worker's memory beside the gauge field."""
     blocks_a_worker = -(-len(distribution) // resources.workers)
     gauge_bytes = math.prod(distribution.block_shape(0) + GAUGE_CELL) * COMPLEX.itemsize
-    room = _MEMORY_SHARE * resources.memory / blocks_a_worker - gauge_bytes
+    room = MEMORY_SHARE * resources.memory / blocks_a_worker - gauge_bytes
     for columns in [progress.columns] if progress.columns else [n for n in BATCHES if n <= COLUMNS - progress.first]:
         inner = SINGLE if progress.needs_single else inner_precision(distribution, columns, resources)
         operator = Operator(distribution, SimdLayout.choose(distribution, columns, resources), action, inner)

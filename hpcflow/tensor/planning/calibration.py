@@ -11,6 +11,7 @@ import numpy as np
 
 from hpcflow.kernel import Array
 from hpcflow.kernel.cache import keep, recall
+from hpcflow.machine import MEMORY_SHARE
 from hpcflow.program import (
     AllReduce,
     Block,
@@ -32,7 +33,6 @@ _PROCESS_BYTES = 96 * 2**20
 """What a worker holds before it has any data."""
 _LIBRARY_BYTES = 128 * 2**20
 """What it may load for a contraction: LLVM, a second BLAS, and the readers of files."""
-_USABLE = 0.8
 _REPEATS = 4
 
 
@@ -76,7 +76,7 @@ class Machine:
         """With the remembered rates, or else typical ones."""
         typical = _GPU_RATES if resources.device == "gpu" else Rates(flops=Rates.flops * resources.threads)
         known = recall("rates", _key(resources))
-        memory = max(int(_USABLE * resources.memory) - _PROCESS_BYTES, resources.memory // 8)
+        memory = max(int(MEMORY_SHARE * resources.memory) - _PROCESS_BYTES, resources.memory // 8)
         rates = Rates(**json.loads(known)) if known else typical
         libraries = min(_LIBRARY_BYTES, memory // 2) * (resources.device == "cpu")
         return cls(resources.workers, memory, rates, resources.device, resources.threads, resources.one_host, libraries)

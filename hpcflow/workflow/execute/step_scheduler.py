@@ -16,6 +16,7 @@ from hpcflow.contexts.client.requests import ceiling, request
 from hpcflow.contexts.client.wait_monitor import listener
 from hpcflow.contexts.timeouts import timeout
 from hpcflow.errors import InputError
+from hpcflow.machine import MEMORY_SHARE
 from hpcflow.ops.user_code.step_task import stop_commands
 from hpcflow.workflow.execute.execute_step import Claimed, Performer, job_of
 from hpcflow.workflow.execute.task_worker import explain
@@ -30,7 +31,6 @@ Lane: TypeAlias = tuple[str | None, bool]
 
 MAX_LOSSES = 5
 _POLL_SECONDS = 0.25
-_MEMORY_SHARE = 0.8
 _MOST_COMING = 256
 _SAMPLED = 1000
 """How many of the first nodes in a queue are looked at, to name the steps that wait in it."""
@@ -110,7 +110,7 @@ class Runner:
         workers, most, steady = await request(self.client, "capacity", ceiling=ceiling(self.client))
         memory = [worker.memory for worker in workers]
         if workers:
-            self.performer.memory.resize([int(each * _MEMORY_SHARE) for each in memory])
+            self.performer.memory.resize([int(each * MEMORY_SHARE) for each in memory])
         self._is_outgrown = bool(workers) and not self._fits(memory, most, steady)
 
     def _fits(self, memory: list[int], most: float, steady: float) -> bool:
