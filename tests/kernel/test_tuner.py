@@ -2,6 +2,13 @@ import time
 
 from hpcflow.kernel import get_device, tune
 from hpcflow.kernel.cache import cached
+from hpcflow.kernel.tuner import winner
+
+
+def test_the_default_stays_unless_it_is_clearly_beaten():
+    assert winner("a", {"a": [1.0], "b": [0.99]}) == "a"
+    assert winner("a", {"a": [1.0], "b": [0.9], "c": [0.8]}) == "c"
+    assert winner("a", {"a": [1.0, 1.0, 1.0], "one lucky run": [0.5, 1.1, 1.1]}) == "a"
 
 
 def test_the_fastest_is_found_once(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from hpcflow.kernel.tuner import remember, remembered
+from hpcflow.kernel.tuner import remember, remembered, winner
 from hpcflow.program import Job, Phase, Program, Repeat, Resources, Run, read, update, zeros
 from hpcflow.program.clock import clock
 from hpcflow.qcd.action import OVERLAPS
@@ -19,8 +19,6 @@ from hpcflow.qcd.fermions.operator import Operator
 _WORTH_TUNING = 16**4 * 6
 """Sites times columns of a block."""
 _HOPS = 2
-_CLEARLY = 0.97
-"""What another policy must bring the first one's time down to."""
 
 
 def with_policy(operator: Operator, policy: str, resources: Resources) -> Job[tuple[Operator, str | None]]:
@@ -43,15 +41,14 @@ def _fastest(operator: Operator, resources: Resources) -> Job[str]:
     key = ("policy", platform.node(), replace(resources, memory=0), distribution, layout, operator.inner)
     candidates = [overlap + transport for transport in transports for overlap in overlaps]
     if (best := remembered(key, candidates)) is None:
-        seconds: dict[str, float] = {}
+        timings: dict[str, list[float]] = {}
         for transport in transports:
             phases = list(_trials(operator, overlaps))
             outcome = yield Program(
                 "tune", len(distribution), phases, scalars=overlaps, transport=transport[1:] or None
             )
-            seconds |= {overlap + transport: max(outcome.scalars[overlap]) for overlap in overlaps}
-        seconds[candidates[0]] *= _CLEARLY
-        remember(key, candidates, best := min(candidates, key=seconds.__getitem__))
+            timings |= {overlap + transport: [max(outcome.scalars[overlap])] for overlap in overlaps}
+        remember(key, candidates, best := winner(candidates[0], timings))
     return best
 
 

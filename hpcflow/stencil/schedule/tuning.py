@@ -8,11 +8,10 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterator
-from statistics import median
 
 from hpcflow.field import Distribution
 from hpcflow.kernel import Device
-from hpcflow.kernel.tuner import remember, remembered
+from hpcflow.kernel.tuner import remember, remembered, winner
 from hpcflow.program import Block, Resources
 from hpcflow.stencil.frontend.problem import Rules
 from hpcflow.stencil.schedule.padding import Padding, round_up
@@ -20,7 +19,7 @@ from hpcflow.stencil.schedule.work_table import Tiling
 
 PATIENCE = 1.5
 """The seconds that a run computes before it tries other tilings."""
-_REMATCHES, _CLEARLY = 2, 0.98
+_REMATCHES = 2
 _CELLS_A_BLOCK = {"cpu": 2**16, "gpu": 2**24}
 _UPDATES_A_BLOCK = {"cpu": 2**25, "gpu": 2**32}
 _CELLS_A_PASS = {"cpu": 2**19, "gpu": 2**25}
@@ -140,8 +139,7 @@ class Trials:
                 if best != first and len(self._times[first]) == 1:
                     self._queue = [first, best] * _REMATCHES
                 else:
-                    wins = median(self._times[best]) < _CLEARLY * median(self._times[first])
-                    self.tiling = best if wins else first
+                    self.tiling = winner(first, {tiling: self._times[tiling] for tiling in (first, best)})
                     remember(self._key, self._candidates, self.tiling)
         elif not self._times and remaining < self._depth * (len(self._queue) + 2 * _REMATCHES):
             self._queue = []
