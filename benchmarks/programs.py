@@ -15,13 +15,13 @@ from hpcflow import qcd, stencil
 from hpcflow.field import Distribution, Field
 from hpcflow.program import Job, Outcome, Program, Resources, Survey
 from hpcflow.program.lowering.gang_client import GangTasks
-from hpcflow.program.lowering.submitting import Setting
-from hpcflow.program.lowering.worker_traits import Traits
+from hpcflow.program.lowering.submitting import Submission
+from hpcflow.program.lowering.worker_traits import WorkerTraits
 from hpcflow.program.observer import Observer
 from hpcflow.qcd.gauge import generation
 
 MEMBERS = 1024
-TEAM = {f"tls://10.10.{k // 4}.100:{40000 + k}": Traits(1, 64, f"host {k // 4}") for k in range(MEMBERS)}
+TEAM = {f"tls://10.10.{k // 4}.100:{40000 + k}": WorkerTraits(1, 64, f"host {k // 4}") for k in range(MEMBERS)}
 RESOURCES = Resources(MEMBERS, "cpu", 1, 2**33, 64, one_host=False)
 
 
@@ -46,13 +46,13 @@ def jobs(blocks) -> dict[str, Callable[[], Job]]:
 
 def submit_until(client: Client, job: Job, name: str, blocks) -> list:
     """Submit the job's programs up to the one of that name, and give that one's first tasks."""
-    setting, answer = Setting(client, "start", None, "cpu", Observer(), None), None
+    submission, answer = Submission(client, "start", None, "cpu", Observer(), None), None
     while True:
         request = job.send(answer)
         answer = RESOURCES if isinstance(request, Survey) else None
         if isinstance(request, Program):
             assert request.blocks == MEMBERS
-            futures = GangTasks(request, setting, TEAM).first_burst()
+            futures = GangTasks(request, submission, TEAM).first_burst()
             if request.name == name:
                 return futures
             answer = Outcome(dict.fromkeys(request.outputs, blocks), {})

@@ -17,7 +17,7 @@ from hpcflow.contexts.client.handshake import handshake, shake_hands
 from hpcflow.errors import InputError
 from hpcflow.program.driver.on_cluster import Driver
 from hpcflow.program.driver.self_tests import pass_around
-from hpcflow.program.lowering.worker_traits import Traits, transports_of, try_worker
+from hpcflow.program.lowering.worker_traits import WorkerTraits, transports_of, try_worker
 from hpcflow.store import Store
 from hpcflow_cli.findings import Finding, attempt
 
@@ -70,7 +70,7 @@ async def _share_folder(client: Client) -> str:
 
 def _examine_workers(client: Client, workers: Sequence[WorkerInfo]) -> Iterator[Finding]:
     """The `workers` are all of one kind."""
-    kind, traits = workers[0].device, list[Traits]()
+    kind, traits = workers[0].device, list[WorkerTraits]()
 
     async def examine(worker: WorkerInfo) -> str:
         traits.extend((await client.run(try_worker, kind, workers=[worker.address])).values())
@@ -84,7 +84,7 @@ def _examine_workers(client: Client, workers: Sequence[WorkerInfo]) -> Iterator[
                 yield _examine_route(client, kind, route, traits)
 
 
-def _examine_route(client: Client, kind: str, route: str, traits: Sequence[Traits]) -> Finding:
+def _examine_route(client: Client, kind: str, route: str, traits: Sequence[WorkerTraits]) -> Finding:
     """A route is a gang's transport, or "tasks" for Dask's own transfers."""
     name, transport = f"{kind.upper()} {route}", None if route == "tasks" else route
     try:

@@ -2,7 +2,7 @@
 
 from hpcflow.program.exchanges import Exchange, Finish, Message, Part, Pattern, Start, quietly
 from hpcflow.program.field_jobs import allocate, as_field, create_field, gather, redistribute
-from hpcflow.program.jobs import Checkpoint, Fetch, Job, Locate, Resources, Restore, Survey, job, run
+from hpcflow.program.jobs import job, run
 from hpcflow.program.memory import footprint
 from hpcflow.program.phases import (
     AllReduce,
@@ -22,6 +22,7 @@ from hpcflow.program.phases import (
     zeros,
 )
 from hpcflow.program.prepared import Prepared
+from hpcflow.program.requests import Checkpoint, Fetch, Job, Locate, Resources, Restore, Survey
 from hpcflow.program.scopes import scope
 
 __all__ = [

@@ -10,7 +10,7 @@ from hpcflow.program.phases import If, Phase, Program, Repeat, Step, mentioned
 
 
 @dataclass
-class Test:
+class Question:
     """Asks whether a value is true. The lowering fills in the answer before it takes the next event."""
 
     name: str
@@ -25,7 +25,7 @@ class Replay:
 
 
 @dataclass(frozen=True)
-class Lap:
+class PassEnd:
     """The end of a pass, where a burst may end."""
 
 
@@ -34,7 +34,7 @@ class Free:
     names: frozenset[str]
 
 
-Event = Step | Test | Replay | Lap | Free
+Event = Step | Question | Replay | PassEnd | Free
 
 
 def with_frees(program: Program) -> Iterator[Phase | Free]:
@@ -50,7 +50,7 @@ def with_frees(program: Program) -> Iterator[Phase | Free]:
             yield Free(names)
 
 
-class Walk:
+class ControlFlow:
     """Iterates over a program's events. Setting `pause` leaves pausable loops at the end of their pass."""
 
     def __init__(self, program: Program) -> None:
@@ -65,19 +65,19 @@ class Walk:
             if isinstance(phase, Repeat):
                 yield from self._loop(phase, may_pause=phase.pausable and not in_loop)
             elif isinstance(phase, If):
-                yield (test := Test(phase.condition))
-                yield from self._phases(phase.then if test.answer else phase.otherwise, in_loop)
+                yield (question := Question(phase.condition))
+                yield from self._phases(phase.then if question.answer else phase.otherwise, in_loop)
             else:
                 yield phase
 
     def _loop(self, loop: Repeat, may_pause: bool) -> Iterator[Event]:
         for done in count() if loop.limit is None else range(loop.limit):
             if loop.until is not None:
-                yield (test := Test(loop.until))
-                if test.answer:
+                yield (question := Question(loop.until))
+                if question.answer:
                     return
             if done and may_pause and self.pause:
                 self.paused = True
                 return
             yield from [Replay(loop)] if loop.replayable else self._phases(loop.body, in_loop=True)
-            yield Lap()
+            yield PassEnd()

@@ -15,8 +15,9 @@ from hpcflow.field import Distribution, Field
 from hpcflow.field.field import is_dask_array
 from hpcflow.kernel.arrays import Array
 from hpcflow.program.exchanges import Exchange, Message, Part
-from hpcflow.program.jobs import Fetch, Job, Survey, job
+from hpcflow.program.jobs import job
 from hpcflow.program.phases import Block, Create, Program, Run, create
+from hpcflow.program.requests import Fetch, Job, Survey
 
 
 @job

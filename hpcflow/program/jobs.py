@@ -1,64 +1,16 @@
-"""Jobs: generators that yield programs and other requests, and receive the answers."""
+"""Calling a job as a function, on the current Dask client or in this process."""
 
 from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Generator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Generic, ParamSpec, TypeAlias, TypeVar
+from collections.abc import Callable
+from typing import Generic, ParamSpec, TypeVar
 
-from hpcflow.program.phases import Program
+from hpcflow.program.requests import Job
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Resources:
-    """What a job may count on: `workers` alike, each one `device` with `memory` bytes."""
-
-    workers: int
-    device: str
-    threads: int
-    memory: int
-    vector_bytes: int
-    one_host: bool = True
-
-
-@dataclass(frozen=True)
-class Survey:
-    """Asks for the job's `Resources` as they are now. Ask again after a pause."""
-
-
-@dataclass(frozen=True)
-class Fetch:
-    """Asks for the values of some blocks, as a list."""
-
-    blocks: Sequence[Any]
-
-
-@dataclass(frozen=True)
-class Locate:
-    """Asks which workers hold some blocks: a list of addresses for each, empty for a block in this process."""
-
-    blocks: Sequence[Any]
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    """Offers what the job needs to resume: numbers, text, arrays and `Field`s, by name. It is kept when one is due."""
-
-    state: Mapping[str, Any]
-
-
-@dataclass(frozen=True)
-class Restore:
-    """Asks for the state of the last `Checkpoint` that was kept, or None. Its fields may be cut in any way."""
-
-
-Request: TypeAlias = Program | Survey | Fetch | Locate | Checkpoint | Restore
-Job: TypeAlias = Generator[Request, Any, T]
 
 
 class JobFunction(Generic[P, T]):

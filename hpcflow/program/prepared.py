@@ -8,9 +8,9 @@ from typing import Any
 
 from hpcflow.errors import InputError
 from hpcflow.program.device_values import borrowed
-from hpcflow.program.jobs import Job
 from hpcflow.program.memory import footprint
 from hpcflow.program.phases import Block, Outcome, Phase, Program, Run, mentioned, read, written_in_place
+from hpcflow.program.requests import Job
 from hpcflow.program.scopes import scope
 
 

@@ -16,14 +16,14 @@ from hpcflow.field import Distribution, Field
 from hpcflow.kernel import get_device, par, self_test
 from hpcflow.program import Exchange, Message, Part, Program, Run, redistribute
 from hpcflow.program.driver.on_cluster import Driver
-from hpcflow.program.lowering.worker_traits import Traits, transports_of
+from hpcflow.program.lowering.worker_traits import WorkerTraits, transports_of
 from hpcflow.workflow import run_workflow
 from tests.program.test_lowerings import ring_by_numpy, ring_job
 from tests.simulated_gpu import ledger
 
 
 def worker(card, reachable, host="a"):
-    return Traits(1, 128, host, card, frozenset(reachable))
+    return WorkerTraits(1, 128, host, card, frozenset(reachable))
 
 
 @pytest.mark.parametrize(

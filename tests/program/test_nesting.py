@@ -26,7 +26,7 @@ from hpcflow.program import (
     update,
     zeros,
 )
-from hpcflow.program.control_flow import Lap, Walk
+from hpcflow.program.control_flow import ControlFlow, PassEnd
 from hpcflow.program.driver.in_process import run_inline
 
 LOWERINGS = ["inline", "graph", "gang"]
@@ -138,9 +138,9 @@ def test_a_scope_refuses_two_names_for_one_value():
 
 
 def test_a_loop_inside_another_never_pauses():
-    walk = Walk(Program("loops", 1, [Repeat([Repeat([], limit=3, pausable=True)], limit=5, pausable=True)]))
-    walk.pause = True
-    assert sum(isinstance(event, Lap) for event in walk) == 3 + 1 and walk.paused
+    flow = ControlFlow(Program("loops", 1, [Repeat([Repeat([], limit=3, pausable=True)], limit=5, pausable=True)]))
+    flow.pause = True
+    assert sum(isinstance(event, PassEnd) for event in flow) == 3 + 1 and flow.paused
 
 
 def refuse(block):

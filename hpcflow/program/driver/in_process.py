@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 from hpcflow.field.fetching import value_of, values_of
 from hpcflow.kernel import Device, get_device
 from hpcflow.machine import usable_cores
-from hpcflow.program.jobs import Fetch, Job, Locate, Request, Resources, Survey
 from hpcflow.program.lowering.executor import Executor
 from hpcflow.program.lowering.routing import Router
 from hpcflow.program.phases import Outcome, Program
+from hpcflow.program.requests import Fetch, Job, Locate, Request, Resources, Survey
 
 T = TypeVar("T")
 

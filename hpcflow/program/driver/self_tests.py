@@ -7,8 +7,8 @@ import numpy as np
 from hpcflow.errors import HpcflowError
 from hpcflow.kernel import Array
 from hpcflow.program.exchanges import Exchange, Message, Part
-from hpcflow.program.jobs import Fetch, Job, Survey
 from hpcflow.program.phases import AllReduce, Block, Program, Run
+from hpcflow.program.requests import Fetch, Job, Survey
 
 _LENGTH = 1 << 14
 

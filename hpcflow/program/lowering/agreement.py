@@ -31,7 +31,7 @@ def _disagreement(name: str) -> InputError:
     )
 
 
-class Agreement:
+class AgreementCheck:
     """Compares a member's answers with those of the member before it, in a ring.
 
     A test costs no message. A member sends what it has answered when its burst ends, and when it is kept waiting.

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from hpcflow.kernel import Device
-from hpcflow.program.control_flow import Free, Lap, Replay, Test, Walk
+from hpcflow.program.control_flow import ControlFlow, Free, PassEnd, Question, Replay
 from hpcflow.program.device_values import borrowed, for_client, owned
 from hpcflow.program.exchanges import Exchange, Finish, Start
-from hpcflow.program.lowering.agreement import Agreement, agreed
+from hpcflow.program.lowering.agreement import AgreementCheck, agreed
 from hpcflow.program.lowering.routing import Router
 from hpcflow.program.phases import AllReduce, Block, Program, Rename, Repeat, Run, mentioned, written_in_place
 
@@ -38,11 +38,11 @@ class Executor:
         self.blocks = [Block(index, device) for index in router.mine]
         self.values: dict[int, dict[str, Any]] = {index: {} for index in router.mine}
         self.seconds: dict[str, float] = defaultdict(float)
-        self.walk = Walk(program)
+        self.flow = ControlFlow(program)
         self._recordings: dict[Repeat, tuple[list[str], _Recording]] = {}
         self._aside: list[Callable[[], object]] = []
         peer = next(iter(router.transports.values()), None)
-        self._agreement = peer and Agreement(peer.connections, router.rank, len(router.transports) + 1)
+        self._agreement = peer and AgreementCheck(peer.connections, router.rank, len(router.transports) + 1)
         written = written_in_place(program.phases)
         for name, by_block in inputs.items():
             for index, value in by_block.items():
@@ -50,10 +50,10 @@ class Executor:
 
     def burst(self, seconds: float = math.inf) -> bool:
         """Go on for about this long, and say whether the program ended. All members stop after the same pass."""
-        start, laps, next_look = time.perf_counter(), 0, 1
-        for event in self.walk:
+        start, passes, next_check = time.perf_counter(), 0, 1
+        for event in self.flow:
             match event:
-                case Test(name):
+                case Question(name):
                     self._timed("wait", self.device.synchronize)
                     event.answer = agreed(name, (values[name] for values in self.values.values()))
                     if self._agreement:
@@ -65,14 +65,14 @@ class Executor:
                     for values in self.values.values():
                         for name in names:
                             values.pop(name, None)
-                case Lap():
-                    laps += 1
-                    if laps == next_look and seconds < math.inf:
+                case PassEnd():
+                    passes += 1
+                    if passes == next_check and seconds < math.inf:
                         elapsed = self._slowest(start)
-                        if elapsed * (1 + 0.5 / laps) >= seconds:
+                        if elapsed * (1 + 0.5 / passes) >= seconds:
                             self._settle()
                             return False
-                        next_look += max(1, min(laps, int(laps * (seconds / elapsed - 1))))
+                        next_check += max(1, min(passes, int(passes * (seconds / elapsed - 1))))
                 case _:
                     self._timed(*self._step(event))
         self._timed("wait", self.device.synchronize)

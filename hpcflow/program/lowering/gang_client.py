@@ -14,18 +14,18 @@ from distributed import Future
 from hpcflow.contexts import submit_gang
 from hpcflow.program.lowering import gang_member
 from hpcflow.program.lowering.routing import owners_of
-from hpcflow.program.lowering.submitting import Setting, finished, results
-from hpcflow.program.lowering.worker_traits import Traits, neighbourhoods_of, transports_of
+from hpcflow.program.lowering.submitting import Submission, finished, results
+from hpcflow.program.lowering.worker_traits import WorkerTraits, neighbourhoods_of, transports_of
 from hpcflow.program.phases import Outcome, Program
 
 
 class GangTasks:
     """The tasks of one program on the workers of `team`: one for each member and burst, and one for each output."""
 
-    def __init__(self, program: Program, setting: Setting, team: Mapping[str, Traits]) -> None:
-        self.program, self.setting = program, setting
+    def __init__(self, program: Program, submission: Submission, team: Mapping[str, WorkerTraits]) -> None:
+        self.program, self.submission = program, submission
         self.workers, self.traits = list(team), list(team.values())
-        self.token = f"{setting.name}-{uuid.uuid4().hex}"
+        self.token = f"{submission.name}-{uuid.uuid4().hex}"
         self.owners = owners_of(program.blocks, len(team))
         self.held = [list(blocks) for _, blocks in groupby(range(program.blocks), self.owners.__getitem__)]
 
@@ -34,7 +34,7 @@ class GangTasks:
         program, assignments = self.program, dict[int, gang_member.Assignment]()
         bare, transports = replace(program, inputs={}), transports_of(self.traits, program.transport)
         for ranks in neighbourhoods_of(self.traits):
-            assignment = gang_member.Assignment(bare, self.setting.device, transports[ranks[0]], frozenset(ranks))
+            assignment = gang_member.Assignment(bare, self.submission.device, transports[ranks[0]], frozenset(ranks))
             assignments |= dict.fromkeys(ranks, assignment)
         calls = [(self.token, assignments[rank], self._inputs(blocks)) for rank, blocks in enumerate(self.held)]
         return self._submit(gang_member.first_burst, calls, self.workers, holds_state=True)
@@ -73,21 +73,21 @@ class GangTasks:
     def _submit(
         self, function: Callable[..., Any], calls: Sequence[tuple[Any, ...]], workers: Sequence[str], **more: Any
     ) -> list[Future[Any]]:
-        client, name = self.setting.client, f"{self.setting.name}.{self.program.name}"
-        return submit_gang(client, function, calls, workers, name=name, context=self.setting.context, **more)
+        client, name = self.submission.client, f"{self.submission.name}.{self.program.name}"
+        return submit_gang(client, function, calls, workers, name=name, context=self.submission.context, **more)
 
 
-async def run_as_gang(program: Program, setting: Setting, team: Mapping[str, Traits]) -> Outcome:
-    gang, generation = GangTasks(program, setting, team), 1
+async def run_as_gang(program: Program, submission: Submission, team: Mapping[str, WorkerTraits]) -> Outcome:
+    gang, generation = GangTasks(program, submission, team), 1
     holders = futures = gang.first_burst()
     try:
         await finished(futures)
         # A program with no loop has ended, so its outputs need not wait for the reports to come.
         outputs = {} if program.loops else gang.hand_over(generation)
-        while not (reports := await results(setting.client, futures))[0].done:
+        while not (reports := await results(submission.client, futures))[0].done:
             watched = {name: values[0] for name, values in reports[0].scalars.items() if values[0] is not None}
-            setting.observer.progress(program.name, watched)
-            futures = gang.burst(generation, await setting.should_pause())
+            submission.observer.progress(program.name, watched)
+            futures = gang.burst(generation, await submission.should_pause())
             generation += 1
         outputs = outputs or gang.hand_over(generation)
         await finished(future for each in outputs.values() for future in each)

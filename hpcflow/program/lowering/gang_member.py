@@ -14,10 +14,11 @@ from distributed import get_worker
 from hpcflow.contexts import WorkerLost, current_member
 from hpcflow.kernel import get_device
 from hpcflow.program.lowering.executor import Executor
-from hpcflow.program.lowering.routing import Router, Transport, owners_of
+from hpcflow.program.lowering.routing import Router, owners_of
 from hpcflow.program.phases import Program
 from hpcflow.program.transports import within_host
 from hpcflow.program.transports.connections import Connections
+from hpcflow.program.transports.interface import Transport
 
 BURST_SECONDS = 0.5
 
@@ -95,11 +96,11 @@ def burst(token: str, generation: int, pause: bool) -> Report:
 
 def _advance(state: _State, pause: bool) -> Report:
     executor = state.executor
-    executor.walk.pause |= pause
+    executor.flow.pause |= pause
     done = executor.burst(BURST_SECONDS)
     state.generation += 1
     names = executor.program.scalars if done else executor.program.watch
-    return Report(done, executor.walk.paused, executor.scalars(names), dict(executor.seconds))
+    return Report(done, executor.flow.paused, executor.scalars(names), dict(executor.seconds))
 
 
 def hand_over(token: str, generation: int, name: str, block: int) -> Any:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from dask.task_spec import DataNode, Task, TaskRef
 
 from hpcflow.kernel import get_device
-from hpcflow.program.control_flow import Event, Free, Replay, Test, Walk
+from hpcflow.program.control_flow import ControlFlow, Event, Free, Question, Replay
 from hpcflow.program.device_values import borrowed, for_client, owned
 from hpcflow.program.exchanges import Exchange, Finish, Message, Start
 from hpcflow.program.phases import AllReduce, Block, Program, Rename, Run
@@ -169,8 +169,8 @@ class GraphBuilder:
 def lazy_graph(program: Program, token: str, device: str = "cpu") -> tuple[dict[Hashable, Any], dict[str, list[Any]]]:
     """A whole program as tasks for any Dask scheduler, and the keys of its outputs. It may test no value."""
     builder = GraphBuilder(program, program.name, token, device)
-    for event in Walk(program):
-        if isinstance(event, Test):
+    for event in ControlFlow(program):
+        if isinstance(event, Question):
             raise ValueError(f"{program.name} tests {event.name!r} as it runs, so it is no single graph")
         builder.add(event)
     keys = {name: [builder.output(name, block) for block in range(program.blocks)] for name in program.outputs}

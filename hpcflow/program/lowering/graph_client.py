@@ -9,19 +9,19 @@ from typing import Any
 from distributed import Future
 
 from hpcflow.contexts import annotate
-from hpcflow.program.control_flow import Lap, Test, Walk
+from hpcflow.program.control_flow import ControlFlow, PassEnd, Question
 from hpcflow.program.lowering.agreement import agreed
 from hpcflow.program.lowering.graph_builder import GraphBuilder
-from hpcflow.program.lowering.submitting import Setting, finished, results
+from hpcflow.program.lowering.submitting import Submission, finished, results
 from hpcflow.program.phases import Outcome, Program
 
 _TASKS_A_GRAPH = 400
 
 
-async def run_as_graph(program: Program, setting: Setting) -> Outcome:
+async def run_as_graph(program: Program, submission: Submission) -> Outcome:
     """Submit the tasks in stretches, each ending where a loop's test is needed or enough have gathered."""
-    client, walk, blocks = setting.client, Walk(program), range(program.blocks)
-    builder = GraphBuilder(program, setting.name, uuid.uuid4().hex, setting.device)
+    client, flow, blocks = submission.client, ControlFlow(program), range(program.blocks)
+    builder = GraphBuilder(program, submission.name, uuid.uuid4().hex, submission.device)
     held: dict[Hashable, Future[Any]] = {
         block.key: block for blocks in program.inputs.values() for block in blocks if isinstance(block, Future)
     }
@@ -31,23 +31,23 @@ async def run_as_graph(program: Program, setting: Setting) -> Outcome:
         wanted = [(name, block) for name, block in wanted if name in builder.refs[block]]
         answer = [builder.scalars(wanted)] if wanted else []
         keys = [key for key in (*keep, *answer) if key in builder.tasks]
-        with annotate(setting.context, device=setting.device):
+        with annotate(submission.context, device=submission.device):
             futures = dict(zip(keys, client.get(builder.tasks, keys, sync=False), strict=True)) if keys else {}
         held = {key: futures.get(key) or held[key] for key in keep}
         builder.tasks, builder.effects = {}, []
         await finished(futures.values())
         return dict(zip(wanted, (await results(client, [futures[answer[0]]]))[0], strict=True)) if answer else {}
 
-    for event in walk:
-        if isinstance(event, Test) or (isinstance(event, Lap) and len(builder.tasks) > _TASKS_A_GRAPH):
-            tested = [(event.name, block) for block in blocks] if isinstance(event, Test) else []
+    for event in flow:
+        if isinstance(event, Question) or (isinstance(event, PassEnd) and len(builder.tasks) > _TASKS_A_GRAPH):
+            tested = [(event.name, block) for block in blocks] if isinstance(event, Question) else []
             values = await compute(builder.live_keys(), [*tested, *((name, 0) for name in program.watch)])
-            if isinstance(event, Test):
+            if isinstance(event, Question):
                 event.answer = agreed(event.name, (values[each] for each in tested))
-            setting.observer.progress(
+            submission.observer.progress(
                 program.name, {name: values[name, 0] for name in program.watch if (name, 0) in values}
             )
-            walk.pause = walk.pause or await setting.should_pause()
+            flow.pause = flow.pause or await submission.should_pause()
         else:
             builder.add(event)
     keys = {name: [builder.output(name, block) for block in blocks] for name in program.outputs}
@@ -55,5 +55,5 @@ async def run_as_graph(program: Program, setting: Setting) -> Outcome:
     values = await compute(keep, [(name, block) for name in program.scalars for block in blocks])
     outputs = {name: tuple(held.get(key) for key in each) for name, each in keys.items()}
     return Outcome(
-        outputs, {name: tuple(values.get((name, b)) for b in blocks) for name in program.scalars}, walk.paused
+        outputs, {name: tuple(values.get((name, b)) for b in blocks) for name in program.scalars}, flow.paused
     )

@@ -6,39 +6,15 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from hpcflow.kernel import Array
 from hpcflow.program.exchanges import Exchange, Message
 
 if TYPE_CHECKING:
-    from hpcflow.program.transports.connections import Connections
+    from hpcflow.program.transports.interface import Transport
 
 _GATHER = -1
-
-
-class Transport(Protocol):
-    """Ordered channels to other members, numbered alike at both ends."""
-
-    @property
-    def connections(self) -> Connections:
-        """The member's way to send small messages that are no part of a channel."""
-
-    def send(self, peer: int, channel: int, arrays: Sequence[Array]) -> None:
-        """The arrays must stay as they are until the next `flush`."""
-
-    def receive(self, peer: int, channel: int, like: Sequence[Array]) -> Sequence[Array]:
-        """The next arrays, which have the shapes and types of `like` and are valid until `release`."""
-
-    def release(self, peer: int, channel: int) -> None: ...
-
-    def flush(self) -> None:
-        """Leave no peer waiting for this member."""
-
-    def settle(self) -> None:
-        """Flush, and wait for what is still on its way out."""
-
-    def close(self) -> None: ...
 
 
 @dataclass

@@ -13,7 +13,7 @@ from hpcflow.program.observer import Observer
 
 
 @dataclass(frozen=True)
-class Setting:
+class Submission:
     """Where a job's programs run, and who hears of them."""
 
     client: Client

@@ -18,7 +18,7 @@ from hpcflow.program.transports.connections import listen
 
 
 @dataclass(frozen=True)
-class Traits:
+class WorkerTraits:
     """Workers with the same `neighbourhood` can open each other's memory.
 
     A GPU worker has a `card`, and could map the memory of the `reachable` cards. Both are bus addresses.
@@ -39,20 +39,20 @@ def this_worker() -> Worker | None:
         return None
 
 
-def introduce(kind: str, dask_worker: Worker) -> Traits:
+def prepare_worker(kind: str, dask_worker: Worker) -> WorkerTraits:
     """Make a worker ready for gangs, and describe it."""
     listen(dask_worker)
     device, neighbourhood = get_device(kind), process_space() if sys.platform == "linux" else dask_worker.address
-    return Traits(device.threads, device.vector_bytes, neighbourhood, *device.reach())
+    return WorkerTraits(device.threads, device.vector_bytes, neighbourhood, *device.reach())
 
 
-async def try_worker(kind: str, dask_worker: Worker) -> Traits:
-    """As `introduce`, once a trial kernel has given the right result on the worker's device."""
+async def try_worker(kind: str, dask_worker: Worker) -> WorkerTraits:
+    """As `prepare_worker`, once a trial kernel has given the right result on the worker's device."""
     await asyncio.to_thread(lambda: try_device(get_device(kind)))
-    return introduce(kind, dask_worker)
+    return prepare_worker(kind, dask_worker)
 
 
-def neighbourhoods_of(team: Sequence[Traits]) -> list[list[int]]:
+def neighbourhoods_of(team: Sequence[WorkerTraits]) -> list[list[int]]:
     """The ranks of a gang's members, in groups that can open each other's memory."""
     groups = defaultdict(list)
     for rank, traits in enumerate(team):
@@ -60,10 +60,10 @@ def neighbourhoods_of(team: Sequence[Traits]) -> list[list[int]]:
     return list(groups.values())
 
 
-def transports_of(team: Sequence[Traits], wanted: str | None = None) -> tuple[str, ...]:
+def transports_of(team: Sequence[WorkerTraits], wanted: str | None = None) -> tuple[str, ...]:
     """How each member of a gang reaches the others of its neighbourhood: as `wanted`, or else in the fastest way."""
 
-    def within(members: Sequence[Traits]) -> str:
+    def within(members: Sequence[WorkerTraits]) -> str:
         if len(members) == 1:
             return "connections"
         cards = {member.card for member in members}

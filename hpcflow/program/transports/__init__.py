@@ -4,8 +4,8 @@ from pkgutil import resolve_name
 
 from hpcflow.errors import InputError
 from hpcflow.kernel import Device
-from hpcflow.program.lowering.routing import Transport
 from hpcflow.program.transports.connections import Connections
+from hpcflow.program.transports.interface import Transport
 
 _WITHIN_HOST = {
     ("cpu", "shared-memory"): "shared_memory:SharedMemory",

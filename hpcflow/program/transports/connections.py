@@ -19,35 +19,36 @@ POLL_SECONDS = 0.1
 _BROKEN_CONNECTIONS = 3
 
 
-class _PostOffice:
-    """A worker's letters by gang. One may arrive before its gang starts here, or after it has ended."""
+class _Inbox:
+    """A worker's messages by gang. One may arrive before its gang starts here, or after it has ended."""
 
     def __init__(self) -> None:
-        self.letters: dict[str, dict[str, futures.Future[Any]]] = defaultdict(dict)
+        self.messages: dict[str, dict[str, futures.Future[Any]]] = defaultdict(dict)
         self.closed: deque[str] = deque(maxlen=1024)
 
-    def letter(self, gang: str, key: str) -> futures.Future[Any]:
-        return self.letters[gang].setdefault(key, futures.Future())
+    def message(self, gang: str, key: str) -> futures.Future[Any]:
+        return self.messages[gang].setdefault(key, futures.Future())
 
     def deliver(self, gang: str, key: str, contents: Any) -> None:
-        """A letter comes twice if its connection broke before the sender had heard that it arrived."""
-        if gang not in self.closed and not (letter := self.letter(gang, key)).done():
-            letter.set_result(contents)
+        """A message comes twice if its connection broke before the sender had heard that it arrived."""
+        if gang not in self.closed and not (message := self.message(gang, key)).done():
+            message.set_result(contents)
 
 
 def listen(worker: Worker) -> None:
+    """Let a worker receive the messages of gangs."""
     if "hpcflow_deliver" not in worker.handlers:
-        worker.extensions["hpcflow-post"] = office = _PostOffice()
-        worker.handlers["hpcflow_deliver"] = office.deliver
+        worker.extensions["hpcflow-post"] = inbox = _Inbox()
+        worker.handlers["hpcflow_deliver"] = inbox.deliver
 
 
 class Connections:
-    """`while_waiting` is called now and then for as long as the member is kept waiting."""
+    """A member's transport to all the others. `while_waiting` is called now and then while it is kept waiting."""
 
     def __init__(self, worker: Worker, gang: str, device: Device) -> None:
         self.device, self._worker, self._gang = device, worker, gang
         self._loop: asyncio.AbstractEventLoop = worker.loop.asyncio_loop  # type: ignore[attr-defined]
-        self._office: _PostOffice = worker.extensions["hpcflow-post"]
+        self._inbox: _Inbox = worker.extensions["hpcflow-post"]
         self._rank, self._addresses = current_member().rank, current_member().workers
         self._serial: Counter[tuple[int, int, object]] = Counter()
         self._sending: deque[futures.Future[None]] = deque()
@@ -60,6 +61,7 @@ class Connections:
         return self
 
     def post(self, peer: int, topic: object, contents: Any) -> None:
+        """Send anything that Dask can serialise, without waiting. The peer takes it with `collect`."""
         delivery = self._deliver(self._addresses[peer], self._key(self._rank, peer, topic), contents)
         self._sending.append(asyncio.run_coroutine_threadsafe(delivery, self._loop))
 
@@ -90,13 +92,13 @@ class Connections:
 
     def has_arrived(self, peer: int, topic: object) -> bool:
         """Whether `collect` would return at once."""
-        letter = self._office.letters[self._gang].get(self._key(peer, self._rank, topic, peek=True))
-        return letter is not None and letter.done()
+        message = self._inbox.messages[self._gang].get(self._key(peer, self._rank, topic, peek=True))
+        return message is not None and message.done()
 
     def collect(self, peer: int, topic: object) -> Any:
         key = self._key(peer, self._rank, topic)
-        contents = self._wait(self._office.letter(self._gang, key))
-        self._office.letters[self._gang].pop(key, None)
+        contents = self._wait(self._inbox.message(self._gang, key))
+        self._inbox.messages[self._gang].pop(key, None)
         return contents
 
     def check(self) -> None:
@@ -132,11 +134,11 @@ class Connections:
     def close(self) -> None:
         while self._sending:
             self._sending.pop().cancel()
-        self._office.closed.append(self._gang)
-        self._office.letters.pop(self._gang, None)
+        self._inbox.closed.append(self._gang)
+        self._inbox.messages.pop(self._gang, None)
 
     def _key(self, source: int, target: int, topic: object, peek: bool = False) -> str:
-        """The name of the next letter on a topic."""
+        """The name of the next message on a topic."""
         serial = self._serial[source, target, topic]
         self._serial[source, target, topic] += not peek
         return f"{source} {topic} {serial}"
