@@ -4,22 +4,19 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, field
+from operator import attrgetter
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
-from hpcflow.errors import InputError
+from hpcflow.errors import InputError, Mistake, Place
 
 MAX_DEPTH = 64
 MAX_VALUES = 1_000_000
-
-Place: TypeAlias = tuple[str | int, ...]
-"""The way to a value, such as ("steps", "quark", "kappa")."""
 
 _QUOTE = "inside {...} or [...], put quotes around text that holds a comma, a bracket or a brace"
 _LOOKALIKES = {
@@ -59,29 +56,16 @@ def unspelled(data: Any) -> Any:
     return list(map(unspelled, data)) if isinstance(data, list) else data
 
 
-@dataclass(frozen=True, order=True)
-class Problem:
-    """Lines and columns count from 1. They are 0 where there is no text to point at."""
-
-    file: str
-    line: int
-    column: int
-    message: str
-    text: str = field(default="", compare=False)
-
-    def __str__(self) -> str:
-        return f"{self.file}{f':{self.line}:{self.column}' * bool(self.line)}: {self.message}"
-
-
 class SourceError(InputError):
     """Everything that is wrong with a file. Each kind of file has a subclass, with its name and its largest size."""
 
     subject = "file"
     max_bytes = 4 << 20
 
-    def __init__(self, problems: Iterable[Problem]) -> None:
-        self.problems = sorted(set(problems))
-        super().__init__("\n".join(map(str, self.problems)))
+    @property
+    def problems(self) -> list[Mistake]:
+        """The mistakes, in the order of their lines."""
+        return self.mistakes
 
 
 @dataclass
@@ -89,7 +73,7 @@ class YamlDocument:
     name: str
     data: Any = None
     error: type[SourceError] = SourceError
-    problems: list[Problem] = field(default_factory=list)
+    problems: list[Mistake] = field(default_factory=list)
     lines: list[str] = field(default_factory=list)
     root: Node | None = None
     _pairs: dict[int, dict[str, tuple[Node, Node]]] = field(default_factory=dict)
@@ -151,7 +135,11 @@ class YamlDocument:
 
     def check(self) -> None:
         if self.problems:
-            raise self.error(self.problems)
+            raise self.error.of(sorted(set(self.problems), key=attrgetter("line", "column", "message")))
+
+    def report(self, mistake: Mistake) -> None:
+        """Note a mistake whose place starts at the top of the document."""
+        self.complain(mistake.at, mistake.message, mistake.offset, mistake.at_key)
 
     def complain(self, place: Place, message: str, offset: int = 0, at_key: bool = False) -> None:
         """Note a mistake at a value, or at the nearest that the text has. `offset` counts within a text."""
@@ -193,7 +181,7 @@ class YamlDocument:
     def note(self, message: str, line: int = 0, column: int = 0) -> None:
         text = self.lines[line - 1] if 0 < line <= len(self.lines) else ""
         message += next((f". The line has {what}" for sign, what in _LOOKALIKES.items() if sign in text), "")
-        self.problems.append(Problem(self.name, line, column, message, text))
+        self.problems.append(Mistake(message, file=self.name, line=line, column=column, text=text))
 
 
 class _Builder:

@@ -173,11 +173,12 @@ def read_profile(path: str | Path) -> Profile:
         source.check()
     typed = {key: source.as_typed((key,), source.data[key]) for key in TEXTS if source.data.get(key) is not None}
     try:
-        return KINDS[kind].model_validate({**source.data, **typed, "kind": kind}, context=Path(path).parent)
+        profile = KINDS[kind].model_validate({**source.data, **typed, "kind": kind}, context=Path(path).parent)
     except ValidationError as error:
         for found in error.errors():
             source.complain(found["loc"], _explain(KINDS[kind], found), at_key=found["type"] == "extra_forbidden")
-        raise ProfileError(source.problems) from None
+    source.check()
+    return profile
 
 
 def resized(profile: P, **choices: object) -> P:

@@ -23,8 +23,7 @@ class FormulaError(InputError):
     """A formula that cannot be read or evaluated. `offset` says where in its text."""
 
     def __init__(self, message: str, offset: int = 0) -> None:
-        super().__init__(message)
-        self.offset = offset
+        super().__init__(message, offset=offset)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """What a workflow can name: each op is a subclass of `Op`, which declares its arguments, its result and its cost."""
 
+from hpcflow.errors import Mistake
 from hpcflow.ops.core.arguments import (
     Arguments,
     Array,
@@ -13,7 +14,7 @@ from hpcflow.ops.core.arguments import (
     Takes,
     Unkeyed,
 )
-from hpcflow.ops.core.declaration import Cost, Mistake, Op
+from hpcflow.ops.core.declaration import Cost, Op
 from hpcflow.ops.core.plots import Plot, Series
 from hpcflow.ops.core.sketch import Sketch, sketch_of
 from hpcflow.ops.registry import all_ops, find_op

@@ -204,7 +204,7 @@ def test_a_run_that_lasts_tries_tilings_once_and_keeps_its_bits(monkeypatch, tmp
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"update": "u = u[1]"}, "update.0: expected 2 offsets"),
+        ({"update": "u = u[1]"}, r"update\[0\]: expected 2 offsets"),
         ({"update": "u = u[0.5, 0]"}, "whole number"),
         ({"update": "u = u[i, j]"}, "whole number"),
         ({"update": "u = u[40, 0]"}, "offset of 40 on axis 0"),
@@ -270,7 +270,7 @@ def test_bad_input_is_refused(change, message):
 def test_every_mistake_is_named_at_once():
     with pytest.raises(InputError) as caught:
         evolve(shape=[4], fields={"u": {"boundary": "wall"}}, update=["t = v", "u = t[0, 0]", "u = t"], steps=1)
-    assert [fault.at for fault in caught.value.faults] == [("fields", "u", "boundary"), ("update", 0), ("update", 1)]
+    assert [each.at for each in caught.value.mistakes] == [("fields", "u", "boundary"), ("update", 0), ("update", 1)]
 
 
 def test_what_cannot_fit_is_refused_before_it_is_allocated():

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import Field, ValidationInfo, model_validator
 
-from hpcflow.errors import InputError
+from hpcflow.errors import InputError, Mistake
 from hpcflow.ops.core.arguments import Count, InputPath, Natural, Surroundings, Unkeyed
-from hpcflow.ops.core.declaration import Cost, Mistake, Op
+from hpcflow.ops.core.declaration import Cost, Op
 from hpcflow.ops.core.sketch import Sketch
 
 if TYPE_CHECKING:

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field
 
-from hpcflow.errors import HpcflowError
+from hpcflow.errors import HpcflowError, Mistake
 from hpcflow.formula import evaluate, parse
 from hpcflow.ops.builtin.python import UserCode, signature_mistakes
 from hpcflow.ops.core.arguments import Arguments, Array, Natural
-from hpcflow.ops.core.declaration import Mistake, Op
+from hpcflow.ops.core.declaration import Op
 from hpcflow.ops.core.sketch import Sketch
 
 if TYPE_CHECKING:

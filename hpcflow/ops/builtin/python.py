@@ -9,9 +9,10 @@ from typing import Annotated, Any, TypeAlias
 
 from pydantic import AfterValidator, Field, PlainValidator, ValidationInfo, WithJsonSchema
 
+from hpcflow.errors import Mistake
 from hpcflow.formula import suggest
 from hpcflow.ops.core.arguments import Surroundings, Typed
-from hpcflow.ops.core.declaration import Mistake, Op
+from hpcflow.ops.core.declaration import Op
 from hpcflow.ops.user_code.environment import Environment, Variables, variable_mistakes
 from hpcflow.ops.user_code.file_arguments import UserValue, with_paths
 from hpcflow.ops.user_code.source_code import Code, read_code

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import Field
 
-from hpcflow.errors import InputError
+from hpcflow.errors import InputError, Mistake
 from hpcflow.ops.builtin.qcd_arguments import (
     GAUGE_FILES,
     Four,
@@ -27,7 +27,7 @@ from hpcflow.ops.builtin.qcd_arguments import (
     sites_of,
 )
 from hpcflow.ops.core.arguments import Arguments, Count, InputPath, Integer, Natural, Positive, Real, Takes, Unkeyed
-from hpcflow.ops.core.declaration import Cost, Mistake, Op
+from hpcflow.ops.core.declaration import Cost, Op
 from hpcflow.ops.core.library_checks import checked
 from hpcflow.ops.core.planner_hooks import Foresighted
 from hpcflow.ops.core.sketch import Sketch

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
 from pydantic import Field
 
+from hpcflow.errors import Mistake
 from hpcflow.formula import suggest
 from hpcflow.ops.core.arguments import Arguments, Count, Positive, Real, Takes, Unkeyed
-from hpcflow.ops.core.declaration import Mistake
 from hpcflow.ops.core.library_checks import checked
 from hpcflow.ops.core.planner_hooks import Foresighted
 from hpcflow.ops.core.sketch import Sketch

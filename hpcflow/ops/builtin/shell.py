@@ -9,9 +9,9 @@ from typing import Any
 
 from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
-from hpcflow.errors import InputError
+from hpcflow.errors import InputError, Mistake
 from hpcflow.ops.core.arguments import Surroundings
-from hpcflow.ops.core.declaration import Mistake, Op
+from hpcflow.ops.core.declaration import Op
 from hpcflow.ops.core.sketch import Sketch
 from hpcflow.ops.user_code.environment import Environment, Variables, variable_mistakes
 from hpcflow.ops.user_code.file_arguments import UserValue, with_paths, words_of

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from hpcflow.errors import Mistake
 from hpcflow.ops.core.arguments import Array, Count, Natural
-from hpcflow.ops.core.declaration import Mistake
 from hpcflow.ops.core.library_checks import checked
 from hpcflow.ops.core.planner_hooks import TakesSamples
 from hpcflow.ops.core.plots import Plot, Series

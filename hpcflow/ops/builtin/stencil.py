@@ -11,12 +11,12 @@ import numpy as np
 import pydantic
 from pydantic import BeforeValidator, PrivateAttr, StrictBool
 
+from hpcflow.errors import InputError, Mistake
 from hpcflow.field import Field
 from hpcflow.ops.core.arguments import Arguments, Count, FormulaText, Natural, Positive, Real, Takes, Unkeyed
-from hpcflow.ops.core.declaration import Cost, Mistake
+from hpcflow.ops.core.declaration import Cost
 from hpcflow.ops.core.planner_hooks import Foresighted
 from hpcflow.ops.core.sketch import Sketch, sketch_of
-from hpcflow.stencil.frontend.mistakes import Refused
 from hpcflow.stencil.frontend.problem import STEPS_TAKEN, Rules, describe
 from hpcflow.stencil.frontend.statements import INDICES, STEP
 
@@ -139,8 +139,8 @@ class Evolve(
         try:
             if self._rules:
                 self._keep_key_of_version_1(self._rules)
-        except Refused as error:
-            yield from (Mistake(*fault) for fault in error.faults)
+        except InputError as error:
+            yield from error.mistakes
         names = [*(axis.name for axis in self.axes.values()), *{*INDICES, STEP, "receiver"} - self.axes.keys()]
         if len(set(names)) < len(names):
             yield Mistake("two axes have the same name", ("axes",))

@@ -11,11 +11,11 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import AfterValidator, Discriminator, Field, Tag, ValidationInfo, model_validator
 
-from hpcflow.errors import InputError
+from hpcflow.errors import InputError, Mistake
 from hpcflow.ops.array_files.opening import ArrayFile
 from hpcflow.ops.builtin.array import count_in_key
 from hpcflow.ops.core.arguments import Arguments, Array, Count, FormulaText, InputPath, Takes, Unkeyed
-from hpcflow.ops.core.declaration import Cost, Mistake, Op
+from hpcflow.ops.core.declaration import Cost, Op
 from hpcflow.ops.core.planner_hooks import Foresighted
 from hpcflow.ops.core.sketch import Sketch
 from hpcflow.tensor import Machine, Plan
@@ -23,7 +23,7 @@ from hpcflow.tensor.einsum_spec import Step, parse, steps_of
 from hpcflow.tensor.equation_systems.ambiguity import is_clear_for_any_tensors
 from hpcflow.tensor.equation_systems.dataflow import Stage
 from hpcflow.tensor.equation_systems.solving import estimate, numbers_of, outlines, seconds_of
-from hpcflow.tensor.equation_systems.system import ITERATIONS, Compiled, EquationError, Outline, System
+from hpcflow.tensor.equation_systems.system import ITERATIONS, Compiled, Outline, System
 from hpcflow.tensor.operands import Stored
 from hpcflow.tensor.planning.placement import Placement
 from hpcflow.tensor.planning.search import Wishes
@@ -247,8 +247,8 @@ class Equations(
     def mistakes(self) -> Iterator[Mistake]:
         try:
             self.sketch()
-        except EquationError as error:
-            yield Mistake(error.cause, error.at, error.offset)
+        except InputError as error:
+            yield from error.mistakes
 
     def sketch(self) -> Sketch:
         return results_of(self._system(), self.tensors, self.scope)

@@ -30,18 +30,10 @@ from typing import Any, ClassVar
 
 from pydantic import PrivateAttr, ValidationInfo, model_validator
 
+from hpcflow.errors import Mistake
 from hpcflow.ops.core.arguments import NOT_IN_KEY, Arguments, Surroundings
 from hpcflow.ops.core.plots import Plot
 from hpcflow.ops.core.sketch import Sketch
-
-
-@dataclass(frozen=True)
-class Mistake:
-    """What is wrong, and what to do. `at` leads to the value, as ("update", 2) does, and `offset` into its text."""
-
-    message: str
-    at: tuple[str | int, ...] = ()
-    offset: int = 0
 
 
 @dataclass(frozen=True)

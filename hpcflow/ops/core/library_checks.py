@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from hpcflow.errors import InputError
-from hpcflow.ops.core.declaration import Mistake
+from hpcflow.errors import InputError, Mistake
 
 
 def checked(argument: str | None, rule: Callable[..., object], *args: Any, **kwargs: Any) -> Iterator[Mistake]:

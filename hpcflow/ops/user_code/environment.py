@@ -8,9 +8,9 @@ from typing import Annotated, Any, TypeAlias
 
 from pydantic import AfterValidator, Field
 
-from hpcflow.errors import InputError
+from hpcflow.errors import InputError, Mistake
 from hpcflow.ops.core.arguments import native
-from hpcflow.ops.core.declaration import Mistake, Omitted
+from hpcflow.ops.core.declaration import Omitted
 from hpcflow.ops.core.sketch import sketch_of
 from hpcflow.ops.user_code.file_arguments import UserValue, with_paths, words_of
 

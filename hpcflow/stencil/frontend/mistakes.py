@@ -2,44 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 from hpcflow.errors import InputError
 from hpcflow.formula import suggest
-
-
-class Fault(NamedTuple):
-    message: str
-    at: tuple[str | int, ...]
-    offset: int
-
-
-class Refused(InputError):
-    """`faults` has the parts of the message."""
-
-    faults: tuple[Fault, ...] = ()
-
-
-@dataclass
-class Faults:
-    found: list[Fault] = field(default_factory=list)
-
-    @contextmanager
-    def at(self, *place: str | int) -> Iterator[None]:
-        """An `InputError` ends the block, and is noted."""
-        try:
-            yield
-        except InputError as error:
-            self.found.append(Fault(str(error), place, getattr(error, "offset", 0)))
-
-    def refuse_if_any(self) -> None:
-        if self.found:
-            error = Refused("\n".join(f"{'.'.join(map(str, fault.at))}: {fault.message}" for fault in self.found))
-            error.faults = tuple(self.found)
-            raise error
 
 
 def settings(given: object, **defaults: Any) -> dict[str, Any]:

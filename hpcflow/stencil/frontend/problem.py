@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from hpcflow.errors import InputError
+from hpcflow.errors import InputError, Mistakes
 from hpcflow.field import Distribution, Region
 from hpcflow.field.conventions import decoded
 from hpcflow.formula import CONSTANTS, Expression, FormulaError, Name, names_in, parse, suggest, walk
@@ -19,7 +19,7 @@ from hpcflow.halo.boundary import Boundary, as_boundary
 from hpcflow.stencil.frontend import sources_receivers
 from hpcflow.stencil.frontend.boundary_reads import Outside
 from hpcflow.stencil.frontend.expression_graph import Node, reach
-from hpcflow.stencil.frontend.mistakes import Faults, settings, whole
+from hpcflow.stencil.frontend.mistakes import settings, whole
 from hpcflow.stencil.frontend.scheme import Scheme, compile_scheme
 from hpcflow.stencil.frontend.statements import INDICES, STEP, Step, Update
 from hpcflow.stencil.frontend.terms import value_of
@@ -94,68 +94,74 @@ def describe(
     blocks: Sequence[int] | Distribution | None = None,
     params: Mapping[str, Any] | None = None,
 ) -> Problem:
-    """Raises `Refused` with all the mistakes that it finds."""
-    faults, scope, reduce, receivers, snapshots = Faults(), params or {}, reduce or {}, receivers or {}, snapshots or {}
+    """Raises an `InputError` with all the mistakes that it finds."""
+    mistakes, scope, reduce, receivers, snapshots = (
+        Mistakes(),
+        params or {},
+        reduce or {},
+        receivers or {},
+        snapshots or {},
+    )
     for name, group in {"params": scope, "reduce": reduce, "receivers": receivers, "snapshots": snapshots}.items():
-        with faults.at(name):
+        with mistakes.at(name):
             if not isinstance(group, Mapping):
                 raise InputError(f"expected a mapping by name, but found {group!r:.60}")
-    with faults.at("sources"):
+    with mistakes.at("sources"):
         if not isinstance(sources, list | tuple):
             raise InputError(f"expected a list, but found {sources!r:.60}")
-    declared = _declared(faults, fields or {})
-    _check_names(faults, scope, fields=declared, reduce=reduce, receivers=receivers, snapshots=snapshots)
+    declared = _declared(mistakes, fields or {})
+    _check_names(mistakes, scope, fields=declared, reduce=reduce, receivers=receivers, snapshots=snapshots)
     arrays = [each["init"] for each in declared.values() if each["shape"] != ()]
-    with faults.at("shape"):
+    with mistakes.at("shape"):
         shape = _shape(shape, declared)
-    with faults.at("dtype"):
+    with mistakes.at("dtype"):
         dtype = _dtype(dtype, arrays)
-    with faults.at("steps"):
+    with mistakes.at("steps"):
         if steps is None and (until is None or sources or receivers):
             raise InputError("say how many steps to take" + " at most" * (until is not None))
         limit = MAX_STEPS if steps is None else whole(steps, int(bool(reduce or until or sources)))
-    with faults.at("every"):
+    with mistakes.at("every"):
         every = whole(every, 1)
-    faults.refuse_if_any()
+    mistakes.raise_if_any()
     assert shape is not None
 
     names, inits, written = tuple(declared), list[Any](), list[Boundary | None]()
     for name, each in declared.items():
-        with faults.at("fields", name, "init"):
+        with mistakes.at("fields", name, "init"):
             inits.append(_init(each, shape, scope))
-        with faults.at("fields", name, "boundary"):
+        with mistakes.at("fields", name, "boundary"):
             written.append(None if each["boundary"] is None else _boundary(each["boundary"], len(shape)))
-    step = _statements(faults, update, names, shape, scope)
-    with faults.at("interior"):
+    step = _statements(mistakes, update, names, shape, scope)
+    with mistakes.at("interior"):
         updated = tuple(slice(0, length) for length in shape)
         if interior not in (True, False):
             raise InputError(f"expected true or false, but found {interior!r:.60}")
         updated = _interior(step, shape) if interior else updated
-    with faults.at("blocks"):
+    with mistakes.at("blocks"):
         distribution = _distribution(blocks, shape)
 
     injected, recorded, frames = [], {}, {}
     for number, given in enumerate(sources):
-        with faults.at("sources", number):
+        with mistakes.at("sources", number):
             injected.append(sources_receivers.source(given, step, updated, limit))
     for name, given in receivers.items():
-        with faults.at("receivers", name):
+        with mistakes.at("receivers", name):
             recorded[name] = sources_receivers.receiver(given, step, updated)
     for name, given in snapshots.items():
-        with faults.at("snapshots", name):
+        with mistakes.at("snapshots", name):
             frames[name] = sources_receivers.snapshot(given, step, shape, steps)
     for field in sorted({source.points.field for source in injected}):
         step.add_sources(field)
-    reductions, condition = _reductions(faults, step, reduce, until, shape)
-    if not faults.found:
+    reductions, condition = _reductions(mistakes, step, reduce, until, shape)
+    if not mistakes:
         for name, (number, offset) in step.unread.items():
-            with faults.at("update", number):
+            with mistakes.at("update", number):
                 raise FormulaError(f"'{name}' is no field, and nothing reads it{suggest(name, names)}", offset)
-    faults.refuse_if_any()
+    mistakes.raise_if_any()
 
     margins = [(span.start, length - span.stop) for span, length in zip(updated, shape, strict=True)]
     varying = [_varying(init, len(shape)) for init in inits]
-    boundaries = _boundaries(faults, Outside(step, shape, written, varying, margins))
+    boundaries = _boundaries(mistakes, Outside(step, shape, written, varying, margins))
     rims = [(init if isinstance(init, Expression | float) else id(init)) if interior else None for init in inits]
     scheme = compile_scheme(step, boundaries, rims)
     main = names[step.main_field() or 0]
@@ -179,15 +185,15 @@ def describe(
     return Problem(rules, inits, injected, distribution)
 
 
-def _declared(faults: Faults, fields: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+def _declared(mistakes: Mistakes, fields: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """Each field's init, its shape and its boundary. Anything but a mapping is short for {init: it}."""
     declared = {}
-    with faults.at("fields"):
+    with mistakes.at("fields"):
         if not isinstance(fields, Mapping) or not fields:
             raise InputError("expected one or more fields by name, as in {u: {init: 0, boundary: periodic}}")
-    faults.refuse_if_any()
+    mistakes.raise_if_any()
     for name, given in fields.items():
-        with faults.at("fields", name):
+        with mistakes.at("fields", name):
             each = settings(given if isinstance(given, Mapping) else {"init": given}, init=0.0, boundary=None)
             each["init"] = decoded(each["init"])
             declared[name] = each | {
@@ -196,16 +202,16 @@ def _declared(faults: Faults, fields: Mapping[str, Any]) -> dict[str, dict[str, 
     return declared
 
 
-def _check_names(faults: Faults, scope: Mapping[str, Any], **groups: Mapping[str, Any]) -> None:
+def _check_names(mistakes: Mistakes, scope: Mapping[str, Any], **groups: Mapping[str, Any]) -> None:
     for name in (*INDICES, STEP):
-        with faults.at("update"):
+        with mistakes.at("update"):
             if name in scope:
                 raise InputError(f"the param '{name}' is named like an index, and a formula uses that name: rename it")
     taken = {STEPS_TAKEN: "the number of steps taken"} | dict.fromkeys((*INDICES, STEP), "an index")
     taken |= dict.fromkeys(scope, "a param")
     for group, named in groups.items():
         for name in named:
-            with faults.at(group, name):
+            with mistakes.at(group, name):
                 if not str(name).isidentifier() or keyword.iskeyword(name):
                     raise InputError(f"'{name}' cannot be a name: use letters, digits and '_'")
                 if name in taken:
@@ -261,20 +267,20 @@ def _varying(init: Any, rank: int) -> list[int]:
     return list(range(rank)) if sources_receivers.real_shape(init) else []
 
 
-def _boundaries(faults: Faults, outside: Outside) -> list[Boundary]:
+def _boundaries(mistakes: Mistakes, outside: Outside) -> list[Boundary]:
     boundaries = []
     for field, name in enumerate(outside.step.fields):
-        with faults.at("fields", name):
+        with mistakes.at("fields", name):
             boundaries.append(outside.boundary(field))
-    faults.refuse_if_any()
-    with faults.at("update"):
+    mistakes.raise_if_any()
+    with mistakes.at("update"):
         outside.require_no_stage(boundaries)
-    faults.refuse_if_any()
+    mistakes.raise_if_any()
     return boundaries
 
 
 def _statements(
-    faults: Faults,
+    mistakes: Mistakes,
     update: Update | Sequence[Update],
     names: Sequence[str],
     shape: Sequence[int],
@@ -282,11 +288,11 @@ def _statements(
 ) -> Step:
     step = Step(names, len(shape), scope)
     updates: Sequence[Any] = update if isinstance(update, list | tuple) else [update]
-    with faults.at("update"):
+    with mistakes.at("update"):
         if not updates:
             raise InputError("expected one or more statements, such as 'u = u + 0.1 * laplace(u)'")
     for number, each in enumerate(updates):
-        with faults.at("update", number):
+        with mistakes.at("update", number):
             before = len(step.assigned)
             step.run(each, number)
             _check_reach(step.assigned[before:], shape)
@@ -316,7 +322,7 @@ def _distribution(blocks: Sequence[int] | Distribution | None, shape: tuple[int,
 
 
 def _reductions(
-    faults: Faults, step: Step, reduce: Mapping[str, str], until: str | None, shape: Sequence[int]
+    mistakes: Mistakes, step: Step, reduce: Mapping[str, str], until: str | None, shape: Sequence[int]
 ) -> tuple[dict[str, Expression], Expression | None]:
     def checked(text: str, *known: str) -> Expression:
         expression = step.reduction(str(text))
@@ -333,9 +339,9 @@ def _reductions(
 
     reductions, condition = dict[str, Expression](), None
     for name, text in reduce.items():
-        with faults.at("reduce", name):
+        with mistakes.at("reduce", name):
             reductions[name] = checked(text, *reductions)
     if until is not None:
-        with faults.at("until"):
+        with mistakes.at("until"):
             condition = checked(until, *reduce)
     return reductions, condition

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from hpcflow.errors import InputError
+from hpcflow.errors import InputError, located
 from hpcflow.formula import Statement, names_in, parse, parse_statement, suggest
 from hpcflow.tensor.einsum_spec import Shape
 from hpcflow.tensor.equation_systems.dataflow import Network, Node, Stage
@@ -23,24 +22,6 @@ MAX_HISTORY = 64
 _parse_statement = lru_cache(4096)(parse_statement)
 
 Outline = tuple[Shape, np.dtype[Any]]
-
-
-class EquationError(InputError):
-    """`at` is the argument and the item that are wrong, and `offset` the place in its text."""
-
-    at: tuple[str | int, ...] = ()
-    offset = 0
-    cause = ""
-
-
-@contextmanager
-def _at(*where: str | int) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        located = EquationError(f"{where[0]}{''.join(f'[{item}]' for item in where[1:])}: {error}")
-        located.at, located.offset, located.cause = where, getattr(error, "offset", 0), str(error)
-        raise located from None
 
 
 @dataclass(frozen=True)
@@ -84,7 +65,7 @@ class System:
 
     def __post_init__(self) -> None:
         for name in ("statements", "repeat", "diis", "finish", *["results"] * (self.results is not None)):
-            with _at(name):
+            with located(name):
                 texts = getattr(self, name)
                 if isinstance(texts, str) or not isinstance(texts, Collection) or len(texts) > MAX_STATEMENTS:
                     raise InputError(f"expected a list of at most {MAX_STATEMENTS} texts")
@@ -92,10 +73,10 @@ class System:
                     raise InputError(f"expected a list of texts, but found {others[0]!r:.60} in it")
             object.__setattr__(self, name, tuple(texts))
         for name in ("max_iterations", "history", *["times"] * (self.times is not None)):
-            with _at(name):
+            with located(name):
                 if not isinstance(count := getattr(self, name), int | np.integer):
                     raise InputError(f"expected a whole number, but found {count!r:.60}")
-        with _at("until"):
+        with located("until"):
             if not isinstance(self.until, str | None):
                 raise InputError(f"expected a condition as text, such as 'change < 1e-8', but found {self.until!r:.60}")
 
@@ -105,17 +86,17 @@ class System:
         for section in ("statements", "repeat", "finish"):
             sections[section] = []
             for number, text in enumerate(getattr(self, section)):
-                with _at(section, number):
+                with located(section, number):
                     sections[section].append(_parse_statement(text))
-        with _at("repeat"):
+        with located("repeat"):
             if bool(self.repeat) != (self.until is not None) + (self.times is not None):
                 raise InputError("a loop needs statements in `repeat`, and either `until` or `times`")
             if min(self.max_iterations, 1 if self.times is None else self.times) < 1:
                 raise InputError("times and max_iterations must be 1 or more")
-        with _at("history"):
+        with located("history"):
             if not 2 <= self.history <= MAX_HISTORY:
                 raise InputError(f"expected 2 to {MAX_HISTORY} passes, but found {self.history}")
-        with _at("until"):
+        with located("until"):
             parse(self.until or "1")
         return sections
 
@@ -123,10 +104,10 @@ class System:
         """By default, everything that is assigned."""
         assigned = _assigned([each for section in self.parsed().values() for each in section])
         for number, name in enumerate(self.results or ()):
-            with _at("results", number):
+            with located("results", number):
                 if name not in assigned:
                     raise InputError(f"no statement assigns '{name}'{suggest(name, assigned)}")
-        with _at("statements"):
+        with located("statements"):
             if not (names := list(assigned if self.results is None else self.results)):
                 raise InputError("there are no results: give at least one statement")
             if self.repeat and ITERATIONS in names:
@@ -154,7 +135,7 @@ class System:
 
         def read(section: str) -> None:
             for number, statement in enumerate(sections[section]):
-                with _at(section, number):
+                with located(section, number):
                     reader.assign(statement)
 
         read("statements")
@@ -165,7 +146,7 @@ class System:
             values[name] = network.add(Node(nodes[value].shape, dtype, Stage.LOOP, f"state:{name}"))
         starts = dict(values)
         read("repeat")
-        with _at("until"):
+        with located("until"):
             test = None if self.until is None else reader.condition(condition := parse(self.until))
         read_by_test = () if test is None else names_in(condition)
         watched = {name: values[name] for name in read_by_test if name in values and not nodes[values[name]].shape}
@@ -173,7 +154,7 @@ class System:
         for name in (name for name in assigned if name in initial or nodes[values[name]].stage == Stage.LOOP):
             end = nodes[values[name]]
             start = nodes[starts[name]] if name in initial else end
-            with _at("repeat"):
+            with located("repeat"):
                 if start.shape != end.shape:
                     raise InputError(f"a pass changes the shape of {name} from {start.shape} to {end.shape}")
             if not np.can_cast(end.dtype, start.dtype):
@@ -183,7 +164,7 @@ class System:
             final = values[name] = network.add(Node(start.shape, start.dtype, Stage.AFTER, f"state:{name}"))
             variables[name] = Variable(initial.get(name), starts[name] if name in initial else final, last, final)
         for number, name in enumerate(self.diis):
-            with _at("diis", number):
+            with located("diis", number):
                 if name not in initial or name in self.diis[:number]:
                     raise InputError(
                         f"'{name}' must have a value before the loop, be assigned in it, and be listed once"

@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
-from hpcflow.errors import InputError
+from hpcflow.errors import InputError, Place
 from hpcflow.ops import Op, Sketch, sketch_of
 from hpcflow.store import Check, CorruptError, Entry, Store, verify
 from hpcflow.workflow.parse.sweeps import Axis
@@ -22,7 +22,6 @@ from hpcflow.workflow.plan.template_values import Point, Unresolved, sound, spot
 from hpcflow.workflow.records.codec import decode, subtree
 from hpcflow.workflow.records.stored_arrays import SMALL_FIELD, read_leaf
 from hpcflow.workflow.records.summary import RECORD, last_summary
-from hpcflow.yaml_document import Place
 
 FORMATS = (".json", ".csv", ".npy", ".h5", ".zarr", ".png", ".svg", ".txt")
 _EDITIONS = {".csv": 2, ".h5": 2, ".zarr": 2}

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from pydantic import ValidationError
 
-from hpcflow.errors import InputError
+from hpcflow.errors import InputError, Place
 from hpcflow.formula import suggest
 from hpcflow.ops import Arguments, Op, find_op
 from hpcflow.ops.core.arguments import Typed
@@ -33,7 +33,7 @@ from hpcflow.workflow.parse.toposort import limit_size, order_steps
 from hpcflow.workflow.parse.validation_messages import findings
 from hpcflow.workflow.plan.keys import Canon
 from hpcflow.workflow.plan.template_values import Resolver, Unresolved
-from hpcflow.yaml_document import MAX_DEPTH, MAX_VALUES, Place, SourceError, Spelled, YamlDocument, unspelled
+from hpcflow.yaml_document import MAX_DEPTH, MAX_VALUES, SourceError, Spelled, YamlDocument, unspelled
 
 M = TypeVar("M", bound=Arguments)
 
@@ -109,7 +109,7 @@ class Workflow:
             return model.model_validate(data)
         except ValidationError as error:
             for finding in findings(error, model, data):
-                self.source.complain((*place, *finding.place), finding.message, finding.offset, finding.at_key)
+                self.source.report(finding.under(*place))
             return None
 
     def compile(self, value: Any, place: Place, spelling: Spelling = Spelling.IN_TEXT) -> Any:
@@ -135,7 +135,7 @@ class Workflow:
 
     def report(self, error: Unresolved, where: str = "") -> None:
         if str(error):
-            self.source.complain(error.place, f"{error}{where}", error.offset)
+            self.source.complain(error.mistakes[0].at, f"{error}{where}", error.offset)
 
     def axes_of(self, *templates: Any) -> tuple[Axis, ...]:
         """The axes along which values vary, in the order of `sweep`."""

@@ -9,10 +9,11 @@ from enum import Enum, auto
 from typing import Any
 
 from hpcflow import formula
+from hpcflow.errors import Place
 from hpcflow.formula import Expression, FormulaError
 from hpcflow.formula.evaluation import unknown_function
 from hpcflow.workflow.parse.arithmetic import FUNCTIONS
-from hpcflow.yaml_document import Place, Spelled, YamlDocument
+from hpcflow.yaml_document import Spelled, YamlDocument
 
 _WHOLE = re.compile(r"\$([^\W\d]\w*(?:\.[\w-]+)*)")
 _PIECE = re.compile(r"\$(?:(\$)|\{([^{}:]*)(?::([^{}]*))?\}|(\(|\{|[^\W\d]\w*))")

@@ -5,17 +5,16 @@ from __future__ import annotations
 import re
 import typing
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from hpcflow.errors import Mistake, Place
 from hpcflow.formula import suggest
 from hpcflow.ops import Sketch
 from hpcflow.ops.core.arguments import QUOTE_NUMBER
 from hpcflow.ops.core.sketch import shown
-from hpcflow.yaml_document import Place
 
 _EXPECTED = {
     **dict.fromkeys(("int_type", "int_from_float", "int_parsing", "int_parsing_size"), "a whole number"),
@@ -35,15 +34,7 @@ _EXPECTED = {
 }
 
 
-@dataclass(frozen=True)
-class Finding:
-    place: Place
-    message: str
-    offset: int = 0
-    at_key: bool = False
-
-
-def findings(error: ValidationError, model: type[BaseModel], data: Any, also: tuple[str, ...] = ()) -> list[Finding]:
+def findings(error: ValidationError, model: type[BaseModel], data: Any, also: tuple[str, ...] = ()) -> list[Mistake]:
     """One finding for each wrong value. A value that waits for a step, and could turn out right, is not wrong.
 
     `also` lists keys that are valid beside the model's own.
@@ -52,7 +43,7 @@ def findings(error: ValidationError, model: type[BaseModel], data: Any, also: tu
     for details in error.errors(include_url=False):
         place, choice = _locate(details, data)
         groups.setdefault(choice, []).append((place, details))
-    found: list[Finding] = []
+    found: list[Mistake] = []
     for group in groups.values():
         # Of a union's branches, the one that went deepest is the one that was meant.
         depth = max(len(place) for place, _ in group)
@@ -60,8 +51,8 @@ def findings(error: ValidationError, model: type[BaseModel], data: Any, also: tu
             here = [details for other, details in group if other == place]
             if not any(map(_may_come_right, here)):
                 found.append(_finding(place, here, model, also))
-    meant = {(*finding.place[:-1], finding.message.partition("did you mean '")[2][:-2]) for finding in found}
-    return [finding for finding in found if not (finding.at_key and finding.place in meant)]
+    meant = {(*finding.at[:-1], finding.message.partition("did you mean '")[2][:-2]) for finding in found}
+    return [finding for finding in found if not (finding.at_key and finding.at in meant)]
 
 
 def _locate(details: ErrorDetails, data: Any) -> tuple[Place, Place]:
@@ -91,15 +82,15 @@ def _may_come_right(details: ErrorDetails) -> bool:
     return given.kind in ("any", "array", "text", "file", "list", "record")
 
 
-def _finding(place: Place, errors: list[ErrorDetails], model: type[BaseModel], also: tuple[str, ...]) -> Finding:
+def _finding(place: Place, errors: list[ErrorDetails], model: type[BaseModel], also: tuple[str, ...]) -> Mistake:
     kinds = {details["type"] for details in errors}
     name = next((word for word in reversed(place) if isinstance(word, str)), "")
     if "extra_forbidden" in kinds:
         known = [*_keys(model, place[:-1]), *(also if len(place) == 1 else ())]
-        return Finding(place, f"unknown key '{name}'{suggest(name, known)}", at_key=True)
+        return Mistake(f"unknown key '{name}'{suggest(name, known)}", place, at_key=True)
     if "missing" in kinds:
         message = f"'{name}' is missing" if place[-1] == name else f"{name}: found {place[-1]} items, and expected more"
-        return Finding(place, message, at_key=True)
+        return Mistake(message, place, at_key=True)
     given, wanted, advice = errors[0]["input"], [], ""
     for details in errors:
         context, text = details.get("ctx", {}), details["msg"].removeprefix("Value error, ")
@@ -110,12 +101,12 @@ def _finding(place: Place, errors: list[ErrorDetails], model: type[BaseModel], a
         elif len(errors) > 1 and (alternative := re.fullmatch("expected (.*?), but found .*", text)):
             wanted.append(alternative[1])
         else:
-            return Finding(place, f"{name}: {text}" if name else text, getattr(context.get("error"), "offset", 0))
+            return Mistake(f"{name}: {text}" if name else text, place, getattr(context.get("error"), "offset", 0))
     if "string_type" in kinds and isinstance(given, int | float):
         advice = f"; {QUOTE_NUMBER}"
     expected = " or ".join(dict.fromkeys(wanted))
     advice = "" if advice.startswith("; expected") else advice
-    return Finding(place, f"{name}: " * bool(name) + f"expected {expected}, but found {shown(given)}{advice}")
+    return Mistake(f"{name}: " * bool(name) + f"expected {expected}, but found {shown(given)}{advice}", place)
 
 
 def _keys(annotation: Any, place: Place) -> Iterator[str]:

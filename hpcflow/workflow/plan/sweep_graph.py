@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from hpcflow.errors import InputError
+from hpcflow.errors import InputError, Mistake
 from hpcflow.ops import Op, Sketch
 from hpcflow.ops.core.arguments import Surroundings
 from hpcflow.ops.core.planner_hooks import Foresighted, Lineage, TakesSamples
@@ -20,7 +20,7 @@ from hpcflow.workflow.parse.file_keys import Settings
 from hpcflow.workflow.parse.structure import Step, Workflow
 from hpcflow.workflow.parse.sweeps import Axis
 from hpcflow.workflow.parse.templates import Reference, Template
-from hpcflow.workflow.parse.validation_messages import Finding, findings
+from hpcflow.workflow.parse.validation_messages import findings
 from hpcflow.workflow.plan.keys import Canon, digest
 from hpcflow.workflow.plan.lineage import NO_LINEAGE, lineage_of, lineages_of_samples
 from hpcflow.workflow.plan.template_values import Point, Resolver, Unresolved, part_of, spots
@@ -75,7 +75,7 @@ class Instance:
     scope: dict[str, Any]
     files: list[Path]
     code: list[str]
-    mistakes: list[Finding]
+    mistakes: list[Mistake]
     sketch: Sketch
 
 
@@ -159,21 +159,21 @@ class Graph:
 
     def instantiate(self, node: Node, resolver: Resolver) -> Instance:
         """Resolve a node's arguments and check them, as far as their values are known."""
-        step, point, mistakes = node.step, node.point, list[Finding]()
+        step, point, mistakes = node.step, node.point, list[Mistake]()
         assert step.op
 
         def resolve(template: Any) -> Any:
             try:
                 return resolver(template, point)
             except Unresolved as error:
-                mistakes.append(Finding(error.place[2:], str(error), error.offset))
+                mistakes.extend(replace(mistake, at=mistake.at[2:]) for mistake in error.mistakes)
                 return Sketch(origin="")
 
         given = {
             name: resolve(value) if isinstance(value, Template) else value for name, value in step.arguments.items()
         }
         scope = {name: resolve(reference) for name, reference in step.scope.items()}
-        unresolved = {mistake.place[:1] for mistake in mistakes}
+        unresolved = {mistake.at[:1] for mistake in mistakes}
         surroundings = Surroundings(self.workflow.folder, self._memo, resolver.outlines)
         op, sketch = None, None
         try:
@@ -182,13 +182,13 @@ class Graph:
                 op._scope = scope
                 if self._has_lineages and isinstance(op, TakesSamples):
                     op._lineages = self._lineages(step.arguments[op.argument], point, resolver.kept)
-                mistakes += [Finding(mistake.at, mistake.message, mistake.offset) for mistake in op.mistakes()]
+                mistakes += op.mistakes()
             sketch = None if mistakes else op.sketch()
         except ValidationError as error:
             found = findings(error, step.op, given, also=tuple(Settings.model_fields))
-            mistakes += [finding for finding in found if finding.at_key or finding.place[:1] not in unresolved]
+            mistakes += [finding for finding in found if finding.at_key or finding.at[:1] not in unresolved]
         except (InputError, OSError, OverflowError, UnicodeError) as error:
-            mistakes.append(Finding((), str(error)))
+            mistakes.append(Mistake(str(error)))
         sketch = sketch or Sketch(step.op.declared.gives)
         if issubclass(step.op, Foresighted) and not mistakes:
             sketch = replace(sketch, facts=step.op.facts_for(_arguments(op, given)))
@@ -203,7 +203,7 @@ class Graph:
 
     def _expand(self, step: Step) -> None:
         nodes = self.nodes[step.name] = [Node(step, index) for index in spots(step.axes)]
-        first: dict[tuple[Any, ...], tuple[Finding, Node, int]] = {}
+        first: dict[tuple[Any, ...], tuple[Mistake, Node, int]] = {}
         sketch, failures = Sketch(), 0
         for node in nodes if step.op else ():
             try:
@@ -216,9 +216,9 @@ class Graph:
                 node.lineage = lineage_of(node)
                 self._has_lineages |= node.lineage is not NO_LINEAGE
             except InputError as error:
-                mistakes = [Finding((), str(error))]
+                mistakes = [Mistake(str(error))]
             for mistake in mistakes:
-                kind = (mistake.place, mistake.offset, re.sub(r"\d+", "", mistake.message)[:20])
+                kind = (mistake.at, mistake.offset, re.sub(r"\d+", "", mistake.message)[:20])
                 found, example, count = first.get(kind, (mistake, node, 0))
                 first[kind] = (found, example, count + 1)
             if (failures := failures + bool(mistakes)) == _ENOUGH:
@@ -227,9 +227,7 @@ class Graph:
             others = f", and at {count - 1}{' or more' * (failures == _ENOUGH)} other points" * (count > 1)
             where = f" (at {node.label}{others})" if count < min(len(nodes), _ENOUGH) else ""
             if mistake.message:
-                self.workflow.source.complain(
-                    (*step.place, *mistake.place), mistake.message + where, mistake.offset, mistake.at_key
-                )
+                self.workflow.source.report(replace(mistake, message=mistake.message + where).under(*step.place))
 
 
 _ENOUGH = 200

@@ -26,7 +26,7 @@ from hpcflow.workflow.parse.templates import (
     references,
 )
 from hpcflow.workflow.plan.keys import Canon
-from hpcflow.yaml_document import Place, Spelled, unspelled
+from hpcflow.yaml_document import Spelled, unspelled
 
 T = TypeVar("T")
 
@@ -38,10 +38,6 @@ Point: TypeAlias = Mapping[str, int]
 
 class Unresolved(InputError):
     """A template has no value. An empty message means that the cause has been reported already."""
-
-    def __init__(self, message: str, place: Place = (), offset: int = 0) -> None:
-        super().__init__(message)
-        self.place, self.offset = place, offset
 
 
 @dataclass
@@ -90,7 +86,7 @@ class Resolver:
         except Unresolved:
             raise
         except InputError as error:
-            raise Unresolved(str(error), template.place, template.offset + getattr(error, "offset", 0)) from None
+            raise Unresolved(str(error), template.place, template.offset + error.offset) from None
 
     def _locally(self, templates: Sequence[Any], point: Point) -> list[Any]:
         before, self.local = self.local, True
