@@ -1,8 +1,10 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import io
 import re
 import subprocess
 import sys
+import tarfile
 from importlib import import_module
 from pathlib import Path
 
@@ -15,6 +17,9 @@ from hpcflow.workflow import run_workflow
 ROOT = Path(__file__).parent.parent
 PACKAGES = [name for name in hpcflow.__all__ if (ROOT / "hpcflow" / name).is_dir()]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+RELEASE = "295e3e5"
 
 
 def examples(page, language):
@@ -37,6 +42,23 @@ def test_workflows_run(page, tmp_path, client):
         (path := tmp_path / f"example{number}.yaml").write_text(text)
         run_workflow(path, out=tmp_path / path.stem, client=client)
         assert all((tmp_path / path.stem / name).exists() for name in YAML(typ="safe").load(text)["outputs"])
+
+
+def test_the_examples_of_the_released_manual_still_run(tmp_path, client):
+    """Those that today's manual has unchanged are left to the tests above."""
+    archive = subprocess.run(["git", "archive", RELEASE, "README.md", "docs"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"needs the commit {RELEASE}, which this checkout lacks")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as released:
+        released.extractall(tmp_path / "released", filter="data")
+    pages = sorted((tmp_path / "released").rglob("*.md"))
+    assert len(pages) > 15
+    for page in pages:
+        (folder := tmp_path / page.stem).mkdir()
+        if examples(page, "python") not in [examples(each, "python") for each in PAGES]:
+            test_python_examples_run(page, folder)
+        if workflows(page) not in map(workflows, PAGES):
+            test_workflows_run(page, folder, client)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from hpcflow.errors import InputError
-from hpcflow.field.conventions import decoded
 from hpcflow.field.distribution import Distribution
 from hpcflow.field.fetching import may_be_on_gpu, values_of
+from hpcflow.field.file_conventions import decoded
 from hpcflow.kernel.arrays import on_gpu, to_host
 
 _MASKED_CHUNKS = "the array's chunks are masked arrays: give them values with dask.array.ma.filled"

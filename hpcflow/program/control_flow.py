@@ -11,7 +11,10 @@ from hpcflow.program.phases import If, Phase, Program, Repeat, Step, mentioned
 
 @dataclass
 class Question:
-    """Asks whether a value is true. The lowering fills in the answer before it takes the next event."""
+    """Asks whether a value is true, for a `Repeat` or an `If`.
+
+    The lowering fills in the answer before it takes the next event.
+    """
 
     name: str
     answer: bool = False
@@ -31,6 +34,8 @@ class PassEnd:
 
 @dataclass(frozen=True)
 class Free:
+    """No later phase needs these values."""
+
     names: frozenset[str]
 
 

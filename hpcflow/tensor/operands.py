@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Field, Region
-from hpcflow.field.conventions import decoded
+from hpcflow.field.file_conventions import decoded
 from hpcflow.kernel.arrays import is_array, on_gpu
 from hpcflow.program import Job, Locate
 from hpcflow.tensor.local.indexed_arrays import shape_of

@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcflow.errors import InputError
-from hpcflow.field.conventions import MATLAB_TYPES, joined, with_conventions
-from hpcflow.field.hdf5 import follow, text_of, with_storage_beside
+from hpcflow.field.file_conventions import MATLAB_TYPES, joined, with_conventions
+from hpcflow.field.hdf5_links import follow, text_of, with_storage_beside
 from hpcflow.formula import suggest
 
 QUICK_TEXT = 256 << 10

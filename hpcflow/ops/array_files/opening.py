@@ -17,8 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcflow.errors import InputError
-from hpcflow.field.conventions import Decoded, decoded
-from hpcflow.field.hdf5 import LinkedFile, sources_of
+from hpcflow.field.file_conventions import Decoded, decoded
+from hpcflow.field.hdf5_links import LinkedFile, sources_of
 from hpcflow.ops.array_files import binary_formats as formats
 from hpcflow.ops.array_files.binary_formats import Whole
 

@@ -9,8 +9,8 @@ from pydantic import StrictBool
 
 from hpcflow.errors import Mistake
 from hpcflow.field import Distribution
-from hpcflow.halo.fields import check_request
 from hpcflow.halo.shadow import as_widths
+from hpcflow.halo.shadowed_fields import check_request
 from hpcflow.ops.core.arguments import Array, Count
 from hpcflow.ops.core.declaration import Cost, Op
 from hpcflow.ops.core.sketch import Sketch

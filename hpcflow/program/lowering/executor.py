@@ -24,13 +24,15 @@ from hpcflow.program.phases import AllReduce, Block, Program, Rename, Repeat, Ru
 
 @dataclass(frozen=True)
 class _Recording:
-    """One pass of a loop, which stays right while the names that it mentions keep their values."""
+    """The launches of one pass of a loop. They can be repeated for as long as the loop works on the same `values`."""
 
     values: list[Any]
     steps: list[tuple[str, Callable[[], None]]]
 
 
 class Executor:
+    """Holds the values of the blocks that the `router` calls its own, and runs the program's phases on them."""
+
     def __init__(
         self, program: Program, device: Device, router: Router, inputs: Mapping[str, Mapping[int, Any]]
     ) -> None:
@@ -72,6 +74,7 @@ class Executor:
                         if elapsed * (1 + 0.5 / passes) >= seconds:
                             self._settle()
                             return False
+                        # Comparing clocks costs a reduction, so skip about as many passes as will fit.
                         next_check += max(1, min(passes, int(passes * (seconds / elapsed - 1))))
                 case _:
                     self._timed(*self._step(event))
@@ -88,6 +91,7 @@ class Executor:
         return {name: {index: for_client(v.get(name)) for index, v in self.values.items()} for name in names}
 
     def _slowest(self, start: float) -> float:
+        """The seconds since `start` on the slowest member. All members get the same number, and so decide alike."""
         self._timed("wait", self.device.synchronize)
         elapsed = [self.device.asarray(np.array([time.perf_counter() - start]))] * len(self.blocks)
         return max(float(each[0]) for each in self.router.all_gather(elapsed))
@@ -129,6 +133,7 @@ class Executor:
                 array[...] = total
 
     def _replay(self, loop: Repeat) -> None:
+        """One pass of a loop, from its recording if its values are still the same arrays, or else recorded anew."""
         names, recording = self._recordings.get(loop) or (sorted(mentioned(loop)), None)
         now = [values.get(name) for values in self.values.values() for name in names]
         if recording and all(a is b for a, b in zip(now, recording.values, strict=True)):

@@ -35,6 +35,8 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Report:
+    """A burst's result. `scalars` has the watched values or, once the program is `done`, those that it gives back."""
+
     done: bool
     paused: bool
     scalars: Mapping[str, Mapping[int, Any]]
@@ -43,7 +45,10 @@ class Report:
 
 @dataclass
 class _State:
-    """Held by the table and by a running burst. The last to let go closes the transports."""
+    """A running program on this worker, after `generation` bursts.
+
+    Both the worker's table and a running burst refer to it. Its transports are closed when neither does any more.
+    """
 
     executor: Executor
     transports: set[Transport]

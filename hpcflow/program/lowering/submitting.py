@@ -14,7 +14,7 @@ from hpcflow.program.observer import Observer
 
 @dataclass(frozen=True)
 class Submission:
-    """Where a job's programs run, and who hears of them."""
+    """Where a job's programs run, who is told of their progress, and how they learn that they should pause."""
 
     client: Client
     name: str

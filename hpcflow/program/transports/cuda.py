@@ -32,7 +32,11 @@ def _copy_stream() -> Any:
 
 
 class _CudaMailboxes(SharedMemory):
-    """A semaphore is posted once the copy before it is done, which the host looks at only when it must wait anyway."""
+    """What the two GPU transports share.
+
+    A mailbox may be signalled only after the copy into or out of it has ended. Waiting for that at once would stall the
+    host, so signals are queued with a CUDA event each, and `flush` sends them when the host has to wait anyway.
+    """
 
     def __init__(self, connections: Connections) -> None:
         super().__init__(connections)

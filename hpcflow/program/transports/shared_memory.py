@@ -59,6 +59,8 @@ def _reopened(process: int, descriptor: int, inode: int) -> int:
 
 
 class Mailbox:
+    """The shared memory of one channel from one member to another, with a semaphore for `full` and one for `free`."""
+
     def __init__(self, descriptor: int, capacity: int) -> None:
         self.descriptor, self.capacity = descriptor, capacity
         memory = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
@@ -79,7 +81,10 @@ class Mailbox:
 
 
 class SharedMemory:
-    """Both ends see the same sizes in the same order, so they agree on when a mailbox is replaced by a larger one."""
+    """The transport between CPU workers on one host.
+
+    Both ends see the same sizes in the same order, so they agree on when a mailbox is replaced by a larger one.
+    """
 
     def __init__(self, connections: Connections) -> None:
         self.connections = connections

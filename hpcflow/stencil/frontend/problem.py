@@ -13,7 +13,7 @@ import numpy as np
 
 from hpcflow.errors import InputError, Mistakes
 from hpcflow.field import Distribution, Region
-from hpcflow.field.conventions import decoded
+from hpcflow.field.file_conventions import decoded
 from hpcflow.formula import CONSTANTS, Expression, FormulaError, Name, names_in, parse, suggest, walk
 from hpcflow.halo.boundary import Boundary, as_boundary
 from hpcflow.stencil.frontend import sources_receivers

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from hpcflow.errors import InputError
 from hpcflow.field import Region
-from hpcflow.field.conventions import decoded
 from hpcflow.field.field import require_unmasked
+from hpcflow.field.file_conventions import decoded
 from hpcflow.formula import Expression, parse, suggest
 from hpcflow.kernel import to_host
 from hpcflow.stencil.frontend.mistakes import settings, whole

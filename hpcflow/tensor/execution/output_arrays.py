@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from hpcflow.errors import InputError
-from hpcflow.field.conventions import decoded
 from hpcflow.field.fetching import value_of
+from hpcflow.field.file_conventions import decoded
 from hpcflow.kernel import Array, get_device, to_host
 from hpcflow.kernel.arrays import is_array, on_gpu
 from hpcflow.program import Job, Survey, run

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcflow.errors import InputError
-from hpcflow.field.conventions import CF_ATTRIBUTES
+from hpcflow.field.file_conventions import CF_ATTRIBUTES
 from hpcflow.workflow.output.table import Stack, Table, plain
 from hpcflow.workflow.parse.sweeps import Axis
 from hpcflow.yaml_document import Spelled

@@ -107,7 +107,7 @@ def _listen_to_hdf5() -> None:
 
 def _files_behind(thing: Any) -> Iterator[Any]:
     """The files of an HDF5 group or dataset: through a link, or in a virtual dataset, they are not the opened one."""
-    from hpcflow.field.hdf5 import sources_of
+    from hpcflow.field.hdf5_links import sources_of
 
     if not Path(name := _absolute(sys.modules["h5py.h5f"].get_name(thing.id))).is_file():
         return

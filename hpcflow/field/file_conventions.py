@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from hpcflow.errors import InputError
-from hpcflow.field.hdf5 import PACKING, sources_of, text_of
+from hpcflow.field.hdf5_links import PACKING, sources_of, text_of
 
 MATLAB_TYPES = {
     "double": "float64",
@@ -46,15 +46,15 @@ class Decoded:
         self, raw: Any, dtype: DTypeLike, decode: Callable[[Any], Any] = np.asarray, transposed: bool = False
     ) -> None:
         self.raw, self.dtype, self.decode, self.transposed = raw, np.dtype(dtype), decode, transposed
-        self.shape = tuple(self._turned(raw.shape))
-        self.chunks = self._turned(chunks) if (chunks := getattr(raw, "chunks", None)) else None
+        self.shape = tuple(self._in_our_order(raw.shape))
+        self.chunks = self._in_our_order(chunks) if (chunks := getattr(raw, "chunks", None)) else None
 
-    def _turned(self, by_axis: Sequence[Any]) -> Sequence[Any]:
+    def _in_our_order(self, by_axis: Sequence[Any]) -> Sequence[Any]:
         return by_axis[::-1] if self.transposed else by_axis
 
     def __getitem__(self, region: tuple[slice, ...]) -> NDArray[Any]:
         """`region` has a slice for every axis."""
-        values = np.asarray(self.decode(np.asarray(self.raw[self._turned(region) or ...])), self.dtype)
+        values = np.asarray(self.decode(np.asarray(self.raw[self._in_our_order(region) or ...])), self.dtype)
         return values.T if self.transposed else values
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
@@ -78,7 +78,7 @@ def with_conventions(array: Any, attributes: Mapping[str, Any], netcdf: bool = F
     if array.dtype.kind not in "iufc":
         return array
     rules = _ClimateAndForecast(array.dtype, attributes, netcdf)
-    return Decoded(array, rules.dtype, rules) if rules.matter else array
+    return Decoded(array, rules.dtype, rules) if rules.change_anything else array
 
 
 def joined(array: Any) -> Any:
@@ -131,7 +131,7 @@ class _ClimateAndForecast:
             self.dtype = np.result_type(integers, np.float32, *self.packing.values())
 
     @property
-    def matter(self) -> bool:
+    def change_anything(self) -> bool:
         return (
             bool(self.packing or self.marks or self.limits) or self.dtype != self.stored or self.unwritten is not None
         )
