@@ -14,7 +14,7 @@ _DEGENERATE = 1e-5
 
 
 @dataclass(frozen=True, eq=False)
-class Space:
+class OrbitalSpace:
     """The active occupied orbitals, or the virtual ones.
 
     Canonical orbital i has the energy `energies[i]`, and is the sum of `vectors[p,i]` times `orbitals[p]`, or just
@@ -27,7 +27,7 @@ class Space:
     rotation: Reals
 
     @classmethod
-    def of(cls, fock: Reals, orbitals: Orbitals, frozen: int = 0) -> Space:
+    def of(cls, fock: Reals, orbitals: Orbitals, frozen: int = 0) -> OrbitalSpace:
         """Some of the given orbitals, without the `frozen` of lowest energy."""
         within = fock[np.ix_(orbitals, orbitals)]
         if largest_off_diagonal(within) < _CANONICAL:

@@ -38,18 +38,18 @@ def require_real_orbitals(
     """
     own = coulomb.diagonal()
     same_density = abs(own[:, None] + own - 2 * coulomb) < ROUNDING * abs(own)
-    if not (twins := same_density & (abs(exchange) > ROUNDING) & ~np.eye(len(one), dtype=bool)).any():
+    if not (conjugates := same_density & (abs(exchange) > ROUNDING) & ~np.eye(len(one), dtype=bool)).any():
         return
     p, q, r, s = listed
     crossed, parallel = (_pairs(len(one), p[rows], q[rows]) for rows in ((p == s) & (q == r), (p == r) & (q == s)))
     if (parallel & ~crossed & (abs(exchange) > ROUNDING)).any():  # In any orbitals |(pq|pq)| <= (pq|qp).
         return
-    twins &= ~parallel
+    conjugates &= ~parallel
     # A writer of real orbitals may choose the crossed order, but then has no reason to use the other too.
     if not (np.sign(p - q) * np.sign(r - s) > 0).any():
-        twins &= abs(one.diagonal()[:, None] - one.diagonal()) < ROUNDING / 100
-    if twins.any():
-        i, j = np.argwhere(twins)[0] + 1
+        conjugates &= abs(one.diagonal()[:, None] - one.diagonal()) < ROUNDING / 100
+    if conjugates.any():
+        i, j = np.argwhere(conjugates)[0] + 1
         raise InputError(
             f"seems to be over complex orbitals, such as those of definite Lz or momentum: {i} and {j} have the same "
             f"density, and it lists {i} {j} {j} {i} but not {i} {j} {i} {j}. Only real orbitals are supported, so "

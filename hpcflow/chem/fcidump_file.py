@@ -40,7 +40,7 @@ _REFUSED = {
 
 
 @dataclass(frozen=True)
-class Header:
+class FcidumpHeader:
     orbitals: int
     electrons: int
     lines: int
@@ -81,7 +81,7 @@ def _opened(path: Path) -> Iterator[TextIO]:
         raise InputError(f"cannot read '{path}': {error.strerror}") from None
 
 
-def _header(file: TextIO) -> Header:
+def _header(file: TextIO) -> FcidumpHeader:
     text, size = list[str](), 0
     while not (text and _END.search(text[-1])):
         line = file.readline(_LONGEST_HEADER)
@@ -100,7 +100,7 @@ def _header(file: TextIO) -> Header:
     for key in ("NORB", "NELEC"):
         if not re.fullmatch(r"\+?[0-9]{1,18}", found.get(key, "")):
             raise InputError(f"needs a whole number for {key} in its header, but has {found.get(key) or 'none':.20}")
-    header = Header(int(found["NORB"]), int(found["NELEC"]), len(text))
+    header = FcidumpHeader(int(found["NORB"]), int(found["NELEC"]), len(text))
     if not 1 <= header.orbitals <= MAX_ORBITALS:
         raise InputError(f"has NORB={header.orbitals}, but the limits are 1 and {MAX_ORBITALS}")
     if header.electrons % 2:
@@ -110,7 +110,7 @@ def _header(file: TextIO) -> Header:
     return header
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path) -> FcidumpHeader:
     with _opened(path) as file:
         return _header(file)
 
@@ -215,7 +215,7 @@ def read_hamiltonian(path: Path, core: float | None = None) -> Hamiltonian:
         if (absent := np.setdiff1d(np.arange(1, size + 1), indices[one | two])).size:
             raise InputError(f"has NORB={size}, but no integral of orbital {absent[0]}")
         p, q, r, s = listed = indices[two].T - 1
-        system = Hamiltonian(
+        hamiltonian = Hamiltonian(
             header.electrons,
             core,
             _symmetric(size, indices[one].T[:2] - 1, value[one], indices[one]),
@@ -223,7 +223,7 @@ def read_hamiltonian(path: Path, core: float | None = None) -> Hamiltonian:
             _orbital_energies(size, value[energy], indices[energy]),
         )
         pairs = pair(*np.indices((size, size)))
-        coulomb, exchange = system.two[np.ix_(pairs.diagonal(), pairs.diagonal())], system.two[pairs, pairs]
+        coulomb, exchange = hamiltonian.two[np.ix_(pairs.diagonal(), pairs.diagonal())], hamiltonian.two[pairs, pairs]
         require_chemists_order(coulomb, exchange)
-        require_real_orbitals(system.one, coulomb, exchange, listed)
-        return system
+        require_real_orbitals(hamiltonian.one, coulomb, exchange, listed)
+        return hamiltonian

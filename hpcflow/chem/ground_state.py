@@ -24,9 +24,9 @@ _LARGE_AMPLITUDE = 0.25
 _FEW_SINGLES = 16
 _NEAR = 0.1
 """The excitation energy, in hartree, that correlation might turn negative."""
-_NUDGE = 1e-6
+_DIFFERENCE_STEP = 1e-6
 _MOST_VECTORS = 24
-_SETTLED = 0.05
+_RELATIVE_RESIDUAL = 0.05
 """The residual, relative to an eigenvalue, at which its sign is beyond doubt."""
 
 
@@ -59,7 +59,7 @@ def require_ground_state(integrals: Integrals, system: Mapping[str, Any], root: 
 
 def _low_excitations(integrals: Integrals, singles: Reals) -> Job[list[Reals]]:
     """The lowest mixture of single excitations, if it lies below the reference or near it."""
-    exchange, coulomb = (yield from _here(integrals.ovov)), (yield from _here(integrals.oovv))
+    exchange, coulomb = (yield from _gathered(integrals.ovov)), (yield from _gathered(integrals.oovv))
     matrix = (2 * exchange - coulomb.swapaxes(1, 2)).reshape(singles.size, -1) + np.diag(singles.ravel())
     try:
         np.linalg.cholesky(matrix - _NEAR * np.eye(len(matrix)))
@@ -70,30 +70,30 @@ def _low_excitations(integrals: Integrals, singles: Reals) -> Job[list[Reals]]:
 
 def _lowest_eigenvalue(f: Callable[[Reals], Job[Reals]], x: Reals, diagonal: Reals, trials: list[Reals]) -> Job[float]:
     """Of the Jacobian of f at x, by Davidson's method on differences. It is 0 if they are too coarse for its sign."""
-    at_x, noise, value = (yield from f(x)), 100 * _NUDGE * abs(diagonal).mean(), 0j
+    at_x, noise, value = (yield from f(x)), 100 * _DIFFERENCE_STEP * abs(diagonal).mean(), 0j
     basis = images = np.empty((len(x), 0))
     while (known := basis.shape[1]) < _MOST_VECTORS:
         for trial in trials:
             new = trial - basis @ (trial @ basis)
             if (length := np.linalg.norm(new)) > 1e-6 * np.linalg.norm(trial):
-                image = ((yield from f(x + _NUDGE * new / length)) - at_x) / _NUDGE
+                image = ((yield from f(x + _DIFFERENCE_STEP * new / length)) - at_x) / _DIFFERENCE_STEP
                 basis, images = np.column_stack([basis, new / length]), np.column_stack([images, image])
         values, vectors = np.linalg.eig(basis.T @ images)
         value, vector = values[lowest := values.real.argmin()], vectors[:, lowest]
         error = images @ vector - value * (basis @ vector)
-        if np.linalg.norm(error) <= _SETTLED * abs(value.real) + noise or basis.shape[1] == known:
+        if np.linalg.norm(error) <= _RELATIVE_RESIDUAL * abs(value.real) + noise or basis.shape[1] == known:
             break
         step = error / np.maximum(diagonal - value.real, 0.1 * abs(diagonal).mean())
         trials = [step.real, step.imag]
     return float(value.real) if abs(value.real) > noise else 0.0
 
 
-def _here(tensor: Field | Reals) -> Job[Reals]:
+def _gathered(tensor: Field | Reals) -> Job[Reals]:
     return (yield from gather.job(tensor)) if isinstance(tensor, Field) else tensor
 
 
 def _amplitudes(found: Mapping[str, Any]) -> Job[Reals]:
-    return _packed((yield from _here(found["t1"])), (yield from _here(found["t2"])))
+    return _packed((yield from _gathered(found["t1"])), (yield from _gathered(found["t2"])))
 
 
 def _packed(singles: Reals, doubles: Reals) -> Reals:

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from hpcflow.chem.canonical import Space
+from hpcflow.chem.canonical import OrbitalSpace
 from hpcflow.chem.conventions import ROUNDING
 from hpcflow.chem.fcidump_file import TRANSFORM_NOISE, Hamiltonian, pair, read_hamiltonian
-from hpcflow.chem.reference import Filling, Orbitals, Reals, writers_filling
+from hpcflow.chem.reference import Determinant, Orbitals, Reals, hartree_fock_reference
 from hpcflow.errors import InputError
 from hpcflow.field import Field
 from hpcflow.field.field import array_of
@@ -53,7 +53,7 @@ def _block(two: Reals, p: Orbitals, q: Orbitals, r: Orbitals, s: Orbitals) -> Re
     return two[pair(p[:, None], q)[:, :, None, None], pair(r[:, None], s)]  # type: ignore[no-any-return]
 
 
-def check_choice(orbitals: int, electrons: int, frozen: int, occupied: Sequence[int] | None) -> None:
+def check_reference(orbitals: int, electrons: int, frozen: int, occupied: Sequence[int] | None) -> None:
     if not (isinstance(frozen, Integral) and 0 <= frozen <= electrons // 2):
         raise InputError(f"frozen is {frozen}, but there are {electrons // 2} occupied orbitals to count")
     listed = np.ravel(np.array(occupied, object)).tolist()
@@ -62,12 +62,17 @@ def check_choice(orbitals: int, electrons: int, frozen: int, occupied: Sequence[
         raise InputError(f"occupied must list {wanted}, but it is {occupied!r:.200}")
 
 
-def _integrals(system: Hamiltonian, frozen: int, occupied: Sequence[int] | None) -> Integrals:
-    check_choice(len(system.one), system.electrons, frozen, occupied)
-    filling = (
-        writers_filling(system) if occupied is None else Filling(system, np.sort(np.array(occupied, np.intp), None) - 1)
+def _integrals(hamiltonian: Hamiltonian, frozen: int, occupied: Sequence[int] | None) -> Integrals:
+    check_reference(len(hamiltonian.one), hamiltonian.electrons, frozen, occupied)
+    reference = (
+        hartree_fock_reference(hamiltonian)
+        if occupied is None
+        else Determinant(hamiltonian, np.sort(np.array(occupied, np.intp), None) - 1)
     )
-    spaces = {"o": Space.of(filling.fock, filling.full, frozen), "v": Space.of(filling.fock, filling.empty)}
+    spaces = {
+        "o": OrbitalSpace.of(reference.fock, reference.occupied, frozen),
+        "v": OrbitalSpace.of(reference.fock, reference.virtual),
+    }
 
     def canonical(values: Reals, names: str) -> Reals:
         for axis, name in enumerate(names):
@@ -77,13 +82,16 @@ def _integrals(system: Hamiltonian, frozen: int, occupied: Sequence[int] | None)
         return values
 
     def block(names: str) -> Field:
-        return Field.from_numpy(canonical(_block(system.two, *(spaces[name].orbitals for name in names)), names))
+        return Field.from_numpy(canonical(_block(hamiltonian.two, *(spaces[name].orbitals for name in names)), names))
 
     o, v = spaces.values()
-    fov, numbers = canonical(filling.fock[np.ix_(o.orbitals, v.orbitals)], "ov"), filling.full.astype(np.int64) + 1
+    fov, numbers = (
+        canonical(reference.fock[np.ix_(o.orbitals, v.orbitals)], "ov"),
+        reference.occupied.astype(np.int64) + 1,
+    )
     tensors: dict[str, Any] = {name: block(name) for name in BLOCKS}
     tensors |= {"occupied_rotation": o.rotation, "virtual_rotation": v.rotation}
-    return Integrals(filling.energy, numbers, o.energies, v.energies, fov, **tensors)
+    return Integrals(reference.energy, numbers, o.energies, v.energies, fov, **tensors)
 
 
 def fcidump(

@@ -30,28 +30,30 @@ _RESTARTS = 8
 
 
 @dataclass(frozen=True, eq=False)
-class Filling:
-    """The closed-shell determinant in which the orbitals `full` are occupied. They count from 0, and rise."""
+class Determinant:
+    """The closed-shell determinant in which the orbitals `occupied` are occupied. They count from 0, and rise."""
 
-    system: Hamiltonian
-    full: Orbitals
+    hamiltonian: Hamiltonian
+    occupied: Orbitals
 
     @cached_property
-    def empty(self) -> Orbitals:
-        return np.setdiff1d(np.arange(len(self.system.one)), self.full)
+    def virtual(self) -> Orbitals:
+        return np.setdiff1d(np.arange(len(self.hamiltonian.one)), self.occupied)
 
     @cached_property
     def fock(self) -> Reals:
-        return np.asarray(self.system.one + sum(_mean_field(self.system, orbital) for orbital in self.full))
+        return np.asarray(
+            self.hamiltonian.one + sum(_mean_field(self.hamiltonian, orbital) for orbital in self.occupied)
+        )
 
     @property
     def energy(self) -> float:
-        return self.system.core + float((self.system.one + self.fock)[self.full, self.full].sum())
+        return self.hamiltonian.core + float((self.hamiltonian.one + self.fock)[self.occupied, self.occupied].sum())
 
     @property
     def gradient(self) -> float:
         """The largest occupied-virtual element of the Fock matrix, which vanishes at a Hartree-Fock solution."""
-        return float(abs(self.fock[np.ix_(self.full, self.empty)]).max(initial=0))
+        return float(abs(self.fock[np.ix_(self.occupied, self.virtual)]).max(initial=0))
 
     @property
     def off_diagonal(self) -> float:
@@ -65,36 +67,38 @@ class Filling:
     def is_aufbau(self) -> bool:
         """Whether no virtual orbital lies below an occupied one."""
         energies = self.fock.diagonal()
-        return bool(energies[self.full].max() <= energies[self.empty].min(initial=np.inf) + _SAME_ENERGY)
+        return bool(energies[self.occupied].max() <= energies[self.virtual].min(initial=np.inf) + _SAME_ENERGY)
 
     def __str__(self) -> str:
-        return str((self.full + 1).tolist())
+        return str((self.occupied + 1).tolist())
 
 
 def largest_off_diagonal(matrix: Reals) -> float:
     return float(abs(matrix - np.diag(matrix.diagonal())).max(initial=0))
 
 
-def writers_filling(system: Hamiltonian) -> Filling:
+def hartree_fock_reference(hamiltonian: Hamiltonian) -> Determinant:
     """The Hartree-Fock solution that these are the orbitals of."""
-    count, every = system.electrons // 2, np.arange(len(system.one))
-    orders = [every] if system.energies is None else [np.argsort(system.energies, kind="stable"), every]
-    stated = [Filling(system, np.sort(order[:count])) for order in orders]
-    if system.energies is not None and stated[0].off_diagonal < _TIGHT_SCF and stated[0].is_aufbau:
+    count, every = hamiltonian.electrons // 2, np.arange(len(hamiltonian.one))
+    orders = [every] if hamiltonian.energies is None else [np.argsort(hamiltonian.energies, kind="stable"), every]
+    stated = [Determinant(hamiltonian, np.sort(order[:count])) for order in orders]
+    if hamiltonian.energies is not None and stated[0].off_diagonal < _TIGHT_SCF and stated[0].is_aufbau:
         return stated[0]
-    others = [Filling(system, np.array(full)) for full in sorted({*_promising_fillings(system)})]
+    others = [
+        Determinant(hamiltonian, np.array(occupied)) for occupied in sorted({*_candidate_occupations(hamiltonian)})
+    ]
     solutions = _best_solutions(stated, others)
     lowest, highest = (extreme(solutions, key=lambda each: each.energy) for extreme in (min, max))
     if found := [each for each in stated if each in solutions]:
         # Symmetry alone can make every Fock matrix diagonal, as for H2 in a minimal basis. Order then proves little.
-        if system.energies is None and lowest.off_diagonal < _TIGHT_SCF:
-            _require_no_rival(lowest, found[0])
+        if hamiltonian.energies is None and lowest.off_diagonal < _TIGHT_SCF:
+            _require_unambiguous(lowest, found[0])
         return found[0]
-    _require_no_rival(lowest, highest)
+    _require_unambiguous(lowest, highest)
     return lowest
 
 
-def _require_no_rival(lowest: Filling, other: Filling) -> None:
+def _require_unambiguous(lowest: Determinant, other: Determinant) -> None:
     if other.energy - lowest.energy > _SAME_ENERGY and lowest.is_aufbau and lowest.is_canonical:
         raise InputError(
             f"the fillings {lowest} and {other} are both Hartree-Fock solutions in these orbitals, with the energies "
@@ -102,7 +106,7 @@ def _require_no_rival(lowest: Filling, other: Filling) -> None:
         )
 
 
-def _best_solutions(stated: Sequence[Filling], others: Sequence[Filling]) -> list[Filling]:
+def _best_solutions(stated: Sequence[Determinant], others: Sequence[Determinant]) -> list[Determinant]:
     """A wrong filling can have no gradient, by symmetry or where a bond is broken, so that alone is not enough."""
     lowest = min([*stated, *others], key=lambda each: each.energy)
     plausible = [
@@ -121,40 +125,43 @@ def _best_solutions(stated: Sequence[Filling], others: Sequence[Filling]) -> lis
     return [each for each in solutions if each.is_aufbau] or solutions
 
 
-def _mean_field(system: Hamiltonian, orbital: int) -> Reals:
+def _mean_field(hamiltonian: Hamiltonian, orbital: int) -> Reals:
     """2 J - K: what two electrons in an orbital add to the Fock matrix."""
-    every = np.arange(len(system.one))
-    coulomb = system.two[pair(orbital, orbital)][pair(every[:, None], every)]
-    return np.asarray(2 * coulomb - system.two[np.ix_(pair(every, orbital), pair(every, orbital))])
+    every = np.arange(len(hamiltonian.one))
+    coulomb = hamiltonian.two[pair(orbital, orbital)][pair(every[:, None], every)]
+    return np.asarray(2 * coulomb - hamiltonian.two[np.ix_(pair(every, orbital), pair(every, orbital))])
 
 
-def _promising_fillings(system: Hamiltonian) -> Iterator[tuple[int, ...]]:
+def _candidate_occupations(hamiltonian: Hamiltonian) -> Iterator[tuple[int, ...]]:
     """Local minima of the energy, and of the sum of the squares off the Fock matrix's diagonal.
 
     The Fock matrix is linear in the occupations n, so both have the form 2 h.n + n.W.n.
     """
-    every, above = np.arange(len(system.one)), np.triu_indices(len(system.one), 1)
-    fields = np.array([_mean_field(system, orbital) for orbital in every.tolist()])
-    couplings, h = fields[:, *above], system.one.diagonal()
-    forms = (h, fields[:, every, every]), (couplings @ system.one[above], couplings @ couplings.T)
+    every, above = np.arange(len(hamiltonian.one)), np.triu_indices(len(hamiltonian.one), 1)
+    fields = np.array([_mean_field(hamiltonian, orbital) for orbital in every.tolist()])
+    couplings, h = fields[:, *above], hamiltonian.one.diagonal()
+    forms = (h, fields[:, every, every]), (couplings @ hamiltonian.one[above], couplings @ couplings.T)
     # The occupations, not yet whole numbers, that have the right sum and would make the Fock matrix diagonal.
-    equations, wanted = np.vstack([couplings.T, np.ones(len(h))]), np.append(-system.one[above], system.electrons // 2)
+    equations, wanted = (
+        np.vstack([couplings.T, np.ones(len(h))]),
+        np.append(-hamiltonian.one[above], hamiltonian.electrons // 2),
+    )
     fitted = np.linalg.lstsq(equations, wanted, rcond=None)[0]
     shuffled = map(np.random.default_rng(0).permutation, [len(every)] * _RESTARTS)
     starts = [every, np.argsort(h), np.argsort(-fitted), *shuffled]
     for linear, quadratic in forms:
         for order in starts:
-            yield _descend(linear, quadratic, order, system.electrons // 2)
+            yield _descend(linear, quadratic, order, hamiltonian.electrons // 2)
 
 
 def _descend(h: Reals, w: Reals, order: Orbitals, count: int) -> tuple[int, ...]:
     """From the first `count` orbitals of `order`, exchange one at a time while that lowers 2 h.n + n.W.n."""
-    full, empty = order[:count].copy(), order[count:].copy()
-    while empty.size:
-        slope, own = 2 * (h + w[:, full].sum(axis=1)), w.diagonal()
-        gain = (own - slope)[full, None] + (own + slope)[empty] - 2 * w[np.ix_(full, empty)]
+    occupied, virtual = order[:count].copy(), order[count:].copy()
+    while virtual.size:
+        slope, own = 2 * (h + w[:, occupied].sum(axis=1)), w.diagonal()
+        gain = (own - slope)[occupied, None] + (own + slope)[virtual] - 2 * w[np.ix_(occupied, virtual)]
         if gain.min() >= -1e-13 * (abs(h).max() + count * abs(w).max()):
             break
         i, a = np.unravel_index(gain.argmin(), gain.shape)
-        full[i], empty[a] = empty[a], full[i]
-    return tuple(sorted(full))
+        occupied[i], virtual[a] = virtual[a], occupied[i]
+    return tuple(sorted(occupied))

@@ -19,9 +19,9 @@ from hpcflow.stats.masses import folded, masses_of_folded
 from hpcflow.stats.resampling import as_samples, binned, jackknife_error, leave_one_out, with_errors
 
 _log = logging.getLogger("hpcflow.stats")
-_MASSES = (1e-4, 10.0)
+_MASS_RANGE = (1e-4, 10.0)
 """Data that do not decay, or that change sign, drive a fit to zero or to infinity, with a small error."""
-_MOST_STEPS, _SETTLED, _ROUNDING = 300, 1e-11, 1e-15
+_MOST_STEPS, _TOLERANCE, _ROUNDING = 300, 1e-11, 1e-15
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +55,7 @@ class Fit:
 
 
 @dataclass(frozen=True)
-class _Model:
+class _OneStateModel:
     """exp(-m t) + sign exp(-m (period - t)), over its first term's value at the first time."""
 
     times: Numbers
@@ -89,7 +89,7 @@ class _Model:
 
         with np.errstate(all="ignore"):
             # A resample with no signal may run off to infinity. It should widen the error, and not overflow.
-            mass = np.minimum(_minimum(at, np.full(data.shape[:-1], guess)), 2 * _MASSES[1])
+            mass = np.minimum(_minimum(at, np.full(data.shape[:-1], guess)), 2 * _MASS_RANGE[1])
             if self.sign:  # A cosh or a sinh with the mass's sign turned differs only by a factor.
                 mass = abs(mass)
             chi2, _, _, height = at(mass)
@@ -105,7 +105,7 @@ def _minimum(at: Callable[[Numbers], Numbers], x: Numbers) -> Numbers:
     value, slope, curvature = at(x)[:3]
     step = np.clip(-slope / curvature, -1, 1)
     for _ in range(_MOST_STEPS):
-        if not (moving := (abs(step) > _SETTLED) & (abs(slope * step) > _ROUNDING * value)).any():
+        if not (moving := (abs(step) > _TOLERANCE) & (abs(slope * step) > _ROUNDING * value)).any():
             break
         new_value, new_slope = at(x + step)[:2]
         curvature, better = (new_slope - slope) / step, moving & (new_value < value)
@@ -115,7 +115,7 @@ def _minimum(at: Callable[[Numbers], Numbers], x: Numbers) -> Numbers:
     return np.where(moving | np.isnan(step), np.nan, x)
 
 
-def _kept_correlation(correlated: bool | None, bins: float, points: int) -> float:
+def _shrinkage_factor(correlated: bool | None, bins: float, points: int) -> float:
     """The factor on the covariance's entries off its diagonal, given so many independent bins.
 
     Few bins give a covariance spurious small eigenvalues, which would then lead the fit. So by default it is shrunk
@@ -143,7 +143,7 @@ def _scatter_without(deviations: Numbers, reach: int) -> Numbers:
     return scatter - nearby(own) - sums[:, :, None] * sums[:, None, :] / rest  # type: ignore[no-any-return]
 
 
-def _fit_one(model: _Model, centre: Numbers, bins: Numbers, correlated: bool | None, tau: float) -> Numbers:
+def _fit_one(model: _OneStateModel, centre: Numbers, bins: Numbers, correlated: bool | None, tau: float) -> Numbers:
     """Rows of mass, amplitude and chi-squared: from all the bins, and then with each left out; or NaN.
 
     Weights suit the noise that they were estimated from, and so hide some of it. Each resample therefore has its own,
@@ -151,13 +151,13 @@ def _fit_one(model: _Model, centre: Numbers, bins: Numbers, correlated: bool | N
     """
     (count, points), deviations = bins.shape, bins - bins.mean(axis=0)
     scatter = deviations.T @ deviations
-    kept = np.where(np.eye(points), 1, _kept_correlation(correlated, count / (2 * tau), points))
+    kept = np.where(np.eye(points), 1, _shrinkage_factor(correlated, count / (2 * tau), points))
     ratio = abs(centre[0] / centre[1]) if centre[:2].all() else 1
     # Strong correlations give chi-squared false minima, which the uncorrelated fit does not have.
     guess = model.solve(centre, np.diag(scatter.diagonal()), max(np.log(ratio), 0.05))[0]
     whole = model.solve(centre, kept * scatter / (count * (count - 1)), np.fmax(guess, 0.01))
     mass, amplitude, _ = whole
-    if not _MASSES[0] < mass < _MASSES[1]:
+    if not _MASS_RANGE[0] < mass < _MASS_RANGE[1]:
         return np.full((count + 1, 3), np.nan)
     reach = max(0, min(int(2 * tau - 1), (count - points) // 8))
     # The weights act on the fit's residual. A bin is missing from 2 reach + 1 of them, but must count only once.
@@ -167,7 +167,9 @@ def _fit_one(model: _Model, centre: Numbers, bins: Numbers, correlated: bool | N
     return np.where(np.isfinite(rows).all(), rows, np.nan)
 
 
-def _fit_each(model: _Model, centres: Numbers, bins: Numbers, correlated: bool | None, independent: bool) -> Numbers:
+def _fit_each(
+    model: _OneStateModel, centres: Numbers, bins: Numbers, correlated: bool | None, independent: bool
+) -> Numbers:
     """[resample, parameter, correlator], from centres as [correlator, t] and bins as [bin, correlator, t]."""
     if np.ptp(bins, axis=0).all():
         taus = error_of_mean(bins, bins.mean(axis=0), independent)[1].mean(axis=-1)
@@ -200,7 +202,7 @@ def fit(
     samples, period = folded(whole, form), whole.shape[-1]
     times, batch = fit_window(period, form, window), samples.shape[1:-1]
     inside = samples[..., times].reshape(len(samples), -1, len(times))
-    bins, model = binned(inside, bin), _Model(np.array(times), period, FORMS[form])
+    bins, model = binned(inside, bin), _OneStateModel(np.array(times), period, FORMS[form])
     check_covariance(correlated, len(bins), len(times))
     centres = inside.mean(axis=0)
     rows = _fit_each(model, centres, bins, correlated, independent).reshape(len(bins) + 1, 3, *batch)

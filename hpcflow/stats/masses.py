@@ -8,10 +8,10 @@ from numpy.typing import ArrayLike
 from hpcflow.errors import InputError
 from hpcflow.stats.argument_rules import FORMS, count_bins, count_times, last_time
 from hpcflow.stats.autocorrelation import Numbers, error_of_mean, warn_if_short
-from hpcflow.stats.resampling import Estimate, as_samples, jackknife_at_once
+from hpcflow.stats.resampling import Estimate, as_samples, vectorised_jackknife
 
-_MOST_STEPS, _SETTLED = 60, 1e-8
-_COMPARED = np.arange(1, 4)
+_MOST_STEPS, _TOLERANCE = 60, 1e-8
+_COMPARED_TIMES = np.arange(1, 4)
 """The times at which the two halves of a correlator are compared. The signal is clearest near the source."""
 
 
@@ -28,7 +28,7 @@ def folded(samples: Numbers, form: str) -> Numbers:
 def _require_symmetry(samples: Numbers, form: str) -> None:
     """Folding a correlator that lacks the form's symmetry would give a wrong mass."""
     count_bins(samples.shape, 1)
-    times = _COMPARED[samples.shape[-1] > 2 * _COMPARED]
+    times = _COMPARED_TIMES[samples.shape[-1] > 2 * _COMPARED_TIMES]
     forward, backward = samples[..., times], FORMS[form] * samples[..., -times]
     if not (wrong := _differ(forward, backward)).any():
         return
@@ -76,7 +76,7 @@ def local_masses(means: Numbers, times: int, form: str) -> Numbers:
             slope = distance * (1 - near) / (1 + near) - (distance - 1) * (1 - far) / (1 + far)
             step = np.where(rise == 0, 0, -2 * excess / slope)
             mass = np.sqrt(mass * (mass + step))
-            if not (abs(step) > _SETTLED).any():
+            if not (abs(step) > _TOLERANCE).any():
                 break
     return mass
 
@@ -100,4 +100,4 @@ def effective_mass(
 
 
 def masses_of_folded(samples: Numbers, times: int, form: str, bin: int, independent: bool) -> Estimate:
-    return jackknife_at_once(lambda means: local_masses(means, times, form), samples, bin, independent)
+    return vectorised_jackknife(lambda means: local_masses(means, times, form), samples, bin, independent)

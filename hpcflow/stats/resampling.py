@@ -103,12 +103,12 @@ def jackknife(
 ) -> Estimate:
     """A function of the samples' mean, with its error. The other arguments are those of `mean`."""
     samples = as_samples(values, configurations)
-    found = jackknife_at_once(lambda means: np.array([function(each) for each in means]), samples, bin, independent)
+    found = vectorised_jackknife(lambda means: np.array([function(each) for each in means]), samples, bin, independent)
     warn_if_short(found.tau_int, len(samples) // bin)
     return found
 
 
-def jackknife_at_once(
+def vectorised_jackknife(
     function: Callable[[Numbers], Numbers], samples: Numbers, bin: int, independent: bool
 ) -> Estimate:
     """As `jackknife`, for a function that maps over a first axis of means."""

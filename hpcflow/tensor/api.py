@@ -17,12 +17,12 @@ from hpcflow.kernel.arrays import is_array, on_gpu
 from hpcflow.program import Job, gather, job, run
 from hpcflow.program.driver.in_process import local_device
 from hpcflow.tensor.einsum_spec import from_sublists
-from hpcflow.tensor.execution.output_arrays import check_out, fit_for, write_chunks, write_slabs
-from hpcflow.tensor.execution.plans import Plan, core_seconds, machine_for, resident
+from hpcflow.tensor.execution.output_arrays import check_out, on_device_of, write_chunks, write_slabs
+from hpcflow.tensor.execution.plans import Plan, computed_operand, core_seconds, machine_for
 from hpcflow.tensor.operands import SMALL_BYTES, is_lazy, is_on_disk, locate, operand_of
 from hpcflow.tensor.planning.calibration import Machine
 from hpcflow.tensor.planning.placement import Placement
-from hpcflow.tensor.planning.search import Wishes
+from hpcflow.tensor.planning.search import Constraints
 from hpcflow.tensor.request import OPTIONS, Request, SemiringLike, check_keywords
 
 
@@ -54,10 +54,10 @@ def contract(
         check_out(out, last, [*operands, *[into] * is_lazy(into)])
     has_field = any(isinstance(x, Field) for x in arrays)
     if all(map(is_array, arrays)) and not is_on_disk(out):
-        result = _here(request)
+        result = _contract_in_process(request)
         if out is None:
             return result if result.ndim or on_gpu(result) else result[()]
-        out[...] = fit_for(out, result)
+        out[...] = on_device_of(out, result)
     elif any(map(is_lazy, arrays)) or (has_field and out is not None):
         from hpcflow.tensor.execution.lazy import lazy_contraction, lazy_machine
 
@@ -74,7 +74,7 @@ def contract(
     return out
 
 
-def _here(request: Request) -> Array:
+def _contract_in_process(request: Request) -> Array:
     values, device = dict(enumerate(request.arrays)), local_device()
     if (kind := "gpu" if any(map(on_gpu, values.values())) else "cpu") != device.kind:
         device = get_device(kind)
@@ -127,19 +127,23 @@ def plan(
             raise InputError(f"{name} must be a positive integer, but it is {count!r}")
     if stationary not in (None, "A", "B", "C"):
         raise InputError(f"the stationary operand is 'A', 'B' or 'C', not {stationary!r}")
-    given = [x if isinstance(x, tuple) else resident(x) for x in (*operands, *[into] * (into is not None))]
+    given = [x if isinstance(x, tuple) else computed_operand(x) for x in (*operands, *[into] * (into is not None))]
     arrays = [np.broadcast_to(0.0, x) if isinstance(x, tuple) else x for x in given]
     steps = Request(spec, arrays[: len(operands)], None if into is None else arrays[-1], **options).steps
     cells, loops = (None if x is None else tuple(x.items()) for x in (grid, panels))
-    wishes = Wishes(cells, loops, stationary, layers)
+    constraints = Constraints(cells, loops, stationary, layers)
 
     def start() -> Job[Plan]:
-        found = machine or (yield from machine_for(core_seconds(steps, arrays) if wishes == Wishes() else math.inf))
+        found = machine or (
+            yield from machine_for(core_seconds(steps, arrays) if constraints == Constraints() else math.inf)
+        )
         found = replace(found, workers=workers or found.workers)
         found = replace(found, memory=memory, libraries=0) if memory else found
         placed = iter((yield from locate([x for x in given if not isinstance(x, tuple)], found.workers)))
-        ideal = (Placement.whole("ideal", x.shape, x.dtype) for x in arrays)
-        layouts = [layout if isinstance(x, tuple) else next(placed)[0] for x, layout in zip(given, ideal, strict=True)]
-        return Plan.of(steps, layouts, found, wishes)
+        ideal = (Placement.whole("unknown", x.shape, x.dtype) for x in arrays)
+        placements = [
+            placement if isinstance(x, tuple) else next(placed)[0] for x, placement in zip(given, ideal, strict=True)
+        ]
+        return Plan.of(steps, placements, found, constraints)
 
     return run(start, name="plan")

@@ -26,7 +26,7 @@ _ELLIPSIS = "..."
 
 
 @dataclass(frozen=True)
-class Step:
+class PathStep:
     """A product of numbered values. The operands come first, then `into`, then what the steps make."""
 
     product: Product
@@ -124,15 +124,15 @@ def _path(inputs: Sequence[Term], output: Term, sizes: Sizes, optimize: Any) -> 
         raise InputError(f"optimize={optimize!r} is neither a method of opt_einsum nor a path: {error}") from None
 
 
-def ordered(whole: Product, first: int, optimize: Any = "auto") -> list[Step]:
+def pairwise_steps(whole: Product, first: int, optimize: Any = "auto") -> list[PathStep]:
     """A product of any number of inputs as steps, which number their results from `first`."""
     empty = [index for index in whole.summed if not whole.sizes[index]]
     if any(index not in term for index in empty for term in whole.inputs):
         # Summed early, it would give a zero, which a NaN or an infinity of another operand then spoils.
         terms = (*empty, *whole.output)
-        steps = ordered(replace(whole, output=terms, alpha=None), first, optimize)
+        steps = pairwise_steps(replace(whole, output=terms, alpha=None), first, optimize)
         total = replace(whole, inputs=(terms,), lengths=tuple((index, whole.sizes[index]) for index in terms))
-        return [*steps, Step(total, (steps[-1].result,), first + len(steps))]
+        return [*steps, PathStep(total, (steps[-1].result,), first + len(steps))]
     steps = []
     sizes, live = whole.sizes, list(enumerate(whole.inputs))
 
@@ -142,7 +142,7 @@ def ordered(whole: Product, first: int, optimize: Any = "auto") -> list[Step]:
         if len(lengths) > 2 * MAX_AXES or len(output) > MAX_AXES:
             raise InputError(f"a result has at most {MAX_AXES} axes and a product {2 * MAX_AXES} indices: fuse some")
         product = Product(inputs, output, tuple(lengths.items()), whole.dtype, whole.semiring)
-        steps.append(Step(product, numbers, first + len(steps)))
+        steps.append(PathStep(product, numbers, first + len(steps)))
         return steps[-1].result, output
 
     def wanted(term: Term, others: Sequence[tuple[int, Term]]) -> Term:
@@ -191,7 +191,7 @@ def steps_of(
     into: tuple[Shape, np.dtype[Any]] | None = None,
     dtype: np.dtype[Any] | None = None,
     optimize: Any = "auto",
-) -> tuple[Step, ...]:
+) -> tuple[PathStep, ...]:
     """The steps of alpha * einsum(spec, *operands) + beta * into, from shapes and types."""
     shapes = [shape for shape, _ in operands]
     inputs, output = parse(spec, list(map(len, shapes)))
@@ -215,11 +215,11 @@ def steps_of(
         raise InputError(f"the result would have the shape {list(shape)}, which no machine can hold")
     working = np.dtype(np.float32) if result == np.float16 else result
     whole = Product(tuple(inputs), output, tuple(sizes.items()), working, semiring, alpha)
-    steps = ordered(whole, len(operands) + 1, optimize)
+    steps = pairwise_steps(whole, len(operands) + 1, optimize)
     require_laws(semiring, working, regrouped=len(steps) > 1 or alpha is not None)
     last, copy = steps[-1].result, Product((output,), output, tuple(zip(output, shape, strict=True)), working, semiring)
     if into is not None and not ignored:
-        steps.append(Step(replace(copy, alpha=beta), (len(operands),), last, accumulate=True))
+        steps.append(PathStep(replace(copy, alpha=beta), (len(operands),), last, accumulate=True))
     if working != result:
-        steps.append(Step(replace(copy, dtype=result, formula=_same), (last,), last + 1))
+        steps.append(PathStep(replace(copy, dtype=result, formula=_same), (last,), last + 1))
     return tuple(steps)

@@ -29,7 +29,7 @@ _UNCHUNKED_ROW = 4096
 
 
 @dataclass(frozen=True, eq=False)
-class Stored:
+class DiskArray:
     """A window on an array in a file, which each worker opens for itself."""
 
     open: Callable[[], AbstractContextManager[Any]]
@@ -38,7 +38,7 @@ class Stored:
     chunk: tuple[int, ...]
 
     @classmethod
-    def of(cls, opener: Callable[[], AbstractContextManager[Any]]) -> Stored:
+    def of(cls, opener: Callable[[], AbstractContextManager[Any]]) -> DiskArray:
         with opener() as array:
             rows = (*[1] * (len(array.shape) - 1), _UNCHUNKED_ROW)[: len(array.shape)]
             window = tuple(slice(0, length) for length in array.shape)
@@ -61,7 +61,7 @@ class Stored:
         )
         return Distribution(tuple(tuple(high - low for low, high in pairwise(each)) for each in edges))
 
-    def within(self, region: Region) -> Stored:
+    def within(self, region: Region) -> DiskArray:
         inner = (range(span.start, span.stop)[part] for span, part in zip(self.window, region, strict=True))
         return replace(self, window=tuple(slice(span.start, span.stop) for span in inner))
 
@@ -132,8 +132,8 @@ def _refuse_what_is_no_dense_array(value: Any) -> None:
 
 
 def operand_of(value: Any) -> Any:
-    """A `Field`, a `Stored`, a Dask array, or an array in memory that kernels can read."""
-    if isinstance(value, Field | Stored):
+    """A `Field`, a `DiskArray`, a Dask array, or an array in memory that kernels can read."""
+    if isinstance(value, Field | DiskArray):
         return value
     _refuse_what_is_no_dense_array(value)
     if is_lazy(value):
@@ -143,7 +143,7 @@ def operand_of(value: Any) -> Any:
     if is_on_disk(value):
         if not hasattr(value, "dtype"):
             raise InputError(f"expected an array, but found {value!r:.80}: pick one of its arrays by name")
-        return Stored.of(_Dataset(value) if hasattr(value, "file") else partial(nullcontext, decoded(value)))
+        return DiskArray.of(_Dataset(value) if hasattr(value, "file") else partial(nullcontext, decoded(value)))
     value = decoded(value)
     try:
         array = value if on_gpu(value) else np.asarray(value)
@@ -163,13 +163,13 @@ def locate(operands: Sequence[Any], workers: int) -> Job[list[tuple[Placement, S
     remaining = iter(places)
 
     def placed(operand: Any) -> tuple[Placement, Sequence[Any]]:
-        if isinstance(operand, Stored):
-            return Placement("stored", operand.cut, operand.dtype), [operand]
+        if isinstance(operand, DiskArray):
+            return Placement("on_disk", operand.cut, operand.dtype), [operand]
         if is_array(operand) and (workers == 1 or operand.nbytes <= SMALL_BYTES):
-            return Placement.whole("copied", operand.shape, operand.dtype), [operand]
+            return Placement.whole("replicated", operand.shape, operand.dtype), [operand]
         if is_array(operand):
-            layout = Placement.even(operand.shape, operand.dtype, workers)
-            return layout, [operand[layout.cut.region(block)] for block in range(len(layout.cut))]
+            placement = Placement.even(operand.shape, operand.dtype, workers)
+            return placement, [operand[placement.cut.region(block)] for block in range(len(placement.cut))]
         holders: list[int] = []
         load: Counter[int] = Counter()
         for block in range(count := len(operand.blocks)):
@@ -177,6 +177,6 @@ def locate(operands: Sequence[Any], workers: int) -> Job[list[tuple[Placement, S
             choices = [ranks[address] for address in next(remaining)] or [even]
             holders.append(even if even in choices else min(choices, key=load.__getitem__))
             load[holders[-1]] += 1
-        return Placement("spread", operand.full_cut, operand.dtype, tuple(holders)), operand.blocks
+        return Placement("distributed", operand.full_cut, operand.dtype, tuple(holders)), operand.blocks
 
     return list(map(placed, operands))

@@ -17,10 +17,10 @@ from hpcflow.field import Field
 from hpcflow.formula import suggest
 from hpcflow.kernel.arrays import on_gpu, to_host
 from hpcflow.program import Job
-from hpcflow.tensor.einsum_spec import Step, steps_of
+from hpcflow.tensor.einsum_spec import PathStep, steps_of
 from hpcflow.tensor.execution.plans import Plan, core_seconds, machine_for
 from hpcflow.tensor.operands import locate
-from hpcflow.tensor.planning.search import Wishes
+from hpcflow.tensor.planning.search import Constraints
 from hpcflow.tensor.semiring import Semiring, semiring_of
 
 SemiringLike = str | Semiring | Mapping[str, Any]
@@ -82,7 +82,7 @@ class Request:
         return [*self.operands, *[self.into] * (self.into is not None)]
 
     @cached_property
-    def steps(self) -> tuple[Step, ...]:
+    def steps(self) -> tuple[PathStep, ...]:
         return steps_of(
             self.spec,
             tuple((tuple(map(int, x.shape)), x.dtype) for x in self.operands),
@@ -98,4 +98,6 @@ class Request:
         """Plan it for the cluster as it is now, and run it."""
         machine = yield from machine_for(core_seconds(self.steps, self.arrays))
         placed = yield from locate(self.arrays, machine.workers)
-        return (yield from Plan.of(self.steps, [layout for layout, _ in placed], machine, Wishes()).job(placed))
+        return (
+            yield from Plan.of(self.steps, [placement for placement, _ in placed], machine, Constraints()).job(placed)
+        )

@@ -66,18 +66,18 @@ class Semiring:
             rows = folded
         return rows[0]
 
-    def quick(self, dtype: np.dtype[Any], a: Array, b: Array) -> Semiring:
+    def fast_variant(self, dtype: np.dtype[Any], a: Array, b: Array) -> Semiring:
         """An equal semiring for these operands that takes one instruction an operation, if there is one.
 
         A processor's own minimum drops NaNs, and its integer sum wraps an "infinite" length around.
         """
-        if self not in _QUICK:
+        if self not in _FAST_VARIANTS:
             return self
         ends = [end.item() for array in (a, b) for end in (array.min(), array.max())]
         if dtype.kind != "f":
-            return self if self.zero_of(dtype) in ends else _QUICK[self]
-        risky = any(math.isnan(_QUICK[self].multiply(x, y)) for x in (0, *ends[:2]) for y in (0, *ends[2:]))
-        return self if risky else _QUICK[self]
+            return self if self.zero_of(dtype) in ends else _FAST_VARIANTS[self]
+        risky = any(math.isnan(_FAST_VARIANTS[self].multiply(x, y)) for x in (0, *ends[:2]) for y in (0, *ends[2:]))
+        return self if risky else _FAST_VARIANTS[self]
 
 
 def _each_pair(thread: Thread, out: Buffer, x: Buffer, y: Buffer, size: Value, *, operation: Operation) -> None:
@@ -124,7 +124,7 @@ OR_AND = Semiring(operator.or_, operator.and_, 0, "or-and")
 SEMIRINGS = {each.name: each for each in (PLUS_TIMES, MIN_PLUS, MAX_PLUS, MAX_TIMES, OR_AND)}
 _NATIVE = (PLUS_TIMES, OR_AND)
 _NUMERIC = (MIN_PLUS, MAX_PLUS, MAX_TIMES)
-_QUICK = {
+_FAST_VARIANTS = {
     MIN_PLUS: Semiring(_smaller, operator.add, math.inf),
     MAX_PLUS: Semiring(_larger, operator.add, -math.inf),
     MAX_TIMES: Semiring(_larger, operator.mul, -math.inf),

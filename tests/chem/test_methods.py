@@ -8,7 +8,7 @@ from hpcflow import chem, tensor
 from hpcflow.errors import ConvergenceError, InputError
 from hpcflow.program.driver.in_process import run_inline
 from hpcflow.tensor import operands
-from hpcflow.tensor.equation_systems import lowering
+from hpcflow.tensor.equation_systems import program_builder
 from tests.chem.twins import excitations, hamiltonian, molecule, rotated
 
 # Hartree-Fock and MP2 of the first are from ElemCo.jl's tests, and Hartree-Fock of the second from HANDE's manual.
@@ -116,7 +116,7 @@ def test_too_few_iterations_fail():
 def test_ccsd_with_its_tensors_spread_over_worker_processes(client, monkeypatch):
     integrals = chem.hubbard(10, 2.0)
     expected = run_inline(chem.ccsd.job(integrals))
-    for module in (lowering, operands):
+    for module in (program_builder, operands):
         monkeypatch.setattr(module, "SMALL_BYTES", 1000)
     found = tensor.equations(integrals, **chem.equations_of("ccsd"), scope={"tolerance": 1e-8}, workers=3)
     assert (found["energy"], found["iterations"]) == (

@@ -11,8 +11,8 @@ from hpcflow.program.driver.on_cluster import Driver
 from hpcflow.program.lowering import gang_member
 from hpcflow.program.observer import Observer
 from hpcflow.tensor import operands
-from hpcflow.tensor.equation_systems import lowering, solving
-from hpcflow.tensor.equation_systems.dataflow import Stage
+from hpcflow.tensor.equation_systems import program_builder, solving
+from hpcflow.tensor.equation_systems.dataflow import LoopStage
 from hpcflow.tensor.equation_systems.system import System
 from tests.tensor.specs import ragged_field
 
@@ -56,7 +56,7 @@ def solve(request, monkeypatch):
     """With three workers even these small tensors are cut, and arrive in ragged blocks."""
     if request.param == 1:
         return tensor.equations
-    for module in (lowering, operands):
+    for module in (program_builder, operands):
         monkeypatch.setattr(module, "SMALL_BYTES", 16)
 
     def distributed(tensors, **system):
@@ -151,7 +151,7 @@ def test_constants_are_computed_before_the_loop():
     ]
     system = System(repeat=repeat, times=2)
     compiled = system.compile(outlines(V=(90, 90), T=(90, 4), e=(90,), f=(4,)), {})
-    assert len(solving.estimate(system, compiled, tensor.Machine()).strategies[Stage.LOOP]) == 3
+    assert len(solving.estimate(system, compiled, tensor.Machine()).strategies[LoopStage.LOOP]) == 3
 
 
 def test_a_constant_operand_travels_once():
@@ -247,7 +247,7 @@ def set_burst(seconds):
 
 
 def test_a_loop_pauses_and_resumes_on_another_number_of_workers(client, monkeypatch):
-    monkeypatch.setattr(lowering, "SMALL_BYTES", 16)
+    monkeypatch.setattr(program_builder, "SMALL_BYTES", 16)
     tensors, system, _ = jacobi(diis=["x"], finish=["total = x[i]"])
     expected, first = run_inline(tensor.equations.job(tensors, workers=2, **system)), Keeper()
     usual = max(client.run(set_burst, 1e-3).values())

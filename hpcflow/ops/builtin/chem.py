@@ -10,7 +10,7 @@ from pydantic import StrictBool
 
 from hpcflow.chem import equations_of
 from hpcflow.chem.fcidump_file import read_header
-from hpcflow.chem.integrals import BLOCKS, check_choice, check_sites
+from hpcflow.chem.integrals import BLOCKS, check_reference, check_sites
 from hpcflow.ops.builtin.tensor import cost_of, results_of
 from hpcflow.ops.core.arguments import Count, InputPath, Natural, Positive, Real, Takes, Unkeyed
 from hpcflow.ops.core.declaration import Cost, Op
@@ -50,7 +50,7 @@ class Fcidump(Op, name="chem.fcidump", runs="hpcflow.chem:fcidump", gives="integ
 
     def sketch(self) -> Sketch:
         header = read_header(self.path)
-        check_choice(header.orbitals, header.electrons, self.frozen, self.occupied)
+        check_reference(header.orbitals, header.electrons, self.frozen, self.occupied)
         full = header.electrons // 2
         rotations = {"occupied_rotation": "oo", "virtual_rotation": "vv"}
         return _integrals(full, self.frozen, header.orbitals - full, **rotations)

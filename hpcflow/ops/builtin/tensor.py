@@ -19,14 +19,14 @@ from hpcflow.ops.core.declaration import Cost, Op
 from hpcflow.ops.core.planner_hooks import Foresighted
 from hpcflow.ops.core.sketch import Sketch
 from hpcflow.tensor import Machine, Plan
-from hpcflow.tensor.einsum_spec import Step, parse, steps_of
+from hpcflow.tensor.einsum_spec import PathStep, parse, steps_of
 from hpcflow.tensor.equation_systems.ambiguity import is_clear_for_any_tensors
-from hpcflow.tensor.equation_systems.dataflow import Stage
-from hpcflow.tensor.equation_systems.solving import estimate, numbers_of, outlines, seconds_of
-from hpcflow.tensor.equation_systems.system import ITERATIONS, Compiled, Outline, System
-from hpcflow.tensor.operands import Stored
+from hpcflow.tensor.equation_systems.dataflow import LoopStage
+from hpcflow.tensor.equation_systems.solving import estimate, numbers_of, seconds_of, with_common_precision
+from hpcflow.tensor.equation_systems.system import ITERATIONS, CompiledSystem, System, TensorType
+from hpcflow.tensor.operands import DiskArray
 from hpcflow.tensor.planning.placement import Placement
-from hpcflow.tensor.planning.search import Wishes
+from hpcflow.tensor.planning.search import Constraints
 from hpcflow.tensor.semiring import operation_of, semiring_of
 
 
@@ -39,7 +39,7 @@ def _form(value: Any) -> str:
     return "mapping" if isinstance(value, Mapping | Arguments) else "value"
 
 
-def _outline(array: Sketch) -> Outline | None:
+def _tensor_type(array: Sketch) -> TensorType | None:
     return None if array.shape is None or array.dtype is None else (array.shape, np.dtype(array.dtype))
 
 
@@ -69,8 +69,8 @@ class OnDisk(Arguments):
             count_in_key(ArrayFile(self.path, self.dataset).header(), info)
         return self
 
-    def stored(self) -> Stored:
-        return Stored.of(ArrayFile(self.path, self.dataset).open)
+    def stored(self) -> DiskArray:
+        return DiskArray.of(ArrayFile(self.path, self.dataset).open)
 
 
 Operand = Annotated[Annotated[Array, Tag("value")] | Annotated[OnDisk, Tag("mapping")], Discriminator(_form)]
@@ -113,9 +113,9 @@ class Contract(Op, name="tensor.contract", runs="hpcflow.tensor:contraction", gi
     def cost(self, workers: int) -> Cost:
         if (steps := self._steps()) is None:
             return Cost()
-        layouts = [layout for layout in self._layouts() if layout]
-        plan = Plan.of(steps, layouts, Machine(workers), Wishes())
-        held = sum(layout.nbytes for layout in layouts if layout.kind != "stored")
+        placements = [placement for placement in self._layouts() if placement]
+        plan = Plan.of(steps, placements, Machine(workers), Constraints())
+        held = sum(placement.nbytes for placement in placements if placement.kind != "on_disk")
         return Cost(plan.seconds * workers, held + self.sketch().nbytes, str(plan), flops=plan.flops)
 
     def arguments(self) -> dict[str, Any]:
@@ -125,18 +125,18 @@ class Contract(Op, name="tensor.contract", runs="hpcflow.tensor:contraction", gi
         return given | {"operands": [each.stored() if isinstance(each, OnDisk) else value for each, value in pairs]}
 
     def _layouts(self) -> list[Placement | None]:
-        def layout(operand: Sketch | OnDisk) -> Placement | None:
+        def placement(operand: Sketch | OnDisk) -> Placement | None:
             if isinstance(operand, OnDisk):
-                return Placement("stored", (stored := operand.stored()).cut, stored.dtype)
-            return (outline := _outline(operand)) and Placement.whole("ideal", *outline)
+                return Placement("on_disk", (stored := operand.stored()).cut, stored.dtype)
+            return (tensor_type := _tensor_type(operand)) and Placement.whole("unknown", *tensor_type)
 
-        return [layout(each) for each in (*self.operands, self.into) if each is not None]
+        return [placement(each) for each in (*self.operands, self.into) if each is not None]
 
-    def _steps(self) -> tuple[Step, ...] | None:
+    def _steps(self) -> tuple[PathStep, ...] | None:
         """None while a shape or a type is unknown."""
-        layouts, factors = self._layouts(), (self.alpha, self.beta)
-        known = [(layout.cut.shape, layout.dtype) for layout in layouts if layout]
-        if len(known) < len(layouts) or any(factor and not factor.dtype for factor in factors):
+        placements, factors = self._layouts(), (self.alpha, self.beta)
+        known = [(placement.cut.shape, placement.dtype) for placement in placements if placement]
+        if len(known) < len(placements) or any(factor and not factor.dtype for factor in factors):
             return None
         semiring = semiring_of(self.semiring if isinstance(self.semiring, str) else dict(self.semiring))
         alpha, beta = (factor and _number(factor) for factor in factors)
@@ -144,28 +144,28 @@ class Contract(Op, name="tensor.contract", runs="hpcflow.tensor:contraction", gi
         return steps_of(self.spec, operands, semiring, alpha, beta, into)
 
 
-def _tensors(record: Sketch, prefix: str = "") -> Iterator[tuple[str, Outline | None]]:
+def _tensors(record: Sketch, prefix: str = "") -> Iterator[tuple[str, TensorType | None]]:
     if record.parts is None:
         yield prefix, None
     for name, part in (record.parts or {}).items():
         if part.kind == "list":
             raise InputError(f"the tensor {prefix}{name} must hold numbers, in rows of one length")
         if part.kind in ("array", "any"):
-            yield prefix + name, _outline(part)
+            yield prefix + name, _tensor_type(part)
         elif part.parts is not None:
             yield from _tensors(part, f"{prefix}{name}.")
 
 
 @lru_cache(64)
 def _compile(
-    system: System, tensors: tuple[tuple[str, Outline], ...], numbers: tuple[tuple[str, Any], ...]
-) -> Compiled:
-    return system.compile(outlines(dict(tensors)), dict(numbers))
+    system: System, tensors: tuple[tuple[str, TensorType], ...], numbers: tuple[tuple[str, Any], ...]
+) -> CompiledSystem:
+    return system.compile(with_common_precision(dict(tensors)), dict(numbers))
 
 
-def _compiled(system: System, tensors: Sketch, scope: Mapping[str, Any]) -> Compiled | None:
+def _compiled(system: System, tensors: Sketch, scope: Mapping[str, Any]) -> CompiledSystem | None:
     given = dict(_tensors(tensors))
-    known = tuple((name, outline) for name, outline in given.items() if outline)
+    known = tuple((name, tensor_type) for name, tensor_type in given.items() if tensor_type)
     return _compile(system, known, tuple(numbers_of(scope).items())) if len(known) == len(given) else None
 
 
@@ -183,15 +183,15 @@ def cost_of(system: System, tensors: Sketch, scope: Mapping[str, Any], workers: 
     if (compiled := _compiled(system, tensors, scope)) is None:
         return Cost()
     alone = estimate(system, compiled, Machine())
-    strategies = [each for stage in Stage for each in alone.strategies[stage]]
-    note = f"{len(strategies)} products, {len(alone.strategies[Stage.LOOP])} of them in the loop"
+    strategies = [each for stage in LoopStage for each in alone.strategies[stage]]
+    note = f"{len(strategies)} products, {len(alone.strategies[LoopStage.LOOP])} of them in the loop"
     if strategies:
         dearest = max(strategies, key=lambda each: each.tree.total_seconds).product
-        layouts = [
-            Placement.whole("ideal", tuple(map(dearest.sizes.__getitem__, t)), dearest.dtype) for t in dearest.inputs
+        placements = [
+            Placement.whole("unknown", tuple(map(dearest.sizes.__getitem__, t)), dearest.dtype) for t in dearest.inputs
         ]
-        step = Step(dearest, tuple(range(len(layouts))), len(layouts) + 1)
-        note += f"; the dearest takes {Plan.of([step], layouts, Machine(workers), Wishes())}"
+        step = PathStep(dearest, tuple(range(len(placements))), len(placements) + 1)
+        note += f"; the dearest takes {Plan.of([step], placements, Machine(workers), Constraints())}"
     return Cost(seconds_of(alone), alone.resident, note)
 
 

@@ -14,13 +14,13 @@ from hpcflow.formula import Call, Expression, FormulaError, Index, Name, Number,
 from hpcflow.tensor.equation_systems.notation import (
     addends_of,
     children_of,
+    explicit_indices,
     factors_of,
     is_reduction,
     is_sum,
     term_of,
-    visible,
+    unreduced_indices,
     with_children,
-    written,
 )
 
 
@@ -35,10 +35,10 @@ def ambiguous(index: str, part: Expression) -> FormulaError:
 def require_clear_sums(expression: Expression, output: Collection[str]) -> None:
     """`output` has the indices of the statement's target."""
     for _, term in addends_of(expression):
-        for index in written(visible(term)):
+        for index in explicit_indices(unreduced_indices(term)):
             if index not in output:
                 _check_implicit_sum(term, index, outside=0)
-        _check_reductions(term, {*output, *visible(term)})
+        _check_reductions(term, {*output, *unreduced_indices(term)})
     _check_normalisations(expression, output)
 
 
@@ -66,7 +66,7 @@ def _check_implicit_sum(node: Expression, index: str, outside: int) -> None:
         case Operation("*" | "/" as symbol, (left, right)):
             if symbol == "/" and index in _tensor_indices(_norm_of(right)):
                 raise ambiguous(index, right)
-            if symbol == "/" and right in factors_of(left) and index in visible(right):
+            if symbol == "/" and right in factors_of(left) and index in unreduced_indices(right):
                 raise ambiguous(index, right)
             for part, other in ((left, right), (right, left)):
                 around = outside + _repeats(other, index)
@@ -86,7 +86,9 @@ def _check_implicit_sum(node: Expression, index: str, outside: int) -> None:
                 raise ambiguous(index, node)
         case _:
             for argument in children_of(node):
-                has_square = any(_is_power(addend) and index in visible(addend) for _, addend in addends_of(argument))
+                has_square = any(
+                    _is_power(addend) and index in unreduced_indices(addend) for _, addend in addends_of(argument)
+                )
                 if _repeats(argument, index) > 1 or (has_square and not outside):
                     raise ambiguous(index, argument)
                 _check_implicit_sum(argument, index, outside)
@@ -96,10 +98,10 @@ def _check_reductions(node: Expression, outside: set[str]) -> None:
     """In `max(abs(A[i,k] * x[k] - b[i]))` the maximum could be over i alone, with k summed inside."""
     if is_reduction(node):
         (argument,) = children_of(node)
-        counts = visible(argument)
-        reduced = written(counts.keys() - outside)
+        counts = unreduced_indices(argument)
+        reduced = explicit_indices(counts.keys() - outside)
         for part in _inner_parts(argument):
-            repeated = [k for k in reduced if _repeats(part, k) > 1 and visible(part)[k] == counts[k]]
+            repeated = [k for k in reduced if _repeats(part, k) > 1 and unreduced_indices(part)[k] == counts[k]]
             if 0 < len(repeated) < len(reduced):
                 raise ambiguous(min(repeated), part)
         outside = outside | counts.keys()
@@ -134,7 +136,7 @@ def _check_normalisations(expression: Expression, output: Collection[str]) -> No
             if (
                 tensor
                 and tensor in factors_of(above)
-                and (free := written(k for k in _tensor_indices(tensor) if k in output))
+                and (free := explicit_indices(k for k in _tensor_indices(tensor) if k in output))
             ):
                 raise FormulaError(
                     f"index {free[0]} is the target's, so this divisor is not summed over it: "

@@ -13,7 +13,7 @@ import numpy as np
 
 from hpcflow.formula import Expression, Name, evaluate
 from hpcflow.kernel import Array
-from hpcflow.tensor.einsum_spec import Shape, ordered
+from hpcflow.tensor.einsum_spec import Shape, pairwise_steps
 from hpcflow.tensor.local.block_product import Product
 from hpcflow.tensor.local.indexed_arrays import Sizes, Term, volume
 from hpcflow.tensor.semiring import PLUS_TIMES, Semiring
@@ -64,19 +64,19 @@ class Formula:
             return evaluate(self.expression, names, table(_FUNCTIONS), operators=operators)
 
 
-class Stage(IntEnum):
+class LoopStage(IntEnum):
     BEFORE = 0
     LOOP = 1
     AFTER = 2
 
 
 @dataclass(frozen=True)
-class Node:
+class TensorNode:
     """A value: one with a `name` is given, and any other is `base` plus a product of `operands`."""
 
     shape: Shape
     dtype: np.dtype[Any]
-    stage: Stage
+    stage: LoopStage
     name: str | None = None
     product: Product | None = None
     operands: tuple[int, ...] = ()
@@ -92,14 +92,14 @@ class Indexed(NamedTuple):
     term: Term
 
 
-class Network:
+class Dataflow:
     """Values are numbered in an order in which they can be computed. `real` is the narrowest type computed in."""
 
     def __init__(self, real: np.dtype[Any]) -> None:
-        self.real, self.nodes = real, list[Node]()
-        self._numbers: dict[Node, int] = {}
+        self.real, self.nodes = real, list[TensorNode]()
+        self._numbers: dict[TensorNode, int] = {}
 
-    def add(self, node: Node, unique: bool = False) -> int:
+    def add(self, node: TensorNode, unique: bool = False) -> int:
         if not unique and node in self._numbers:
             return self._numbers[node]
         self.nodes.append(node)
@@ -110,13 +110,13 @@ class Network:
     def make(self, product: Product, operands: Sequence[int], base: int | None = None) -> int:
         needs = [self.nodes[k] for k in (*operands, base) if k is not None]
         product = replace(product, dtype=np.result_type(product.dtype, *[needs[-1].dtype] if base is not None else []))
-        stage = max((node.stage for node in needs), default=Stage.BEFORE)
-        return self.add(Node(product.shape, product.dtype, stage, None, product, tuple(operands), base))
+        stage = max((node.stage for node in needs), default=LoopStage.BEFORE)
+        return self.add(TensorNode(product.shape, product.dtype, stage, None, product, tuple(operands), base))
 
-    def copy(self, value: int, dtype: np.dtype[Any], stage: Stage) -> int:
+    def copy(self, value: int, dtype: np.dtype[Any], stage: LoopStage) -> int:
         """A value that shares its memory with no other."""
         shape = self.nodes[value].shape
-        return self.add(Node(shape, dtype, stage, None, copying(shape, dtype), (value,)), unique=True)
+        return self.add(TensorNode(shape, dtype, stage, None, copying(shape, dtype), (value,)), unique=True)
 
     def formula(
         self, expression: Expression, operands: Sequence[Indexed], output: Term, sizes: Sizes, base: int | None = None
@@ -139,7 +139,7 @@ class Network:
         alpha: Any = None,
         base: int | None = None,
     ) -> int:
-        constants = [each for each in factors if self.nodes[each.value].stage == Stage.BEFORE]
+        constants = [each for each in factors if self.nodes[each.value].stage == LoopStage.BEFORE]
         if 1 < len(constants) < len(factors):
             others = [each for each in factors if each not in constants]
             wanted = {*output, *(index for each in others for index in each.term)}
@@ -149,7 +149,7 @@ class Network:
         types = [self.nodes[each.value].dtype for each in factors]
         dtype = semiring.result_type(self.real, *types, *[alpha] * (alpha is not None))
         lengths = tuple((index, sizes[index]) for index in indices_of(factors))
-        steps = ordered(
+        steps = pairwise_steps(
             Product(tuple(each.term for each in factors), output, lengths, dtype, semiring, alpha), len(factors)
         )
         values = [each.value for each in factors]

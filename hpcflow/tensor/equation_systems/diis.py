@@ -23,14 +23,14 @@ def record(
     histories: tuple[Array, ...],
     new: tuple[Array, ...],
     old: tuple[Array, ...],
-    counts: list[bool],
+    is_counted: list[bool],
 ) -> Array:
     """Keep x' and x' - x, and give this worker's part of the change's products with the earlier ones.
 
-    Each history has the shape (2, passes kept, *block). `counts` is false for a copy that another worker counts.
+    Each history has the shape (2, passes kept, *block). `is_counted` is false for a copy that another worker counts.
     """
     slot, filled, row = (passes - 1) % len(gram), min(passes, len(gram)), block.device.zeros(len(gram), np.float64)
-    for history, after, before, counted in zip(histories, new, old, counts, strict=True):
+    for history, after, before, counted in zip(histories, new, old, is_counted, strict=True):
         history[0, slot] = after
         block.device.xp.subtract(after, before, out=history[1, slot, ...])
         if counted and after.size:

@@ -31,12 +31,12 @@ def term_of(node: Index) -> Term:
     return tuple(index.name for index in node.indices if isinstance(index, Name))
 
 
-def visible(*nodes: Expression) -> Counter[str]:
+def unreduced_indices(*nodes: Expression) -> Counter[str]:
     """How often each index occurs outside reductions."""
     counts: Counter[str] = Counter()
     for node in nodes:
         if not is_reduction(node):
-            counts.update(term_of(node) if isinstance(node, Index) else visible(*children_of(node)))
+            counts.update(term_of(node) if isinstance(node, Index) else unreduced_indices(*children_of(node)))
     return counts
 
 
@@ -69,11 +69,11 @@ def is_sum(node: Expression) -> bool:
 
 def is_uneven(node: Expression, outside: set[str]) -> bool:
     """Whether some addend lacks an index that is summed over, so that adding first and summing first differ."""
-    summed = visible(node).keys() - outside
-    return not all(summed <= visible(addend).keys() for _, addend in addends_of(node))
+    summed = unreduced_indices(node).keys() - outside
+    return not all(summed <= unreduced_indices(addend).keys() for _, addend in addends_of(node))
 
 
-def written(indices: Iterable[str]) -> list[str]:
+def explicit_indices(indices: Iterable[str]) -> list[str]:
     """A statement without indices is element-wise, so those that it implies are never ambiguous."""
     return [index for index in indices if index.isidentifier()]
 

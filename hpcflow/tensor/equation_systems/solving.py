@@ -13,10 +13,10 @@ import numpy as np
 from hpcflow.errors import ConvergenceError, DeviceError, InputError
 from hpcflow.kernel.arrays import is_array
 from hpcflow.program import Checkpoint, Job, Outcome, Program, Restore, Survey, job
-from hpcflow.tensor.equation_systems.dataflow import Stage
-from hpcflow.tensor.equation_systems.lowering import CONVERGED, NOT_A_NUMBER, PASSES, VERDICT, Lowering
-from hpcflow.tensor.equation_systems.system import ITERATIONS, Compiled, Outline, System, real_type
-from hpcflow.tensor.execution.schedule import Placed
+from hpcflow.tensor.equation_systems.dataflow import LoopStage
+from hpcflow.tensor.equation_systems.program_builder import CONVERGED, NOT_A_NUMBER, PASSES, STATUS, ProgramBuilder
+from hpcflow.tensor.equation_systems.system import ITERATIONS, CompiledSystem, System, TensorType, real_type
+from hpcflow.tensor.execution.schedule import DistributedTensor
 from hpcflow.tensor.operands import SMALL_BYTES, is_lazy, locate, operand_of
 from hpcflow.tensor.planning.calibration import Machine, Rates, calibrate
 from hpcflow.tensor.planning.placement import Placement
@@ -40,7 +40,7 @@ def parts_of(tensors: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield prefix + name, value
 
 
-def outlines(tensors: Mapping[str, Outline]) -> dict[str, Outline]:
+def with_common_precision(tensors: Mapping[str, TensorType]) -> dict[str, TensorType]:
     """A real number takes the tensors' precision."""
     real = real_type(tensors)
     return {
@@ -49,33 +49,33 @@ def outlines(tensors: Mapping[str, Outline]) -> dict[str, Outline]:
     }
 
 
-def estimate(system: System, compiled: Compiled, machine: Machine) -> Lowering:
+def estimate(system: System, compiled: CompiledSystem, machine: Machine) -> ProgramBuilder:
     """The lowering for tensors that are spread evenly, or all there if there is one worker."""
     given = {}
     for node in compiled.nodes:
-        if node.name and node.stage == Stage.BEFORE:
-            whole = Placement.whole("copied", node.shape, node.dtype)
+        if node.name and node.stage == LoopStage.BEFORE:
+            whole = Placement.whole("replicated", node.shape, node.dtype)
             is_whole = machine.workers == 1 or whole.nbytes <= SMALL_BYTES
             given[node.name] = whole if is_whole else Placement.even(node.shape, node.dtype, machine.workers)
-    return Lowering(system, compiled, machine, given, {})
+    return ProgramBuilder(system, compiled, machine, given, {})
 
 
-def seconds_of(lowering: Lowering) -> float:
-    passes = lowering.system.times or _USUAL_PASSES
-    return sum(lowering.seconds(stage) * (passes if stage == Stage.LOOP else 1) for stage in Stage)
+def seconds_of(builder: ProgramBuilder) -> float:
+    passes = builder.system.times or _USUAL_PASSES
+    return sum(builder.seconds(stage) * (passes if stage == LoopStage.LOOP else 1) for stage in LoopStage)
 
 
 @lru_cache(16)
-def _compiled(system: System, shapes: tuple[Any, ...], numbers: tuple[Any, ...], _spelt: str) -> Compiled:
+def _compiled(system: System, shapes: tuple[Any, ...], numbers: tuple[Any, ...], _spelt: str) -> CompiledSystem:
     """`_spelt` is the numbers as text, which keeps 1 and 1.0, or 0.0 and -0.0, apart in the cache."""
     return system.compile(dict(shapes), dict(numbers))
 
 
 @lru_cache(16)
-def _seconds_alone(system: System, compiled: Compiled, one: Machine) -> float:
+def _seconds_alone(system: System, compiled: CompiledSystem, one: Machine) -> float:
     """Of the longest stage."""
     try:
-        return max(map(estimate(system, compiled, one).seconds, Stage))
+        return max(map(estimate(system, compiled, one).seconds, LoopStage))
     except DeviceError:
         return math.inf
 
@@ -86,7 +86,7 @@ def _worth_sending(given: Mapping[str, Any]) -> float:
     return _WORTH_SHARING + sum(block.nbytes for block in blocks if is_array(block)) / Rates.read
 
 
-def _machine(system: System, compiled: Compiled, worth: float) -> Job[Machine]:
+def _machine(system: System, compiled: CompiledSystem, worth: float) -> Job[Machine]:
     """All the workers, unless the equations are small enough that one is as fast."""
     machine = Machine.of((yield Survey()))
     if (one := dataclasses.replace(machine, workers=1)) == machine or _seconds_alone(system, compiled, one) < worth:
@@ -106,7 +106,7 @@ def equations(
     check_keywords(system, ["scope", "workers", *(each.name for each in dataclasses.fields(System))])
     if workers is not None and not (isinstance(workers, int | np.integer) and workers > 0):
         raise InputError(f"workers must be a positive integer, but it is {workers!r}")
-    solved, given = System(**system), {name: operand_of(value) for name, value in parts_of(tensors)}
+    checked, given = System(**system), {name: operand_of(value) for name, value in parts_of(tensors)}
     if lazy := [name for name, value in given.items() if is_lazy(value)]:
         raise InputError(
             f"{lazy[0]} is a Dask array: pass Field.from_dask({lazy[0]}), which computes it on the workers"
@@ -114,32 +114,32 @@ def equations(
     for name, value in given.items():
         if value.dtype.kind not in "biufc":
             raise InputError(f"{name} holds {value.dtype}, and not numbers")
-    shapes = outlines({name: (value.shape, value.dtype) for name, value in given.items()})
+    shapes = with_common_precision({name: (value.shape, value.dtype) for name, value in given.items()})
     given |= {
         name: np.asarray(x, shapes[name][1]) for name, x in given.items() if isinstance(x, np.ndarray) and not x.shape
     }
     numbers = numbers_of(scope or {})
-    compiled = _compiled(solved, tuple(shapes.items()), tuple(numbers.items()), repr(numbers))
+    compiled = _compiled(checked, tuple(shapes.items()), tuple(numbers.items()), repr(numbers))
     state = dict((yield Restore()) or {})
     while True:
-        machine = yield from _machine(solved, compiled, _WORTH_SHARING if solved.repeat else _worth_sending(given))
+        machine = yield from _machine(checked, compiled, _WORTH_SHARING if checked.repeat else _worth_sending(given))
         machine = dataclasses.replace(machine, workers=workers or machine.workers)
         passes = int(state.pop(ITERATIONS, 0))
-        lowering, outcome = yield from _run(solved, compiled, machine, given, state, passes)
-        passes = outcome.scalars[PASSES][0] if solved.repeat else 0
+        builder, outcome = yield from _run(checked, compiled, machine, given, state, passes)
+        passes = outcome.scalars[PASSES][0] if checked.repeat else 0
         if not outcome.paused:
             break
-        state = {name: placed.field(outcome.outputs) for name, placed in lowering.state.items()} | {ITERATIONS: passes}
+        state = {name: placed.field(outcome.outputs) for name, placed in builder.state.items()} | {ITERATIONS: passes}
         del outcome
         yield Checkpoint(dict(state))
-    if solved.repeat and (verdict := outcome.scalars[VERDICT][0].item()) != CONVERGED:
-        last = ", ".join(f"{name} is {outcome.scalars[name][0]:.6g}" for name in compiled.watched)
-        trouble = "met a NaN in pass" if verdict == NOT_A_NUMBER else "is still false after max_iterations ="
+    if checked.repeat and (status := outcome.scalars[STATUS][0].item()) != CONVERGED:
+        last = ", ".join(f"{name} is {outcome.scalars[name][0]:.6g}" for name in compiled.monitored)
+        trouble = "met a NaN in pass" if status == NOT_A_NUMBER else "is still false after max_iterations ="
         raise ConvergenceError(
-            f"the loop did not converge: '{solved.until}' {trouble} {passes}" + f"; {last}" * bool(last)
+            f"the loop did not converge: '{checked.until}' {trouble} {passes}" + f"; {last}" * bool(last)
         )
-    results = {name: _result(lowering.placed[value], outcome) for name, value in compiled.results.items()}
-    return results | {ITERATIONS: passes} if solved.repeat else results
+    results = {name: _result(builder.placed[value], outcome) for name, value in compiled.results.items()}
+    return results | {ITERATIONS: passes} if checked.repeat else results
 
 
 def numbers_of(scope: Mapping[str, Any]) -> dict[str, Any]:
@@ -147,40 +147,42 @@ def numbers_of(scope: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in plain if isinstance(value, int | float | complex)}
 
 
-def _comes_back(placed: Placed) -> bool:
-    return placed.layout.kind == "copied" and placed.layout.nbytes <= SMALL_BYTES
+def _is_sent_to_caller(placed: DistributedTensor) -> bool:
+    return placed.placement.kind == "replicated" and placed.placement.nbytes <= SMALL_BYTES
 
 
 def _run(
     system: System,
-    compiled: Compiled,
+    compiled: CompiledSystem,
     machine: Machine,
     given: Mapping[str, Any],
     state: Mapping[str, Any],
     passes: int,
-) -> Job[tuple[Lowering, Outcome]]:
+) -> Job[tuple[ProgramBuilder, Outcome]]:
     workers = machine.workers
     located = yield from locate([*given.values(), *state.values()], workers)
     tensors, restored = dict(zip(given, located, strict=False)), dict(zip(state, located[len(given) :], strict=True))
-    first, second = ({name: layout for name, (layout, _) in each.items()} for each in (tensors, restored))
-    lowering = Lowering(system, compiled, machine, first, second, passes)
+    first, second = ({name: placement for name, (placement, _) in each.items()} for each in (tensors, restored))
+    builder = ProgramBuilder(system, compiled, machine, first, second, passes)
     inputs: dict[str, Any] = {PASSES: [passes] * workers}
-    for value, name in lowering.inputs.items():
-        inputs |= lowering.placed[value].inputs(tensors[name][1], workers)
-    for name, placed in lowering.restored.items():
+    for value, name in builder.inputs.items():
+        inputs |= builder.placed[value].inputs(tensors[name][1], workers)
+    for name, placed in builder.restored.items():
         inputs |= placed.inputs(restored[name][1], workers)
-    results = [lowering.placed[value] for value in compiled.results.values()]
-    kept = [*lowering.state.values(), *(each for each in results if not _comes_back(each))]
-    scalars = [each.value() for each in results if _comes_back(each)]
-    scalars += [PASSES, VERDICT, *compiled.watched] if system.repeat else []
+    results = [builder.placed[value] for value in compiled.results.values()]
+    kept = [*builder.state.values(), *(each for each in results if not _is_sent_to_caller(each))]
+    scalars = [each.value() for each in results if _is_sent_to_caller(each)]
+    scalars += [PASSES, STATUS, *compiled.monitored] if system.repeat else []
     outputs = list(dict.fromkeys(name for each in kept for name in each.values))
-    brief = workers == 1 and not system.until and seconds_of(lowering) < _worth_sending(given)
-    program = Program("equations", workers, lowering.phases, inputs, outputs, scalars, [*compiled.watched], brief=brief)
-    return lowering, (yield program)
+    brief = workers == 1 and not system.until and seconds_of(builder) < _worth_sending(given)
+    program = Program(
+        "equations", workers, builder.phases, inputs, outputs, scalars, [*compiled.monitored], brief=brief
+    )
+    return builder, (yield program)
 
 
-def _result(placed: Placed, outcome: Outcome) -> Any:
-    if not _comes_back(placed):
+def _result(placed: DistributedTensor, outcome: Outcome) -> Any:
+    if not _is_sent_to_caller(placed):
         return placed.field(outcome.outputs)
     array = outcome.scalars[placed.value()][0]
     return array if array.shape else array.item()

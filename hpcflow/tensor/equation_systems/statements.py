@@ -25,19 +25,19 @@ from hpcflow.formula import (
     walk,
 )
 from hpcflow.tensor.equation_systems.ambiguity import ambiguous, require_clear_sums
-from hpcflow.tensor.equation_systems.dataflow import Indexed, Network, Stage, indices_of
+from hpcflow.tensor.equation_systems.dataflow import Dataflow, Indexed, LoopStage, indices_of
 from hpcflow.tensor.equation_systems.notation import (
     addends_of,
     all_indices,
     children_of,
+    explicit_indices,
     factors_of,
     is_reduction,
     is_sum,
     is_uneven,
     term_of,
-    visible,
+    unreduced_indices,
     with_children,
-    written,
 )
 from hpcflow.tensor.local.indexed_arrays import Term
 from hpcflow.tensor.semiring import MAX_PLUS, MAX_TIMES, MIN_PLUS
@@ -58,11 +58,11 @@ _NOT_ELEMENTWISE = {
 }
 
 
-class Reader:
+class StatementCompiler:
     """Adds statements to a network. `values` has each tensor's present value, and `numbers` the named constants."""
 
-    def __init__(self, network: Network, values: dict[str, int], numbers: Mapping[str, Any]) -> None:
-        self.network, self.values, self.numbers = network, values, {**CONSTANTS, **numbers}
+    def __init__(self, dataflow: Dataflow, values: dict[str, int], numbers: Mapping[str, Any]) -> None:
+        self.dataflow, self.values, self.numbers = dataflow, values, {**CONSTANTS, **numbers}
         self.sizes: dict[str, int] = {}
         self._lengths_seen: dict[str, set[int]] = {}
 
@@ -72,7 +72,7 @@ class Reader:
 
     def condition(self, expression: Expression) -> int:
         plain = not any(isinstance(node, Index) for node in walk(expression))
-        if visible(self._resolved(expression, plain)):
+        if unreduced_indices(self._resolved(expression, plain)):
             raise FormulaError("the condition must be one number: reduce its tensors with sum(), min() or max()")
         return self.value(Name("until"), expression)
 
@@ -83,19 +83,25 @@ class Reader:
         old = self._resolved(target, plain) if operator else None
         if isinstance(old, Number):
             raise FormulaError(f"{target.name} is a constant: assign to another name", target.offset)
-        if plain and old and not visible(old) and visible(expression):
+        if plain and old and not unreduced_indices(old) and unreduced_indices(expression):
             advice = "give it its axes first, or reduce the right side with sum()"
             raise FormulaError(f"{target.name} is one number, but the right side is a tensor: {advice}", target.offset)
-        output = term_of(target) if isinstance(target, Index) else tuple(visible(old or expression)) if plain else ()
+        output = (
+            term_of(target)
+            if isinstance(target, Index)
+            else tuple(unreduced_indices(old or expression))
+            if plain
+            else ()
+        )
         if len(set(output)) < len(output):
             raise FormulaError(f"the target {target.name} has an index twice", target.offset)
-        self._measure([expression, *[old] * (old is not None)], output, target)  # type: ignore[list-item]
+        self._find_lengths([expression, *[old] * (old is not None)], output, target)  # type: ignore[list-item]
         require_clear_sums(expression, output)
         if old is None or operator in ("+", "-"):
             signed = Operation("neg", (expression,)) if operator == "-" else expression
             return self._sum(signed, output, self.values[target.name] if old else None)
         operands = [Indexed(value, output) for value in (self.values[target.name], self._sum(expression, output))]
-        return self.network.formula(Operation(str(operator), (Name("x0"), Name("x1"))), operands, output, self.sizes)
+        return self.dataflow.formula(Operation(str(operator), (Name("x0"), Name("x1"))), operands, output, self.sizes)
 
     def _resolved(self, node: Expression, plain: bool, primes: str = "") -> Expression:
         """With numbers for constants, and indices on every tensor.
@@ -104,7 +110,7 @@ class Reader:
         """
         match node:
             case Name(name) | Index(name) if name in self.values:
-                rank = len(self.network.nodes[self.values[name]].shape)
+                rank = len(self.dataflow.nodes[self.values[name]].shape)
                 implied = tuple(Name(f"{k + 1}{primes} of {rank}") for k in range(rank if plain else 0))
                 indices = node.indices if isinstance(node, Index) else implied
                 if len(indices) != rank:
@@ -128,11 +134,11 @@ class Reader:
         primes += "'" * is_reduction(node)
         return with_children(node, tuple(self._resolved(each, plain, primes) for each in children_of(node)))
 
-    def _measure(self, expressions: list[Expression], output: Term, target: Name | Index) -> None:
+    def _find_lengths(self, expressions: list[Expression], output: Term, target: Name | Index) -> None:
         """Find each index's length. One that only the target has keeps the length that it always had."""
         self.sizes, source = {}, dict[str, str]()
         for node in (node for node in walk(*expressions) if isinstance(node, Index)):
-            for index, length in zip(term_of(node), self.network.nodes[self.values[node.name]].shape, strict=True):
+            for index, length in zip(term_of(node), self.dataflow.nodes[self.values[node.name]].shape, strict=True):
                 if self.sizes.setdefault(index, length) != length:
                     found = f"{self.sizes[index]} in {source[index]}, but {length} in {node.name}"
                     raise FormulaError(f"index {index} has length {found}", node.offset)
@@ -140,7 +146,7 @@ class Reader:
                 self._lengths_seen.setdefault(index, set()).add(length)
         if len({index.partition(" ")[2] for index in self.sizes}) > 1:
             raise FormulaError("these tensors differ in their number of axes: write their indices", target.offset)
-        had = self.network.nodes[self.values[target.name]].shape if target.name in self.values else ()
+        had = self.dataflow.nodes[self.values[target.name]].shape if target.name in self.values else ()
         for axis, index in enumerate(output):
             lengths = {had[axis]} if len(had) == len(output) else self._lengths_seen.get(index, set())
             if index not in self.sizes and len(lengths) != 1:
@@ -153,34 +159,38 @@ class Reader:
         leaves: list[Indexed] = []
         contractions = []
         for sign, addend in addends_of(node):
-            if set(visible(addend)) <= set(output):
+            if set(unreduced_indices(addend)) <= set(output):
                 term = self._elementwise(addend, set(output), leaves)
             elif set(output) <= set(indices_of((product := self._product(addend, output, explicit))[1])):
                 contractions.append((sign * product[0], product[1]))
                 continue
             else:
                 kept = tuple(index for index in output if index in indices_of(product[1]))
-                made = self.network.contraction(product[1], kept, self.sizes, alpha=product[0])
+                made = self.dataflow.contraction(product[1], kept, self.sizes, alpha=product[0])
                 term = _leaf(Indexed(made, kept), leaves)
             fused.append(term if sign > 0 else Operation("neg", (term,)))
         if fused:
-            base = self.network.formula(reduce(_plus, fused), leaves, output, self.sizes, base)
+            base = self.dataflow.formula(reduce(_plus, fused), leaves, output, self.sizes, base)
         for alpha, factors in contractions:
-            base = self.network.contraction(factors, output, self.sizes, alpha=None if alpha == 1 else alpha, base=base)
+            base = self.dataflow.contraction(
+                factors, output, self.sizes, alpha=None if alpha == 1 else alpha, base=base
+            )
         assert base is not None
         return base
 
     def _product(self, node: Expression, output: Term, explicit: bool) -> tuple[Any, list[Indexed]]:
         """A product's number and its tensors."""
         factors, alpha, tensors = list(factors_of(node)), 1, []
-        for index in written(visible(node).keys() - set(output)):
-            having = [f for f in factors if index in visible(f)]
-            if explicit and all(visible(a)[index] < 2 for f in having for _, a in addends_of(f)):
+        for index in explicit_indices(unreduced_indices(node).keys() - set(output)):
+            having = [f for f in factors if index in unreduced_indices(f)]
+            if explicit and all(unreduced_indices(a)[index] < 2 for f in having for _, a in addends_of(f)):
                 continue
-            if len(having) > 1 and not any(all(index in visible(a) for _, a in addends_of(f)) for f in having):
+            if len(having) > 1 and not any(
+                all(index in unreduced_indices(a) for _, a in addends_of(f)) for f in having
+            ):
                 raise ambiguous(index, node)
         for k, factor in enumerate(factors):
-            outside = {*output, *visible(*factors[:k], *factors[k + 1 :])}
+            outside = {*output, *unreduced_indices(*factors[:k], *factors[k + 1 :])}
             if isinstance(factor, Number):
                 alpha *= factor.value  # type: ignore[assignment]
             elif is_sum(factor) and not (explicit and is_uneven(factor, outside)):
@@ -193,14 +203,16 @@ class Reader:
 
     def _refuse_ambiguity(self, factor: Expression, outside: set[str], explicit: bool) -> None:
         """An index that lives only under a function might be summed there or outside."""
-        counts = visible(factor)
+        counts = unreduced_indices(factor)
         stack = [factor]
         while stack:
             if is_reduction(node := stack.pop()):
                 continue
             stack += children_of(node)
-            for index in written(i for i, count in visible(node).items() if count == counts[i] and i not in outside):
-                sides = [index in visible(child) for child in children_of(node)]
+            for index in explicit_indices(
+                i for i, count in unreduced_indices(node).items() if count == counts[i] and i not in outside
+            ):
+                sides = [index in unreduced_indices(child) for child in children_of(node)]
                 in_one_addend = is_sum(node) and not all(sides) and counts[index] > 1
                 bracketed = isinstance(node, Call) or (isinstance(node, Operation) and node.operator == "*")
                 below = isinstance(node, Operation) and node.operator == "/"
@@ -214,9 +226,9 @@ class Reader:
         if isinstance(node, Call) and is_reduction(node):
             return self._reduction(node, outside)
         leaves: list[Indexed] = []
-        formula = self._elementwise(node, {*outside, *visible(node)}, leaves)
+        formula = self._elementwise(node, {*outside, *unreduced_indices(node)}, leaves)
         output = indices_of(sorted(leaves, key=lambda leaf: -len(leaf.term)))
-        return Indexed(self.network.formula(formula, leaves, output, self.sizes), output)
+        return Indexed(self.dataflow.formula(formula, leaves, output, self.sizes), output)
 
     def _elementwise(
         self, node: Expression, outside: set[str], leaves: list[Indexed], varies: bool = False
@@ -224,31 +236,33 @@ class Reader:
         """A formula of `leaves`. Inside one that `varies`, a constant part becomes a leaf, to be computed once."""
         if isinstance(node, Number):
             return node
-        stages = [self.network.nodes[self.values[each.name]].stage for each in walk(node) if isinstance(each, Index)]
+        stages = [self.dataflow.nodes[self.values[each.name]].stage for each in walk(node) if isinstance(each, Index)]
         is_work = len(stages) > isinstance(node, Operation)
-        if isinstance(node, Index) or is_reduction(node) or (varies and is_work and Stage.LOOP not in stages):
+        if isinstance(node, Index) or is_reduction(node) or (varies and is_work and LoopStage.LOOP not in stages):
             return _leaf(self._tensor(node, outside), leaves)
-        children = tuple(self._elementwise(each, outside, leaves, Stage.LOOP in stages) for each in children_of(node))
+        children = tuple(
+            self._elementwise(each, outside, leaves, LoopStage.LOOP in stages) for each in children_of(node)
+        )
         return with_children(node, children)
 
     def _reduction(self, node: Call, outside: set[str]) -> Indexed:
         (argument,) = node.arguments
         kept = tuple(index for index in all_indices(argument) if index in outside)
-        if not visible(argument).keys() - outside:
+        if not unreduced_indices(argument).keys() - outside:
             advice = "give what it reduces an index that occurs nowhere outside it"
             raise FormulaError(f"{node.function}() has no index to reduce: {advice}", node.offset)
         if node.function == "sum":
             if not is_uneven(argument, outside):
                 return Indexed(self._sum(argument, kept, explicit=True), kept)
             self._refuse_ambiguity(argument, outside, explicit=True)
-            return Indexed(self.network.contraction([self._tensor(argument, outside)], kept, self.sizes), kept)
-        ring, parts = MIN_PLUS if node.function == "min" else MAX_PLUS, (argument,)
+            return Indexed(self.dataflow.contraction([self._tensor(argument, outside)], kept, self.sizes), kept)
+        semiring, parts = MIN_PLUS if node.function == "min" else MAX_PLUS, (argument,)
         if isinstance(argument, Operation) and (node.function, argument.operator) in _SEMIRINGS:
-            left, right = (visible(side).keys() - outside for side in argument.operands)
+            left, right = (unreduced_indices(side).keys() - outside for side in argument.operands)
             if left == right:
-                ring, parts = _SEMIRINGS[node.function, argument.operator], argument.operands  # type: ignore[assignment]
-        factors = [self._tensor(part, {*outside, *visible(argument)}) for part in parts]
-        return Indexed(self.network.contraction(factors, kept, self.sizes, ring), kept)
+                semiring, parts = _SEMIRINGS[node.function, argument.operator], argument.operands  # type: ignore[assignment]
+        factors = [self._tensor(part, {*outside, *unreduced_indices(argument)}) for part in parts]
+        return Indexed(self.dataflow.contraction(factors, kept, self.sizes, semiring), kept)
 
 
 def _leaf(tensor: Indexed, leaves: list[Indexed]) -> Name:

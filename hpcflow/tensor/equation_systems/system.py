@@ -12,8 +12,8 @@ import numpy as np
 from hpcflow.errors import InputError, located
 from hpcflow.formula import Statement, names_in, parse, parse_statement, suggest
 from hpcflow.tensor.einsum_spec import Shape
-from hpcflow.tensor.equation_systems.dataflow import Network, Node, Stage
-from hpcflow.tensor.equation_systems.statements import Reader
+from hpcflow.tensor.equation_systems.dataflow import Dataflow, LoopStage, TensorNode
+from hpcflow.tensor.equation_systems.statements import StatementCompiler
 
 ITERATIONS = "iterations"
 MAX_STATEMENTS = 2000
@@ -21,11 +21,11 @@ MAX_HISTORY = 64
 
 _parse_statement = lru_cache(4096)(parse_statement)
 
-Outline = tuple[Shape, np.dtype[Any]]
+TensorType = tuple[Shape, np.dtype[Any]]
 
 
 @dataclass(frozen=True)
-class Variable:
+class LoopVariable:
     """A tensor that the loop assigns: its values before the loop, at the start and the end of a pass, and after it."""
 
     initial: int | None
@@ -35,14 +35,14 @@ class Variable:
 
 
 @dataclass(frozen=True, eq=False)
-class Compiled:
-    """`live` numbers the values that are needed, and `watched` the scalars that `test` reads."""
+class CompiledSystem:
+    """`live` numbers the values that are needed, and `monitored` the scalars that `test` reads."""
 
-    nodes: Sequence[Node]
+    nodes: Sequence[TensorNode]
     live: Sequence[int]
-    variables: Mapping[str, Variable]
+    variables: Mapping[str, LoopVariable]
     test: int | None
-    watched: Mapping[str, int]
+    monitored: Mapping[str, int]
     results: Mapping[str, int]
 
 
@@ -114,7 +114,7 @@ class System:
                 raise InputError(f"'{ITERATIONS}' is the number of passes, and cannot be another result: rename it")
         return names
 
-    def compile(self, tensors: Mapping[str, Outline], numbers: Mapping[str, Any]) -> Compiled:
+    def compile(self, tensors: Mapping[str, TensorType], numbers: Mapping[str, Any]) -> CompiledSystem:
         """A variable that a pass makes complex must be so from the start, which takes another try."""
         widened: dict[str, np.dtype[Any]] = {}
         while (compiled := self._compile(tensors, numbers, widened)) is None:
@@ -122,36 +122,39 @@ class System:
         return compiled
 
     def _compile(
-        self, tensors: Mapping[str, Outline], numbers: Mapping[str, Any], widened: dict[str, np.dtype[Any]]
-    ) -> Compiled | None:
-        sections, network = self.parsed(), Network(real_type(tensors))
-        nodes = network.nodes
-        values = {name: network.add(Node(*outline, Stage.BEFORE, name)) for name, outline in tensors.items()}
+        self, tensors: Mapping[str, TensorType], numbers: Mapping[str, Any], widened: dict[str, np.dtype[Any]]
+    ) -> CompiledSystem | None:
+        sections, dataflow = self.parsed(), Dataflow(real_type(tensors))
+        nodes = dataflow.nodes
+        values = {
+            name: dataflow.add(TensorNode(*tensor_type, LoopStage.BEFORE, name))
+            for name, tensor_type in tensors.items()
+        }
         # A number is copied, which puts it on every worker.
         values |= {
-            name: network.copy(k, nodes[k].dtype, Stage.BEFORE) for name, k in values.items() if not nodes[k].shape
+            name: dataflow.copy(k, nodes[k].dtype, LoopStage.BEFORE) for name, k in values.items() if not nodes[k].shape
         }
-        reader = Reader(network, values, numbers)
+        compiler = StatementCompiler(dataflow, values, numbers)
 
         def read(section: str) -> None:
             for number, statement in enumerate(sections[section]):
                 with located(section, number):
-                    reader.assign(statement)
+                    compiler.assign(statement)
 
         read("statements")
         assigned = _assigned(sections["repeat"])
         initial = {name: values[name] for name in assigned if name in values}
         for name, value in initial.items():
-            dtype = np.result_type(nodes[value].dtype, widened.get(name, network.real))
-            values[name] = network.add(Node(nodes[value].shape, dtype, Stage.LOOP, f"state:{name}"))
+            dtype = np.result_type(nodes[value].dtype, widened.get(name, dataflow.real))
+            values[name] = dataflow.add(TensorNode(nodes[value].shape, dtype, LoopStage.LOOP, f"state:{name}"))
         starts = dict(values)
         read("repeat")
         with located("until"):
-            test = None if self.until is None else reader.condition(condition := parse(self.until))
+            test = None if self.until is None else compiler.condition(condition := parse(self.until))
         read_by_test = () if test is None else names_in(condition)
-        watched = {name: values[name] for name in read_by_test if name in values and not nodes[values[name]].shape}
-        variables: dict[str, Variable] = {}
-        for name in (name for name in assigned if name in initial or nodes[values[name]].stage == Stage.LOOP):
+        monitored = {name: values[name] for name in read_by_test if name in values and not nodes[values[name]].shape}
+        variables: dict[str, LoopVariable] = {}
+        for name in (name for name in assigned if name in initial or nodes[values[name]].stage == LoopStage.LOOP):
             end = nodes[values[name]]
             start = nodes[starts[name]] if name in initial else end
             with located("repeat"):
@@ -160,9 +163,9 @@ class System:
             if not np.can_cast(end.dtype, start.dtype):
                 widened[name] = end.dtype
                 return None
-            last = _own(network, values[name], start.dtype, {each.end for each in variables.values()})
-            final = values[name] = network.add(Node(start.shape, start.dtype, Stage.AFTER, f"state:{name}"))
-            variables[name] = Variable(initial.get(name), starts[name] if name in initial else final, last, final)
+            last = _exclusive_value(dataflow, values[name], start.dtype, {each.end for each in variables.values()})
+            final = values[name] = dataflow.add(TensorNode(start.shape, start.dtype, LoopStage.AFTER, f"state:{name}"))
+            variables[name] = LoopVariable(initial.get(name), starts[name] if name in initial else final, last, final)
         for number, name in enumerate(self.diis):
             with located("diis", number):
                 if name not in initial or name in self.diis[:number]:
@@ -172,32 +175,34 @@ class System:
         read("finish")
         results = {name: values[name] for name in self.result_names()}
         for name, value in results.items():
-            if nodes[value].name and nodes[value].stage == Stage.BEFORE:
-                results[name] = network.copy(value, np.result_type(nodes[value].dtype, network.real), Stage.BEFORE)
-        roots = [*results.values(), *watched.values(), *(variables[name].start for name in self.diis)]
+            if nodes[value].name and nodes[value].stage == LoopStage.BEFORE:
+                results[name] = dataflow.copy(
+                    value, np.result_type(nodes[value].dtype, dataflow.real), LoopStage.BEFORE
+                )
+        roots = [*results.values(), *monitored.values(), *(variables[name].start for name in self.diis)]
         live = _needed(nodes, variables, roots if test is None else [*roots, test])
         kept = {name: each for name, each in variables.items() if each.start in live or each.final in live}
-        return Compiled(nodes, sorted(live), kept, test, watched, results)
+        return CompiledSystem(nodes, sorted(live), kept, test, monitored, results)
 
 
-def real_type(tensors: Mapping[str, Outline]) -> np.dtype[Any]:
+def real_type(tensors: Mapping[str, TensorType]) -> np.dtype[Any]:
     """Single precision only if every tensor with axes has it."""
     types = {dtype.char for shape, dtype in tensors.values() if shape}
     return np.dtype(np.float32 if types and types <= set("efF") else np.float64)
 
 
-def _own(network: Network, value: int, dtype: np.dtype[Any], taken: set[int]) -> int:
+def _exclusive_value(dataflow: Dataflow, value: int, dtype: np.dtype[Any], taken: set[int]) -> int:
     """A pass hands its value's memory to the next, so that must be made in the pass, and for one variable only."""
-    node = network.nodes[value]
-    is_own = node.product and node.stage == Stage.LOOP and node.dtype == dtype and value not in taken
-    return value if is_own else network.copy(value, dtype, Stage.LOOP)
+    node = dataflow.nodes[value]
+    is_own = node.product and node.stage == LoopStage.LOOP and node.dtype == dtype and value not in taken
+    return value if is_own else dataflow.copy(value, dtype, LoopStage.LOOP)
 
 
 def _assigned(statements: Sequence[Statement]) -> list[str]:
     return list(dict.fromkeys(target.name for statement in statements for target in statement.targets))
 
 
-def _needed(nodes: Sequence[Node], variables: Mapping[str, Variable], roots: list[int]) -> set[int]:
+def _needed(nodes: Sequence[TensorNode], variables: Mapping[str, LoopVariable], roots: list[int]) -> set[int]:
     through = {each.final: [each.end] for each in variables.values()}
     through |= {each.start: [each.end, each.initial] for each in variables.values() if each.initial is not None}
     live: set[int] = set()

@@ -27,10 +27,10 @@ from hpcflow.kernel import Array, Device
 from hpcflow.kernel.arrays import is_array, on_gpu
 from hpcflow.program import Block, Program, Run, read
 from hpcflow.program.lowering.graph_builder import lazy_graph
-from hpcflow.tensor.einsum_spec import Step
+from hpcflow.tensor.einsum_spec import PathStep
 from hpcflow.tensor.local.block_product import Product
 from hpcflow.tensor.local.indexed_arrays import Box, Term, region_of, shape_of, volume
-from hpcflow.tensor.operands import Stored, is_lazy
+from hpcflow.tensor.operands import DiskArray, is_lazy
 from hpcflow.tensor.planning.calibration import Machine
 from hpcflow.tensor.planning.placement import Grid
 
@@ -213,7 +213,7 @@ def _summed(partial: da.Array, whole: Product) -> da.Array:
 
 
 def _chunked(operand: Any) -> da.Array:
-    if isinstance(operand, Stored):
+    if isinstance(operand, DiskArray):
         chunks = da.core.normalize_chunks("auto", operand.shape, dtype=operand.dtype, previous_chunks=operand.chunk)
         operand = da.from_array(operand, chunks, name=False, fancy=False, meta=np.empty(0, operand.dtype))
     elif not is_lazy(operand):
@@ -237,7 +237,7 @@ def lazy_machine() -> Machine:
     return Machine(CPU_COUNT, _TASK_MEMORY)
 
 
-def lazy_contraction(steps: Sequence[Step], operands: Sequence[Any], machine: Machine) -> da.Array:
+def lazy_contraction(steps: Sequence[PathStep], operands: Sequence[Any], machine: Machine) -> da.Array:
     values = dict(enumerate(map(_chunked, operands)))
     for step in steps:
         whole, arrays = step.product, [values.pop(k) for k in step.operands]

@@ -22,7 +22,7 @@ from hpcflow.program import Job, Survey, run
 from hpcflow.tensor.einsum_spec import parse
 from hpcflow.tensor.local.block_product import Product
 from hpcflow.tensor.local.indexed_arrays import Box, Sizes, Term, tiles
-from hpcflow.tensor.operands import Stored, is_lazy, is_on_disk
+from hpcflow.tensor.operands import DiskArray, is_lazy, is_on_disk
 from hpcflow.tensor.planning.calibration import Machine
 from hpcflow.tensor.request import Request
 
@@ -30,7 +30,7 @@ _LARGEST_SLAB = 2**29
 """Bytes on each worker."""
 
 
-def _place(array: Any) -> object:
+def _identity(array: Any) -> object:
     """What two handles on one array have in common."""
     if not hasattr(array, "store_path"):
         return array.id
@@ -56,11 +56,11 @@ def check_out(out: Any, last: Product, operands: Sequence[Any]) -> None:
         )
     if decoded(out) is not out:
         raise InputError("`out` has attributes, such as scale_factor, that change its numbers: write to a plain array")
-    if is_on_disk(out) and any(_place(file) == _place(out) for x in operands for file in _files_under(x)):
+    if is_on_disk(out) and any(_identity(file) == _identity(out) for x in operands for file in _files_under(x)):
         raise InputError("`out` is also an operand, which would be overwritten while it is read: write to a new array")
 
 
-def fit_for(out: Any, array: Array) -> Array:
+def on_device_of(out: Any, array: Array) -> Array:
     return get_device("gpu").asarray(array) if on_gpu(out) else to_host(array)
 
 
@@ -71,10 +71,10 @@ def write_chunks(lazy: Any, out: Any, at_once: int) -> None:
     for start in range(0, len(parts), at_once):
         regions, chunks = zip(*parts[start : start + at_once], strict=True)
         for region, chunk in zip(regions, da.compute(*chunks), strict=True):
-            out[region] = fit_for(out, chunk)
+            out[region] = on_device_of(out, chunk)
 
 
-def _apart(operand: Any, out: Any) -> Any:
+def _unaliased(operand: Any, out: Any) -> Any:
     """A copy, if writing one slab would change what a later one reads."""
     in_memory = isinstance(operand, np.ndarray) and isinstance(out, np.ndarray)
     return operand.copy() if in_memory and np.may_share_memory(operand, out) else operand
@@ -82,8 +82,8 @@ def _apart(operand: Any, out: Any) -> Any:
 
 def write_slabs(request: Request, out: Any) -> None:
     """The result is cut into slabs that the workers can hold, and each slab is a contraction of its own."""
-    into = request.into if request.into is out else _apart(request.into, out)
-    request = replace(request, operands=[_apart(x, out) for x in request.operands], into=into)
+    into = request.into if request.into is out else _unaliased(request.into, out)
+    request = replace(request, operands=[_unaliased(x, out) for x in request.operands], into=into)
     inputs, output = parse(request.spec, [len(x.shape) for x in request.operands])
     sizes = dict(zip(output, out.shape, strict=True))
     units = dict(zip(output, getattr(out, "chunks", None) or [1] * len(output), strict=True))
@@ -91,7 +91,7 @@ def write_slabs(request: Request, out: Any) -> None:
 
     def window(x: Any, term: Term, box: Box) -> Any:
         region = tuple(box[i] if sizes.get(i) == n else slice(None) for i, n in zip(term, x.shape, strict=True))
-        return x.within(region) if isinstance(x, Stored) else x[(*region, ...)]
+        return x.within(region) if isinstance(x, DiskArray) else x[(*region, ...)]
 
     def write(box: Box) -> None:
         operands = [window(x, term, box) for x, term in zip(request.operands, inputs, strict=True)]
@@ -100,9 +100,9 @@ def write_slabs(request: Request, out: Any) -> None:
         for number, block in enumerate(slab.blocks):
             spans = zip(box.values(), slab.distribution.region(number), strict=True)
             region = tuple(slice(outer.start + inner.start, outer.start + inner.stop) for outer, inner in spans)
-            out[region] = fit_for(out, value_of(block))
+            out[region] = on_device_of(out, value_of(block))
 
-    for box in tiles(sizes, _slab(sizes, units, limit)):
+    for box in tiles(sizes, _slab_widths(sizes, units, limit)):
         write(box)
 
 
@@ -111,7 +111,7 @@ def _slab_bytes() -> Job[int]:
     return min((machine.memory - machine.libraries) // 3, _LARGEST_SLAB) * machine.workers
 
 
-def _slab(sizes: Sizes, units: Sizes, limit: int) -> dict[str, int]:
+def _slab_widths(sizes: Sizes, units: Sizes, limit: int) -> dict[str, int]:
     """Halves the longest side until the slab fits, in whole chunks of the file for as long as it can."""
     widths = {index: max(length, 1) for index, length in sizes.items()}
     while math.prod(widths.values()) > limit:

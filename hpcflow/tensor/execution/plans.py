@@ -11,41 +11,45 @@ from typing import Any
 from hpcflow.errors import InputError
 from hpcflow.field import Field
 from hpcflow.program import Job, Phase, Program, Repeat, Survey, run
-from hpcflow.tensor.einsum_spec import Step
-from hpcflow.tensor.execution.schedule import Placed, schedule
+from hpcflow.tensor.einsum_spec import PathStep
+from hpcflow.tensor.execution.schedule import DistributedTensor, schedule
 from hpcflow.tensor.operands import SMALL_BYTES, is_lazy, locate, operand_of
 from hpcflow.tensor.planning.calibration import Machine, calibrate
 from hpcflow.tensor.planning.cost_model import Level, size_text
 from hpcflow.tensor.planning.placement import Placement
-from hpcflow.tensor.planning.search import Strategy, Wishes, choose
+from hpcflow.tensor.planning.search import Constraints, Strategy, choose
 
 _START_SECONDS = 0.02
 _BRIEF_SECONDS = 5e-3
-_STRETCH_SECONDS = 1.0
+_UNINTERRUPTED_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
 class Plan:
     """A tree of levels for each step of a contraction. `memory` is the peak bytes on a worker, operands included."""
 
-    steps: tuple[Step, ...]
-    layouts: tuple[Placement, ...]
+    steps: tuple[PathStep, ...]
+    placements: tuple[Placement, ...]
     strategies: tuple[Strategy, ...]
     machine: Machine
     memory: int
 
     @classmethod
-    def of(cls, steps: Sequence[Step], layouts: Sequence[Placement], machine: Machine, wishes: Wishes) -> Plan:
-        """`layouts` are those of the operands and of `into`."""
-        known, strategies, peak = dict(enumerate(layouts)), [], 0
+    def of(
+        cls, steps: Sequence[PathStep], placements: Sequence[Placement], machine: Machine, constraints: Constraints
+    ) -> Plan:
+        """`placements` are those of the operands and of `into`."""
+        known, strategies, peak = dict(enumerate(placements)), [], 0
         for step in steps:
-            reserved = machine.libraries + sum(layout.share(machine.workers) for layout in known.values())
+            reserved = machine.libraries + sum(placement.share(machine.workers) for placement in known.values())
             given = (*(known[number] for number in step.operands), known[step.result] if step.accumulate else None)
-            strategies.append(choose(step.product, given, machine, reserved, Wishes() if step.accumulate else wishes))
+            strategies.append(
+                choose(step.product, given, machine, reserved, Constraints() if step.accumulate else constraints)
+            )
             peak = max(peak, reserved + strategies[-1].tree.total_memory)
-            known = {k: layout for k, layout in known.items() if k < len(layouts) or k not in step.operands}
-            known[step.result] = strategies[-1].home
-        return cls(tuple(steps), tuple(layouts), tuple(strategies), machine, peak)
+            known = {k: placement for k, placement in known.items() if k < len(placements) or k not in step.operands}
+            known[step.result] = strategies[-1].result_placement
+        return cls(tuple(steps), tuple(placements), tuple(strategies), machine, peak)
 
     @property
     def trees(self) -> tuple[Level, ...]:
@@ -73,8 +77,11 @@ class Plan:
 
     def run(self, *operands: Any, into: Any = None, lowering: str = "auto") -> Field:
         """Contract operands of the planned shapes and types on the current cluster, where a large result stays."""
-        given = [resident(operand) for operand in (*operands, *[into] * (into is not None))]
-        found, planned = [(x.shape, x.dtype.name) for x in given], [(x.cut.shape, x.dtype.name) for x in self.layouts]
+        given = [computed_operand(operand) for operand in (*operands, *[into] * (into is not None))]
+        found, planned = (
+            [(x.shape, x.dtype.name) for x in given],
+            [(x.cut.shape, x.dtype.name) for x in self.placements],
+        )
         if found != planned:
             raise InputError(f"this plan is for {planned}, but the operands are {found}: make another plan")
 
@@ -86,36 +93,36 @@ class Plan:
     def job(self, operands: Sequence[tuple[Placement, Sequence[Any]]]) -> Job[Field]:
         workers, inputs = self.machine.workers, dict[str, list[Any]]()
         for k in {number for step in self.steps for number in step.operands}.intersection(range(len(operands))):
-            inputs |= Placed(f"x{k}", operands[k][0]).inputs(operands[k][1], workers)
-        phases, out = _lowered(self, tuple(layout for layout, _ in operands))
-        if out.layout.nbytes <= SMALL_BYTES:  # Coming back with the report saves a round of tasks.
+            inputs |= DistributedTensor(f"x{k}", operands[k][0]).inputs(operands[k][1], workers)
+        phases, out = _phases_of(self, tuple(placement for placement, _ in operands))
+        if out.placement.nbytes <= SMALL_BYTES:  # Coming back with the report saves a round of tasks.
             return out.field((yield Program("contract", workers, phases, inputs, scalars=out.values)).scalars)
         return out.field((yield Program("contract", workers, phases, inputs, outputs=out.values)).outputs)
 
 
 @lru_cache(16)
-def _lowered(plan: Plan, layouts: tuple[Placement, ...]) -> tuple[list[Phase], Placed]:
+def _phases_of(plan: Plan, placements: tuple[Placement, ...]) -> tuple[list[Phase], DistributedTensor]:
     """A plan's phases for operands that lie so, and its result."""
-    phases, values = list[Phase](), {k: Placed(f"x{k}", layout) for k, layout in enumerate(layouts)}
+    phases, values = list[Phase](), {k: DistributedTensor(f"x{k}", placement) for k, placement in enumerate(placements)}
     for number, (step, strategy) in enumerate(zip(plan.steps, plan.strategies, strict=True)):
-        out = values[step.result] = Placed(f"x{step.result}", strategy.home)
+        out = values[step.result] = DistributedTensor(f"x{step.result}", strategy.result_placement)
         given = [values[k] for k in step.operands]
         made = schedule(strategy, given, out, plan.machine.workers, step.accumulate, f"s{number}")
-        phases += _stretches(made.steps, strategy.tree.total_seconds)
+        phases += _interruptible(made.steps, strategy.tree.total_seconds)
     return phases, out
 
 
-def _stretches(steps: Sequence[list[Phase]], seconds: float) -> Iterator[Phase]:
+def _interruptible(steps: Sequence[list[Phase]], seconds: float) -> Iterator[Phase]:
     """A long product is wrapped in single passes of a loop, between which urgent work can cut in."""
-    length = math.ceil(len(steps) * _STRETCH_SECONDS / max(seconds, _STRETCH_SECONDS))
+    length = math.ceil(len(steps) * _UNINTERRUPTED_SECONDS / max(seconds, _UNINTERRUPTED_SECONDS))
     for start in range(0, len(steps), length):
         phases = [phase for step in steps[start : start + length] for phase in step]
         yield from (
-            [Repeat(phases, limit=1)] if seconds - start / len(steps) * seconds > 2 * _STRETCH_SECONDS else phases
+            [Repeat(phases, limit=1)] if seconds - start / len(steps) * seconds > 2 * _UNINTERRUPTED_SECONDS else phases
         )
 
 
-def resident(value: Any) -> Any:
+def computed_operand(value: Any) -> Any:
     """An operand for a job. A Dask array is computed, and stays on its workers."""
     return Field.from_dask(operand) if is_lazy(operand := operand_of(value)) else operand
 
@@ -127,7 +134,7 @@ def machine_for(seconds: float) -> Job[Machine]:
     return (yield from calibrate.job())
 
 
-def core_seconds(steps: Sequence[Step], operands: Sequence[Any]) -> float:
+def core_seconds(steps: Sequence[PathStep], operands: Sequence[Any]) -> float:
     """Roughly how long one worker would take, with fetching the operands."""
     rates, fetched = Machine().rates, sum(math.prod(x.shape) * x.dtype.itemsize for x in operands)
     made = sum(math.prod(step.product.shape) * step.product.dtype.itemsize for step in steps)

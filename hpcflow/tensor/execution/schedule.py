@@ -23,21 +23,21 @@ from hpcflow.tensor.semiring import PLUS_TIMES, Semiring
 
 
 @dataclass(frozen=True)
-class Placed:
+class DistributedTensor:
     """A tensor among a program's values, where each block of the program is one worker."""
 
     name: str
-    layout: Placement
+    placement: Placement
 
     def value(self, block: int = 0) -> str:
-        return f"{self.name}.{self.layout.slots[block] if self.layout.kind == 'spread' else 0}"
+        return f"{self.name}.{self.placement.slots[block] if self.placement.kind == 'distributed' else 0}"
 
     @property
     def values(self) -> list[str]:
-        return list(dict.fromkeys(self.value(block) for block in range(len(self.layout.holders) or 1)))
+        return list(dict.fromkeys(self.value(block) for block in range(len(self.placement.holders) or 1)))
 
     def holders(self, block: int, workers: int) -> Sequence[int]:
-        return [self.layout.holders[block]] if self.layout.kind == "spread" else range(workers)
+        return [self.placement.holders[block]] if self.placement.kind == "distributed" else range(workers)
 
     def inputs(self, blocks: Sequence[Any], workers: int) -> dict[str, list[Any]]:
         """A program's inputs, from the values of the blocks."""
@@ -49,24 +49,24 @@ class Placed:
 
     def field(self, outputs: Mapping[str, Sequence[Any]]) -> Field:
         """The tensor, from a program's outputs."""
-        blocks = tuple(outputs[self.value(block)][holder] for block, holder in enumerate(self.layout.holders or [0]))
-        return Field(self.layout.cut, blocks, self.layout.dtype)
+        blocks = tuple(outputs[self.value(block)][holder] for block, holder in enumerate(self.placement.holders or [0]))
+        return Field(self.placement.cut, blocks, self.placement.dtype)
 
     def parts(self, region: Region, worker: int) -> Iterator[tuple[Part, Region]]:
         """Where a worker finds each piece of a region, and the piece's place in the region."""
-        for block, there, here in self.layout.cut.overlaps(region):
-            holder = self.layout.holders[block] if self.layout.kind == "spread" else worker
+        for block, there, here in self.placement.cut.overlaps(region):
+            holder = self.placement.holders[block] if self.placement.kind == "distributed" else worker
             yield Part(holder, self.value(block), there), here
 
 
 @dataclass(frozen=True)
-class Schedule:
-    """`layout` fetches the operands that were said to be constant. Each of `steps` ends with nothing travelling.
+class ProductSchedule:
+    """`placement` fetches the operands that were said to be constant. Each of `steps` ends with nothing travelling.
 
-    `buffers` may be freed afterwards. What `layout` fetched takes `lasting` bytes on a worker.
+    `buffers` may be freed afterwards. What `placement` fetched takes `lasting` bytes on a worker.
     """
 
-    layout: list[Phase]
+    setup: list[Phase]
     steps: list[list[Phase]]
     buffers: list[str]
     lasting: int = 0
@@ -112,10 +112,10 @@ def _visits(boxes: Sequence[Box], term: Term) -> list[tuple[Region, list[int]]]:
     return [(region, list(steps)) for region, steps in runs]
 
 
-class _Writer:
+class _ScheduleBuilder:
     """Exchange `t` travels during step `t - 1`, with the operands of step `t` and the results of step `t - 2`."""
 
-    def __init__(self, strategy: Strategy, out: Placed, workers: int, accumulate: bool, tag: str) -> None:
+    def __init__(self, strategy: Strategy, out: DistributedTensor, workers: int, accumulate: bool, tag: str) -> None:
         self.strategy, self.product, self.out, self.workers, self.tag = strategy, strategy.product, out, workers, tag
         self.overwrite = strategy.writes_once and not accumulate
         self.messages: dict[int, list[Message]] = defaultdict(list)
@@ -130,17 +130,19 @@ class _Writer:
         self.buffers[worker, name] = largest, dtype
         return Part(worker, name, tuple(slice(0, length) for length in shape))
 
-    def fetch(self, worker: int, boxes: Sequence[Box], k: int, operand: Placed, constant: bool) -> Iterator[Part]:
+    def fetch(
+        self, worker: int, boxes: Sequence[Box], k: int, operand: DistributedTensor, constant: bool
+    ) -> Iterator[Part]:
         """Where a worker finds an operand in each step."""
         visits, fetched = _visits(boxes, self.product.inputs[k]), 0
         for region, steps in visits:
-            if operand.layout.kind == "stored":
+            if operand.placement.kind == "on_disk":
                 part = Part(worker, f"{self.tag}:read{k}")
                 self.runs[steps[0]].append(Run(_load, read(operand.value()), region, makes=part.name, only=[worker]))
             elif len(pieces := list(operand.parts(region, worker))) == 1 and pieces[0][0].block == worker:
                 part = pieces[0][0]
             else:
-                part = self.buffer(worker, f"panel{k}.{fetched % 2}", region, operand.layout.dtype)
+                part = self.buffer(worker, f"panel{k}.{fetched % 2}", region, operand.placement.dtype)
                 fetched += 1
                 if early := constant and len(visits) == 1:
                     self.constant.add((worker, part.name))
@@ -151,11 +153,11 @@ class _Writer:
 
     def deliver(self, worker: int, boxes: Sequence[Box]) -> Iterator[tuple[Part, bool]]:
         """Where a worker puts the result of each step, and whether it overwrites what is there."""
-        ring, out = self.product.semiring, self.out
-        combine = None if self.overwrite else np.add if ring == PLUS_TIMES else _Sum(ring)
+        semiring, out = self.product.semiring, self.out
+        combine = None if self.overwrite else np.add if semiring == PLUS_TIMES else _Sum(semiring)
         alone = self.strategy.grid.sharing(self.product.output) == 1
         for visit, (region, steps) in enumerate(_visits(boxes, self.product.output)):
-            receivers = range(self.workers) if out.layout.kind == "copied" else [worker]
+            receivers = range(self.workers) if out.placement.kind == "replicated" else [worker]
             pieces = [piece for receiver in receivers for piece in out.parts(region, receiver)]
             if alone and len(pieces) == 1 and pieces[0][0].block == worker:
                 part, overwrite = pieces[0][0], self.overwrite
@@ -164,12 +166,12 @@ class _Writer:
                 self.messages[steps[-1] + 2] += [Message(Part(worker, part.name, at), p, combine) for p, at in pieces]
             yield from ((part, overwrite and step == steps[0]) for step in steps)
 
-    def add(self, worker: int, operands: Sequence[Placed], constant: frozenset[int]) -> None:
+    def add(self, worker: int, operands: Sequence[DistributedTensor], constant: frozenset[int]) -> None:
         strategy, out = self.strategy, self.out
         boxes = [box for cell, owner in enumerate(strategy.owners) if owner == worker for box in strategy.boxes(cell)]
         sources = [list(self.fetch(worker, boxes, k, operand, k in constant)) for k, operand in enumerate(operands)]
-        mine = (b for b in range(len(out.layout.cut)) if worker in out.holders(b, self.workers))
-        shapes = {out.value(block): out.layout.cut.block_shape(block) for block in mine}
+        mine = (b for b in range(len(out.placement.cut)) if worker in out.holders(b, self.workers))
+        shapes = {out.value(block): out.placement.cut.block_shape(block) for block in mine}
         for step, ((target, overwrite), *parts) in enumerate(zip(self.deliver(worker, boxes), *sources, strict=True)):
             arrays, regions = tuple(read(part.name) for part in parts), [part.region for part in (*parts, target)]
             # One product a worker needs no gang: as plain tasks, Dask sends each to its operands.
@@ -186,11 +188,11 @@ class _Writer:
         wanted = (each for each in self.buffers.items() if (each[0] in self.constant) == early)
         return [Run(allocate, *form, makes=name, only=[worker]) for (worker, name), form in wanted]
 
-    def homes(self) -> Iterator[Phase]:
+    def result_allocations(self) -> Iterator[Phase]:
         out, dtype = self.out, self.product.dtype
         fill = None if self.overwrite else self.product.semiring.zero_of(dtype)
-        for block in range(len(out.layout.cut)):
-            name, shape = out.value(block), out.layout.cut.block_shape(block)
+        for block in range(len(out.placement.cut)):
+            name, shape = out.value(block), out.placement.cut.block_shape(block)
             if lacking := [worker for worker in out.holders(block, self.workers) if (worker, name) not in self.made]:
                 yield Run(allocate, shape, dtype, fill, makes=name, only=lacking)
 
@@ -201,28 +203,34 @@ class _Writer:
 
 def schedule(
     strategy: Strategy,
-    operands: Sequence[Placed],
-    out: Placed,
+    operands: Sequence[DistributedTensor],
+    out: DistributedTensor,
     workers: int,
     accumulate: bool,
     tag: str,
     constant: frozenset[int] = frozenset(),
-) -> Schedule:
+) -> ProductSchedule:
     """The phases of one product. Names of buffers start with `tag`."""
     product = strategy.product
     if not strategy.owners:
         arrays, regions = tuple(read(each.value()) for each in operands), [()] * (len(operands) + 1)
         if accumulate:
-            return Schedule([], [[Run(_multiply, product, update(out.value()), arrays, regions, False)]], [])
-        return Schedule(
+            return ProductSchedule([], [[Run(_multiply, product, update(out.value()), arrays, regions, False)]], [])
+        return ProductSchedule(
             [], [[Run(_make, product, product.shape, arrays, regions, makes=out.value(), label="multiply")]], []
         )
-    writer = _Writer(strategy, out, workers, accumulate, tag)
+    builder = _ScheduleBuilder(strategy, out, workers, accumulate, tag)
     for worker in range(workers):
-        writer.add(worker, operands, constant)
-    first = [*([] if accumulate else writer.homes()), *writer.allocations(early=False), *writer.around(0, [])]
-    steps = [writer.around(step + 1, writer.runs[step]) for step in range(len(writer.runs) + 1)]
-    buffers = sorted({name for _, name in writer.buffers.keys() - writer.constant} - {n for _, n in writer.constant})
-    sizes = {key: math.prod(shape) * dtype.itemsize for key, (shape, dtype) in writer.buffers.items()}
-    lasting = max(sum(sizes[key] for key in writer.constant if key[0] == worker) for worker in range(workers))
-    return Schedule([*writer.allocations(early=True), *writer.around(-1, [])], [first, *steps], buffers, lasting)
+        builder.add(worker, operands, constant)
+    first = [
+        *([] if accumulate else builder.result_allocations()),
+        *builder.allocations(early=False),
+        *builder.around(0, []),
+    ]
+    steps = [builder.around(step + 1, builder.runs[step]) for step in range(len(builder.runs) + 1)]
+    buffers = sorted({name for _, name in builder.buffers.keys() - builder.constant} - {n for _, n in builder.constant})
+    sizes = {key: math.prod(shape) * dtype.itemsize for key, (shape, dtype) in builder.buffers.items()}
+    lasting = max(sum(sizes[key] for key in builder.constant if key[0] == worker) for worker in range(workers))
+    return ProductSchedule(
+        [*builder.allocations(early=True), *builder.around(-1, [])], [first, *steps], buffers, lasting
+    )

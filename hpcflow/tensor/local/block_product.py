@@ -13,7 +13,7 @@ from hpcflow.errors import InputError
 from hpcflow.kernel import Array, Device
 from hpcflow.tensor.local import blas
 from hpcflow.tensor.local.indexed_arrays import Box, Groups, Sizes, Term, View, tiles, volume, widths_within
-from hpcflow.tensor.local.tiling import by_kernel
+from hpcflow.tensor.local.kernel_launch import by_kernel
 from hpcflow.tensor.semiring import MAX_PLUS, MAX_TIMES, MIN_PLUS, OR_AND, PLUS_TIMES, Semiring
 
 _STREAM_ELEMENTS = {"cpu": 2**17, "gpu": 2**24}
@@ -135,11 +135,11 @@ class Product:
             self._tile(device, c(box), [view(box) for view in views], first)
 
     def _tile(self, device: Device, c: View, views: Sequence[View], overwrite: bool) -> None:
-        xp, ring, out = device.xp, self.semiring, c.array
+        xp, semiring, out = device.xp, self.semiring, c.array
         summed = tuple(dict.fromkeys(index for view in views for index in view.term if index not in c.term))
         if self.formula:
             made = self.formula(xp, *(view.along(c.term) for view in views))
-        elif summed and ring in (PLUS_TIMES, OR_AND):
+        elif summed and semiring in (PLUS_TIMES, OR_AND):
             number = (c.term + summed).index
             terms = (
                 x for view in views for x in (view.array.astype(self.dtype, copy=False), [*map(number, view.term)])
@@ -147,18 +147,20 @@ class Product:
             made = xp.einsum(*terms, list(range(len(c.term))))
         else:
             factors = [view.along(summed + c.term).astype(self.dtype, copy=False) for view in views]
-            if ring == PLUS_TIMES and overwrite and len(factors) == 2 and self.alpha is None:
+            if semiring == PLUS_TIMES and overwrite and len(factors) == 2 and self.alpha is None:
                 xp.multiply(*factors, out=out)
                 return
-            made = reduce(lambda x, y: ring.times(device, x, y), factors)
+            made = reduce(lambda x, y: semiring.times(device, x, y), factors)
             if summed:
-                made = ring.total(device, made.reshape(-1, *made.shape[len(summed) :]))
+                made = semiring.total(device, made.reshape(-1, *made.shape[len(summed) :]))
         if self.alpha is not None:
             alpha = self.dtype.type(self.alpha)
-            made = alpha * made if ring == PLUS_TIMES else ring.times(device, xp.asarray(alpha), xp.asarray(made))
+            made = (
+                alpha * made if semiring == PLUS_TIMES else semiring.times(device, xp.asarray(alpha), xp.asarray(made))
+            )
         if overwrite:
             out[...] = made
-        elif ring == PLUS_TIMES:
+        elif semiring == PLUS_TIMES:
             out += made
         else:
-            out[...] = ring.plus(device, out, xp.asarray(made))
+            out[...] = semiring.plus(device, out, xp.asarray(made))

@@ -56,10 +56,10 @@ class Blocking:
         return self.rows * self.row_pitch + self.tile_rows * self.tile_columns + strips * self.strip_pitch
 
 
-class _Patch(NamedTuple):
+class _OperandBlock(NamedTuple):
     """A block of an operand, whose element (r, c) is data[rows[r] + columns[c]].
 
-    `downwards` says that memory runs down its columns, and `in_line` that each vector of a row is contiguous.
+    `column_major` says that memory runs down its columns, and `contiguous` that each vector of a row is contiguous.
     """
 
     data: Buffer
@@ -67,18 +67,18 @@ class _Patch(NamedTuple):
     columns: Buffer
     height: Value
     width: Value
-    downwards: Value
-    in_line: Value
+    column_major: Value
+    contiguous: Value
 
     def pack(self, lane: Value, lanes: int, unit: int, store: Callable[[Value, Value, Value], None]) -> None:
         """Pass on each vector of each row, in the order of memory. Rows are padded to a multiple of `unit`."""
         padded = _ceiling(self.width, unit) * unit
-        with when(self.downwards):
+        with when(self.column_major):
             for c in loop(0, padded, lanes):
                 for r in loop(self.height):
                     store(r, c, self.data.at(self.rows[r])[self.columns[c + lane]])
         with otherwise():
-            whole = select(self.in_line, self.width // lanes * lanes, 0)
+            whole = select(self.contiguous, self.width // lanes * lanes, 0)
             for r in loop(self.height):
                 row = self.data.at(self.rows[r])
                 for c in loop(0, whole, lanes):
@@ -87,7 +87,7 @@ class _Patch(NamedTuple):
                     store(r, c, row[self.columns[c + lane]])
 
 
-class _Target(NamedTuple):
+class _ResultTile(NamedTuple):
     """The corner of C that a register tile belongs to, of which `height` by `width` elements exist."""
 
     data: Buffer
@@ -95,7 +95,7 @@ class _Target(NamedTuple):
     columns: Buffer
     height: Value
     width: Value
-    in_line: Value
+    contiguous: Value
 
     def prefetch(self, size: Blocking) -> None:
         for r in range(size.tile_rows):
@@ -105,7 +105,7 @@ class _Target(NamedTuple):
     def add(self, sums: list[list[Var]], spill: Buffer, lane: Value, size: Blocking, put: Callable[..., None]) -> None:
         """A tile that is cut short, or scattered, goes through `spill`."""
         vectors = [(r, v * size.lanes, total) for r, row in enumerate(sums) for v, total in enumerate(row)]
-        with when(self.in_line & (self.height >= size.tile_rows)):
+        with when(self.contiguous & (self.height >= size.tile_rows)):
             for r, c, total in vectors:
                 put(self.data, self.rows[r] + self.columns[c] + lane, total)
         with otherwise():
@@ -121,10 +121,10 @@ def _ceiling(x: Value, y: Value | int) -> Value:
 
 
 def _tile(
-    a: Buffer, b: Buffer, depth: Value, lane: Value, ring: Semiring, size: Blocking, flip: bool
+    a: Buffer, b: Buffer, depth: Value, lane: Value, semiring: Semiring, size: Blocking, flip: bool
 ) -> list[list[Var]]:
     """The product of a strip of packed rows and a strip of packed columns."""
-    zero = constant(ring.zero_of(a.dtype), a.dtype)
+    zero = constant(semiring.zero_of(a.dtype), a.dtype)
     sums = [[Var(zero) for _ in range(size.vectors)] for _ in range(size.tile_rows)]
 
     def step(first: Value, count: int) -> None:
@@ -135,7 +135,11 @@ def _tile(
                 x = left[r * size.row_pitch + p]
                 for total, y in zip(row, ys, strict=True):
                     pair = (y, x) if flip else (x, y)
-                    total.set(fma(x, y, total) if ring == PLUS_TIMES else ring.add(total.get(), ring.multiply(*pair)))
+                    total.set(
+                        fma(x, y, total)
+                        if semiring == PLUS_TIMES
+                        else semiring.add(total.get(), semiring.multiply(*pair))
+                    )
 
     whole = depth // _UNROLL * _UNROLL
     for p in loop(0, whole, _UNROLL):
@@ -154,16 +158,20 @@ def product(
     flags: tuple[Value, ...],
     alpha: Value | None,
     *,
-    ring: Semiring,
-    quick: Semiring,
+    semiring: Semiring,
+    fast_variant: Semiring,
     size: Blocking,
     flip: bool,
     logical: bool,
 ) -> None:
-    """Each group takes shares of C in turn. `quick` does the inner loop. `flip` says that A and B changed places."""
+    """The kernel, in which each group of threads computes shares of C in turn.
+
+    The inner loop uses `fast_variant` in place of `semiring`. `flip` says that A and B have changed places, which
+    matters if `multiply` does not commute. `logical` says that the elements are booleans.
+    """
     (c, a, b, space), (count, m, n, k), (m_share, n_share, k_share, space_each) = arrays, lengths, shares
-    c_batch, a_batch, b_batch, c_row, a_row, c_column, b_column, a_depth, b_depth, c_in_line = tables
-    overwrite, c_by_rows, a_downwards, a_in_line, b_downwards, b_in_line = flags
+    c_batch, a_batch, b_batch, c_row, a_row, c_column, b_column, a_depth, b_depth, c_contiguous = tables
+    overwrite, c_by_rows, a_column_major, a_contiguous, b_column_major, b_contiguous = flags
     team, lane, wide = thread.inner, thread.inner.rank, size.tile_columns
     packed_a = space.at(thread.index() * space_each)
     spill = packed_a.at(size.rows * size.row_pitch)
@@ -176,11 +184,11 @@ def product(
         packed_b[j // wide * size.strip_pitch + p * wide + j % wide + lane] = x != 0 if logical else x
 
     def put(first: Value, out: Buffer, where: Value, x: Value) -> None:
-        x = x if alpha is None else ring.multiply(alpha, x)
+        x = x if alpha is None else semiring.multiply(alpha, x)
         with when(first):
             out[where] = x
         with otherwise():
-            out[where] = ring.add(out[where], x)
+            out[where] = semiring.add(out[where], x)
 
     m_shares, n_shares = _ceiling(m, m_share), _ceiling(n, n_share)
     for task in thread.tiles(count * m_shares * n_shares):
@@ -189,22 +197,24 @@ def product(
         c_item, a_item, b_item = c.at(c_batch[item]), a.at(a_batch[item]), b.at(b_batch[item])
         for k0 in loop(0, k, k_share):
             depth = minimum(k_share, k - k0)
-            right = _Patch(b_item, b_depth.at(k0), b_column.at(n0), depth, columns, b_downwards, b_in_line)
+            right = _OperandBlock(b_item, b_depth.at(k0), b_column.at(n0), depth, columns, b_column_major, b_contiguous)
             right.pack(lane, size.lanes, wide, store_b)
             for i0 in loop(m0, m1, size.rows):
                 down, across = _ceiling(minimum(size.rows, m1 - i0), size.tile_rows), _ceiling(columns, wide)
                 height = down * size.tile_rows
-                left = _Patch(a_item, a_row.at(i0), a_depth.at(k0), height, depth, a_downwards, a_in_line)
+                left = _OperandBlock(a_item, a_row.at(i0), a_depth.at(k0), height, depth, a_column_major, a_contiguous)
                 left.pack(lane, size.lanes, size.lanes, store_a)
                 team.sync()
                 for outer in loop(select(c_by_rows, down, across)):
                     for inner in loop(select(c_by_rows, across, down)):
                         i, strip = select(c_by_rows, outer, inner) * size.tile_rows, select(c_by_rows, inner, outer)
                         row, column = i0 + i, n0 + strip * wide
-                        in_line = c_in_line[column // wide] != 0
-                        target = _Target(c_item, c_row.at(row), c_column.at(column), m1 - row, n - column, in_line)
+                        contiguous = c_contiguous[column // wide] != 0
+                        target = _ResultTile(
+                            c_item, c_row.at(row), c_column.at(column), m1 - row, n - column, contiguous
+                        )
                         target.prefetch(size)
                         strips = packed_a.at(i * size.row_pitch), packed_b.at(strip * size.strip_pitch)
-                        sums = _tile(*strips, depth, lane, quick, size, flip)
+                        sums = _tile(*strips, depth, lane, fast_variant, size, flip)
                         target.add(sums, spill, lane, size, partial(put, overwrite & (k0 == 0)))
                 team.sync()

@@ -95,7 +95,7 @@ def _fastest(block: Block, action: Callable[[], object]) -> float:
     return min(times)
 
 
-def _alone(block: Block, side: int, size: int) -> tuple[float, ...]:
+def _local_rates(block: Block, side: int, size: int) -> tuple[float, ...]:
     device = block.device
     a, c = (device.xp.ones((side, side)) for _ in range(2))
     source, target = (device.zeros(size, np.uint8) for _ in range(2))
@@ -114,13 +114,13 @@ def _buffers(block: Block, size: int) -> tuple[Array, ...]:
 
 def _timed_exchanges(name: str, workers: int, size: int) -> list[Phase]:
     part = (slice(0, size),)
-    ring = tuple(Message(Part(w, "out", part), Part((w + 1) % workers, "in", part)) for w in range(workers))
+    semiring = tuple(Message(Part(w, "out", part), Part((w + 1) % workers, "in", part)) for w in range(workers))
     clocks = [Run(clock, makes=f"{name}{k}") for k in range(_REPEATS + 1)]
-    phases: list[Phase] = [phase for tick in clocks for phase in (*Exchange(ring).phases, tick)]
-    return [*phases, Run(_typical, tuple(read(tick.makes[0]) for tick in clocks), makes=name)]
+    phases: list[Phase] = [phase for tick in clocks for phase in (*Exchange(semiring).phases, tick)]
+    return [*phases, Run(_median_interval, tuple(read(tick.makes[0]) for tick in clocks), makes=name)]
 
 
-def _typical(block: Block, clocks: tuple[float, ...]) -> float:
+def _median_interval(block: Block, clocks: tuple[float, ...]) -> float:
     return float(np.median(np.diff(clocks)))
 
 
@@ -132,7 +132,7 @@ def calibrate(again: bool = False) -> Job[Machine]:
         gpu, workers = resources.device == "gpu", resources.workers
         side, size = (4096, 2**28) if gpu else (int(768 * resources.threads**0.33), 2**24)
         phases: list[Phase] = [Run(_buffers, size // 2, makes=("out", "in", "ready")), AllReduce("ready")]
-        phases += [Run(_alone, side, size, makes="alone"), *_timed_exchanges("large", workers, size // 2)]
+        phases += [Run(_local_rates, side, size, makes="alone"), *_timed_exchanges("large", workers, size // 2)]
         phases += _timed_exchanges("small", workers, 8)
         outcome = yield Program("calibrate", workers, phases, scalars=["alone", "large", "small"])
         alone, large, small = (np.median(values, axis=0) for values in outcome.scalars.values())

@@ -25,9 +25,9 @@ Loops = tuple[tuple[str, int], ...]
 _CALL_SECONDS = 1e-4
 _READ_SECONDS = 2e-3
 _CHUNKS_AT_ONCE = 10
-_FULL_DEPTH = 256
-_MOST_TRACKED = 256
-_PASSES = 10
+_EFFICIENT_DEPTH = 256
+_MOST_TRACKED_WORKERS = 256
+_AMORTISED_PASSES = 10
 """Over how many passes of a loop the cost of laying out a constant is spread."""
 
 
@@ -98,18 +98,28 @@ class _Traffic(NamedTuple):
     """The part of `seconds` that goes to new memory."""
 
 
-class Model:
-    """Prices the loops that a grid's cells might run. The last of `layouts` is the result's, or None if it is free."""
+class CostModel:
+    """The time and memory of a product on one grid.
+
+    The last of `placements` is the result's, or None if the planner may choose it. The operands numbered in `constant`
+    are the same in every pass of a loop.
+    """
 
     def __init__(
         self,
         product: Product,
         grid: Grid,
-        layouts: Sequence[Placement | None],
+        placements: Sequence[Placement | None],
         machine: Machine,
         constant: frozenset[int],
     ) -> None:
-        self.product, self.grid, self.layouts, self.machine, self.constant = product, grid, layouts, machine, constant
+        self.product, self.grid, self.placements, self.machine, self.constant = (
+            product,
+            grid,
+            placements,
+            machine,
+            constant,
+        )
         self.terms = (*product.inputs, product.output)
         self.names = "ABC" if len(self.terms) == 3 else [*(f"A{k or ''}" for k in range(len(product.inputs))), "C"]
         cells, workers = len(grid.cut), machine.workers
@@ -117,9 +127,9 @@ class Model:
         self.remote = [(1 - 1 / grid.sharing(term)) * (workers > 1) for term in self.terms]
         self.owners = tuple(cell * min(workers, cells) // cells for cell in range(cells))
         held = {
-            k: grid.held(self.terms[k], layout, workers)
-            for k, layout in enumerate(layouts)
-            if layout and layout.kind == "spread" and 1 < workers <= _MOST_TRACKED
+            k: grid.held(self.terms[k], placement, workers)
+            for k, placement in enumerate(placements)
+            if placement and placement.kind == "distributed" and 1 < workers <= _MOST_TRACKED_WORKERS
         }
         if held:
             self.owners = assign(np.sum(list(held.values()), axis=0))
@@ -128,15 +138,15 @@ class Model:
             needed = self.rounds * volume(self.terms[k], grid.extents) * self._itemsize(k)
             self.remote[k] = np.bincount(self.owners, lacking).max() / needed
         self.result = volume(product.output, grid.extents) * product.dtype.itemsize * self.rounds
-        self.result = 0 if layouts[-1] else min(self.result, self._home_share())
+        self.result = 0 if placements[-1] else min(self.result, self._scattered_result_bytes())
         self._aligned: dict[tuple[int, int, int], bool] = {}
 
     def tree(self, loops: Loops) -> Level:
         extents = self.grid.extents
         widths, counts = extents | dict(loops), [-(-extents[index] // width) for index, width in loops]
         traffic = [self._traffic(k, loops, counts, widths) for k in range(len(self.terms))]
-        stays = self._stays(loops, traffic)
-        level = self._leaf(widths, self.rounds * math.prod(counts))
+        stationary = self._stationary(loops, traffic)
+        level = self._product_level(widths, self.rounds * math.prod(counts))
 
         def around(kind: str, subject: str, count: int, own: list[_Traffic], **more: int) -> Level:
             buffers = {each.name: each.buffer for each in own if each.buffer} | more
@@ -149,24 +159,30 @@ class Model:
             kind = "batches" if all(index in term for term in self.terms) else "panels"
             level = around(kind, f"of {index}: {count} x {width}", count, [t for t in traffic if t.depth == depth])
         outer = [each for each in traffic if each.depth == 0]
-        if (layers := self.grid.sharing(self.terms[stays])) > 1:
-            own = [each for each in outer if each.name == self.names[stays]]
+        if (layers := self.grid.sharing(self.terms[stationary])) > 1:
+            own = [each for each in outer if each.name == self.names[stationary]]
             outer = [each for each in outer if each not in own]
-            level = around("layers", f"of {self.names[stays]}: {layers}", layers, own)
-        return around("grid", f"{self.grid}, {self.names[stays]} stays", len(self.grid.cut), outer, result=self.result)
+            level = around("layers", f"of {self.names[stationary]}: {layers}", layers, own)
+        return around(
+            "grid", f"{self.grid}, {self.names[stationary]} stays", len(self.grid.cut), outer, result=self.result
+        )
 
     def least_seconds(self) -> float:
         """What no choice of panels can save: all but the cost of new buffers."""
         traffic = (self._traffic(k, (), [], self.grid.extents) for k in range(len(self.terms)))
         moving = sum(each.seconds - each.clearing for each in traffic)
-        return moving + self._leaf(self.grid.extents, self.rounds).seconds + self.result / self.machine.rates.fresh
+        return (
+            moving
+            + self._product_level(self.grid.extents, self.rounds).seconds
+            + self.result / self.machine.rates.fresh
+        )
 
-    def home_axis(self) -> str | None:
+    def scatter_index(self) -> str | None:
         """The index along which the cells that add up to one part of a free result share that part."""
         enough = [i for i in self.product.output if self.grid.extents[i] >= 4 * self.grid.sharing(self.product.output)]
         return enough[0] if enough else max(self.product.output, key=self.grid.extents.__getitem__, default=None)
 
-    def _stays(self, loops: Loops, traffic: list[_Traffic]) -> int:
+    def _stationary(self, loops: Loops, traffic: list[_Traffic]) -> int:
         """The largest of the operands that the innermost loop leaves alone, and those that never move."""
         unmoved = ([k for k, term in enumerate(self.terms) if index not in term] for index, _ in reversed(loops))
         choices = next(filter(None, unmoved), list(range(len(self.terms))))
@@ -174,22 +190,22 @@ class Model:
             choices += [k for k, each in enumerate(traffic) if not each.buffer]
         return max(reversed(choices), key=lambda k: volume(self.terms[k], self.product.sizes))
 
-    def _home_share(self) -> int:
-        if self.rounds > 1 or (index := self.home_axis()) is None:
+    def _scattered_result_bytes(self) -> int:
+        if self.rounds > 1 or (index := self.scatter_index()) is None:
             return self.result
         extent = self.grid.extents[index]
         return self.result // extent * -(-extent // self.grid.sharing(self.product.output))
 
     def _itemsize(self, k: int) -> int:
-        return (self.layouts[k] or self.product).dtype.itemsize
+        return (self.placements[k] or self.product).dtype.itemsize
 
-    def _leaf(self, widths: Sizes, steps: int) -> Level:
+    def _product_level(self, widths: Sizes, steps: int) -> Level:
         product, rates, dtype = self.product, self.machine.rates, self.product.dtype
         share = self.rounds * volume(product.sizes, self.grid.extents) / max(volume(product.sizes, product.sizes), 1)
         speed = rates.flops * 8 / dtype.itemsize * (2 if dtype.kind == "c" else 1)
         speed /= 4 if dtype.kind in "iu" else 1 if product.semiring == PLUS_TIMES else 1.2
         depth = volume(product.summed, widths)
-        revisits = max(1 - depth / _FULL_DEPTH, depth / volume(product.summed, self.grid.extents))
+        revisits = max(1 - depth / _EFFICIENT_DEPTH, depth / volume(product.summed, self.grid.extents))
         touched: float = sum(volume(set(term), widths) * self._itemsize(k) for k, term in enumerate(product.inputs))
         touched += 2 * revisits * volume(product.output, widths) * dtype.itemsize
         seconds = share * product.flops / speed + steps * (touched / (1.5 * rates.copy) + _CALL_SECONDS)
@@ -199,52 +215,55 @@ class Model:
 
     def _traffic(self, k: int, loops: Loops, counts: list[int], widths: Sizes) -> _Traffic:
         """An operand moves in the innermost loop over one of its indices, or else once for each cell."""
-        term, layout, rates = self.terms[k], self.layouts[k], self.machine.rates
+        term, placement, rates = self.terms[k], self.placements[k], self.machine.rates
         name, is_result = self.names[k], k == len(self.terms) - 1
         depth = max((d for d, (index, _) in enumerate(loops, 1) if index in term), default=0)
         fetches, panel = self.rounds * math.prod(counts[:depth]), volume(term, widths) * self._itemsize(k)
         passes = math.prod(count for (index, _), count in zip(loops[:depth], counts, strict=False) if index not in term)
         total = self.rounds * passes * volume(term, self.grid.extents) * self._itemsize(k)
-        kind, moved = layout.kind if layout else "ideal", total * self.remote[k]
-        if layout and kind == "stored":
-            return _Traffic(name, depth, *self._reading(term, layout, widths, fetches, panel))
-        if kind == "copied" and not is_result:
+        kind, moved = placement.kind if placement else "unknown", total * self.remote[k]
+        if placement and kind == "on_disk":
+            return _Traffic(name, depth, *self._reading(term, placement, widths, fetches, panel))
+        if kind == "replicated" and not is_result:
             return _Traffic(name, depth, 0, 0, 0)
-        if kind == "copied":
+        if kind == "replicated":
             moved = total * (len(self.grid.cut) / self.rounds - 1) or total
-        as_it_lies = not (layout and kind == "spread") or self._within_blocks(k, layout, widths)
-        if not moved and as_it_lies and not (is_result and self.grid.sharing(term) > 1):
+        is_in_place = not (placement and kind == "distributed") or self._within_blocks(k, placement, widths)
+        if not moved and is_in_place and not (is_result and self.grid.sharing(term) > 1):
             return _Traffic(name, depth, 0, 0, 0)
         # On one host a mailbox stays for each neighbour, and both ends map it.
         neighbours = self.machine.workers - 1 if self.machine.one_host else 2
-        mailboxes = min(neighbours * panel, total * (1 + neighbours * (kind != "ideal"))) if moved else 0
+        mailboxes = min(neighbours * panel, total * (1 + neighbours * (kind != "unknown"))) if moved else 0
         buffer = min(fetches, 2) * panel + 2 * mailboxes
-        blocks = layout.cut.chunks if layout else ()
+        blocks = placement.cut.chunks if placement else ()
         pieces = math.prod(-(-widths[index] // max(*lengths, 1)) for index, lengths in zip(term, blocks, strict=False))
         seconds = moved / rates.bandwidth + max(total - moved, 0) * (1 + is_result) / rates.copy
         clearing = buffer / rates.fresh + 2 * mailboxes / rates.mailbox * self.machine.one_host
         seconds += fetches * pieces * rates.latency + clearing
-        passes = _PASSES if k in self.constant and fetches == 1 else 1
+        passes = _AMORTISED_PASSES if k in self.constant and fetches == 1 else 1
         return _Traffic(name, depth, seconds / passes, moved, buffer, clearing / passes)
 
     def _reading(
-        self, term: Term, layout: Placement, widths: Sizes, fetches: int, panel: int
+        self, term: Term, placement: Placement, widths: Sizes, fetches: int, panel: int
     ) -> tuple[float, float, int]:
         """A file gives whole chunks, and decodes several at once."""
-        chunk, chunks = layout.dtype.itemsize, 1
-        for axis, (index, lengths) in enumerate(zip(term, layout.cut.chunks, strict=True)):
+        chunk, chunks = placement.dtype.itemsize, 1
+        for axis, (index, lengths) in enumerate(zip(term, placement.cut.chunks, strict=True)):
             length = max(*lengths, 1)
             straddles = widths[index] % length != 0 and length % widths[index] != 0
             straddles |= any(edge % length for edge in self.grid.edges(index)[:-1]) and widths[index] > 1
-            chunk, chunks = chunk * length, chunks * min(-(-widths[index] // length) + straddles, layout.cut.grid[axis])
+            chunk, chunks = (
+                chunk * length,
+                chunks * min(-(-widths[index] // length) + straddles, placement.cut.grid[axis]),
+            )
         seconds = fetches * (_READ_SECONDS + chunk * chunks / self.machine.rates.read)
         return seconds, 0, min(fetches, 2) * panel + 3 * chunk * min(chunks, _CHUNKS_AT_ONCE)
 
-    def _within_blocks(self, k: int, layout: Placement, widths: Sizes) -> bool:
+    def _within_blocks(self, k: int, placement: Placement, widths: Sizes) -> bool:
         """Whether no panel crosses the edge of a block, so that a local one needs no copy."""
         for axis, index in enumerate(self.terms[k]):
             if (key := (k, axis, widths[index])) not in self._aligned:
-                cells, inner = self.grid.edges(index), layout.cut.edges[axis][1:-1]
+                cells, inner = self.grid.edges(index), placement.cut.edges[axis][1:-1]
                 starts = (cells[bisect_right(cells, edge) - 1] for edge in inner)
                 self._aligned[key] = all((e - s) % widths[index] == 0 for e, s in zip(inner, starts, strict=True))
             if not self._aligned[key]:

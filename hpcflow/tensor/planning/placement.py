@@ -20,26 +20,26 @@ from hpcflow.tensor.local.indexed_arrays import Box, Term
 class Placement:
     """An operand's blocks.
 
-    - "spread": block `b` is on worker `holders[b]`.
-    - "copied": every worker has the one block.
-    - "stored": in a file that every worker reads, whose chunks are the blocks.
-    - "ideal": not known, and taken to be spread evenly over the workers that need each part.
+    - "distributed": block `b` is on worker `holders[b]`.
+    - "replicated": every worker has the one block.
+    - "on_disk": in a file that every worker reads, whose chunks are the blocks.
+    - "unknown": not known, and taken to be spread evenly over the workers that need each part.
     """
 
-    kind: Literal["spread", "copied", "stored", "ideal"]
+    kind: Literal["distributed", "replicated", "on_disk", "unknown"]
     cut: Distribution
     dtype: np.dtype[Any]
     holders: tuple[int, ...] = ()
 
     @classmethod
-    def whole(cls, kind: Literal["copied", "ideal"], shape: tuple[int, ...], dtype: np.dtype[Any]) -> Placement:
+    def whole(cls, kind: Literal["replicated", "unknown"], shape: tuple[int, ...], dtype: np.dtype[Any]) -> Placement:
         return cls(kind, Distribution.even(shape), dtype)
 
     @classmethod
     def even(cls, shape: tuple[int, ...], dtype: np.dtype[Any], workers: int) -> Placement:
         """One block for each worker."""
         cut = Distribution.slabs(shape, workers)
-        return cls("spread", cut, dtype, tuple(range(len(cut))))
+        return cls("distributed", cut, dtype, tuple(range(len(cut))))
 
     @property
     def nbytes(self) -> int:
@@ -57,8 +57,8 @@ class Placement:
 
     def share(self, workers: int) -> int:
         """The most bytes that one worker holds."""
-        if self.kind != "spread":
-            return {"copied": self.nbytes, "stored": 0, "ideal": -(-self.nbytes // workers)}[self.kind]
+        if self.kind != "distributed":
+            return {"replicated": self.nbytes, "on_disk": 0, "unknown": -(-self.nbytes // workers)}[self.kind]
         sizes = [math.prod(shape) for shape in product(*self.cut.chunks)]
         return int(np.bincount(self.holders, sizes).max()) * self.dtype.itemsize
 
@@ -89,10 +89,10 @@ class Grid:
         """How many cells need each part of an operand."""
         return math.prod(count for index, count in self.counts.items() if index not in term)
 
-    def held(self, term: Term, layout: Placement, workers: int) -> NDArray[np.float64]:
+    def held(self, term: Term, placement: Placement, workers: int) -> NDArray[np.float64]:
         """For each cell and worker, the bytes that the cell needs of a spread operand and the worker holds."""
-        held, positions = np.eye(workers)[list(layout.holders)] * layout.dtype.itemsize, 0
-        for index, edges in zip(term, layout.cut.edges, strict=True):
+        held, positions = np.eye(workers)[list(placement.holders)] * placement.dtype.itemsize, 0
+        for index, edges in zip(term, placement.cut.edges, strict=True):
             # Each round turns the first axis, of blocks, into a last one, of cells.
             held = held.reshape(len(edges) - 1, -1).T @ _common(edges, self.edges(index))
             positions = positions * self.counts[index] + self._positions[self.indices.index(index)]

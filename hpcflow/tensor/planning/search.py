@@ -2,29 +2,29 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import pairwise, product
 
 from hpcflow.errors import DeviceError, InputError
 from hpcflow.field import Distribution
 from hpcflow.tensor.local.block_product import Product
 from hpcflow.tensor.local.indexed_arrays import Box, spans, volume
 from hpcflow.tensor.planning.calibration import Machine
-from hpcflow.tensor.planning.cost_model import Level, Loops, Model, size_text
+from hpcflow.tensor.planning.cost_model import CostModel, Level, Loops, size_text
 from hpcflow.tensor.planning.placement import Grid, Placement
 
 _BEAM = 96
 _MOST_CELLS = 1024
 _MOST_STEPS = 2**16
-_WORTH_A_SEARCH = 0.04
+_LEAST_SEARCHED_SECONDS = 0.04
 """A search for nested panels takes about a quarter of these seconds."""
 
 
 @dataclass(frozen=True)
-class Wishes:
+class Constraints:
     """What the planner is not free to choose. Indices that a product lacks are ignored."""
 
     grid: tuple[tuple[str, int], ...] | None = None
@@ -35,13 +35,13 @@ class Wishes:
 
 @dataclass(frozen=True)
 class Strategy:
-    """How one product runs: worker `owners[c]` takes cell `c` through `loops`, and the result lies at `home`."""
+    """How one product runs. Worker `owners[c]` computes cell `c` of the grid, one panel of `loops` at a time."""
 
     product: Product
     grid: Grid
     owners: tuple[int, ...]
     loops: Loops
-    home: Placement
+    result_placement: Placement
     tree: Level = field(hash=False)
 
     def boxes(self, cell: int) -> list[Box]:
@@ -53,11 +53,12 @@ class Strategy:
         if cuts:
             places = zip(self.grid.cut.position(cell), self.grid.cut.grid, strict=True)
             # A short panel stays last, where it makes no cell wait for another.
-            whole = max((box[self.loops[-1][0]].stop - cuts[-1][0].start) // self.loops[-1][1], 1)
-            start = sum(place * whole // count for place, count in places) % whole
-            cuts[-1][:whole] = cuts[-1][start:whole] + cuts[-1][:start]
+            full = max((box[self.loops[-1][0]].stop - cuts[-1][0].start) // self.loops[-1][1], 1)
+            start = sum(place * full // count for place, count in places) % full
+            cuts[-1][:full] = cuts[-1][start:full] + cuts[-1][:start]
         return [
-            {**box, **{index: span for (index, _), span in zip(self.loops, cut, strict=True)}} for cut in product(*cuts)
+            {**box, **{index: span for (index, _), span in zip(self.loops, cut, strict=True)}}
+            for cut in itertools.product(*cuts)
         ]
 
     @property
@@ -73,16 +74,16 @@ def _prime_factors(number: int) -> list[int]:
     return [] if number == 1 else [*_prime_factors(number // factor), factor]
 
 
-def _even(whole: Product, counts: Sequence[int]) -> Grid:
-    return Grid(tuple(whole.sizes), Distribution.even(list(whole.sizes.values()), counts))
+def _even_grid(product: Product, counts: Sequence[int]) -> Grid:
+    return Grid(tuple(product.sizes), Distribution.even(list(product.sizes.values()), counts))
 
 
-def _even_grids(whole: Product, cells: int) -> Iterator[Grid]:
+def _even_grids(product: Product, cells: int) -> Iterator[Grid]:
     """Gives each prime factor to an index, and keeps the grids whose cells need the least data."""
-    terms, lengths = (*whole.inputs, whole.output), list(whole.sizes.values())
+    terms, lengths = (*product.inputs, product.output), list(product.sizes.values())
 
     def surface(counts: tuple[int, ...]) -> int:
-        extents = {index: -(-length // count) for (index, length), count in zip(whole.lengths, counts, strict=True)}
+        extents = {index: -(-length // count) for (index, length), count in zip(product.lengths, counts, strict=True)}
         return sum(volume(term, extents) for term in terms)
 
     beam = [(1,) * len(lengths)]
@@ -94,36 +95,40 @@ def _even_grids(whole: Product, cells: int) -> Iterator[Grid]:
             if counts[axis] * factor <= length
         )
         beam = sorted(dict.fromkeys(grown), key=surface)[:_BEAM]
-    return (_even(whole, counts) for counts in beam)
+    return (_even_grid(product, counts) for counts in beam)
 
 
-def _grids(whole: Product, layouts: Sequence[Placement | None], workers: int, wishes: Wishes) -> Iterator[Grid]:
-    if wishes.grid is not None:
-        yield _even(whole, [dict(wishes.grid).get(index, 1) for index in whole.sizes])
+def _grids(
+    product: Product, placements: Sequence[Placement | None], workers: int, constraints: Constraints
+) -> Iterator[Grid]:
+    if constraints.grid is not None:
+        yield _even_grid(product, [dict(constraints.grid).get(index, 1) for index in product.sizes])
         return
-    for term, layout in zip((*whole.inputs, whole.output), layouts, strict=True):
-        if layout and layout.kind == "spread" and len(layout.cut) <= max(_MOST_CELLS, workers):
-            chunks = dict(zip(term, layout.cut.chunks, strict=True))
-            yield Grid(tuple(whole.sizes), Distribution(tuple(chunks.get(i, (length,)) for i, length in whole.lengths)))
+    for term, placement in zip((*product.inputs, product.output), placements, strict=True):
+        if placement and placement.kind == "distributed" and len(placement.cut) <= max(_MOST_CELLS, workers):
+            chunks = dict(zip(term, placement.cut.chunks, strict=True))
+            yield Grid(
+                tuple(product.sizes), Distribution(tuple(chunks.get(i, (length,)) for i, length in product.lengths))
+            )
     composite = next((p for p in range(workers, 1, -1) if max(_prime_factors(p)) <= 5), 1)
     for cells in dict.fromkeys((workers, composite, 1)):
-        yield from _even_grids(whole, cells)
+        yield from _even_grids(product, cells)
 
 
-def _narrower(model: Model, index: str, width: int) -> set[int]:
+def _next_widths(model: CostModel, index: str, width: int) -> set[int]:
     """Widths to try next: fractions and the double of this one, rounded to the operands' blocks too."""
     extent, blocks = model.grid.extents[index], {1}
-    for term, layout in zip(model.terms, model.layouts, strict=True):
-        if layout and index in term:
-            blocks.add(max(*layout.cut.chunks[term.index(index)], 1))
+    for term, placement in zip(model.terms, model.placements, strict=True):
+        if placement and index in term:
+            blocks.add(max(*placement.cut.chunks[term.index(index)], 1))
     even = {-(-extent // -(-extent // max(aim, 1))) for aim in (2 * width, -(-width // 2), width // 4, width // 16)}
     rounded = {aim // block * block or block for aim in even for block in blocks}
     return {each for each in rounded if each <= extent} - {width}
 
 
-def _descend(model: Model, stays: int, room: int, only_others: bool) -> tuple[Loops, Level]:
+def _search_widths(model: CostModel, stationary: int, free_bytes: int, only_others: bool) -> tuple[Loops, Level]:
     """Change one panel's width at a time, while that saves time or brings the buffers nearer to fitting."""
-    kept, extents = model.terms[stays], model.grid.extents
+    kept, extents = model.terms[stationary], model.grid.extents
     output = model.product.output
     order = sorted(extents, key=lambda i: (i not in kept, not all(i in term for term in model.terms), i not in output))
     others = [index for index in order if index not in kept]
@@ -133,14 +138,14 @@ def _descend(model: Model, stays: int, room: int, only_others: bool) -> tuple[Lo
         if only_others and others and not (loops and loops[-1][0] in others):
             loops += ((others[0], extents[others[0]]),)
         tree = model.tree(loops)
-        excess = (tree.total_memory - model.result) / max(room - model.result, 1)
-        return tree.total_seconds * (4 * excess**2 if tree.total_memory > room else 1), loops, tree
+        excess = (tree.total_memory - model.result) / max(free_bytes - model.result, 1)
+        return tree.total_seconds * (4 * excess**2 if tree.total_memory > free_bytes else 1), loops, tree
 
     best = priced(extents)
     while True:
         widths = extents | dict(best[1])
-        movable = others if only_others and best[2].total_memory <= room else order
-        moves = (widths | {index: width} for index in movable for width in _narrower(model, index, widths[index]))
+        movable = others if only_others and best[2].total_memory <= free_bytes else order
+        moves = (widths | {index: width} for index in movable for width in _next_widths(model, index, widths[index]))
         few = (move for move in moves if math.prod(-(-extents[i] // move[i]) for i in order) <= _MOST_STEPS)
         better = min(map(priced, few), key=lambda each: each[0], default=best)
         if better[0] > 0.995 * best[0] or better is best:
@@ -148,24 +153,26 @@ def _descend(model: Model, stays: int, room: int, only_others: bool) -> tuple[Lo
         best = better
 
 
-def _options(model: Model, room: int, wishes: Wishes) -> Iterator[tuple[Loops, Level]]:
-    if wishes.panels is not None:
-        loops = tuple((i, min(width, model.grid.extents[i])) for i, width in wishes.panels if i in model.grid.extents)
+def _options(model: CostModel, free_bytes: int, constraints: Constraints) -> Iterator[tuple[Loops, Level]]:
+    if constraints.panels is not None:
+        loops = tuple(
+            (i, min(width, model.grid.extents[i])) for i, width in constraints.panels if i in model.grid.extents
+        )
         yield loops, model.tree(loops)
-    elif wishes.stationary or wishes.layers:
-        for stays in _allowed(model, wishes):
-            yield _descend(model, stays, room, only_others=True)
+    elif constraints.stationary or constraints.layers:
+        for stationary in _stationary_choices(model, constraints):
+            yield _search_widths(model, stationary, free_bytes, only_others=True)
     else:
         simple = [(loops, model.tree(loops)) for loops in _single_loops(model)]
         yield from simple
-        best = min(simple, key=lambda each: (each[1].total_memory > room, each[1].total_seconds))[1]
+        best = min(simple, key=lambda each: (each[1].total_memory > free_bytes, each[1].total_seconds))[1]
         overhead = sum(level.seconds for level in best if level.moving)
-        if best.total_memory > room or overhead > max(_WORTH_A_SEARCH, 0.02 * best.total_seconds):
-            for stays in {frozenset(term): k for k, term in enumerate(model.terms)}.values():
-                yield _descend(model, stays, room, only_others=False)
+        if best.total_memory > free_bytes or overhead > max(_LEAST_SEARCHED_SECONDS, 0.02 * best.total_seconds):
+            for stationary in {frozenset(term): k for k, term in enumerate(model.terms)}.values():
+                yield _search_widths(model, stationary, free_bytes, only_others=False)
 
 
-def _single_loops(model: Model) -> Iterator[Loops]:
+def _single_loops(model: CostModel) -> Iterator[Loops]:
     """No loop, and then one over the slowest index that each operand lacks."""
     yield ()
     extents = model.grid.extents
@@ -174,80 +181,86 @@ def _single_loops(model: Model) -> Iterator[Loops]:
             yield from {((index, -(-extents[index] // count)),) for count in (2, 4, 8, 16)}
 
 
-def _allowed(model: Model, wishes: Wishes) -> list[int]:
+def _stationary_choices(model: CostModel, constraints: Constraints) -> list[int]:
     """The operands that may stay. Wishes for one concern only products of two operands."""
     if len(model.terms) != 3:
         return [len(model.terms) - 1]
-    named = [k for k in (2, 0, 1) if wishes.stationary in (None, model.names[k])]
-    return [k for k in named if wishes.layers in (None, model.grid.sharing(model.terms[k]))]
+    named = [k for k in (2, 0, 1) if constraints.stationary in (None, model.names[k])]
+    return [k for k in named if constraints.layers in (None, model.grid.sharing(model.terms[k]))]
 
 
-def _home(model: Model) -> Placement:
+def _result_placement(model: CostModel) -> Placement:
     """Each cell keeps its part of the result. Cells that add up to one part share it out."""
-    whole, grid, shared = model.product, model.grid, model.home_axis()
-    layers, chunks, places = grid.sharing(whole.output), [], []
-    for index in whole.output:
+    product, grid, shared = model.product, model.grid, model.scatter_index()
+    layers, chunks, places = grid.sharing(product.output), [], []
+    for index in product.output:
         parts = [
             (place, layer, length)
-            for place, (low, high) in enumerate(pairwise(grid.edges(index)))
+            for place, (low, high) in enumerate(itertools.pairwise(grid.edges(index)))
             for layer, length in enumerate(
                 Distribution.even([high - low], [max(min(layers, high - low), 1) if index == shared else 1]).chunks[0]
             )
         ]
         chunks.append(tuple(length for *_, length in parts))
         places.append(parts)
-    depths = Distribution(tuple((1,) * grid.counts[index] for index in whole.summed))
+    depths = Distribution(tuple((1,) * grid.counts[index] for index in product.summed))
 
     def holder(parts: tuple[tuple[int, int, int], ...]) -> int:
-        position = dict(zip(whole.output, (place for place, _, _ in parts), strict=True))
-        position.update(zip(whole.summed, depths.position(sum(layer for _, layer, _ in parts)), strict=True))
+        position = dict(zip(product.output, (place for place, _, _ in parts), strict=True))
+        position.update(zip(product.summed, depths.position(sum(layer for _, layer, _ in parts)), strict=True))
         return model.owners[grid.cut.block_at([position[index] for index in grid.indices])]
 
-    return Placement("spread", Distribution(tuple(chunks)), whole.dtype, tuple(map(holder, product(*places))))
+    return Placement(
+        "distributed", Distribution(tuple(chunks)), product.dtype, tuple(map(holder, itertools.product(*places)))
+    )
 
 
 @lru_cache(1024)
 def choose(
-    whole: Product,
-    layouts: tuple[Placement | None, ...],
+    product: Product,
+    placements: tuple[Placement | None, ...],
     machine: Machine,
     reserved: int = 0,
-    wishes: Wishes = Wishes(),
+    constraints: Constraints = Constraints(),
     constant: frozenset[int] = frozenset(),
 ) -> Strategy:
     """The fastest way that fits beside `reserved` bytes. The last layout is the result's, or None for any.
 
     The operands in `constant` can be laid out once, for all the passes of a loop.
     """
-    room = machine.memory - reserved
-    grids = dict.fromkeys(_grids(whole, layouts, machine.workers, wishes))
-    models = [model for grid in grids if _allowed(model := Model(whole, grid, layouts, machine, constant), wishes)]
+    free_bytes = machine.memory - reserved
+    grids = dict.fromkeys(_grids(product, placements, machine.workers, constraints))
+    models = [
+        model
+        for grid in grids
+        if _stationary_choices(model := CostModel(product, grid, placements, machine, constant), constraints)
+    ]
     if not models:
-        raise InputError(f"no grid of {machine.workers} workers gives {whole} {wishes.layers} layers")
+        raise InputError(f"no grid of {machine.workers} workers gives {product} {constraints.layers} layers")
     bounds = {model: model.least_seconds() for model in models}
-    found: list[tuple[Model, Loops, Level]] = []
+    found: list[tuple[CostModel, Loops, Level]] = []
     least = math.inf
     for model in sorted(models, key=bounds.__getitem__):
-        if any(0.97 * tree.total_seconds < bounds[model] + _WORTH_A_SEARCH / 4 for _, _, tree in found):
+        if any(0.97 * tree.total_seconds < bounds[model] + _LEAST_SEARCHED_SECONDS / 4 for _, _, tree in found):
             break
-        if model.result > room:
+        if model.result > free_bytes:
             least = min(least, model.result)
             continue
-        options = list(_options(model, room, wishes))
+        options = list(_options(model, free_bytes, constraints))
         least = min(least, *(tree.total_memory for _, tree in options))
-        found += [(model, loops, tree) for loops, tree in options if tree.total_memory <= room]
+        found += [(model, loops, tree) for loops, tree in options if tree.total_memory <= free_bytes]
     if not found:
         raise DeviceError(
-            f"{whole} needs at least {int(least) + reserved:,} bytes ({size_text(least + reserved)}) on each of "
+            f"{product} needs at least {int(least) + reserved:,} bytes ({size_text(least + reserved)}) on each of "
             f"{machine.workers} workers, which can spare {machine.memory:,}: use more workers, or keep the operands "
             "in Zarr or HDF5 and give such an array as `out`"
         )
     model, loops, tree = min(found, key=lambda each: each[2].total_seconds)
-    return Strategy(whole, model.grid, model.owners, loops, layouts[-1] or _home(model), tree)
+    return Strategy(product, model.grid, model.owners, loops, placements[-1] or _result_placement(model), tree)
 
 
-def everywhere(whole: Product, layouts: tuple[Placement, ...], machine: Machine) -> Strategy:
+def replicated_strategy(product: Product, placements: tuple[Placement, ...], machine: Machine) -> Strategy:
     """Each worker computes all of a product, from its own copies."""
-    grid = _even(whole, [1] * len(whole.sizes))
-    model = Model(whole, grid, (*layouts, None), machine, frozenset())
-    return Strategy(whole, grid, (), (), Placement.whole("copied", whole.shape, whole.dtype), model.tree(()))
+    grid = _even_grid(product, [1] * len(product.sizes))
+    model = CostModel(product, grid, (*placements, None), machine, frozenset())
+    return Strategy(product, grid, (), (), Placement.whole("replicated", product.shape, product.dtype), model.tree(()))

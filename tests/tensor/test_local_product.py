@@ -8,7 +8,7 @@ from hpcflow import tensor
 from hpcflow.errors import InputError
 from hpcflow.kernel import functions, to_host
 from hpcflow.tensor.einsum_spec import steps_of
-from hpcflow.tensor.local import blas, block_product, tiling
+from hpcflow.tensor.local import blas, block_product, kernel_launch
 from hpcflow.tensor.semiring import semiring_of
 from tests.tensor.specs import assert_same, random_array
 
@@ -69,7 +69,7 @@ def test_sums_of_products(device, dtype):
 
 
 def test_tiles_smaller_than_the_operands(device, monkeypatch):
-    monkeypatch.setattr(tiling, "LONGEST_TABLE", 40)
+    monkeypatch.setattr(kernel_launch, "LONGEST_TABLE", 40)
     monkeypatch.setitem(blas.TILE_ELEMENTS, device.kind, 900)
     monkeypatch.setitem(block_product._STREAM_ELEMENTS, device.kind, 5000)
     for spec in SPECS[2:11]:

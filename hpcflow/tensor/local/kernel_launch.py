@@ -38,9 +38,9 @@ def _tables(device: Device, size: Blocking, axes: _Axes) -> tuple[tuple[Array, .
 
     tables = [_offsets(*each, padding := max(size.tile_columns, size.tile_rows)) for each in axes]
     *_, c_column, b_column, a_depth, _ = tables
-    a_in_line, b_in_line = (bool(contiguous(table[:-padding], 1).all()) for table in (a_depth, b_column))
+    a_contiguous, b_contiguous = (bool(contiguous(table[:-padding], 1).all()) for table in (a_depth, b_column))
     tables.append(contiguous(c_column, size.vectors).astype(np.int64))
-    return tuple(map(device.asarray, tables)), a_in_line, b_in_line
+    return tuple(map(device.asarray, tables)), a_contiguous, b_contiguous
 
 
 def _flat(view: View) -> Array:
@@ -55,7 +55,15 @@ def _share(length: int, most: int, unit: int, parts: int = 1) -> int:
 
 
 def by_kernel(
-    device: Device, c: View, a: View, b: View, groups: Groups, sizes: Sizes, ring: Semiring, alpha: Any, overwrite: bool
+    device: Device,
+    c: View,
+    a: View,
+    b: View,
+    groups: Groups,
+    sizes: Sizes,
+    semiring: Semiring,
+    alpha: Any,
+    overwrite: bool,
 ) -> None:
     """Vectors run along the fastest index of C, unless its group is too short to fill them."""
     size = Blocking.of(device.kind, device.vector_bytes, c.array.itemsize)
@@ -68,7 +76,7 @@ def by_kernel(
     widths = {i: width for group in groups for i, width in widths_within(group, sizes, LONGEST_TABLE).items()}
     for box in tiles(sizes, widths):
         first = overwrite and not any(box[index].start for index in groups.k)
-        _launch(device, c(box), a(box), b(box), groups, size, ring, alpha, first, flip)
+        _launch(device, c(box), a(box), b(box), groups, size, semiring, alpha, first, flip)
 
 
 def _launch(
@@ -78,7 +86,7 @@ def _launch(
     b: View,
     groups: Groups,
     size: Blocking,
-    ring: Semiring,
+    semiring: Semiring,
     alpha: Any,
     overwrite: bool,
     flip: bool,
@@ -99,14 +107,14 @@ def _launch(
         m_share, n_share = _share(m, m, size.tile_rows, m_parts), _share(n, size.columns, size.tile_columns, n_parts)
     teams = min(teams, count * -(-m // m_share) * -(-n // n_share))
     logical, space_each = c.array.dtype == bool, size.space(n_share)
-    ring = OR_AND if logical and ring == PLUS_TIMES else ring
+    semiring = OR_AND if logical and semiring == PLUS_TIMES else semiring
     space = device.empty(teams * space_each, np.uint8 if logical else c.array.dtype)
 
     def runs_along(operand: int, group: Term, other: Term) -> bool:
         return bool(group) and (not other or strides[operand][group[-1]] < strides[operand][other[-1]])
 
-    tables, a_in_line, b_in_line = _tables(device, size, axes)
-    a_downwards, b_downwards = runs_along(1, groups.m, groups.k), runs_along(2, groups.k, groups.n)
+    tables, a_contiguous, b_contiguous = _tables(device, size, axes)
+    a_column_major, b_column_major = runs_along(1, groups.m, groups.k), runs_along(2, groups.k, groups.n)
     device.launch(
         product,
         par(teams, con(size.lanes)),
@@ -114,11 +122,11 @@ def _launch(
         tables,
         lengths,
         (m_share, n_share, _share(k, size.depth, size.lanes), space_each),
-        (overwrite, k <= size.depth // 4, a_downwards, a_in_line, b_downwards, b_in_line),
-        space.dtype.type(1 if alpha is None else alpha) if alpha is not None or ring == PLUS_TIMES else None,
-        ring=ring,
-        quick=ring.quick(c.array.dtype, a.array, b.array),
+        (overwrite, k <= size.depth // 4, a_column_major, a_contiguous, b_column_major, b_contiguous),
+        space.dtype.type(1 if alpha is None else alpha) if alpha is not None or semiring == PLUS_TIMES else None,
+        semiring=semiring,
+        fast_variant=semiring.fast_variant(c.array.dtype, a.array, b.array),
         size=size,
-        flip=flip and ring not in SEMIRINGS.values(),
+        flip=flip and semiring not in SEMIRINGS.values(),
         logical=logical,
     )
