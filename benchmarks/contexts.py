@@ -22,8 +22,8 @@ from hpcflow.contexts import annotate
 from hpcflow.contexts.rules import lifecycle
 from hpcflow.contexts.rules.decision_round import decide, tick
 from hpcflow.contexts.rules.dispatch import events
-from hpcflow.contexts.rules.state.bookkeeping import Board
-from hpcflow.contexts.rules.state.model import Task, Worker, WorkerInfo
+from hpcflow.contexts.rules.state.records import TaskRecord, WorkerInfo, WorkerRecord
+from hpcflow.contexts.rules.state.scheduler_state import SchedulerState
 
 
 @contextmanager
@@ -215,26 +215,26 @@ def hypervisor(device: str) -> Iterator[Row]:
 def simulation(_: str, workers: int = 1000, contexts: int = 100) -> Iterator[Row]:
     """The rules alone, with every worker busy and 50,000 tasks ready."""
     now, random = 0.0, np.random.default_rng(1)
-    board = Board(lambda: now)
+    state = SchedulerState(lambda: now)
     for k in range(workers):
-        events.worker_joined(board, Worker(WorkerInfo(f"w{k}", f"node{k // 16}"), places=(f"node{k // 16}",)))
-    lifecycle.define(board, {f"c{k}": {"weight": 1 + k % 7, "workers": (1, None)} for k in range(contexts)})
+        events.worker_joined(state, WorkerRecord(WorkerInfo(f"w{k}", f"node{k // 16}"), domains=(f"node{k // 16}",)))
+    lifecycle.define(state, {f"c{k}": {"weight": 1 + k % 7, "workers": (1, None)} for k in range(contexts)})
     for k in range(50_000):
-        events.task_ready(board, Task(k, board.contexts[f"c{k % contexts}"], "work", priority=(0, k)))
-    everyone = list(board.workers.values())
-    decide(board)
+        events.task_ready(state, TaskRecord(k, state.contexts[f"c{k % contexts}"], "work", priority=(0, k)))
+    everyone = list(state.workers.values())
+    decide(state)
 
     def next_task() -> float:
         task = next(iter(random.choice([worker for worker in everyone if worker.sent]).sent))
-        return seconds(lambda: (events.task_finished(board, task, 0.1), decide(board)))
+        return seconds(lambda: (events.task_finished(state, task, 0.1), decide(state)))
 
     def look() -> float:
         nonlocal now
         now += 0.1
-        lifecycle.define(board, {f"c{random.integers(contexts)}": {"weight": 1 + random.integers(7)}})
+        lifecycle.define(state, {f"c{random.integers(contexts)}": {"weight": 1 + random.integers(7)}})
         for worker in everyone:
             worker.progress_at = now
-        return seconds(lambda: (tick(board), decide(board)))
+        return seconds(lambda: (tick(state), decide(state)))
 
     size = f"{workers:,} workers, {contexts} contexts"
     yield Row(

@@ -11,7 +11,7 @@ from hpcflow.errors import InputError
 from hpcflow_cli.printing import AsJson, say, show_json, show_table
 
 if TYPE_CHECKING:
-    from hpcflow.cluster.standing import Record
+    from hpcflow.cluster.standing import ClusterRecord
 
 app = typer.Typer(help="A standing cluster that several runs share.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -68,7 +68,7 @@ def list_clusters(as_json: AsJson = False) -> None:
         say("no cluster is running; start one with: hpcflow cluster start")
 
 
-def _facts(record: Record) -> dict[str, Any]:
+def _facts(record: ClusterRecord) -> dict[str, Any]:
     """All but its key."""
     from hpcflow.cluster import describe, standing
 

@@ -9,7 +9,7 @@ from distributed import Scheduler
 from distributed.http.utils import get_handlers
 from tornado import httputil, routing, web
 
-from hpcflow.contexts.scheduler.service import mount_page
+from hpcflow.contexts.scheduler.request_handlers import mount_page
 
 ROUTES = [
     f"distributed.http.{module}"
@@ -17,7 +17,7 @@ ROUTES = [
 ]
 
 
-class Gate(routing.Router):
+class DashboardAuth(routing.Router):
     """Stands before all of Dask's routes, of which `/` and `/sitemap.json` would give the prefix away."""
 
     def __init__(self, scheduler: Scheduler) -> None:

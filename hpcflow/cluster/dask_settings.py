@@ -32,7 +32,7 @@ RESTART = "hpcflow-restart"  # the message on which a worker ends, for its keepe
 BATCHING = 0.001  # seconds. Dask's 2 to 10 ms on each of four legs would be a tenth of a short program.
 
 
-def hasten(stream: Any) -> None:
+def shorten_batching(stream: Any) -> None:
     """Shorten the time for which one of Dask's batched streams collects messages."""
     stream.interval = BATCHING
 

@@ -11,9 +11,9 @@ from importlib.util import find_spec
 from distributed import Client, Security
 from distributed.utils import sync
 
-from hpcflow.cluster.scheduler import event_loop, furnish, private_client, private_scheduler
-from hpcflow.cluster.workers.process import Contact
-from hpcflow.cluster.workers.supervisor import Keeper
+from hpcflow.cluster.scheduler import event_loop, private_client, private_scheduler, set_up_scheduler
+from hpcflow.cluster.workers.process import WorkerOptions
+from hpcflow.cluster.workers.supervisor import Supervisor
 from hpcflow.cluster.workers.worker_specs import choose_cards, divide_machine
 from hpcflow.errors import HpcflowError
 
@@ -36,25 +36,25 @@ def local_cluster(
     the cluster. It stops when the client closes, as at the end of a `with`, and nothing of it outlives this process.
     """
     cards, why_not = choose_cards(device)
-    seats = divide_machine(cards, workers, threads, cpu_workers, memory)
+    specs = divide_machine(cards, workers, threads, cpu_workers, memory)
     note = ", ".join(dict.fromkeys(card.name for card in cards)) or (why_not if find_spec("cupy") else "")
     with ExitStack() as stack:
         folder = tempfile.mkdtemp(prefix="hpcflow-")
         # The keeper starts first, before any thread, and stops before the scheduler, which would wait for its workers.
-        keeper = Keeper(folder)
-        keeping = stack.enter_context(ExitStack())
-        keeping.callback(keeper.stop)
+        supervisor = Supervisor(folder)
+        supervising = stack.enter_context(ExitStack())
+        supervising.callback(supervisor.stop)
         security, loop = Security.temporary(), stack.enter_context(event_loop())
         scheduler = stack.enter_context(private_scheduler(loop, security, host="127.0.0.1"))
-        stack.callback(keeping.close)
-        ceiling = Counter("gpu" if seat.cards else "cpu" for seat in seats)
-        sync(loop, furnish, scheduler, dashboard, note, dict(ceiling))
-        keeper.start(seats, Contact(scheduler.address, security, folder))
+        stack.callback(supervising.close)
+        ceiling = Counter("gpu" if spec.cards else "cpu" for spec in specs)
+        sync(loop, set_up_scheduler, scheduler, dashboard, note, dict(ceiling))
+        supervisor.start(specs, WorkerOptions(scheduler.address, security, folder))
         deadline = time.monotonic() + START_SECONDS
-        while len(scheduler.running) < len(seats):
-            if not keeper.alive() or time.monotonic() > deadline:
+        while len(scheduler.running) < len(specs):
+            if not supervisor.alive() or time.monotonic() > deadline:
                 raise HpcflowError(
-                    f"Only {len(scheduler.running)} of {len(seats)} workers started. Set HPCFLOW_LOG=info to see why."
+                    f"Only {len(scheduler.running)} of {len(specs)} workers started. Set HPCFLOW_LOG=info to see why."
                 )
             time.sleep(0.002)
         client = private_client(scheduler.address, security, loop)

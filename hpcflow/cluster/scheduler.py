@@ -12,16 +12,16 @@ from distributed import Client, Scheduler, SchedulerPlugin, Security
 from distributed.utils import LoopRunner, sync
 from tornado.ioloop import IOLoop
 
-from hpcflow.cluster.dashboard_auth import Gate
-from hpcflow.cluster.dask_settings import DASK_SETTINGS, RESTART, hasten, quiet_dask
+from hpcflow.cluster.dashboard_auth import DashboardAuth
+from hpcflow.cluster.dask_settings import DASK_SETTINGS, RESTART, quiet_dask, shorten_batching
 from hpcflow.contexts import connect, contexts
-from hpcflow.contexts.scheduler.service import board_of, install
+from hpcflow.contexts.scheduler.request_handlers import install, state_of
 from hpcflow.errors import InputError
 
 NO_DASHBOARD = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
 
 
-class Hosting(SchedulerPlugin):
+class ClusterPlugin(SchedulerPlugin):
     """What a cluster of ours can say about itself."""
 
     name = "hpcflow-cluster"
@@ -30,7 +30,7 @@ class Hosting(SchedulerPlugin):
         self.link, self.note = link, note
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
-        hasten(scheduler.stream_comms[worker])
+        shorten_batching(scheduler.stream_comms[worker])
 
     def restart(self, scheduler: Scheduler) -> None:
         """Dask would only shut down the workers that have no nanny, and the cluster would stay empty."""
@@ -40,7 +40,7 @@ class Hosting(SchedulerPlugin):
 
     def update_graph(self, scheduler: Scheduler, *, client: str, **_: Any) -> None:
         if stream := scheduler.client_comms.get(client):  # which does not exist yet when a client is added
-            hasten(stream)
+            shorten_batching(stream)
 
 
 class PrivateClient(Client):
@@ -96,7 +96,7 @@ class Description:
 def describe(client: Client) -> Description:
     """A cluster's workers by kind, and the address of its dashboard."""
     devices = [worker.device for worker in contexts(client)[0].workers]
-    link, note = client.run_on_scheduler(_hosting) or (client.dashboard_link, "")
+    link, note = client.run_on_scheduler(link_and_note) or (client.dashboard_link, "")
     return Description(devices.count("cpu"), devices.count("gpu"), link, note)
 
 
@@ -124,15 +124,15 @@ def private_scheduler(loop: IOLoop, security: Security, **where: str | None) -> 
         sync(loop, scheduler.close)
 
 
-async def furnish(scheduler: Scheduler, dashboard: bool, note: str, ceiling: dict[str, float]) -> None:
+async def set_up_scheduler(scheduler: Scheduler, dashboard: bool, note: str, ceiling: dict[str, float]) -> None:
     """Give a new scheduler its contexts and its dashboard. `ceiling` is the most workers that it will have."""
     if not dashboard:
         scheduler.http_server.stop()
-    scheduler.add_plugin(Hosting(Gate(scheduler).link if dashboard else None, note))
+    scheduler.add_plugin(ClusterPlugin(DashboardAuth(scheduler).link if dashboard else None, note))
     await install(scheduler)
-    board = board_of(scheduler)
-    assert board is not None
-    board.ceiling = ceiling
+    state = state_of(scheduler)
+    assert state is not None
+    state.ceiling = ceiling
 
 
 def private_client(address: str, security: Security, loop: IOLoop | None = None, **options: Any) -> PrivateClient:
@@ -140,13 +140,13 @@ def private_client(address: str, security: Security, loop: IOLoop | None = None,
     with ExitStack() as on_failure:
         on_failure.callback(client.close)
         client.owned.enter_context(dask.config.set({"distributed.admin.large-graph-warning-threshold": "1GB"}))
-        hasten(client.scheduler_comm)
+        shorten_batching(client.scheduler_comm)
         client.sync(connect, client)  # type: ignore[no-untyped-call]
-        client.link = client.run_on_scheduler(_hosting)[0]  # type: ignore[no-untyped-call]
+        client.link = client.run_on_scheduler(link_and_note)[0]  # type: ignore[no-untyped-call]
         on_failure.pop_all()
     return client
 
 
-def _hosting(dask_scheduler: Scheduler) -> tuple[str | None, str] | None:
-    hosting = dask_scheduler.plugins.get(Hosting.name)
-    return (hosting.link, hosting.note) if isinstance(hosting, Hosting) else None
+def link_and_note(dask_scheduler: Scheduler) -> tuple[str | None, str] | None:
+    plugin = dask_scheduler.plugins.get(ClusterPlugin.name)
+    return (plugin.link, plugin.note) if isinstance(plugin, ClusterPlugin) else None

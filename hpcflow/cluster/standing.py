@@ -33,7 +33,7 @@ STOP_SECONDS = 15
 
 
 @dataclass(frozen=True)
-class Record:
+class ClusterRecord:
     """What a standing cluster leaves in its owner's private folder while it runs."""
 
     name: str
@@ -46,7 +46,7 @@ class Record:
     key: str
 
 
-def start(name: str, profile: Profile) -> Record:
+def start(name: str, profile: Profile) -> ClusterRecord:
     """Start a cluster in a process of its own, and return once it can be used."""
     if _running(name):
         raise InputError(f"The cluster {name!r} is already running. Stop it, or choose another name.")
@@ -83,7 +83,7 @@ def serve() -> None:
             assert client.scheduler is not None
             tls = client.security.get_tls_config_for_role("client")
             where = str(client.scheduler.address), describe(client).dashboard, socket.gethostname(), os.getpid()
-            record = Record(name, *where, time.time(), tls["cert"], tls["key"])
+            record = ClusterRecord(name, *where, time.time(), tls["cert"], tls["key"])
             _path(name, "new").write_text(json.dumps(asdict(record)))
             _path(name, "new").replace(_path(name, "json"))
             try:
@@ -109,12 +109,12 @@ def stop(name: str) -> None:
     raise HpcflowError(f"The cluster {name!r}, process {record.pid}, does not stop.")
 
 
-def running() -> list[Record]:
+def running() -> list[ClusterRecord]:
     names = sorted(path.stem for path in state_folder("clusters").glob("*.json"))
     return [record for name in names if _running(name) and (record := _read(name))]
 
 
-def find(name: str | None) -> Record:
+def find(name: str | None) -> ClusterRecord:
     """The cluster of that name. Without a name: the only one, or else "default"."""
     records = {record.name: record for record in running()}
     wanted = name or (next(iter(records)) if len(records) == 1 else "default")
@@ -158,7 +158,7 @@ def _running(name: str) -> bool:
         return True
 
 
-def _read(name: str) -> Record | None:
+def _read(name: str) -> ClusterRecord | None:
     with suppress(FileNotFoundError):
-        return Record(**json.loads(_path(name, "json").read_text()))
+        return ClusterRecord(**json.loads(_path(name, "json").read_text()))
     return None

@@ -13,9 +13,9 @@ from .errors import ContextError as ContextError
 from .errors import GangAborted as GangAborted
 from .errors import PolicyError as PolicyError
 from .errors import WorkerLost as WorkerLost
-from .rules.state.model import Counters as Counters
-from .rules.state.model import WorkerInfo as WorkerInfo
-from .rules.state.policies import Policy as Policy
-from .scheduler.service import dask_setup as dask_setup
+from .rules.policies.scheduling import Policy as Policy
+from .rules.state.records import Counters as Counters
+from .rules.state.records import WorkerInfo as WorkerInfo
+from .scheduler.request_handlers import dask_setup as dask_setup
 from .status import Status as Status
 from .worker.plugin import Member as Member

@@ -7,10 +7,10 @@ import math
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from hpcflow.contexts.rules.state.bookkeeping import Board
-from hpcflow.contexts.rules.state.model import Context, Counters, WorkerInfo
-from hpcflow.contexts.rules.state.policies import policy_name
-from hpcflow.contexts.rules.state.settings import Spec
+from hpcflow.contexts.rules.policies.scheduling import policy_name
+from hpcflow.contexts.rules.state.records import ContextRecord, Counters, WorkerInfo
+from hpcflow.contexts.rules.state.scheduler_state import SchedulerState
+from hpcflow.contexts.rules.state.settings import ContextSpec
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Status:
 
     id: int
     state: str
-    settings: Spec
+    settings: ContextSpec
     workers: tuple[WorkerInfo, ...]
     counters: Counters
 
@@ -36,22 +36,22 @@ class Status:
         return {"id": self.id, "state": self.state, **settings, "holds": workers, "counters": asdict(self.counters)}
 
 
-def status_of(board: Board, context: Context) -> Status:
+def status_of(state: SchedulerState, context: ContextRecord) -> Status:
     states = {
         "closed": context.successor is not None,
         "failing": context.fault is not None,
         "paused": context.paused,
-        "finishing": context in board.finishing,
+        "finishing": context in state.finishing,
     }
     return Status(
         context.id,
-        next((state for state, holds in states.items() if holds), "open"),
+        next((name for name, holds in states.items() if holds), "open"),
         replace(context.spec, policy=policy_name(context.policy)),
         tuple(worker.info for worker in sorted(context.workers, key=lambda worker: worker.number)),
         copy.copy(context.counters),
     )
 
 
-def survey(board: Board) -> list[Status]:
+def all_statuses(state: SchedulerState) -> list[Status]:
     """Every open context, each after its parent."""
-    return [status_of(board, context) for context in board.family(board.default)]
+    return [status_of(state, context) for context in state.family(state.default)]

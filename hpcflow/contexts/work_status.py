@@ -19,7 +19,7 @@ class Wait:
 
 
 @dataclass(frozen=True)
-class Supply:
+class ScalingStatus:
     """Whether more workers are `coming`, and a `note` of where from or why not."""
 
     coming: bool
@@ -27,7 +27,7 @@ class Supply:
 
 
 @dataclass(frozen=True)
-class News:
+class WorkStatus:
     """`troubles` are sentences about the cluster, `waits` go by the name of the step, and `workers` by device.
 
     A cluster is `new` if it has never had a worker.
@@ -36,5 +36,5 @@ class News:
     troubles: Sequence[str] = ()
     waits: Mapping[str, Wait] = field(default_factory=dict)
     workers: Mapping[str, int] | None = None
-    supply: Supply | None = None
+    scaling: ScalingStatus | None = None
     new: bool = False

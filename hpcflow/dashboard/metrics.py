@@ -11,7 +11,7 @@ from prometheus_client import REGISTRY
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from hpcflow.contexts.scheduler.service import board_of
+from hpcflow.contexts.scheduler.request_handlers import state_of
 
 COUNTERS = {
     "submitted_tasks": "Tasks given to the context",
@@ -37,8 +37,8 @@ class ContextCollector(Collector):
         self.server = server
 
     def collect(self) -> Iterator[Metric]:
-        board = board_of(self.server)
-        contexts = list(board.contexts.values()) if board else []
+        state = state_of(self.server)
+        contexts = list(state.contexts.values()) if state else []
         for kind, meanings in ((CounterMetricFamily, COUNTERS), (GaugeMetricFamily, GAUGES)):
             for name, meaning in meanings.items():
                 family = kind(f"hpcflow_context_{name}", meaning, labels=["context"])

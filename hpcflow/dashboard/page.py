@@ -10,7 +10,7 @@ import jinja2
 from distributed import Scheduler
 from tornado import web
 
-from hpcflow.contexts.scheduler.service import board_of
+from hpcflow.contexts.scheduler.request_handlers import state_of
 from hpcflow.dashboard.metrics import export
 from hpcflow.dashboard.snapshot import snapshot
 
@@ -34,10 +34,10 @@ def mount(scheduler: Scheduler, prefix: str) -> None:
 
     class Snapshot(web.RequestHandler):
         def get(self) -> None:
-            board, seconds = board_of(scheduler), self.get_argument("seconds", "60")
-            if board is None or not (seconds.isascii() and seconds.isdecimal()):
+            state, seconds = state_of(scheduler), self.get_argument("seconds", "60")
+            if state is None or not (seconds.isascii() and seconds.isdecimal()):
                 raise web.HTTPError(400)
-            self.write(snapshot(board, float(seconds)))
+            self.write(snapshot(state, float(seconds)))
 
     scheduler.http_application.wildcard_router.add_rules(
         [

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from typing import Any
 
-from hpcflow.contexts.rules.state.bookkeeping import Board
-from hpcflow.contexts.rules.state.model import Worker
-from hpcflow.contexts.status import survey
+from hpcflow.contexts.rules.state.records import WorkerRecord
+from hpcflow.contexts.rules.state.scheduler_state import SchedulerState
+from hpcflow.contexts.status import all_statuses
 
 MOST_WORKERS = 256  # rows in the timeline
 MOST_RESIZES = 100
 
 
-def snapshot(board: Board, seconds: float) -> dict[str, Any]:
-    now = board.now()
-    workers = sorted(board.workers.values(), key=lambda worker: worker.number)
+def snapshot(state: SchedulerState, seconds: float) -> dict[str, Any]:
+    now = state.now()
+    workers = sorted(state.workers.values(), key=lambda worker: worker.number)
     return {
-        "contexts": [status.as_json() for status in survey(board)],
+        "contexts": [status.as_json() for status in all_statuses(state)],
         "worker_count": len(workers),
         "workers": [
             {
@@ -27,11 +27,11 @@ def snapshot(board: Board, seconds: float) -> dict[str, Any]:
             }
             for worker in workers[:MOST_WORKERS]
         ],
-        "resizes": [{**vars(resize), "time": now - resize.time} for resize in list(board.resizes)[-MOST_RESIZES:]],
+        "resizes": [{**vars(resize), "time": now - resize.time} for resize in list(state.resizes)[-MOST_RESIZES:]],
     }
 
 
-def _served(worker: Worker, now: float, seconds: float) -> list[tuple[str, float, float]]:
+def _served(worker: WorkerRecord, now: float, seconds: float) -> list[tuple[str, float, float]]:
     ended = [(each.context, now - each.start, now - each.stop) for each in worker.served if now - each.stop < seconds]
     running = worker.gang.members[0] if worker.gang else next(iter(worker.sent), None)
     if running is None:

@@ -69,7 +69,7 @@ def test_a_workflow_runs_a_gang_over_dasks_connections(profile, hpcflow_command,
     hpcflow_command("run", flow, "--workers", "1", "--device", "cpu", "--out", tmp_path / "here")
     np.testing.assert_allclose(np.load(tmp_path / "out/pion.npy"), np.load(tmp_path / "here/pion.npy"), rtol=1e-7)
     eventually(lambda: not queue())
-    assert not list(state.rglob("orders")), "the key is gone"
+    assert not list(state.rglob("job-spec")), "the key is gone"
 
 
 def test_jobs_come_and_go_with_demand(profile, eventually):

@@ -180,14 +180,14 @@ def test_a_gpu_without_cupy_is_a_clear_error():
 
 
 def test_workers_take_the_cards_in_turn_and_divide_their_memory():
-    seats = divide_machine([Card("3", "A", 80), Card("5", "A", 80)], 3, None, cpu_workers=1, memory=4 << 30)
-    assert [([card.index for card in seat.cards], seat.device_memory) for seat in seats] == [
+    specs = divide_machine([Card("3", "A", 80), Card("5", "A", 80)], 3, None, cpu_workers=1, memory=4 << 30)
+    assert [([card.index for card in spec.cards], spec.device_memory) for spec in specs] == [
         ([], 0),
         (["3", "5"], 40),
         (["5", "3"], 80),
         (["3", "5"], 40),
     ]
-    assert {seat.memory for seat in seats} == {1 << 30}
+    assert {spec.memory for spec in specs} == {1 << 30}
 
 
 def test_teams_are_neighbours_and_pinned_only_on_a_full_machine(tmp_path, monkeypatch):

@@ -61,7 +61,7 @@ def test_mistakes_are_named_with_their_place(text, messages, profile):
 def test_the_gpu_profile_asks_slurm_for_its_gpus(tmp_path):
     script = make_job(read_profile(SHIPPED / "slurm_gpu.yaml"), "tls://head:1", "job1", tmp_path / "a b").job_script()
     assert {"#SBATCH --gres=gpu:4", "#SBATCH -t 04:00:00", "#SBATCH --cpus-per-task=16"} <= set(script.splitlines())
-    assert str(tmp_path / "a b/orders") in shlex.split(script.splitlines()[-1])
+    assert str(tmp_path / "a b/job-spec") in shlex.split(script.splitlines()[-1])
 
 
 @pytest.mark.parametrize("kind", QUEUES)

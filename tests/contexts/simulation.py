@@ -7,8 +7,17 @@ from collections import Counter, deque
 from hpcflow.contexts.rules import lifecycle
 from hpcflow.contexts.rules.decision_round import TICK, decide, tick
 from hpcflow.contexts.rules.dispatch import events
-from hpcflow.contexts.rules.state.bookkeeping import Board
-from hpcflow.contexts.rules.state.model import Fail, Gang, Needs, Recall, Start, Task, Worker, WorkerInfo
+from hpcflow.contexts.rules.state.records import (
+    FailTask,
+    Gang,
+    RecallTasks,
+    Restrictions,
+    StartTask,
+    TaskRecord,
+    WorkerInfo,
+    WorkerRecord,
+)
+from hpcflow.contexts.rules.state.scheduler_state import SchedulerState
 
 LATENCY = 0.002
 
@@ -17,7 +26,7 @@ class Simulation:
     def __init__(self, workers=0, fetch=0.0):
         """A task waits `fetch` seconds on its worker for its inputs, and can be recalled meanwhile."""
         self.time, self.fetch, self._fetched = 0.0, fetch, {}
-        self.board = Board(lambda: self.time)
+        self.state = SchedulerState(lambda: self.time)
         self.seconds, self.inputs, self.outcomes = {}, {}, {}  # by task
         self.runs, self.lost_runs, self.ran = Counter(), Counter(), []
         self.queues, self.running = {}, {}  # by worker
@@ -27,46 +36,46 @@ class Simulation:
             self.add_worker()
         self.later(TICK, self._tick)
 
-    def add_worker(self, device="cpu", slots=1, host="node", speed=1.0, places=(), resources=None):
+    def add_worker(self, device="cpu", slots=1, host="node", speed=1.0, domains=(), resources=None):
         info = WorkerInfo(f"w{next(self._numbers)}", host, device)
-        worker = Worker(info, slots, resources or {}, places=(host, *places))
+        worker = WorkerRecord(info, slots, resources or {}, domains=(host, *domains))
         worker.speed = speed
         self.queues[worker], self.running[worker] = deque(), set()
-        events.worker_joined(self.board, worker)
+        events.worker_joined(self.state, worker)
         self.act()
         return worker
 
     def kill(self, worker):
-        events.worker_changed(self.board, worker, "gone", "died")
+        events.worker_changed(self.state, worker, "gone", "died")
         self.lost_runs.update(task for task, _ in self.running[worker])
         self.queues[worker].clear()
         self.running[worker].clear()
         for task in list(worker.sent):
-            events.task_stopped(self.board, task, "was released", again=True)
-            events.task_ready(self.board, task)
+            events.task_stopped(self.state, task, "was released", again=True)
+            events.task_ready(self.state, task)
         self.act()
 
     def define(self, name, **settings):
-        lifecycle.define(self.board, {name: settings})
+        lifecycle.define(self.state, {name: settings})
         self.act()
-        return self.board.contexts[name]
+        return self.state.contexts[name]
 
     def submit(self, name, count=1, seconds=0.1, after=(), gang=None, **details):
-        context = lifecycle.find(self.board, name, closed=True)
+        context = lifecycle.find(self.state, name, closed=True)
         details.setdefault("kind", f"{name}{seconds}")
         priority, tasks = details.pop("priority", 0), []
         for _ in range(count):
             number = next(self._numbers)
-            task = Task(number, context, priority=(-priority, number), gang=gang, **details)
+            task = TaskRecord(number, context, priority=(-priority, number), gang=gang, **details)
             self.seconds[task], self.inputs[task] = seconds, {other for other in after if other not in self.outcomes}
             tasks.append(task)
         if gang:
             gang.members = tasks
         for task in tasks:
-            events.task_waiting(self.board, task)
+            events.task_waiting(self.state, task)
         for task in tasks:
             if not self.inputs[task]:
-                events.task_ready(self.board, task)
+                events.task_ready(self.state, task)
         self.act()
         return tasks
 
@@ -74,8 +83,8 @@ class Simulation:
         """On these workers, or on so many."""
         addresses = () if isinstance(workers, int) else tuple(worker.address for worker in workers)
         gang = Gang(str(next(self._numbers)), len(addresses) or workers, addresses, **settings)
-        needs = Needs(workers=frozenset(addresses)) if gang.solo else Needs()
-        return self.submit(name, gang.size, seconds, after, gang, needs=needs)
+        restrictions = Restrictions(workers=frozenset(addresses)) if gang.solo else Restrictions()
+        return self.submit(name, gang.size, seconds, after, gang, restrictions=restrictions)
 
     def cancel(self, task):
         self._end(task, "cancelled")
@@ -102,24 +111,27 @@ class Simulation:
         heapq.heappush(self._agenda, (self.time + delay, next(self._numbers), action))
 
     def act(self):
-        board = self.board
-        while board.orders or decide(board) or board.orders:
-            orders, board.orders = board.orders, []
-            for order in orders:
-                if isinstance(order, Start):
-                    self.on_start(order.task, order.worker)
-                    run = self._run_ids[order.task] = order.task, next(self._numbers)
-                    self.later(LATENCY, lambda run=run, worker=order.worker: self._arrive(run, worker))
-                elif isinstance(order, Recall):
-                    runs = [self._run_ids[task] for task in order.tasks]
+        state = self.state
+        while state.instructions or decide(state) or state.instructions:
+            instructions, state.instructions = state.instructions, []
+            for instruction in instructions:
+                if isinstance(instruction, StartTask):
+                    self.on_start(instruction.task, instruction.worker)
+                    run = self._run_ids[instruction.task] = instruction.task, next(self._numbers)
+                    self.later(LATENCY, lambda run=run, worker=instruction.worker: self._arrive(run, worker))
+                elif isinstance(instruction, RecallTasks):
+                    runs = [self._run_ids[task] for task in instruction.tasks]
                     self.later(
-                        LATENCY, lambda runs=runs, order=order: self._give_back(runs, order.worker, order.if_blocked)
+                        LATENCY,
+                        lambda runs=runs, instruction=instruction: self._give_back(
+                            runs, instruction.worker, instruction.if_blocked
+                        ),
                     )
-                elif isinstance(order, Fail):
-                    self._end(order.task, order.error)
+                elif isinstance(instruction, FailTask):
+                    self._end(instruction.task, instruction.error)
 
     def _tick(self):
-        tick(self.board)
+        tick(self.state)
         self.later(TICK, self._tick)
 
     def _current(self, run):
@@ -154,9 +166,9 @@ class Simulation:
         if not self._current(run):
             self.lost_runs[task] += 1
             return
-        events.task_finished(self.board, task, seconds)
+        events.task_finished(self.state, task, seconds)
         self.outcomes[task] = "done"
-        events.task_stopped(self.board, task, "was released")
+        events.task_stopped(self.state, task, "was released")
         self._free_dependents(task)
 
     def _give_back(self, runs, worker, if_blocked):
@@ -168,20 +180,20 @@ class Simulation:
 
         def hear():
             for run in filter(self._current, back):
-                events.task_recalled(self.board, run[0])
-                events.task_ready(self.board, run[0])
+                events.task_recalled(self.state, run[0])
+                events.task_ready(self.state, run[0])
 
         self.later(LATENCY, hear)
 
     def _end(self, task, outcome):
         if task not in self.outcomes:
             self.outcomes[task] = outcome
-            events.task_stopped(self.board, task, "was released" if outcome == "cancelled" else "failed")
+            events.task_stopped(self.state, task, "was released" if outcome == "cancelled" else "failed")
             self._free_dependents(task)
 
     def _free_dependents(self, ended):
         for task, inputs in [(task, inputs) for task, inputs in self.inputs.items() if ended in inputs]:
             inputs.remove(ended)
             if not inputs and task not in self.outcomes:
-                events.task_ready(self.board, task)
+                events.task_ready(self.state, task)
         del self.inputs[ended]

@@ -58,7 +58,7 @@ def test_parts_of_any_sizes_are_disjoint_and_stay_where_they_are(card):
     assert [len(part) for part in before] == [16, 16, 40] and len(set().union(*before)) == 72
     assert owned(sim.define("child", parent="c")) == before[2]
 
-    lifecycle.close(sim.board, a, "deleted")
+    lifecycle.close(sim.state, a, "deleted")
     large, small = sim.define("large", multiprocessors=24), sim.define("small", multiprocessors=8)
     sim.define("b", priority=1)
     assert [owned(b), owned(c)] == before[1:] and owned(small) < before[0]

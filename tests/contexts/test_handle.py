@@ -252,8 +252,8 @@ def test_a_worker_leaves_its_contexts_before_its_lifetime_ends(eventually):
         lasting = {worker.address for worker in contexts(client)[0].workers}
         client.cluster.new_spec["options"]["lifetime"] = "4s"
         client.cluster.scale(2)
-        board = client.cluster.scheduler.plugins["hpcflow-contexts"].board
-        eventually(lambda: "a worker nears its wall time" in [resize.reason for resize in list(board.resizes)])
+        state = client.cluster.scheduler.plugins["hpcflow-contexts"].state
+        eventually(lambda: "a worker nears its wall time" in [resize.reason for resize in list(state.resizes)])
         assert held(Context("default")) == lasting
 
 

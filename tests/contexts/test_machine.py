@@ -11,7 +11,7 @@ from hpcflow.contexts import ContextError, GangAborted, WorkerLost
 from hpcflow.contexts.rules import feasibility, lifecycle
 from hpcflow.contexts.rules.dispatch import events
 from hpcflow.contexts.rules.resizing.demand import limits
-from hpcflow.contexts.rules.state.model import DEVICES, Needs
+from hpcflow.contexts.rules.state.records import DEVICES, Restrictions
 from tests.contexts.simulation import Simulation
 
 names = st.sampled_from(["a", "b", "c", "d"])
@@ -42,7 +42,7 @@ class Cluster(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.sim = Simulation(3, fetch=0.01)
-        self.board, self.sim.on_start = self.sim.board, self.check_start
+        self.state, self.sim.on_start = self.sim.state, self.check_start
         self.sim.define("a")
         self.sim.define("b", workers=1)
         self.started_at = {}
@@ -50,9 +50,11 @@ class Cluster(RuleBasedStateMachine):
     def check_start(self, task, worker):
         context = task.context
         assert not any(each.spec.paused for each in self.line(context))
-        assert self.board.contexts[context.name] is context
-        assert worker in context.workers or worker.address in (task.gang.addresses if task.gang else task.needs.workers)
-        assert task.needs.device in (None, worker.info.device)
+        assert self.state.contexts[context.name] is context
+        assert worker in context.workers or worker.address in (
+            task.gang.addresses if task.gang else task.restrictions.workers
+        )
+        assert task.restrictions.device in (None, worker.info.device)
         if task.gang and not task.gang.solo:
             assert list(worker.sent) == [task]
             assert self.started_at.setdefault(task.gang, self.sim.time) == self.sim.time
@@ -69,11 +71,11 @@ class Cluster(RuleBasedStateMachine):
 
     @rule(name=names, changes=choices)
     def define(self, name, changes):
-        before = {name: context.spec for name, context in self.board.contexts.items()}
+        before = {name: context.spec for name, context in self.state.contexts.items()}
         try:
             self.sim.define(name, **changes)
         except ContextError:
-            assert before == {name: context.spec for name, context in self.board.contexts.items()}
+            assert before == {name: context.spec for name, context in self.state.contexts.items()}
 
     @rule(name=names, size=sizes)
     def resize(self, name, size):
@@ -85,8 +87,8 @@ class Cluster(RuleBasedStateMachine):
 
     @rule(name=names, now=st.booleans())
     def delete(self, name, now):
-        if context := self.board.contexts.get(name):
-            lifecycle.close(self.board, context, "deleted") if now else lifecycle.finish(self.board, context)
+        if context := self.state.contexts.get(name):
+            lifecycle.close(self.state, context, "deleted") if now else lifecycle.finish(self.state, context)
             self.sim.act()
 
     @rule(
@@ -97,22 +99,27 @@ class Cluster(RuleBasedStateMachine):
         number=picks,
     )
     def submit(self, name, count, seconds, device, number):
-        held = {pick(self.board.workers, number): 100} if self.board.workers and number % 2 else None
+        held = {pick(self.state.workers, number): 100} if self.state.workers and number % 2 else None
         with suppress(ContextError):
-            details = {"needs": Needs(device), "inputs": held, "client": str(number % 2), "kind": str(number % 3)}
+            details = {
+                "restrictions": Restrictions(device),
+                "inputs": held,
+                "client": str(number % 2),
+                "kind": str(number % 3),
+            }
             self.sim.submit(name, count, seconds, self.earlier(number), **details)
 
-    @precondition(lambda self: self.board.workers)
+    @precondition(lambda self: self.state.workers)
     @rule(name=any_name, numbers=st.lists(picks, min_size=1, max_size=3), state=st.booleans())
     def gang_on_named_workers(self, name, numbers, state):
-        workers = list(dict.fromkeys(pick(self.board.workers.values(), number) for number in numbers))
+        workers = list(dict.fromkeys(pick(self.state.workers.values(), number) for number in numbers))
         with suppress(ContextError):
             self.sim.gang(name, workers, 0.2, self.earlier(numbers[0]), holds_state=state)
 
     @rule(name=any_name, size=st.integers(1, 3), parallel=st.booleans())
     def gang_anywhere(self, name, size, parallel):
         with suppress(ContextError):
-            feasibility.check_gang(self.board, lifecycle.find(self.board, name).name, size, None)
+            feasibility.check_gang(self.state, lifecycle.find(self.state, name).name, size, None)
             self.sim.gang(name, 1 if parallel else size, 0.2, parallel=parallel)
 
     @precondition(lambda self: self.pending())
@@ -124,11 +131,11 @@ class Cluster(RuleBasedStateMachine):
     def add_worker(self, device, slots):
         self.sim.add_worker(device, slots)
 
-    @precondition(lambda self: self.board.workers)
+    @precondition(lambda self: self.state.workers)
     @rule(number=picks, fate=st.sampled_from(["dies", "paused", "running"]))
     def change_worker(self, number, fate):
-        worker = pick(self.board.workers.values(), number)
-        self.sim.kill(worker) if fate == "dies" else events.worker_changed(self.board, worker, fate, fate)
+        worker = pick(self.state.workers.values(), number)
+        self.sim.kill(worker) if fate == "dies" else events.worker_changed(self.state, worker, fate, fate)
         self.sim.act()
 
     @rule(seconds=st.sampled_from([0.001, 0.003, 0.05, 0.4, 2.5]))
@@ -137,9 +144,9 @@ class Cluster(RuleBasedStateMachine):
 
     @invariant()
     def contexts_keep_within_their_parents_and_limits(self):
-        for context in self.board.contexts.values():
+        for context in self.state.contexts.values():
             for device in DEVICES if context.parent else ():
-                bounds, held = limits(self.board, context.spec, device), len(context.on(device))
+                bounds, held = limits(self.state, context.spec, device), len(context.on(device))
                 assert context.workers <= context.parent.workers
                 assert min(bounds.min, len(context.parent.on(device))) <= held
                 assert bounds.max is None or held <= bounds.max
@@ -147,7 +154,7 @@ class Cluster(RuleBasedStateMachine):
     @invariant()
     def counters_agree_with_the_tasks(self):
         states = Counter((task.context, task.state) for task in self.pending())
-        for context in self.board.contexts.values():
+        for context in self.state.contexts.values():
             counters = context.counters
             assert (counters.ready_tasks, counters.running_tasks) == (states[context, "ready"], states[context, "sent"])
             assert counters.pending_tasks == sum(states[context, state] for state in ("waiting", "ready", "sent"))
@@ -160,18 +167,18 @@ class Cluster(RuleBasedStateMachine):
 
     def teardown(self):
         """Once nothing is paused or starved on purpose, every task ends."""
-        sim, board = self.sim, self.board
+        sim, state = self.sim, self.state
         for device in ("cpu", "cpu", "cpu", "gpu"):
             sim.add_worker(device)
-        for worker in list(board.workers.values()):
-            events.worker_changed(board, worker, "running", "resumed")
-        lifecycle.define(board, {name: {"paused": False, "workers": None, "gpus": None} for name in board.contexts})
+        for worker in list(state.workers.values()):
+            events.worker_changed(state, worker, "running", "resumed")
+        lifecycle.define(state, {name: {"paused": False, "workers": None, "gpus": None} for name in state.contexts})
         sim.finish()
         for task, outcome in sim.outcomes.items():
             assert outcome in ("done", "cancelled") or (task.gang and isinstance(outcome, GangAborted | WorkerLost))
-        assert not any(worker.sent or worker.gang for worker in board.workers.values())
-        assert not any(context.appetite.holders for context in board.contexts.values())
-        assert not (board.gangs or board.ready_gangs or board.queued)
+        assert not any(worker.sent or worker.gang for worker in state.workers.values())
+        assert not any(context.history.stateful_gangs for context in state.contexts.values())
+        assert not (state.gangs or state.ready_gangs or state.queued)
 
 
 TestCluster = Cluster.TestCase

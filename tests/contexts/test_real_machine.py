@@ -39,10 +39,10 @@ def member(*inputs):
             raise GangAborted("stopped")
 
 
-class Witness(distributed.SchedulerPlugin):
+class PlacementChecker(distributed.SchedulerPlugin):
     """Checks each start against what the contexts report, from outside the plugin."""
 
-    name = "witness"
+    name = "checker"
 
     def __init__(self, scheduler):
         self.scheduler, self.strays = scheduler, []
@@ -66,8 +66,8 @@ class RealCluster(RuleBasedStateMachine):
         self.client = self.stack.enter_context(plain_cluster(2, {"distributed.scheduler.allowed-failures": 100}))
         self.cluster, self.tasks, self.members, self.deaths = self.client.cluster, {}, [], 0
         hpcflow.context("a", workers=1), hpcflow.context("b", priority=1)
-        self.witness = Witness(self.cluster.scheduler)
-        self.cluster.scheduler.add_plugin(self.witness)
+        self.checker = PlacementChecker(self.cluster.scheduler)
+        self.cluster.scheduler.add_plugin(self.checker)
         self.submit("a", 20, 0.01, 0)
 
     def inputs(self, number):
@@ -137,7 +137,7 @@ class RealCluster(RuleBasedStateMachine):
             for future in self.members:
                 with suppress(distributed.client.FutureCancelledError, GangAborted, WorkerLost):
                     future.result(30)
-            assert not self.witness.strays
+            assert not self.checker.strays
             assert all(runs <= 1 + self.deaths * isinstance(key, int) for key, runs in RUNS.items())
 
 

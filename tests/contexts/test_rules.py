@@ -13,7 +13,7 @@ from hpcflow.contexts.rules.dispatch import events, gangs
 from hpcflow.contexts.rules.resizing import demand
 from hpcflow.contexts.rules.resizing.hypervisor import rebalance
 from hpcflow.contexts.rules.resizing.shares import Claim, divide
-from hpcflow.contexts.rules.state.model import Needs
+from hpcflow.contexts.rules.state.records import Restrictions
 from tests.contexts.simulation import Simulation
 
 
@@ -32,9 +32,9 @@ class Step:
     """A job in bursts, as the driver runs one: on up to `most` of the context's workers, moving when they change."""
 
     def __init__(self, sim, name, most=math.inf):
-        self.sim, self.context, self.most, self.sizes, self.members = sim, sim.board.contexts[name], most, [], []
-        self.context.appetite.hungry_at = sim.time
-        rebalance(sim.board)
+        self.sim, self.context, self.most, self.sizes, self.members = sim, sim.state.contexts[name], most, [], []
+        self.context.history.planned_at = sim.time
+        rebalance(sim.state)
         self.go()
 
     def go(self):
@@ -116,7 +116,7 @@ def test_urgent_work_overtakes_a_wide_window():
     sim.define("urgent", priority=1)
     sim.submit("default", 2000, 0.001)
     sim.advance(0.5)
-    assert len(next(iter(sim.board.workers.values())).sent) > 20
+    assert len(next(iter(sim.state.workers.values())).sent) > 20
     (task,) = sim.submit("urgent")
     sim.finish([task])
     assert next(start for start, ran, _ in sim.ran if ran is task) < 0.515
@@ -144,7 +144,7 @@ def test_tasks_wait_for_a_context_without_workers():
 
 def test_a_task_goes_to_its_inputs_unless_another_worker_would_idle():
     sim = Simulation(2)
-    holder = list(sim.board.workers.values())[1]
+    holder = list(sim.state.workers.values())[1]
     sim.finish(sim.submit("default", inputs={holder.address: 10**6}))
     assert sim.ran[0][2] is holder
     assert sim.finish(sim.submit("default", 10, 1.0, inputs={holder.address: 10**6})) < 5.5
@@ -229,7 +229,7 @@ def test_the_hypervisor_finishes_unequal_jobs_near_the_ideal(strategy, workers):
     first, last = sim.finish(small), sim.finish()
     assert last < 8 * 1.05
     assert first > 7 if strategy == "finish" else first < 3
-    assert len(sim.board.resizes) < workers + 25
+    assert len(sim.state.resizes) < workers + 25
 
 
 def test_under_application_only_a_request_resizes():
@@ -239,7 +239,7 @@ def test_under_application_only_a_request_resizes():
     sim.submit("a", 500)
     sim.advance(3)
     assert len(context.workers) == 1
-    rebalance(sim.board, "asked")
+    rebalance(sim.state, "asked")
     sim.advance(3)
     assert len(context.workers) == 4
 
@@ -255,18 +255,18 @@ def test_contexts_share_only_when_no_worker_is_free():
 def test_growth_prefers_workers_that_share_a_cache():
     sim = Simulation()
     for k in range(8):
-        sim.add_worker(places=(f"numa{k % 2}", f"cache{k % 4}"))
+        sim.add_worker(domains=(f"numa{k % 2}", f"cache{k % 4}"))
     a, b = sim.define("a", workers=2), sim.define("b", workers=1)
-    assert len({worker.places for worker in a.workers}) == 1
+    assert len({worker.domains for worker in a.workers}) == 1
     sim.define("b", workers=2)
-    assert len({worker.places for worker in b.workers}) == 1
+    assert len({worker.domains for worker in b.workers}) == 1
 
 
 def test_cpus_and_gpus_are_counted_apart():
     sim = Simulation(2)
     sim.add_worker("gpu"), sim.add_worker("gpu")
     context = sim.define("a", workers=1, gpus=(0, 1))
-    sim.submit("a", 20, needs=Needs("gpu"))
+    sim.submit("a", 20, restrictions=Restrictions("gpu"))
     sim.finish()
     assert (len(context.on("cpu")), len(context.on("gpu"))) == (1, 1)
     assert {worker.info.device for _, _, worker in sim.ran} == {"gpu"}
@@ -299,7 +299,7 @@ def test_a_step_that_cannot_use_more_workers_stops_being_offered_them():
     Step(sim, "small", most=1)
     sim.submit("bulk", 2000)
     sim.advance(40)
-    assert not [resize for resize in sim.board.resizes if resize.time > 10]
+    assert not [resize for resize in sim.state.resizes if resize.time > 10]
     assert worker_time(sim, since=10)["bulk"] > 0.95 * 3 * 30
 
 
@@ -316,17 +316,17 @@ def test_an_heir_gets_the_workers_of_a_drained_context():
     sim = Simulation(3)
     heir, context = sim.define("heir", workers=1), sim.define("a", workers=2, inheritor="heir")
     sim.submit("a", 4)
-    lifecycle.finish(sim.board, context)
+    lifecycle.finish(sim.state, context)
     sim.advance(0.1)
     assert len(heir.workers) == 1
     sim.finish()
-    assert len(heir.workers) == 3 and "a" not in sim.board.contexts
+    assert len(heir.workers) == 3 and "a" not in sim.state.contexts
 
 
 def test_a_worker_that_stays_paused_fails_its_gang():
     sim = Simulation(2)
-    workers = list(sim.board.workers.values())
-    events.worker_changed(sim.board, workers[0], "paused", "paused")
+    workers = list(sim.state.workers.values())
+    events.worker_changed(sim.state, workers[0], "paused", "paused")
     members = sim.gang("default", workers)
     assert 10 < sim.finish() < 11
     assert not sim.ran and all(isinstance(sim.outcomes[task], WorkerLost) for task in members)
@@ -338,29 +338,29 @@ def test_a_gang_is_not_starved_by_the_long_tasks_that_it_lets_pass(seconds):
     for _ in range(3):
         sim.submit("default", seconds=seconds)
         sim.advance(seconds / 3.3)
-    began, members = sim.time, sim.gang("default", list(sim.board.workers.values()))
+    began, members = sim.time, sim.gang("default", list(sim.state.workers.values()))
     sim.submit("default", 200, seconds)
     assert sim.finish(members) - began < 5 * seconds
 
 
 def test_an_expiring_worker_leaves_once_another_can_take_over():
     sim = Simulation(1)
-    (old,) = sim.board.workers.values()
+    (old,) = sim.state.workers.values()
     step, old.expiring = Step(sim, "default"), True
     sim.advance(1.2)
-    assert sim.board.default.workers == {old} and gangs.holders(sim.board) == {old.address}
-    assert demand.cluster_target(sim.board, 5) == 2
+    assert sim.state.default.workers == {old} and gangs.holders(sim.state) == {old.address}
+    assert demand.cluster_target(sim.state, 5) == 2
     new = sim.add_worker()
     sim.advance(1)
-    assert sim.board.default.workers == {new} and step.members[0].gang.workers == (new,)
+    assert sim.state.default.workers == {new} and step.members[0].gang.workers == (new,)
 
 
 def test_the_clusters_target_respects_limits_and_pauses():
     sim = Simulation(1)
-    sim.board.ceiling = {"cpu": 100}
+    sim.state.ceiling = {"cpu": 100}
     sim.define("capped", workers=(0, 3)), sim.define("paused", paused=True), sim.define("reserved", workers=2)
     sim.submit("capped", 5000), sim.submit("paused", 5000)
-    assert demand.cluster_target(sim.board, 5) == 5
+    assert demand.cluster_target(sim.state, 5) == 5
 
 
 @pytest.mark.parametrize(
@@ -391,15 +391,15 @@ def test_settings_that_cannot_work_are_refused_whole(settings, message):
     sim = Simulation(2)
     sim.define("one", workers=1), sim.define("child", parent="one", workers=1)
     with pytest.raises(ContextError, match=message):
-        lifecycle.define(sim.board, settings)
-    assert list(sim.board.contexts) == ["default", "one", "child"]
+        lifecycle.define(sim.state, settings)
+    assert list(sim.state.contexts) == ["default", "one", "child"]
 
 
 def test_a_gang_larger_than_its_context_is_refused():
     sim = Simulation(4)
     sim.define("a", workers=(0, 2))
     with pytest.raises(ContextError, match="needs 3 CPU workers, but context 'a' may have at most 2"):
-        feasibility.check_gang(sim.board, "a", 3, None)
+        feasibility.check_gang(sim.state, "a", 3, None)
 
 
 @pytest.mark.parametrize(("gpus", "devices"), [(0, ["cpu"]), ((0, 2), ["cpu"]), (0, ["cpu", "gpu"])])
@@ -410,4 +410,4 @@ def test_a_size_for_gpus_that_gives_none_leaves_the_cpus(gpus, devices):
     context = sim.define("a", gpus=gpus)
     sim.submit("a", 3)
     assert [worker.info.device for worker in context.workers] == ["cpu"]
-    assert demand.cluster_target(sim.board, 0.1) > 0
+    assert demand.cluster_target(sim.state, 0.1) > 0

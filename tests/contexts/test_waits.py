@@ -8,7 +8,7 @@ import pytest
 
 from hpcflow.contexts.client import wait_monitor
 from hpcflow.contexts.rules import wait_reasons
-from hpcflow.contexts.work_status import News, Supply
+from hpcflow.contexts.work_status import ScalingStatus, WorkStatus
 from tests.contexts.simulation import Simulation
 
 
@@ -27,12 +27,12 @@ from tests.contexts.simulation import Simulation
 def test_a_context_whose_kind_of_worker_has_gone(settings, ceiling, lost, stranded, for_good):
     sim = Simulation()
     workers = {device: sim.add_worker(device) for device in ("cpu", "gpu")}
-    sim.board.ceiling = ceiling
+    sim.state.ceiling = ceiling
     context = sim.define("a", **settings)
-    assert not wait_reasons.of_context(sim.board, context).stranded
+    assert not wait_reasons.of_context(sim.state, context).stranded
     sim.kill(workers[lost])
     sim.submit("a")
-    wait = wait_reasons.of_context(sim.board, context)
+    wait = wait_reasons.of_context(sim.state, context)
     assert (wait.stranded, wait.for_good) == (stranded, for_good)
     assert (f"{lost.upper()} worker for the context 'a'" in wait.reason) == stranded
 
@@ -45,7 +45,7 @@ def test_no_queue_brings_back_the_workers_that_a_context_names(monkeypatch):
     sim.kill(named)
 
     async def ask(*_):
-        return News(waits={"step": wait_reasons.of_context(sim.board, child)}, supply=Supply(True))
+        return WorkStatus(waits={"step": wait_reasons.of_context(sim.state, child)}, scaling=ScalingStatus(True))
 
     monkeypatch.setattr(wait_monitor, "_ask", ask)
     monkeypatch.setattr(wait_monitor, "POLL_SECONDS", 0.01)

@@ -16,10 +16,10 @@ from typing import Any
 
 from distributed import Scheduler
 
-from hpcflow.cluster.batch.job_header import resources, trimmed
+from hpcflow.cluster.batch.job_script import resources, trimmed
 from hpcflow.cluster.profile import QUEUES, Batch
 from hpcflow.contexts import protocol
-from hpcflow.contexts.work_status import Supply
+from hpcflow.contexts.work_status import ScalingStatus
 from hpcflow.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ QUEUE_INTERVAL = 30  # seconds between two questions to SLURM about the jobs tha
 INTERVAL = 0.5  # seconds between two looks at the demand
 MOST_FAILURES = 2  # jobs in a row, before the queue is left alone for a while
 BACK_OFF = 60  # seconds
-VANISHED = 10  # seconds without a worker, after which a job that left no mark counts as ended
+GONE_AFTER = 10  # seconds without a worker, after which a job that left no mark counts as ended
 
 
 def make_job(profile: Batch, address: str, name: str, folder: Path) -> Any:
@@ -43,7 +43,7 @@ def make_job(profile: Batch, address: str, name: str, folder: Path) -> Any:
         job_script_prologue=prologue + profile.setup,
         python=shlex.quote(profile.python),
         worker_command="hpcflow.cluster.batch.job_main",
-        worker_extra_args=["--orders", shlex.quote(str(folder / "orders")), "--started", "$hpcflow_started"],
+        worker_extra_args=["--job-spec", shlex.quote(str(folder / "job-spec")), "--started", "$hpcflow_started"],
         **resources(profile),
     )
     job.job_header = trimmed(job.job_header, profile)
@@ -62,7 +62,7 @@ class _Submitted:
     arrived: bool = False
 
 
-class Scaler:
+class Autoscaler:
     """Keeps as many jobs in the queue as the contexts ask for.
 
     Dask's own `Adaptive` does not replace a job of several workers that has reached its wall time, and waits for ever
@@ -90,17 +90,17 @@ class Scaler:
                 await self._scale()
             except Exception as error:  # the queue may be down for a moment
                 self._fail(f"{error}".strip())
-            self.scheduler.plugins[protocol.PLUGIN].supply = self._supply()  # type: ignore[attr-defined]
+            self.scheduler.plugins[protocol.PLUGIN].scaling = self._scaling_status()  # type: ignore[attr-defined]
             with suppress(TimeoutError):
                 pause = BACK_OFF if len(self.failures) >= MOST_FAILURES else INTERVAL
                 await asyncio.wait_for(self._stopping.wait(), pause)
 
-    def _supply(self) -> Supply:
+    def _scaling_status(self) -> ScalingStatus:
         """There is hope until a job has also failed after the queue was left alone for a while."""
         queue = QUEUES[self.profile.kind]
         if len(self.failures) > MOST_FAILURES:
-            return Supply(False, f"{queue} gives no workers. {self.failures[-1]}".removesuffix("."))
-        return Supply(True, f"{queue} has yet to start a job")
+            return ScalingStatus(False, f"{queue} gives no workers. {self.failures[-1]}".removesuffix("."))
+        return ScalingStatus(True, f"{queue} has yet to start a job")
 
     async def _review(self, workers: dict[str, list[str]], now: float) -> None:
         """Note the jobs that have arrived, and forget those that have ended."""
@@ -111,7 +111,7 @@ class Scaler:
                     self.failures.clear()
                 submitted.arrived, submitted.seen_at = True, now
             elif submitted.arrived:
-                if ended or now - submitted.seen_at > VANISHED:
+                if ended or now - submitted.seen_at > GONE_AFTER:
                     await self._end(name)
             elif ended or await self._left_the_queue(submitted, now):
                 log = log_of(self.folder, name)

@@ -13,19 +13,19 @@ from pathlib import Path
 from distributed import Client, Security
 from distributed.utils import sync
 
-from hpcflow.cluster.batch.autoscaler import MOST_FAILURES, Scaler, job_class, make_job
-from hpcflow.cluster.batch.job_main import Orders
+from hpcflow.cluster.batch.autoscaler import MOST_FAILURES, Autoscaler, job_class, make_job
+from hpcflow.cluster.batch.job_main import JobSpec
 from hpcflow.cluster.dask_settings import state_folder
 from hpcflow.cluster.profile import QUEUES, Batch
-from hpcflow.cluster.scheduler import event_loop, furnish, private_client, private_scheduler
-from hpcflow.cluster.workers.process import Contact
-from hpcflow.cluster.workers.supervisor import Keeper
+from hpcflow.cluster.scheduler import event_loop, private_client, private_scheduler, set_up_scheduler
+from hpcflow.cluster.workers.process import WorkerOptions
+from hpcflow.cluster.workers.supervisor import Supervisor
 from hpcflow.contexts.client.wait_monitor import listener
-from hpcflow.contexts.work_status import News
+from hpcflow.contexts.work_status import WorkStatus
 from hpcflow.errors import HpcflowError, InputError
 
-PROMPT = 5  # seconds within which a job may start without a word about the wait
-STRAGGLERS = 30  # seconds to wait for the rest of the first job's workers
+QUIET_WAIT = 5  # seconds within which a job may start without a word about the wait
+LAST_WORKER_WAIT = 30  # seconds to wait for the rest of the first job's workers
 
 
 @contextmanager
@@ -38,36 +38,36 @@ def batch_cluster(profile: Batch, wait: bool = True) -> Iterator[Client]:
     logs.mkdir(0o700, parents=True, exist_ok=True)
     with ExitStack() as stack:
         folder = Path(tempfile.mkdtemp(prefix="hpcflow-", dir=logs))
-        stack.callback(Keeper(str(folder)).stop)  # which removes the key even if this process is killed
+        stack.callback(Supervisor(str(folder)).stop)  # which removes the key even if this process is killed
         security, loop = Security.temporary(), stack.enter_context(event_loop())
         where = {"host": profile.host} if profile.host else {"interface": profile.interface}
         scheduler = stack.enter_context(private_scheduler(loop, security, **where))
         ceiling = {profile.device: profile.jobs.max * profile.workers}
-        sync(loop, furnish, scheduler, profile.dashboard, f"from {QUEUES[profile.kind]}", ceiling)
+        sync(loop, set_up_scheduler, scheduler, profile.dashboard, f"from {QUEUES[profile.kind]}", ceiling)
         loopback = profile.host if profile.host in ("127.0.0.1", "localhost") else None
-        contact = Contact(scheduler.address, security, "", loopback, None if loopback else profile.interface)
+        options = WorkerOptions(scheduler.address, security, "", loopback, None if loopback else profile.interface)
         lifetime = profile.lifetime or profile.walltime - min(profile.walltime / 10, 120)
-        orders = Orders(contact, profile.device, profile.workers, profile.threads, profile.memory, lifetime)
-        (folder / "orders").write_bytes(pickle.dumps(orders))
-        scaler = Scaler(scheduler, profile, folder, eager=wait)
-        sync(loop, scaler.start)
-        stack.callback(sync, loop, scaler.stop)
+        job_spec = JobSpec(options, profile.device, profile.workers, profile.threads, profile.memory, lifetime)
+        (folder / "job-spec").write_bytes(pickle.dumps(job_spec))
+        autoscaler = Autoscaler(scheduler, profile, folder, eager=wait)
+        sync(loop, autoscaler.start)
+        stack.callback(sync, loop, autoscaler.stop)
         client = stack.enter_context(private_client(scheduler.address, security, loop))
         if wait:
-            _wait_for_first_job(scaler)
+            _wait_for_first_job(autoscaler)
         yield client
 
 
-def _wait_for_first_job(scaler: Scaler) -> None:
+def _wait_for_first_job(autoscaler: Autoscaler) -> None:
     began, who = time.monotonic(), listener()
-    waiting = News([f"Waiting for {QUEUES[scaler.profile.kind]} to start the first job."])
-    while not scaler.scheduler.workers:
-        if len(scaler.failures) >= MOST_FAILURES:
-            raise HpcflowError(f"The queue gives no workers. {scaler.failures[-1]}")
-        if time.monotonic() - began > PROMPT:
+    waiting = WorkStatus([f"Waiting for {QUEUES[autoscaler.profile.kind]} to start the first job."])
+    while not autoscaler.scheduler.workers:
+        if len(autoscaler.failures) >= MOST_FAILURES:
+            raise HpcflowError(f"The queue gives no workers. {autoscaler.failures[-1]}")
+        if time.monotonic() - began > QUIET_WAIT:
             who.news(waiting)
         time.sleep(0.1)
-    deadline = time.monotonic() + STRAGGLERS
-    while len(scaler.scheduler.running) < scaler.profile.workers and time.monotonic() < deadline:
+    deadline = time.monotonic() + LAST_WORKER_WAIT
+    while len(autoscaler.scheduler.running) < autoscaler.profile.workers and time.monotonic() < deadline:
         time.sleep(0.05)
-    scaler.eager = False
+    autoscaler.eager = False

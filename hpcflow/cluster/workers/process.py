@@ -16,8 +16,8 @@ from typing import Any
 import dask
 from distributed import Security, Worker
 
-from hpcflow.cluster.dask_settings import DASK_SETTINGS, RESTART, hasten, quiet_dask
-from hpcflow.cluster.workers.worker_specs import Seat
+from hpcflow.cluster.dask_settings import DASK_SETTINGS, RESTART, quiet_dask, shorten_batching
+from hpcflow.cluster.workers.worker_specs import WorkerSpec
 from hpcflow.contexts.worker.host import use_threads
 
 PR_SET_PDEATHSIG = 1
@@ -27,7 +27,7 @@ SPILL_SHARE = 0.8
 
 
 @dataclass(frozen=True)
-class Contact:
+class WorkerOptions:
     """How workers reach their scheduler, where they listen and spill, and by what `time.time` they must retire."""
 
     address: str
@@ -44,67 +44,67 @@ def die_with_parent() -> None:
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def serve(seat: Seat, contact: Contact) -> None:
+def serve(spec: WorkerSpec, options: WorkerOptions) -> None:
     """Be a worker until the scheduler lets it go."""
-    if seat.cores:
-        os.sched_setaffinity(0, seat.cores)
-    if seat.cards:
-        _place_by_card(seat)
-    use_threads(seat.threads)
+    if spec.cores:
+        os.sched_setaffinity(0, spec.cores)
+    if spec.cards:
+        _place_by_card(spec)
+    use_threads(spec.threads)
     if "numpy.random" in sys.modules:  # or every fork would draw the same numbers
         sys.modules["numpy.random"].seed()
     with dask.config.set(DASK_SETTINGS), quiet_dask():
         loop = asyncio.new_event_loop()
         asyncio.set_event_loop(loop)
-        loop.run_until_complete(_work(seat, contact))  # and then wait for no thread
+        loop.run_until_complete(_work(spec, options))  # and then wait for no thread
 
 
-def _place_by_card(seat: Seat) -> None:
+def _place_by_card(spec: WorkerSpec) -> None:
     """Make the seat's card this process's first, and move to those of our cores that are nearest to it."""
-    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(card.index for card in seat.cards)
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(card.index for card in spec.cards)
     if find_spec("dask_cuda"):
         from dask_cuda.utils import get_cpu_affinity, nvml_device_index
 
         with suppress(TypeError):  # dask-cuda raises this if NVML knows no cores for a card that is named by UUID.
-            near = os.sched_getaffinity(0) & set(get_cpu_affinity(nvml_device_index(0, seat.cards[0].index)))
-            if len(near) >= seat.threads:
+            near = os.sched_getaffinity(0) & set(get_cpu_affinity(nvml_device_index(0, spec.cards[0].index)))
+            if len(near) >= spec.threads:
                 os.sched_setaffinity(0, near)
 
 
-def _results_store(seat: Seat) -> Any:
+def _results_store(spec: WorkerSpec) -> Any:
     """Dask's own would count results on a card against the host's memory, and write them to disk.
 
     That of dask-cuda counts each where it lies, and spills from the card to the host and from there to disk.
     """
-    if not seat.cards:
+    if not spec.cards:
         return None
     if not find_spec("dask_cuda"):
         return {}
     from dask_cuda.device_host_file import DeviceHostFile
 
-    on_host = seat.memory * dask.config.get("distributed.worker.memory.target")
-    return DeviceHostFile, {"device_memory_limit": int(seat.device_memory * SPILL_SHARE), "memory_limit": int(on_host)}
+    on_host = spec.memory * dask.config.get("distributed.worker.memory.target")
+    return DeviceHostFile, {"device_memory_limit": int(spec.device_memory * SPILL_SHARE), "memory_limit": int(on_host)}
 
 
-async def _work(seat: Seat, contact: Contact) -> None:
+async def _work(spec: WorkerSpec, options: WorkerOptions) -> None:
     worker = await Worker(
-        contact.address,
-        name=f"{seat.name}-{os.getpid()}",
+        options.address,
+        name=f"{spec.name}-{os.getpid()}",
         nthreads=1,
-        memory_limit=seat.memory,
-        data=_results_store(seat),
-        resources={"GPU": 1} if seat.cards else {},
-        security=contact.security,
-        host=contact.host,
-        interface=contact.interface,
+        memory_limit=spec.memory,
+        data=_results_store(spec),
+        resources={"GPU": 1} if spec.cards else {},
+        security=options.security,
+        host=options.host,
+        interface=options.interface,
         protocol="tls",
-        local_directory=contact.folder,
+        local_directory=options.folder,
         dashboard_address="127.0.0.1:0",
         death_timeout=CONNECT_SECONDS,
-        lifetime=contact.retire_at and max(contact.retire_at - time.time(), 0.1),
-        startup_information={"hpcflow": seat.facts},
+        lifetime=options.retire_at and max(options.retire_at - time.time(), 0.1),
+        startup_information={"hpcflow": spec.startup_information},
     )
     worker.http_server.stop()
     worker.stream_handlers[RESTART] = lambda: os._exit(1)
-    hasten(worker.batched_stream)
+    shorten_batching(worker.batched_stream)
     await worker.finished()

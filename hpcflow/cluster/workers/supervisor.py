@@ -21,8 +21,8 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, Pipe
 from typing import NoReturn
 
-from hpcflow.cluster.workers.process import Contact, die_with_parent, serve
-from hpcflow.cluster.workers.worker_specs import Seat
+from hpcflow.cluster.workers.process import WorkerOptions, die_with_parent, serve
+from hpcflow.cluster.workers.worker_specs import WorkerSpec
 from hpcflow.contexts.handshake_terms import own_code
 
 POLL = 0.1  # seconds
@@ -31,7 +31,7 @@ RETIRED = 114  # not 0, with which a task may end its worker, as Fortran's STOP 
 MOST_FAILURES = 3
 
 
-class Keeper:
+class Supervisor:
     """The command's end of the keeper. Make it before starting threads, so that it can be a fork of this process."""
 
     def __init__(self, folder: str) -> None:
@@ -39,18 +39,18 @@ class Keeper:
         self._process: subprocess.Popen[bytes] | None = None
         if _can_fork():
             own_code()  # The workers inherit it with the code itself, and need not read the files again.
-            self.pid = _fork(lambda: self._become_keeper(reader, folder))
+            self.pid = _fork(lambda: self._become_supervisor(reader, folder))
         else:
             code = "import sys; _, pipe, folder, *sys.path[:] = sys.argv\n"
-            code += f"import {__name__} as keeper; keeper.keep(keeper.Connection(int(pipe)), folder)"
+            code += f"import {__name__} as module; module.run_supervisor(module.Connection(int(pipe)), folder)"
             command = [sys.executable, "-c", code, str(reader.fileno()), folder, *map(str, sys.path)]
             self._process = subprocess.Popen(command, pass_fds=[reader.fileno()], start_new_session=True)
             self.pid = self._process.pid
         reader.close()
         self._folder = folder
 
-    def start(self, seats: Sequence[Seat], contact: Contact) -> None:
-        self._send((seats, contact))
+    def start(self, specs: Sequence[WorkerSpec], options: WorkerOptions) -> None:
+        self._send((specs, options))
 
     def alive(self) -> bool:
         if self._process:
@@ -70,13 +70,13 @@ class Keeper:
         with contextlib.suppress(BrokenPipeError):
             self._writer.send(message)
 
-    def _become_keeper(self, reader: Connection, folder: str) -> None:
+    def _become_supervisor(self, reader: Connection, folder: str) -> None:
         self._writer.close()
         os.setsid()  # Ctrl-C is for the command, which then stops the workers in order
-        keep(reader, folder)
+        run_supervisor(reader, folder)
 
 
-def keep(reader: Connection, folder: str) -> NoReturn:
+def run_supervisor(reader: Connection, folder: str) -> NoReturn:
     """Keep the workers until the command says stop or dies."""
     parent = os.getppid()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -88,7 +88,7 @@ def keep(reader: Connection, folder: str) -> NoReturn:
         return not reader.poll(POLL) and os.getppid() == parent and not terminated.is_set()
 
     try:
-        if (orders := reader.recv()) and supervise(orders[0], orders[1], wanted):
+        if (message := reader.recv()) and supervise(message[0], message[1], wanted):
             while wanted():
                 pass
     except EOFError:
@@ -107,27 +107,27 @@ def on_sigterm() -> threading.Event:
     return terminated
 
 
-def supervise(seats: Sequence[Seat], contact: Contact, wanted: Callable[[], bool]) -> bool:
+def supervise(specs: Sequence[WorkerSpec], options: WorkerOptions, wanted: Callable[[], bool]) -> bool:
     """Keep a worker in each seat until it retires, while `wanted`, which also paces the loop. False if they fail."""
     gc.freeze()  # the collector would otherwise touch, and so copy, every page that the workers share
-    workers: dict[int, Seat] = {}
-    failures: Counter[Seat] = Counter()
+    workers: dict[int, WorkerSpec] = {}
+    failures: Counter[WorkerSpec] = Counter()
     try:
-        for seat in seats:
-            workers[_fork_worker(seat, contact)] = seat
+        for spec in specs:
+            workers[_fork_worker(spec, options)] = spec
         while workers and wanted():
             for pid in list(workers):
                 ended, status = os.waitpid(pid, os.WNOHANG)
                 if not ended:
                     continue
                 _kill_group(pid)
-                seat = workers.pop(pid)
+                spec = workers.pop(pid)
                 code = os.waitstatus_to_exitcode(status)
-                failures[seat] = failures[seat] + 1 if code == FAILED else 0
-                in_time = time.time() < (contact.retire_at or float("inf"))
-                if code != RETIRED and failures[seat] < MOST_FAILURES and in_time:
-                    workers[_fork_worker(seat, contact)] = seat
-                elif failures[seat] and len(failures) == len(seats) and not workers:
+                failures[spec] = failures[spec] + 1 if code == FAILED else 0
+                in_time = time.time() < (options.retire_at or float("inf"))
+                if code != RETIRED and failures[spec] < MOST_FAILURES and in_time:
+                    workers[_fork_worker(spec, options)] = spec
+                elif failures[spec] and len(failures) == len(specs) and not workers:
                     return False
         return True
     finally:
@@ -160,8 +160,8 @@ def _fork(run: Callable[[], None]) -> int:
         os._exit(status)
 
 
-def _fork_worker(seat: Seat, contact: Contact) -> int:
-    keeper = os.getpid()
+def _fork_worker(spec: WorkerSpec, options: WorkerOptions) -> int:
+    supervisor = os.getpid()
 
     def work() -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -169,8 +169,8 @@ def _fork_worker(seat: Seat, contact: Contact) -> int:
         die_with_parent()
         os.dup2(2, 1)  # the command's own output may be JSON
         sys.stdout, sys.stderr = (os.fdopen(number, "w", buffering=1, closefd=False) for number in (1, 2))
-        if os.getppid() == keeper:
-            serve(seat, contact)
+        if os.getppid() == supervisor:
+            serve(spec, options)
 
     pid = _fork(work)
     with contextlib.suppress(OSError):

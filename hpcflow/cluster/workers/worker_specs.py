@@ -21,7 +21,7 @@ class NoGpu(DeviceError, InputError):
 
 
 @dataclass(frozen=True)
-class Seat:
+class WorkerSpec:
     """What one worker is: a team of `threads` cores, or a GPU with the others that it can see behind it."""
 
     name: str
@@ -31,7 +31,7 @@ class Seat:
     cards: tuple[Card, ...] = ()
     device_memory: int = 0
 
-    def facts(self, worker: object) -> dict[str, Any]:
+    def startup_information(self, worker: object) -> dict[str, Any]:
         """What the worker tells the scheduler as it joins."""
         shared = domains(self.cores[0]) if self.cores else ()
         return {"threads": self.threads, "cores": self.cores, "domains": shared, "device_memory": self.device_memory}
@@ -51,7 +51,7 @@ def choose_cards(device: str) -> tuple[list[Card], str]:
 
 def divide_machine(
     cards: list[Card], workers: int | None, threads: int | None, cpu_workers: int = 0, memory: int | None = None
-) -> list[Seat]:
+) -> list[WorkerSpec]:
     """`workers` on the cards in turn, with `cpu_workers` beside them. Without cards, `workers` teams of cores."""
     workers, cpu_workers = _count("workers", workers, 1), _count("cpu_workers", cpu_workers, 0)
     threads, memory = _count("threads", threads, 1) or 1, _count("memory, in bytes,", memory, 1) or MEMORY_LIMIT
@@ -63,12 +63,12 @@ def divide_machine(
     if threads > (most := max(64, 4 * usable_cores())):
         raise InputError(f"threads is {threads}, on {usable_cores()} cores; expected at most {most}.")
     pinned = [()] * on_cpus if cards else teams(on_cpus, threads)
-    seats = [Seat(f"cpu{k}", memory // total, threads, cores) for k, cores in enumerate(pinned)]
+    specs = [WorkerSpec(f"cpu{k}", memory // total, threads, cores) for k, cores in enumerate(pinned)]
     for k in range(on_gpus):
         first = k % len(cards)
         share = cards[first].memory // len(range(first, on_gpus, len(cards)))
-        seats.append(Seat(f"gpu{k}", memory // total, threads, (), (*cards[first:], *cards[:first]), share))
-    return seats
+        specs.append(WorkerSpec(f"gpu{k}", memory // total, threads, (), (*cards[first:], *cards[:first]), share))
+    return specs
 
 
 def _count(name: str, given: object, least: int) -> int:

@@ -13,7 +13,7 @@ import dask
 
 from hpcflow.contexts import protocol
 from hpcflow.contexts.errors import ContextError
-from hpcflow.contexts.rules.state.model import DEFAULT, DEVICES
+from hpcflow.contexts.rules.state.records import DEFAULT, DEVICES
 from hpcflow.contexts.rules.state.settings import named
 
 

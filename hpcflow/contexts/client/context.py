@@ -44,7 +44,7 @@ def context(name: str, *, client: Client | None = None, **settings: Any) -> Cont
 def contexts(client: Client | None = None) -> Any:
     """The `Status` of every open context."""
     client = _client(client)
-    return client.sync(request, client, "survey", ordered=True)
+    return client.sync(request, client, "all_statuses", ordered=True)
 
 
 class Context:

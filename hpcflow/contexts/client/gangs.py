@@ -81,4 +81,4 @@ def _run_member(function: Callable[..., Any], epoch: str, rank: int, arguments: 
             return function(*arguments)
     finally:
         _member.reset(token)
-        member.let_go("thread")
+        member.release_hold("thread")

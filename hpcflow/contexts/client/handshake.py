@@ -19,17 +19,17 @@ from hpcflow.contexts.errors import ContextError
 from hpcflow.contexts.handshake_terms import Terms, other_code, own_code
 from hpcflow.store import Store, writing
 
-_shaken: WeakKeyDictionary[Client, object] = WeakKeyDictionary()
+_checked: WeakKeyDictionary[Client, object] = WeakKeyDictionary()
 
 
 async def shake_hands(client: Client) -> None:
     """Insist on the same hpcflow in the scheduler and in every worker, for as long as the client is connected."""
-    if _shaken.get(client, False) is client.scheduler_comm:
+    if _checked.get(client, False) is client.scheduler_comm:
         return
     if (theirs := await connect(client)) != own_code():
         raise ContextError(f"The scheduler {other_code(theirs, own_code())}.")
-    await request(client, "insist", key=client.id, terms=Terms(own_code()))
-    _shaken[client] = client.scheduler_comm
+    await request(client, "require_terms", key=client.id, terms=Terms(own_code()))
+    _checked[client] = client.scheduler_comm
 
 
 @asynccontextmanager
@@ -51,11 +51,11 @@ async def handshake(
         root = str(store.root) if store else ""
         terms = Terms(own_code(), tuple(sorted(modules)), tuple(sorted(libraries)), hashes, root, mark)
         try:
-            await request(client, "insist", key=key, terms=terms)
+            await request(client, "require_terms", key=key, terms=terms)
             yield
         finally:
             with suppress(OSError):  # The scheduler also forgets the terms when the client goes.
-                await asyncio.wait_for(request(client, "relent", key=key), 0.5)
+                await asyncio.wait_for(request(client, "withdraw_terms", key=key), 0.5)
 
 
 @contextmanager

@@ -14,8 +14,8 @@ from hpcflow.contexts import protocol
 from hpcflow.contexts.client.annotations import OWNER
 from hpcflow.contexts.errors import ContextError
 from hpcflow.contexts.gpu_transfers import serialise_device_arrays
-from hpcflow.contexts.rules.state.model import WorkerInfo
-from hpcflow.contexts.scheduler.service import install
+from hpcflow.contexts.rules.state.records import WorkerInfo
+from hpcflow.contexts.scheduler.request_handlers import install
 
 _connected: WeakKeyDictionary[Client, tuple[object, str | None]] = WeakKeyDictionary()
 
@@ -33,7 +33,7 @@ async def connect(client: Client) -> str | None:
 
 
 async def request(client: Client, verb: str, *, ordered: bool = False, **arguments: Any) -> Any:
-    """Ask the scheduler's `Service`. An `ordered` request comes after every task that this client has submitted."""
+    """Call a method of `RequestHandlers`. An `ordered` request comes after every task that this client submitted."""
     await connect(client)
     flush = uuid.uuid4().hex if ordered else None
     if flush:

@@ -20,7 +20,7 @@ from hpcflow.contexts.client.annotations import OWNER, Owner
 from hpcflow.contexts.client.requests import request
 from hpcflow.contexts.errors import ClusterLost
 from hpcflow.contexts.timeouts import timeout
-from hpcflow.contexts.work_status import News
+from hpcflow.contexts.work_status import WorkStatus
 
 log = logging.getLogger("hpcflow")
 
@@ -38,7 +38,7 @@ class Listener:
         """Something has happened, such as a retry. `lost` says that it was the loss of a worker."""
         log.warning("%s", text)
 
-    def news(self, news: News) -> None:
+    def news(self, news: WorkStatus) -> None:
         """How things stand, every `POLL_SECONDS`. A trouble or a long wait is an incident, once."""
         waits = [(step, wait.reason) for step, wait in news.waits.items()]
         self._waited = {wait: self._waited.get(wait, 0) + POLL_SECONDS for wait in waits}
@@ -136,10 +136,10 @@ async def _watch(client: Client, watch: str, who: Listener, alarm: asyncio.Timeo
             if client.scheduler_comm is not connection or client.status != "running":
                 raise ClusterLost("The connection to the scheduler was lost.")
             who.news(news := await _ask(client, watch, who))
-            coming = news.supply.coming if news.supply else _is_starting_workers(client)
+            coming = news.scaling.coming if news.scaling else _is_starting_workers(client)
             hopeless = [step for step, wait in news.waits.items() if wait.for_good or (wait.stranded and not coming)]
             stranded = Counter({step: stranded[step] + 1 for step in hopeless})
-            setting = "first-worker" if news.new and not news.supply else "no-workers"
+            setting = "first-worker" if news.new and not news.scaling else "no-workers"
             for step, polls in stranded.most_common(1):
                 if polls * POLL_SECONDS > timeout(setting):
                     raise ClusterLost(
@@ -151,7 +151,7 @@ async def _watch(client: Client, watch: str, who: Listener, alarm: asyncio.Timeo
         return str(error) if isinstance(error, ClusterLost) else f"The scheduler cannot be asked: {error!r}."
 
 
-async def _ask(client: Client, watch: str, who: Listener) -> News:
+async def _ask(client: Client, watch: str, who: Listener) -> WorkStatus:
     """Time is counted in polls, so that a client which was suspended does not blame the scheduler."""
     answer, waited = asyncio.create_task(request(client, "news", watch=watch)), 0.0
     try:
@@ -160,8 +160,10 @@ async def _ask(client: Client, watch: str, who: Listener) -> News:
             if waited > timeout("silence"):
                 raise ClusterLost(f"The scheduler did not answer for {timeout('silence'):g} s.")
             if waited > timeout("notice"):
-                who.news(News([f"The scheduler does not answer, and is given up after {timeout('silence'):g} s."]))
-        news: News = answer.result()
+                who.news(
+                    WorkStatus([f"The scheduler does not answer, and is given up after {timeout('silence'):g} s."])
+                )
+        news: WorkStatus = answer.result()
         return news
     finally:
         answer.cancel()

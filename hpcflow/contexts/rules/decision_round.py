@@ -1,41 +1,41 @@
 """One round of decisions, and the passing of time."""
 
 from hpcflow.contexts.rules import lifecycle
-from hpcflow.contexts.rules.dispatch.assignment import dispatch, watch
+from hpcflow.contexts.rules.dispatch.assignment import correct_assignments, dispatch
 from hpcflow.contexts.rules.resizing.hypervisor import rebalance
-from hpcflow.contexts.rules.state.bookkeeping import Board
+from hpcflow.contexts.rules.state.scheduler_state import SchedulerState
 
 TICK = 0.1  # seconds
 RATE_WINDOW = 1.0  # seconds over which a flop rate is taken
 
 
-def decide(board: Board) -> None:
+def decide(state: SchedulerState) -> None:
     """Call it after anything has happened."""
-    if board.finishing:
-        lifecycle.close_drained(board)
-    if board.unbalanced:
-        rebalance(board)
-    dispatch(board)
+    if state.finishing:
+        lifecycle.close_drained(state)
+    if state.unbalanced:
+        rebalance(state)
+    dispatch(state)
 
 
-def tick(board: Board) -> None:
+def tick(state: SchedulerState) -> None:
     """Call it every `TICK`, and then `decide`."""
-    now = board.now()
-    for context in board.contexts.values():
-        counters, (then, flops) = context.counters, context.appetite.sample
-        counters.idle_seconds += (now - board.ticked_at) * sum(not (w.sent or w.gang) for w in context.workers)
+    now = state.now()
+    for context in state.contexts.values():
+        counters, (then, flops) = context.counters, context.history.rate_sample
+        counters.idle_seconds += (now - state.ticked_at) * sum(not (w.sent or w.gang) for w in context.workers)
         # While a long task runs, the last rate stands.
-        if now - then >= RATE_WINDOW and (counters.finished_flops > flops or not board.busy(context)):
+        if now - then >= RATE_WINDOW and (counters.finished_flops > flops or not state.busy(context)):
             counters.flop_rate = (counters.finished_flops - flops) / (now - then)
-            context.appetite.sample = now, counters.finished_flops
-    watch(board, punctual=now - board.ticked_at < 1.5 * TICK)
-    board.ticked_at, board.unbalanced = now, True
-    _forgive(board)
+            context.history.rate_sample = now, counters.finished_flops
+    correct_assignments(state, on_time=now - state.ticked_at < 1.5 * TICK)
+    state.ticked_at, state.unbalanced = now, True
+    _cap_credit(state)
 
 
-def _forgive(board: Board, most: float = 30.0) -> None:
+def _cap_credit(state: SchedulerState, most: float = 30.0) -> None:
     """A context that could not use its share is owed at most `most` seconds of worker time, not hours."""
-    busy = [context for context in board.contexts.values() if board.busy(context)]
-    ahead = {context.rank: context.clock for context in sorted(busy, key=lambda context: context.clock)}
+    busy = [context for context in state.contexts.values() if state.busy(context)]
+    ahead = {context.rank: context.virtual_time for context in sorted(busy, key=lambda context: context.virtual_time)}
     for context in busy:
-        context.clock = max(context.clock, ahead[context.rank] - most / context.weight)
+        context.virtual_time = max(context.virtual_time, ahead[context.rank] - most / context.weight)

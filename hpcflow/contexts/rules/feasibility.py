@@ -7,15 +7,15 @@ from collections.abc import Mapping
 
 from hpcflow.contexts.errors import ContextError
 from hpcflow.contexts.rules.resizing.demand import limits
-from hpcflow.contexts.rules.state.bookkeeping import DEPTH, Board
-from hpcflow.contexts.rules.state.model import DEFAULT, DEVICES
-from hpcflow.contexts.rules.state.settings import Limits, Spec
+from hpcflow.contexts.rules.state.records import DEFAULT, DEVICES
+from hpcflow.contexts.rules.state.scheduler_state import DEPTH, SchedulerState
+from hpcflow.contexts.rules.state.settings import ContextSpec, Limits
 from hpcflow.formula import suggest
 
 MOST_CONTEXTS = 10_000
 
 
-def check(board: Board, specs: Mapping[str, Spec], changed: Mapping[str, Spec]) -> None:
+def check(state: SchedulerState, specs: Mapping[str, ContextSpec], changed: Mapping[str, ContextSpec]) -> None:
     """`specs` are all the contexts as they would be, of which `changed` are new or differ."""
     if len(specs) > MOST_CONTEXTS:
         raise ContextError(f"That would make {len(specs)} contexts; a cluster may have {MOST_CONTEXTS}.")
@@ -25,59 +25,59 @@ def check(board: Board, specs: Mapping[str, Spec], changed: Mapping[str, Spec]) 
     for spec in changed.values():
         _chain(specs, spec, "inheritor")
         _chain(specs, spec, "parent")
-        old = board.contexts.get(spec.name)
+        old = state.contexts.get(spec.name)
         for address in set(spec.addresses or ()).difference((old and old.spec.addresses) or ()):
-            if address not in board.workers:
-                raise ContextError(f"The cluster has no worker {address!r}{suggest(address, board.workers)}")
+            if address not in state.workers:
+                raise ContextError(f"The cluster has no worker {address!r}{suggest(address, state.workers)}")
     for spec in specs.values():
-        line = _chain(specs, spec, "parent")
-        if len(line) - (line[-1].name == DEFAULT) > DEPTH:
-            raise ContextError(f"Context {spec.name!r} is nested {len(line)} deep; the limit is {DEPTH}.")
-        if any(_size(changed[s.name]) != _size_now(board, s.name) for s in line if s.name in changed):
+        lineage = _chain(specs, spec, "parent")
+        if len(lineage) - (lineage[-1].name == DEFAULT) > DEPTH:
+            raise ContextError(f"Context {spec.name!r} is nested {len(lineage)} deep; the limit is {DEPTH}.")
+        if any(_size(changed[s.name]) != _size_now(state, s.name) for s in lineage if s.name in changed):
             for device in DEVICES:
-                least = limits(board, spec, device).min
-                _require(board, line[1:], device, least, f"Context {spec.name!r} needs at least {least}")
+                least = limits(state, spec, device).min
+                _require(state, lineage[1:], device, least, f"Context {spec.name!r} needs at least {least}")
 
 
-def check_gang(board: Board, name: str, size: int, device: str | None) -> None:
-    specs = {context.name: context.spec for context in board.contexts.values()}
-    line = _chain(specs, specs[name], "parent")
-    device = device or max(DEVICES, key=lambda kind: _most(board, line, kind)[0])
-    _require(board, line, device, size, f"A gang in context {name!r} needs {size}")
+def check_gang(state: SchedulerState, name: str, size: int, device: str | None) -> None:
+    specs = {context.name: context.spec for context in state.contexts.values()}
+    lineage = _chain(specs, specs[name], "parent")
+    device = device or max(DEVICES, key=lambda kind: _most(state, lineage, kind)[0])
+    _require(state, lineage, device, size, f"A gang in context {name!r} needs {size}")
 
 
-def check_device(board: Board, device: str) -> None:
-    if board.ceiling and not (board.present[device] or board.ceiling.get(device)):
+def check_device(state: SchedulerState, device: str) -> None:
+    if state.ceiling and not (state.present[device] or state.ceiling.get(device)):
         raise ContextError(f"The task needs a {device.upper()} worker, and this cluster has none. Leave out `device`.")
 
 
-def _size(spec: Spec) -> object:
+def _size(spec: ContextSpec) -> object:
     return spec.workers, spec.gpus, spec.addresses, spec.parent
 
 
-def _size_now(board: Board, name: str) -> object:
-    return _size(board.contexts[name].spec) if name in board.contexts else None
+def _size_now(state: SchedulerState, name: str) -> object:
+    return _size(state.contexts[name].spec) if name in state.contexts else None
 
 
-def _require(board: Board, line: list[Spec], device: str, count: int, need: str) -> None:
-    most, whose = _most(board, line, device)
+def _require(state: SchedulerState, lineage: list[ContextSpec], device: str, count: int, need: str) -> None:
+    most, whose = _most(state, lineage, device)
     if count > most:
         raise ContextError(f"{need} {device.upper()} worker{'s' * (count != 1)}, but {whose} {most:g}. Ask for fewer.")
 
 
-def _most(board: Board, line: list[Spec], device: str) -> tuple[float, str]:
+def _most(state: SchedulerState, lineage: list[ContextSpec], device: str) -> tuple[float, str]:
     """The most workers that the first of a line of contexts could ever have, and what limits it."""
     # Nothing can be said of a cluster whose first worker is still to come.
-    unknown = 0 if board.workers or board.ceiling else math.inf
-    bounds = [(max(board.present[device], board.ceiling.get(device, unknown)), "the cluster cannot grow beyond")]
-    for spec in line:
-        most = limits(board, spec, device).max if spec.addresses is None else len(spec.addresses)
+    unknown = 0 if state.workers or state.ceiling else math.inf
+    bounds = [(max(state.present[device], state.ceiling.get(device, unknown)), "the cluster cannot grow beyond")]
+    for spec in lineage:
+        most = limits(state, spec, device).max if spec.addresses is None else len(spec.addresses)
         if most is not None:
             bounds.append((most, f"context {spec.name!r} may have at most"))
     return min(reversed(bounds), key=lambda bound: bound[0])
 
 
-def _chain(specs: Mapping[str, Spec], spec: Spec, link: str) -> list[Spec]:
+def _chain(specs: Mapping[str, ContextSpec], spec: ContextSpec, link: str) -> list[ContextSpec]:
     """The context, its parent or inheritor, that one's, and so on."""
     chain = {spec.name: spec}
     while (name := getattr(spec, link)) is not None:

@@ -9,33 +9,33 @@ from typing import Any
 
 from hpcflow.contexts.errors import ContextError
 from hpcflow.contexts.rules.feasibility import check
+from hpcflow.contexts.rules.policies.scheduling import make_policy
 from hpcflow.contexts.rules.resizing.demand import limits
 from hpcflow.contexts.rules.resizing.hypervisor import rebalance
-from hpcflow.contexts.rules.state.bookkeeping import DEPTH, Board
-from hpcflow.contexts.rules.state.model import DEFAULT, DEVICES, GPU_SLICE, Context
-from hpcflow.contexts.rules.state.policies import make_policy
-from hpcflow.contexts.rules.state.ready_queue import Queue
+from hpcflow.contexts.rules.state.ready_queue import ReadyQueue
+from hpcflow.contexts.rules.state.records import DEFAULT, DEVICES, GPU_SLICE, ContextRecord
+from hpcflow.contexts.rules.state.scheduler_state import DEPTH, SchedulerState
 from hpcflow.contexts.rules.state.settings import Limits, named
 from hpcflow.formula import suggest
 
 REMEMBERED = 1000  # closed contexts
 
 
-def find(board: Board, name: str | None, closed: bool = False) -> Context:
+def find(state: SchedulerState, name: str | None, closed: bool = False) -> ContextRecord:
     name = DEFAULT if name is None else name
-    context = board.contexts.get(name) or (board.closed.get(name) if closed else None)
+    context = state.contexts.get(name) or (state.closed.get(name) if closed else None)
     if context is None:
-        if name in board.closed:
+        if name in state.closed:
             raise ContextError(f"Context {name!r} has closed. Open it again, or make it with standing=True.")
-        raise ContextError(f"There is no context {name!r}{suggest(name, board.contexts)}")
+        raise ContextError(f"There is no context {name!r}{suggest(name, state.contexts)}")
     return context
 
 
-def define(board: Board, settings: Mapping[str, Mapping[str, Any]], owner: str | None = None) -> None:
+def define(state: SchedulerState, settings: Mapping[str, Mapping[str, Any]], owner: str | None = None) -> None:
     """Make the contexts that are new and change the rest: all of them, or none. `owner` keeps them open."""
-    specs = {name: context.spec for name, context in board.contexts.items()}
+    specs = {name: context.spec for name, context in state.contexts.items()}
     changed = {name: (specs.get(name) or named(name)).updated(values) for name, values in settings.items()}
-    check(board, specs | changed, changed)
+    check(state, specs | changed, changed)
     policies = {
         name: make_policy(spec.policy)
         for name, spec in changed.items()
@@ -43,151 +43,155 @@ def define(board: Board, settings: Mapping[str, Mapping[str, Any]], owner: str |
     }
     for name, spec in changed.items():
         if name not in specs:
-            board.contexts[name] = Context(next(board.ids), spec, policies[name], Queue())
-            board.closed.pop(name, None)
-        context = board.contexts[name]
+            state.contexts[name] = ContextRecord(next(state.ids), spec, policies[name], ReadyQueue())
+            state.closed.pop(name, None)
+        context = state.contexts[name]
         context.spec = spec
-        _reserve_slices(board, context)
+        _reserve_slices(state, context)
         if owner is not None:
             context.owners.append(owner)
-            board.finishing.pop(context, None)
+            state.finishing.pop(context, None)
         if name in policies:
             context.policy, context.fault = policies[name], None
         if settings[name].keys() & {"policy", "task_priorities"}:
-            board.requeue(context)
-    _relate(board)
-    rebalance(board)
+            state.requeue(context)
+    _update_tree(state)
+    rebalance(state)
 
 
-def finish(board: Board, context: Context) -> None:
+def finish(state: SchedulerState, context: ContextRecord) -> None:
     """No more tasks will come: close the context once it has drained."""
     _refuse_default(context, "finished")
     if context.successor is None:
-        board.finishing[context] = None
+        state.finishing[context] = None
 
 
-def leave(board: Board, context: Context, owner: str) -> None:
+def leave(state: SchedulerState, context: ContextRecord, owner: str) -> None:
     if owner in context.owners:
         context.owners.remove(owner)
-        if not (context.owners or context.spec.standing or context is board.default):
-            finish(board, context)
+        if not (context.owners or context.spec.standing or context is state.default):
+            finish(state, context)
 
 
-def client_left(board: Board, client: str) -> None:
-    for context in list(board.contexts.values()):
+def client_left(state: SchedulerState, client: str) -> None:
+    for context in list(state.contexts.values()):
         context.promised.pop(client, None)
         if client not in context.queue.clients:
-            context.client_clocks.pop(client, None)
+            context.client_times.pop(client, None)
         while client in context.owners:
-            leave(board, context, client)
-            if context in board.finishing and context.paused:  # nobody is left to resume it
-                close(board, context, "its client left")
+            leave(state, context, client)
+            if context in state.finishing and context.paused:  # nobody is left to resume it
+                close(state, context, "its client left")
 
 
-def close_drained(board: Board) -> None:
-    while drained := [c for c in board.finishing if not c.tasks and not board.children(c)]:
+def close_drained(state: SchedulerState) -> None:
+    while drained := [c for c in state.finishing if not c.tasks and not state.children(c)]:
         for context in drained:
-            close(board, context, "drained")
+            close(state, context, "drained")
 
 
-def close(board: Board, context: Context, why: str) -> None:
+def close(state: SchedulerState, context: ContextRecord, why: str) -> None:
     """Its workers and its pending tasks go to its inheritor, or else to its parent, which also gets its children."""
     _refuse_default(context, "deleted")
     assert context.parent is not None
-    heir = board.contexts[context.spec.inheritor] if context.spec.inheritor else context.parent
-    del board.contexts[context.name]
-    board.finishing.pop(context, None)
-    board.closed[context.name], context.successor = context, heir
-    if len(board.closed) > REMEMBERED:
-        del board.closed[next(iter(board.closed))]
-    for other in board.contexts.values():
+    successor = state.contexts[context.spec.inheritor] if context.spec.inheritor else context.parent
+    del state.contexts[context.name]
+    state.finishing.pop(context, None)
+    state.closed[context.name], context.successor = context, successor
+    if len(state.closed) > REMEMBERED:
+        del state.closed[next(iter(state.closed))]
+    for other in state.contexts.values():
         if other.spec.parent == context.name:
             other.spec = replace(other.spec, parent=context.spec.parent)
         if other.spec.inheritor == context.name:
             other.spec = replace(other.spec, inheritor=context.spec.inheritor)
-    _relate(board)
+    _update_tree(state)
     if context.spec.inheritor:
-        _inherit(board, heir, context)
+        _inherit(state, successor, context)
     for task in sorted(context.tasks, key=lambda task: (task.sent_at, task.number)):
-        board.transfer(task, heir)
-    for gang, device in context.appetite.holders.items():
-        if gang.context is heir:
-            heir.appetite.holders[gang] = device
-    board.assign(context, set(), why)
-    board.unbalanced = True
+        state.transfer(task, successor)
+    for gang, device in context.history.stateful_gangs.items():
+        if gang.context is successor:
+            successor.history.stateful_gangs[gang] = device
+    state.assign(context, set(), why)
+    state.unbalanced = True
 
 
-def gpu_part(context: Context) -> tuple[int, int] | None:
+def gpu_part(context: ContextRecord) -> tuple[int, int] | None:
     """The first slice and the number of multiprocessors that it, or its nearest ancestor with any, owns of a GPU."""
     if context.spec.multiprocessors:
         return context.gpu_slices.start, context.spec.multiprocessors
     return gpu_part(context.parent) if context.parent else None
 
 
-def _reserve_slices(board: Board, context: Context) -> None:
+def _reserve_slices(state: SchedulerState, context: ContextRecord) -> None:
     """The first gap that is large enough. A context stays there while others come and go, as its running steps do."""
     count = math.ceil((context.spec.multiprocessors or 0) / GPU_SLICE)
     if count == len(context.gpu_slices):
         return
-    first, others = 0, (other.gpu_slices for other in board.contexts.values() if other is not context)
+    first, others = 0, (other.gpu_slices for other in state.contexts.values() if other is not context)
     for taken in sorted(filter(None, others), key=lambda slices: slices.start):
         if first + count > taken.start:
             first = taken.stop
     context.gpu_slices = range(first, first + count)
 
 
-def _inherit(board: Board, heir: Context, context: Context) -> None:
+def _inherit(state: SchedulerState, successor: ContextRecord, context: ContextRecord) -> None:
     """An heir of a fixed size grows by what it inherits. One with a range takes what fits."""
-    if heir.parent is None:
+    if successor.parent is None:
         return
-    workers = set(heir.workers)
+    workers = set(successor.workers)
     for device in DEVICES:
-        offered = sorted(set(context.on(device)) & heir.parent.workers - workers, key=lambda worker: worker.number)
-        bounds = limits(board, heir.spec, device)
-        if heir.spec.addresses is not None:
-            heir.spec = replace(heir.spec, addresses=(*heir.spec.addresses, *(worker.address for worker in offered)))
+        offered = sorted(set(context.on(device)) & successor.parent.workers - workers, key=lambda worker: worker.number)
+        bounds = limits(state, successor.spec, device)
+        if successor.spec.addresses is not None:
+            successor.spec = replace(
+                successor.spec, addresses=(*successor.spec.addresses, *(worker.address for worker in offered))
+            )
         elif bounds.min == bounds.max and offered:
             size = Limits(bounds.min + len(offered), bounds.min + len(offered))
-            heir.spec = (
-                replace(heir.spec, workers=size) if bounds is heir.spec.workers else replace(heir.spec, gpus=size)
+            successor.spec = (
+                replace(successor.spec, workers=size)
+                if bounds is successor.spec.workers
+                else replace(successor.spec, gpus=size)
             )
         elif bounds.max is not None:
-            offered = offered[: max(0, bounds.max - len(heir.on(device)))]
+            offered = offered[: max(0, bounds.max - len(successor.on(device)))]
         workers.update(offered)
-    board.assign(heir, workers, f"inherited from {context.name}")
+    state.assign(successor, workers, f"inherited from {context.name}")
 
 
-def _relate(board: Board) -> None:
+def _update_tree(state: SchedulerState) -> None:
     """Derive what follows from the settings and the tree: parents, ranks, weights and who is paused."""
-    families: dict[str, list[Context]] = {}
-    for context in board.contexts.values():
-        if context is not board.default:
+    families: dict[str, list[ContextRecord]] = {}
+    for context in state.contexts.values():
+        if context is not state.default:
             families.setdefault(context.spec.parent or DEFAULT, []).append(context)
 
-    def settle(context: Context, path: tuple[float, ...], weight: float, paused: bool) -> None:
+    def settle(context: ContextRecord, path: tuple[float, ...], weight: float, paused: bool) -> None:
         rank = (*path, -context.spec.priority, *(0,) * DEPTH)[:DEPTH]
         if rank != context.rank:
-            context.rank, context.clock = rank, board.clock_at(rank) + context.advance / weight
+            context.rank, context.virtual_time = rank, state.virtual_time_at(rank) + context.charged_ahead / weight
         context.weight, was_paused, context.paused = weight, context.paused, paused or context.spec.paused
         if context.paused and not was_paused:
-            for worker in board.workers.values():
-                board.recall(worker, (task for task in worker.sent if task.context is context))
+            for worker in state.workers.values():
+                state.recall(worker, (task for task in worker.sent if task.context is context))
         if context.parent:
-            board.assign(context, context.workers & context.parent.workers, "its parent changed")
+            state.assign(context, context.workers & context.parent.workers, "its parent changed")
         children = families.get(context.name, [])
         total = sum(child.spec.weight for child in children)
         for child in children:
             child.parent = context
-            if context is board.default:  # its own tasks compete with its children as one more of them
+            if context is state.default:  # its own tasks compete with its children as one more of them
                 settle(child, (), child.spec.weight, False)
             else:
                 settle(child, (*path, -context.spec.priority), weight * child.spec.weight / total, context.paused)
 
-    settle(board.default, (), board.default.spec.weight, False)
-    board.stirred.update(board.workers.values())
+    settle(state.default, (), state.default.spec.weight, False)
+    state.dirty_workers.update(state.workers.values())
 
 
-def _refuse_default(context: Context, verb: str) -> None:
+def _refuse_default(context: ContextRecord, verb: str) -> None:
     if context.name == DEFAULT:
         raise ContextError(
             f"The default context cannot be {verb}: it holds every worker for as long as the cluster runs."

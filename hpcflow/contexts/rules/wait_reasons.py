@@ -6,18 +6,25 @@ from collections.abc import Collection
 from itertools import islice
 
 from hpcflow.contexts.rules.resizing import demand
-from hpcflow.contexts.rules.state.bookkeeping import Board
-from hpcflow.contexts.rules.state.model import ANYWHERE, DEVICES, Context, Needs, Task, Worker
+from hpcflow.contexts.rules.state.records import (
+    ANYWHERE,
+    DEVICES,
+    ContextRecord,
+    Restrictions,
+    TaskRecord,
+    WorkerRecord,
+)
+from hpcflow.contexts.rules.state.scheduler_state import SchedulerState
 from hpcflow.contexts.work_status import Wait
 
 PAUSED_FOR_GOOD = 600.0  # seconds after which an idle worker is no longer expected to free the memory that it lacks
 
 
-def of_tasks(board: Board, tasks: Collection[Task]) -> Wait | None:
+def of_tasks(state: SchedulerState, tasks: Collection[TaskRecord]) -> Wait | None:
     """What one step's tasks wait for, or None if they are getting on."""
     sent = [(task, task.worker) for task in tasks if task.worker]
-    if obstacle := next((worker.obstacle for _, worker in sent if worker.obstacle), None):
-        return Wait(obstacle)
+    if blocked_on := next((worker.blocked_on for _, worker in sent if worker.blocked_on), None):
+        return Wait(blocked_on)
     if any(task in islice(worker.sent, worker.slots) for task, worker in sent):
         return None
     if sent:
@@ -25,45 +32,47 @@ def of_tasks(board: Board, tasks: Collection[Task]) -> Wait | None:
     if (task := next((task for task in tasks if task.state == "ready"), None)) is None:
         return None
     if not task.context.paused and task.gang and task.gang.addresses:
-        team = [board.workers[address] for address in task.gang.addresses if address in board.workers]
-        return _busy(max(team, key=board.occupied_for)) if team else None
-    return of_context(board, task.context, task.needs)
+        team = [state.workers[address] for address in task.gang.addresses if address in state.workers]
+        return _busy(max(team, key=state.occupied_for)) if team else None
+    return of_context(state, task.context, task.restrictions)
 
 
-def of_context(board: Board, context: Context, needs: Needs = ANYWHERE) -> Wait:
+def of_context(state: SchedulerState, context: ContextRecord, restrictions: Restrictions = ANYWHERE) -> Wait:
     """What work waits for that any of a context's workers could take."""
-    kind = f"a {needs.device.upper()} worker" if needs.device else "a worker"
+    kind = f"a {restrictions.device.upper()} worker" if restrictions.device else "a worker"
     if context.paused:
         return Wait(f"the context '{context.name}', which is paused")
-    line = [context]
-    while parent := line[-1].parent:
-        line.append(parent)
-    for each in line:
-        if each.spec.addresses and board.workers.keys().isdisjoint(each.spec.addresses):
+    lineage = [context]
+    while parent := lineage[-1].parent:
+        lineage.append(parent)
+    for each in lineage:
+        if each.spec.addresses and state.workers.keys().isdisjoint(each.spec.addresses):
             reason = f"the workers that the context '{each.name}' names, which have all left"
-            return Wait(reason, stranded=True, for_good=not needs.named)
-    if not (able := [worker for worker in board.workers.values() if needs.met_by(worker)]):
-        return _absent(board, f"{kind}, and the cluster has none", [needs.device] if needs.device else DEVICES)
-    if all(worker.barred for worker in able):
+            return Wait(reason, stranded=True, for_good=not restrictions.named)
+    if not (able := [worker for worker in state.workers.values() if restrictions.met_by(worker)]):
+        return _absent(
+            state, f"{kind}, and the cluster has none", [restrictions.device] if restrictions.device else DEVICES
+        )
+    if all(worker.excluded for worker in able):
         return Wait(f"{kind} that has passed the handshake", stranded=True)
     if not (own := context.workers.intersection(able)):
-        kinds = [] if needs.named else demand.possible_kinds(board, line, needs.device)
-        if kinds and not any(board.present[device] for device in kinds):
+        kinds = [] if restrictions.named else demand.possible_kinds(state, lineage, restrictions.device)
+        if kinds and not any(state.present[device] for device in kinds):
             reason = f"a {kinds[0].upper()} worker for the context '{context.name}', and the cluster has none"
-            return _absent(board, reason, kinds)
+            return _absent(state, reason, kinds)
         return Wait(f"{kind} in the context '{context.name}', which has none")
     if all(worker.status == "paused" for worker in own):
-        stuck = all(board.now() - worker.status_since > PAUSED_FOR_GOOD and not worker.sent for worker in own)
+        stuck = all(state.now() - worker.status_since > PAUSED_FOR_GOOD and not worker.sent for worker in own)
         return Wait(f"{kind} that Dask has not paused for lack of memory", stranded=stuck)
     return Wait("a free worker")
 
 
-def _absent(board: Board, reason: str, kinds: Collection[str]) -> Wait:
+def _absent(state: SchedulerState, reason: str, kinds: Collection[str]) -> Wait:
     """A cluster that knows how far it can grow brings only those kinds of worker."""
-    return Wait(reason, stranded=True, for_good=bool(board.ceiling) and not any(map(board.ceiling.get, kinds)))
+    return Wait(reason, stranded=True, for_good=bool(state.ceiling) and not any(map(state.ceiling.get, kinds)))
 
 
-def _busy(worker: Worker) -> Wait:
+def _busy(worker: WorkerRecord) -> Wait:
     if worker.status == "paused":
         return Wait(f"the worker {worker.address}, which Dask has paused for lack of memory")
     if not worker.sent:

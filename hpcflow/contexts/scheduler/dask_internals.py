@@ -25,7 +25,7 @@ from distributed.system import MEMORY_LIMIT
 
 from hpcflow.contexts.errors import ContextError
 from hpcflow.contexts.protocol import CONTEXT, SUBMITTED_IN
-from hpcflow.contexts.rules.state.model import ANYWHERE, Context, Needs, Worker, WorkerInfo
+from hpcflow.contexts.rules.state.records import ANYWHERE, ContextRecord, Restrictions, WorkerInfo, WorkerRecord
 
 STIMULUS = "hpcflow"
 WIDELY_SHARED = 4  # an input with this many dependents a worker will be copied everywhere, so it attracts no task
@@ -74,12 +74,14 @@ def check_internals(scheduler: Scheduler) -> None:
         )
 
 
-class Bridge:
+class DaskAdapter:
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
         self._chosen: dict[TaskState, WorkerState] = {}
         self.adaptive = False  # whether something asks how far to scale the cluster
-        self.unequipped: set[str] = set()  # workers that have yet to take our plugin, and would choke on its messages
+        self.without_plugin: set[str] = (
+            set()
+        )  # workers that have yet to take our plugin, and would choke on its messages
         self._graphs: set[asyncio.Future[None]] = set()
 
     def take_over(
@@ -89,7 +91,7 @@ class Bridge:
         stranded: Callable[[TaskState], bool],
         dormant: Callable[[], bool],
         seceded: Callable[[TaskState], None],
-        context_of: Callable[[TaskState], Context],
+        context_of: Callable[[TaskState], ContextRecord],
     ) -> None:
         """From now on no task starts unless `start` says so.
 
@@ -148,7 +150,7 @@ class Bridge:
 
     def tell(self, address: str, **message: Any) -> None:
         """Send a message that reaches the worker in order with its tasks."""
-        if address in self.scheduler.stream_comms and address not in self.unequipped:
+        if address in self.scheduler.stream_comms and address not in self.without_plugin:
             self.scheduler.worker_send(address, message)
 
     async def graphs_taken(self) -> None:
@@ -156,10 +158,10 @@ class Bridge:
         if self._graphs:
             await asyncio.wait(self._graphs)
 
-    def needs(self, ts: TaskState, device: str | None) -> Needs:
+    def restrictions(self, ts: TaskState, device: str | None) -> Restrictions:
         if not (device or ts.worker_restrictions or ts.host_restrictions or ts.resource_restrictions):
             return ANYWHERE
-        return Needs(
+        return Restrictions(
             device,
             frozenset(ts.worker_restrictions or ()),
             frozenset(self.scheduler.coerce_hostname(host) for host in ts.host_restrictions or ()),
@@ -187,7 +189,7 @@ class Bridge:
     def never_had_a_worker(self) -> bool:
         return not self.scheduler._workers_added_total
 
-    def worker(self, address: str) -> Worker:
+    def worker(self, address: str) -> WorkerRecord:
         ws = self.scheduler.workers[address]
         ours = ws.extra.get("hpcflow", {})
         device = "gpu" if ws.resources.get("GPU") else "cpu"
@@ -195,8 +197,8 @@ class Bridge:
         if device == "gpu":
             memory = ours.get("device_memory") or ws.extra.get("gpu", {}).get("memory-total") or memory
         info = WorkerInfo(address, ws.host, device, int(memory), ours.get("threads", 1), ws.server_id)
-        places = tuple(f"{ws.host} {domain}" for domain in ("", *ours.get("domains", ())))
-        worker = Worker(info, ws.nthreads, ws.resources, tuple(ours.get("cores", ())), places)
+        domains = tuple(f"{ws.host} {domain}" for domain in ("", *ours.get("domains", ())))
+        worker = WorkerRecord(info, ws.nthreads, ws.resources, tuple(ours.get("cores", ())), domains)
         worker.status = "running" if ws.status == Status.running else "paused"
         return worker
 
@@ -238,7 +240,7 @@ class Bridge:
         scheduler.check_idle = scheduler.periodic_callbacks["idle-timeout"].callback = check_idle
         scheduler.handlers["check_idle"] = check_idle
 
-    def _confine_shuffles(self, context_of: Callable[[TaskState], Context]) -> None:
+    def _confine_shuffles(self, context_of: Callable[[TaskState], ContextRecord]) -> None:
         """A P2P shuffle pins its outputs to the workers that its barrier may use, or else to the whole cluster."""
         shuffles: Any = self.scheduler.plugins.get("shuffle")
         if shuffles is None:
@@ -256,7 +258,7 @@ class Bridge:
 
         shuffles._calculate_worker_for = spread_in_context
 
-    def _follow_graphs(self, context_of: Callable[[TaskState], Context]) -> None:
+    def _follow_graphs(self, context_of: Callable[[TaskState], ContextRecord]) -> None:
         """Know which graphs are being taken in, and from which context. What a task submits is in the task's."""
         update_graph = self.scheduler.stream_handlers["update-graph"]
 

@@ -15,12 +15,12 @@ from hpcflow.contexts.handshake_terms import Terms, other_code
 from hpcflow.contexts.scheduler.watchdog import Watchdog
 from hpcflow.contexts.timeouts import timeout
 
-_LOOK_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 _MOST_NAMED = 3
 
 
 @dataclass
-class _Demand:
+class _Handshake:
     """One client's terms, and by address the faults of the workers that have answered. They bind once agreed."""
 
     client: str
@@ -45,100 +45,102 @@ def refusal(faults: Mapping[str, Iterable[str]]) -> str:
     return "\n".join(lines)
 
 
-class Admission:
+class Handshakes:
     """`changed(address)` is called whenever `bars(address)` may have changed."""
 
     def __init__(self, scheduler: Scheduler, watchdog: Watchdog, changed: Callable[[str], None]) -> None:
         self.scheduler, self.watchdog, self.changed = scheduler, watchdog, changed
-        self._demands: dict[str, _Demand] = {}
+        self._handshakes: dict[str, _Handshake] = {}
 
-    def bars(self, address: str) -> bool:
-        return any(demand.binding and demand.faults.get(address) != [] for demand in self._demands.values())
+    def excludes(self, address: str) -> bool:
+        return any(handshake.binding and handshake.faults.get(address) != [] for handshake in self._handshakes.values())
 
     def refusals(self) -> str:
         """Why workers are barred, of those that have answered."""
-        return "\n".join(filter(None, (self._refusal(d) for d in self._demands.values() if d.binding)))
+        return "\n".join(filter(None, (self._refusal(each) for each in self._handshakes.values() if each.binding)))
 
     def is_asking(self) -> bool:
-        return any(demand.asking for demand in self._demands.values())
+        return any(handshake.asking for handshake in self._handshakes.values())
 
     def troubles(self) -> list[str]:
-        slow = {address for demand in self._demands.values() for address in demand.slow & demand.asking.keys()}
+        slow = {
+            address for handshake in self._handshakes.values() for address in handshake.slow & handshake.asking.keys()
+        }
         return [
             f"The worker {self.watchdog.name(address)} has yet to answer the handshake." for address in sorted(slow)
         ]
 
-    async def insist(self, client: str, key: str, terms: Terms) -> None:
+    async def require_terms(self, client: str, key: str, terms: Terms) -> None:
         """Put terms to the present workers, and refuse if any fails them. Otherwise they hold for later ones too.
 
         Calls with one key have the same terms, and those that overlap share the workers' answers.
         """
-        demand = self._demands.setdefault(key, _Demand(client, terms))
+        handshake = self._handshakes.setdefault(key, _Handshake(client, terms))
         for address in self.scheduler.workers:
-            self._ask(demand, address)
+            self._ask(handshake, address)
         await self.settled(key)
-        if complaint := self._refusal(demand):
-            if self._demands.get(key) is demand:
-                self.relent(key)
+        if complaint := self._refusal(handshake):
+            if self._handshakes.get(key) is handshake:
+                self.withdraw_terms(key)
             raise ContextError(complaint)
-        demand.binding = True
-        for address in demand.asking:
+        handshake.binding = True
+        for address in handshake.asking:
             self.changed(address)
 
     async def settled(self, key: str) -> None:
         """Wait for the answers to some terms, except from the workers that are in no state to give one."""
-        while (demand := self._demands.get(key)) and (
-            awaited := [task for address, task in demand.asking.items() if not self.watchdog.is_held_up(address)]
+        while (handshake := self._handshakes.get(key)) and (
+            awaited := [task for address, task in handshake.asking.items() if not self.watchdog.is_held_up(address)]
         ):
-            await asyncio.wait(awaited, timeout=_LOOK_SECONDS)
+            await asyncio.wait(awaited, timeout=_POLL_SECONDS)
 
-    def relent(self, key: str) -> None:
-        if demand := self._demands.pop(key, None):
-            for task in demand.asking.values():
+    def withdraw_terms(self, key: str) -> None:
+        if handshake := self._handshakes.pop(key, None):
+            for task in handshake.asking.values():
                 task.cancel()
             for address in list(self.scheduler.workers):
                 self.changed(address)
 
     def client_left(self, client: str) -> None:
-        for key in [key for key, demand in self._demands.items() if demand.client == client]:
-            self.relent(key)
+        for key in [key for key, handshake in self._handshakes.items() if handshake.client == client]:
+            self.withdraw_terms(key)
 
     def worker_joined(self, address: str) -> None:
-        for demand in self._demands.values():
-            self._ask(demand, address)
+        for handshake in self._handshakes.values():
+            self._ask(handshake, address)
 
     def worker_left(self, address: str) -> None:
         """Another process may take its address, and must be asked afresh."""
-        for demand in self._demands.values():
-            demand.faults.pop(address, None)
-            if task := demand.asking.pop(address, None):
+        for handshake in self._handshakes.values():
+            handshake.faults.pop(address, None)
+            if task := handshake.asking.pop(address, None):
                 task.cancel()
 
-    def _refusal(self, demand: _Demand) -> str:
-        return refusal({self.watchdog.name(address): faults for address, faults in demand.faults.items()})
+    def _refusal(self, handshake: _Handshake) -> str:
+        return refusal({self.watchdog.name(address): faults for address, faults in handshake.faults.items()})
 
-    def _ask(self, demand: _Demand, address: str) -> None:
-        if address not in demand.faults and address not in demand.asking:
-            demand.asking[address] = asyncio.create_task(self._hear_out(demand, address))
+    def _ask(self, handshake: _Handshake, address: str) -> None:
+        if address not in handshake.faults and address not in handshake.asking:
+            handshake.asking[address] = asyncio.create_task(self._await_answer(handshake, address))
 
-    async def _hear_out(self, demand: _Demand, address: str) -> None:
+    async def _await_answer(self, handshake: _Handshake, address: str) -> None:
         """The time for which a worker is silent does not count: the watchdog decides whether it is alive."""
-        answer, limit, waited = asyncio.create_task(self._faults(demand.terms, address)), timeout("handshake"), 0.0
+        answer, limit, waited = asyncio.create_task(self._faults(handshake.terms, address)), timeout("handshake"), 0.0
         try:
             while not answer.done() and waited < limit:
-                await asyncio.wait([answer], timeout=_LOOK_SECONDS)
-                waited += 0 if self.watchdog.silence(address) else _LOOK_SECONDS
+                await asyncio.wait([answer], timeout=_POLL_SECONDS)
+                waited += 0 if self.watchdog.silence(address) else _POLL_SECONDS
                 if waited > self.watchdog.notice:
-                    demand.slow.add(address)
+                    handshake.slow.add(address)
             late = f"did not answer the handshake in {limit:g} s. See that the scheduler and the store can be reached"
             faults = answer.result() if answer.done() else [late]
         finally:
             answer.cancel()
-        del demand.asking[address]
-        demand.faults[address] = faults
-        if faults and demand.binding:
+        del handshake.asking[address]
+        handshake.faults[address] = faults
+        if faults and handshake.binding:
             complaint = f"{refusal({self.watchdog.name(address): faults})} It gets no work."
-            self.watchdog.announce(complaint, client=demand.client)
+            self.watchdog.announce(complaint, client=handshake.client)
         self.changed(address)
 
     async def _faults(self, terms: Terms, address: str) -> list[str]:
@@ -150,7 +152,7 @@ class Admission:
             try:
                 return list(await getattr(self.scheduler.rpc(address), protocol.EXAMINE)(terms=pickle.dumps(terms)))
             except OSError:  # A function that holds the GIL lets no connection be made.
-                await asyncio.sleep(_LOOK_SECONDS)
+                await asyncio.sleep(_POLL_SECONDS)
             except Exception as error:
                 return [f"failed in the handshake with {error!r}"]
         return []

@@ -18,17 +18,26 @@ from hpcflow.contexts.rules import feasibility, lifecycle
 from hpcflow.contexts.rules.decision_round import TICK, decide, tick
 from hpcflow.contexts.rules.dispatch import events, gangs
 from hpcflow.contexts.rules.resizing import demand
-from hpcflow.contexts.rules.state.bookkeeping import Board
-from hpcflow.contexts.rules.state.model import Fail, Gang, Needs, Recall, Start, Status, Task, Tell
-from hpcflow.contexts.scheduler.dask_internals import Bridge
-from hpcflow.contexts.scheduler.handshake import Admission
+from hpcflow.contexts.rules.state.records import (
+    FailTask,
+    Gang,
+    NotifyMember,
+    RecallTasks,
+    Restrictions,
+    StartTask,
+    TaskRecord,
+    WorkerStatus,
+)
+from hpcflow.contexts.rules.state.scheduler_state import SchedulerState
+from hpcflow.contexts.scheduler.dask_internals import DaskAdapter
+from hpcflow.contexts.scheduler.handshake import Handshakes
 from hpcflow.contexts.scheduler.task_owners import Owners
 from hpcflow.contexts.scheduler.watchdog import Watchdog
-from hpcflow.contexts.work_status import Supply
+from hpcflow.contexts.work_status import ScalingStatus
 
 logger = logging.getLogger(__name__)
 
-STATUSES: dict[str, tuple[Status, str]] = {
+STATUSES: dict[str, tuple[WorkerStatus, str]] = {
     "running": ("running", "resumed"),
     "paused": ("paused", "paused"),
     "closing_gracefully": ("gone", "was retired"),
@@ -41,13 +50,13 @@ class ContextsPlugin(SchedulerPlugin):
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
-        self.board = Board()
-        self.bridge = Bridge(scheduler)
+        self.state = SchedulerState()
+        self.adapter = DaskAdapter(scheduler)
         self.watchdog = Watchdog(scheduler)
-        self.admission = Admission(scheduler, self.watchdog, self.reconsider)
+        self.handshakes = Handshakes(scheduler, self.watchdog, self.reconsider)
         self.owners = Owners()
-        self.supply: Supply | None = None  # as whatever scales the cluster says, if it is ours
-        self.tasks: dict[Hashable, Task] = {}
+        self.scaling: ScalingStatus | None = None  # as whatever scales the cluster says, if it is ours
+        self.tasks: dict[Hashable, TaskRecord] = {}
         self.changed = asyncio.Event()  # pulsed after each round of decisions
         self._refused: dict[Hashable, ContextError] = {}
         self._loop = asyncio.get_running_loop()
@@ -55,12 +64,12 @@ class ContextsPlugin(SchedulerPlugin):
 
     def attach(self) -> None:
         """Take charge, of the workers and tasks that are already there too."""
-        scheduler, board = self.scheduler, self.board
+        scheduler, state = self.scheduler, self.state
         scheduler.add_plugin(self, name=self.name)
-        self.bridge.take_over(
-            target=lambda seconds: demand.cluster_target(board, seconds),
-            stranded=lambda ts: demand.stranded(board, self.tasks[ts.key]),
-            dormant=lambda: all(c.paused or not c.counters.ready_tasks for c in board.contexts.values()),
+        self.adapter.take_over(
+            target=lambda seconds: demand.cluster_target(state, seconds),
+            stranded=lambda ts: demand.stranded(state, self.tasks[ts.key]),
+            dormant=lambda: all(c.paused or not c.counters.ready_tasks for c in state.contexts.values()),
             seceded=self._seceded,
             context_of=lambda ts: self.tasks[ts.key].context,
         )
@@ -72,7 +81,7 @@ class ContextsPlugin(SchedulerPlugin):
             self.add_worker(scheduler, address)
         for ts in scheduler.tasks.values():
             self._adopt(ts)
-        self.bridge.reschedule(list(scheduler.queued))
+        self.adapter.reschedule(list(scheduler.queued))
         self.wake()
 
     # What Dask tells the plugin. None of these may cause a transition, so decisions wait for `wake`.
@@ -99,21 +108,21 @@ class ContextsPlugin(SchedulerPlugin):
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
         self.watchdog.joined(worker)
-        self.admission.worker_joined(worker)
-        if worker not in self.board.workers and self.bridge.started(worker):
-            joining = self.bridge.worker(worker)
-            joining.barred = self._bars(worker)
-            events.worker_joined(self.board, joining)
+        self.handshakes.worker_joined(worker)
+        if worker not in self.state.workers and self.adapter.started(worker):
+            joining = self.adapter.worker(worker)
+            joining.excluded = self._excludes(worker)
+            events.worker_joined(self.state, joining)
             self.wake()
 
     def reconsider(self, address: str) -> None:
         """Let a worker into the contexts or keep it out, as its handshakes now stand."""
-        if worker := self.board.workers.get(address):
-            events.worker_barred(self.board, worker, self._bars(address))
+        if worker := self.state.workers.get(address):
+            events.worker_excluded(self.state, worker, self._excludes(address))
             self.wake()
 
-    def _bars(self, address: str) -> bool:
-        return address in self.bridge.unequipped or self.admission.bars(address)
+    def _excludes(self, address: str) -> bool:
+        return address in self.adapter.without_plugin or self.handshakes.excludes(address)
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **_: Any) -> None:
         self._change(worker, "gone", "died")
@@ -123,37 +132,37 @@ class ContextsPlugin(SchedulerPlugin):
         if action == "remove-worker" and topic == "all":  # Only here does Dask say why, and what the worker ran.
             steps = (self.tasks[key].step for key in msg["processing-tasks"] if key in self.tasks)
             self.watchdog.left(msg["worker"], msg["expected"], filter(None, steps))
-            self.admission.worker_left(msg["worker"])
-            self.bridge.unequipped.discard(msg["worker"])
+            self.handshakes.worker_left(msg["worker"])
+            self.adapter.without_plugin.discard(msg["worker"])
         elif action == "worker-status-change" and topic in self.scheduler.workers:
-            if topic not in self.board.workers:  # it has started, or its retirement was called off
+            if topic not in self.state.workers:  # it has started, or its retirement was called off
                 self.add_worker(self.scheduler, topic)
             elif msg["status"] in STATUSES:
                 self._change(topic, *STATUSES[msg["status"]])
 
     def remove_client(self, scheduler: Scheduler, client: str) -> None:
-        lifecycle.client_left(self.board, client)
-        self.admission.client_left(client)
+        lifecycle.client_left(self.state, client)
+        self.handshakes.client_left(client)
         self.owners.client_left(client)
         self.wake()
 
     def valid_workers_downscaling(self, scheduler: Scheduler, workers: list[WorkerState]) -> list[WorkerState]:
-        holders = gangs.holders(self.board)
+        holders = gangs.holders(self.state)
         return [ws for ws in workers if ws.address not in holders]
 
-    def _register(self, ts: TaskState, client: str) -> Task:
-        board, annotations = self.board, ts.annotations or {}
-        task = self.tasks[ts.key] = Task(ts.key, board.default, ts.prefix.name, client, annotations=annotations)
-        task.number = next(board.numbers)
+    def _register(self, ts: TaskState, client: str) -> TaskRecord:
+        state, annotations = self.state, ts.annotations or {}
+        task = self.tasks[ts.key] = TaskRecord(ts.key, state.default, ts.prefix.name, client, annotations=annotations)
+        task.number = next(state.numbers)
         if annotations:
             self.owners.add(task)
             try:
                 if protocol.SUBMITTED_IN in annotations:
-                    task.context = lifecycle.find(board, annotations[protocol.SUBMITTED_IN], closed=True)
+                    task.context = lifecycle.find(state, annotations[protocol.SUBMITTED_IN], closed=True)
                 else:  # a collection remembers where it was built, perhaps long ago or on another cluster
-                    task.context = board.contexts.get(annotations.get(protocol.CONTEXT, ""), board.default)
+                    task.context = state.contexts.get(annotations.get(protocol.CONTEXT, ""), state.default)
                 if device := annotations.get(protocol.DEVICE):
-                    feasibility.check_device(board, device)
+                    feasibility.check_device(state, device)
                 task.flops = float(annotations.get(protocol.FLOPS, 0))
             except (TypeError, ValueError) as error:
                 self._refused[ts.key] = ContextError(str(error))
@@ -165,61 +174,63 @@ class ContextsPlugin(SchedulerPlugin):
             self._follow(ts, "waiting", {})
         elif ts.state in ("no-worker", "processing"):
             self._follow(ts, "no-worker", {})
-        if ts.processing_on and (worker := self.board.workers.get(ts.processing_on.address)):
-            self.board.occupy(self.tasks[ts.key], worker)
+        if ts.processing_on and (worker := self.state.workers.get(ts.processing_on.address)):
+            self.state.occupy(self.tasks[ts.key], worker)
             if ts in ts.processing_on.long_running:
                 self._seceded(ts)
 
-    def _follow(self, ts: TaskState, state: str, details: dict[str, Any]) -> None:
-        board, key = self.board, ts.key
+    def _follow(self, ts: TaskState, finish: str, details: dict[str, Any]) -> None:
+        state, key = self.state, ts.key
         task = self.tasks.get(key) or self._register(ts, "")
-        if state == "waiting":
-            events.task_waiting(board, task)
+        if finish == "waiting":
+            events.task_waiting(state, task)
             if key in self._refused:
-                board.orders.append(Fail(task, self._refused[key]))
-        elif state == "no-worker" and key not in self._refused:
-            task.priority, task.inputs = ts.priority or (0,), self.bridge.inputs(ts)
+                state.instructions.append(FailTask(task, self._refused[key]))
+        elif finish == "no-worker" and key not in self._refused:
+            task.priority, task.inputs = ts.priority or (0,), self.adapter.inputs(ts)
             if task.gang and task.gang.solo:
-                task.needs = Needs(workers=frozenset(task.gang.addresses))
+                task.restrictions = Restrictions(workers=frozenset(task.gang.addresses))
             else:
-                task.needs = self.bridge.needs(ts, (ts.annotations and ts.annotations.get(protocol.DEVICE)) or None)
-            events.task_ready(board, task)
-        elif state == "memory":
+                task.restrictions = self.adapter.restrictions(
+                    ts, (ts.annotations and ts.annotations.get(protocol.DEVICE)) or None
+                )
+            events.task_ready(state, task)
+        elif finish == "memory":
             spans = details.get("startstops", ())
             seconds = sum(span["stop"] - span["start"] for span in spans if span["action"] == "compute")
             if task.step and task.worker:
                 self.owners.ran(task, self.watchdog.host(task.worker.address))
-            events.task_finished(board, task, seconds, ts.nbytes)
-        elif state == "erred":
-            events.task_stopped(board, task, "failed")
-        elif state in ("released", "forgotten"):
+            events.task_finished(state, task, seconds, ts.nbytes)
+        elif finish == "erred":
+            events.task_stopped(state, task, "failed")
+        elif finish in ("released", "forgotten"):
             if task.worker and task.worker.address not in self.scheduler.workers:
                 self._change(task.worker.address, "gone", "died")  # Dask releases its tasks before it says so
-            wanted = state == "released" and bool(ts.waiters or ts.who_wants)
-            events.task_stopped(board, task, "was released", again=wanted)
-            if state == "forgotten":
+            wanted = finish == "released" and bool(ts.waiters or ts.who_wants)
+            events.task_stopped(state, task, "was released", again=wanted)
+            if finish == "forgotten":
                 self.owners.remove(self.tasks.pop(key))
                 self._refused.pop(key, None)
 
-    def _change(self, address: str, status: Status, what: str) -> None:
-        if worker := self.board.workers.get(address):
-            events.worker_changed(self.board, worker, status, what)
+    def _change(self, address: str, status: WorkerStatus, what: str) -> None:
+        if worker := self.state.workers.get(address):
+            events.worker_changed(self.state, worker, status, what)
             self.wake()
 
     def _leaving(self, worker: str) -> None:
-        if worker in self.board.workers:
-            self.board.workers[worker].expiring = True
+        if worker in self.state.workers:
+            self.state.workers[worker].expiring = True
 
     def _seceded(self, ts: TaskState) -> None:
-        self.board.vacate(self.tasks[ts.key])
+        self.state.vacate(self.tasks[ts.key])
         self.wake()
 
     def _recalled(self, worker: str, runs: Iterable[tuple[Key, int]]) -> None:
         tasks = self.scheduler.tasks
         back = [ts for key, run in runs if (ts := tasks.get(key)) and ts.state == "processing" and ts.run_id == run]
         for ts in back:
-            events.task_recalled(self.board, self.tasks[ts.key])
-        self.bridge.reschedule(back)
+            events.task_recalled(self.state, self.tasks[ts.key])
+        self.adapter.reschedule(back)
 
     # What the plugin tells Dask.
 
@@ -231,56 +242,58 @@ class ContextsPlugin(SchedulerPlugin):
     def act(self) -> None:
         """Decide, and carry the decisions out."""
         self._awake = False
-        board = self.board
+        state = self.state
         while True:
-            if not board.orders:  # failures go first, so that nothing is started which is about to fail
-                decide(board)
-            if not board.orders:
+            if not state.instructions:  # failures go first, so that nothing is started which is about to fail
+                decide(state)
+            if not state.instructions:
                 break
-            orders, board.orders = board.orders, []
+            instructions, state.instructions = state.instructions, []
             starts = []
-            for order in orders:
-                if isinstance(order, Start):
-                    starts.append((self._prepare(order), order.worker.address))
-                elif isinstance(order, Tell):
-                    self._tell(order)
-            self.bridge.start(starts)
-            for order in orders:
-                if isinstance(order, Recall):
-                    self._recall(order)
-                elif isinstance(order, Fail) and self.tasks.get(order.task.key) is order.task:
-                    self.bridge.fail(self._state(order.task), order.error)
+            for instruction in instructions:
+                if isinstance(instruction, StartTask):
+                    starts.append((self._prepare(instruction), instruction.worker.address))
+                elif isinstance(instruction, NotifyMember):
+                    self._notify(instruction)
+            self.adapter.start(starts)
+            for instruction in instructions:
+                if isinstance(instruction, RecallTasks):
+                    self._recall(instruction)
+                elif isinstance(instruction, FailTask) and self.tasks.get(instruction.task.key) is instruction.task:
+                    self.adapter.fail(self._task_state(instruction.task), instruction.error)
         self.changed.set()
         self.changed.clear()
 
     def _tick(self) -> None:
-        self.watchdog.look()
+        self.watchdog.check()
         obstacles = self.watchdog.obstacles()
-        for address, worker in self.board.workers.items():
-            worker.silence, worker.obstacle = self.watchdog.silence(address), obstacles.get(address, "")
-        tick(self.board)
+        for address, worker in self.state.workers.items():
+            worker.silence, worker.blocked_on = self.watchdog.silence(address), obstacles.get(address, "")
+        tick(self.state)
         self.act()
 
-    def _state(self, task: Task) -> TaskState:
+    def _task_state(self, task: TaskRecord) -> TaskState:
         return self.scheduler.tasks[task.key]  # type: ignore[index]
 
-    def _prepare(self, order: Start) -> TaskState:
-        ts = self._state(order.task)
-        part = lifecycle.gpu_part(order.task.context) if order.worker.info.device == "gpu" else None
+    def _prepare(self, instruction: StartTask) -> TaskState:
+        ts = self._task_state(instruction.task)
+        part = lifecycle.gpu_part(instruction.task.context) if instruction.worker.info.device == "gpu" else None
         if part != (ts.annotations or {}).get(protocol.GPU_PART):  # as it may be from an earlier start
             ts.annotations = {**(ts.annotations or {}), protocol.GPU_PART: part}
         return ts
 
-    def _recall(self, order: Recall) -> None:
-        runs = [(task.key, self._state(task).run_id) for task in order.tasks if task.worker is order.worker]
-        self.bridge.tell(order.worker.address, op=protocol.RECALL, runs=runs, if_blocked=order.if_blocked)
+    def _recall(self, instruction: RecallTasks) -> None:
+        runs = [
+            (task.key, self._task_state(task).run_id) for task in instruction.tasks if task.worker is instruction.worker
+        ]
+        self.adapter.tell(instruction.worker.address, op=protocol.RECALL, runs=runs, if_blocked=instruction.if_blocked)
 
-    def _tell(self, order: Tell) -> None:
-        gang = order.task.gang
+    def _notify(self, instruction: NotifyMember) -> None:
+        gang = instruction.task.gang
         assert gang is not None
-        rank = gang.members.index(order.task)
+        rank = gang.members.index(instruction.task)
         details: dict[str, Any] = {}
-        if order.news == "enlist":
+        if instruction.event == "register":
             team = gang.workers if gang.parallel else gang.workers[rank : rank + 1]
             details = {
                 "parallel": gang.parallel,
@@ -289,4 +302,4 @@ class ContextsPlugin(SchedulerPlugin):
                 "cores": [core for worker in team for core in worker.cores],
             }
         address = gang.workers[rank].address
-        self.bridge.tell(address, op=protocol.MEMBER, news=order.news, epoch=gang.epoch, rank=rank, **details)
+        self.adapter.tell(address, op=protocol.MEMBER, event=instruction.event, epoch=gang.epoch, rank=rank, **details)

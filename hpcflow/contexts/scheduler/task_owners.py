@@ -8,12 +8,12 @@ from contextlib import contextmanager
 
 from hpcflow.contexts import protocol
 from hpcflow.contexts.rules import wait_reasons
-from hpcflow.contexts.rules.state.bookkeeping import Board
-from hpcflow.contexts.rules.state.model import Context, Task
+from hpcflow.contexts.rules.state.records import ContextRecord, TaskRecord
+from hpcflow.contexts.rules.state.scheduler_state import SchedulerState
 from hpcflow.contexts.work_status import Wait
 
 
-def _owner(task: Task) -> tuple[str, str, str] | None:
+def _owner(task: TaskRecord) -> tuple[str, str, str] | None:
     """The watch, the step and the trace."""
     owner: tuple[str, str, str] | None = (task.annotations or {}).get(protocol.OWNER)
     return owner
@@ -21,22 +21,22 @@ def _owner(task: Task) -> tuple[str, str, str] | None:
 
 class Owners:
     def __init__(self) -> None:
-        self._tasks: dict[str, dict[Task, None]] = {}  # by watch
-        self._waiters: list[tuple[str, str, Context]] = []
+        self._tasks: dict[str, dict[TaskRecord, None]] = {}  # by watch
+        self._waiters: list[tuple[str, str, ContextRecord]] = []
         self._hosts: defaultdict[str, defaultdict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
 
-    def add(self, task: Task) -> None:
+    def add(self, task: TaskRecord) -> None:
         if owner := _owner(task):
             task.step = owner[1]
             self._tasks.setdefault(owner[0], {})[task] = None
 
-    def remove(self, task: Task) -> None:
+    def remove(self, task: TaskRecord) -> None:
         if owner := _owner(task):
             del self._tasks[owner[0]][task]
             if not self._tasks[owner[0]]:
                 del self._tasks[owner[0]]
 
-    def ran(self, task: Task, host: str) -> None:
+    def ran(self, task: TaskRecord, host: str) -> None:
         if (owner := _owner(task)) and owner[2]:
             self._hosts[task.client][owner[2]].add(host)
 
@@ -48,7 +48,7 @@ class Owners:
         self._hosts.pop(client, None)
 
     @contextmanager
-    def waiting(self, waiter: tuple[str, str] | None, context: Context) -> Iterator[None]:
+    def waiting(self, waiter: tuple[str, str] | None, context: ContextRecord) -> Iterator[None]:
         """Inside, a watch's step waits for a context's first worker before it submits anything."""
         entry = (*(waiter or ("", "")), context)
         self._waiters.append(entry)
@@ -57,12 +57,12 @@ class Owners:
         finally:
             self._waiters.remove(entry)
 
-    def waits(self, board: Board, watch: str) -> dict[str, Wait]:
+    def waits(self, state: SchedulerState, watch: str) -> dict[str, Wait]:
         steps = defaultdict(list)
         for task in self._tasks.get(watch, ()):
             if task.state != "idle":
                 steps[task.step].append(task)
         found = {
-            step: wait_reasons.of_context(board, context) for owner, step, context in self._waiters if owner == watch
+            step: wait_reasons.of_context(state, context) for owner, step, context in self._waiters if owner == watch
         }
-        return found | {step: wait for step, tasks in steps.items() if (wait := wait_reasons.of_tasks(board, tasks))}
+        return found | {step: wait for step, tasks in steps.items() if (wait := wait_reasons.of_tasks(state, tasks))}

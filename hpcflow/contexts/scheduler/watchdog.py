@@ -22,11 +22,11 @@ from hpcflow.contexts.worker.heartbeat import is_stopped
 from hpcflow.contexts.worker.host import process_space
 
 QUIET = 1.5  # seconds by which a heartbeat may be late before the worker counts as silent
-LONGEST_STEP = 0.5  # seconds that count between two looks: while the scheduler stands still, it cannot hear
+LONGEST_INTERVAL = 0.5  # seconds that count between two looks: while the scheduler stands still, it cannot hear
 
 
 @dataclass
-class _Vitals:
+class _Liveness:
     """`greeting` is what the worker said of itself. It has been `unaccounted` for since it was last seen alive."""
 
     ws: WorkerState
@@ -55,10 +55,10 @@ class Watchdog:
     scheduler: Scheduler
     notice: float = field(default_factory=lambda: timeout("notice"))
     limit: float = field(default_factory=lambda: timeout("silence"))
-    _vitals: dict[str, _Vitals] = field(default_factory=dict)
+    _liveness: dict[str, _Liveness] = field(default_factory=dict)
     _links: dict[tuple[str, str], _Link] = field(default_factory=dict)
     _removals: set[asyncio.Task[Any]] = field(default_factory=set)
-    _looked_at: float = field(default_factory=time.monotonic)
+    _checked_at: float = field(default_factory=time.monotonic)
 
     # What it hears.
 
@@ -69,39 +69,41 @@ class Watchdog:
         if worker in self.scheduler.workers and not (greeting := self._of(worker).greeting).done():
             greeting.set_result(facts)
 
-    def testified(self, worker: str, stopped: bool) -> bool:
+    def liveness_reported(self, worker: str, stopped: bool) -> bool:
         """Word from a silent worker's host. The answer is whether the worker is still one of the cluster's."""
-        if vitals := self._vitals.get(worker):
-            vitals.stopped = stopped
+        if liveness := self._liveness.get(worker):
+            liveness.stopped = stopped
             if not stopped:
-                vitals.unaccounted = 0.0
-        return vitals is not None
+                liveness.unaccounted = 0.0
+        return liveness is not None
 
     def awaits(self, worker: str, peers: Iterable[str]) -> None:
         """A worker has been waiting for these others, which may mean that it cannot reach them."""
         for peer in peers:
-            if (worker, peer) not in self._links and {worker, peer} <= self._vitals.keys():
+            if (worker, peer) not in self._links and {worker, peer} <= self._liveness.keys():
                 self._links[worker, peer] = _Link(asyncio.create_task(self._call(worker, peer)))
 
     def left(self, worker: str, expected: bool, steps: Iterable[str]) -> None:
         """`steps` are those whose tasks the worker had."""
-        name, vitals = self.name(worker), self._vitals.pop(worker, None)
+        name, liveness = self.name(worker), self._liveness.pop(worker, None)
         for pair in [pair for pair in self._links if worker in pair]:
             self._links.pop(pair).call.cancel()
-        if vitals is None or expected:
+        if liveness is None or expected:
             return
-        if vitals.given_up:
-            why = vitals.given_up
-        elif not vitals.greeting.done():
+        if liveness.given_up:
+            why = liveness.given_up
+        elif not liveness.greeting.done():
             why = "ended as it joined, as a worker does that cannot import hpcflow"
         else:
-            why = "stopped answering" if vitals.unaccounted > self.notice else "ended"
+            why = "stopped answering" if liveness.unaccounted > self.notice else "ended"
         work = ", ".join(sorted(set(steps)))
         self.announce(f"Lost the worker {name}, which {why}." + f" Its work on {work} starts again." * bool(work), True)
 
-    def forget_the_departed(self) -> None:
+    def forget_departed_workers(self) -> None:
         """Those that left before there was a plugin to hear of it."""
-        self._vitals = {worker: v for worker, v in self._vitals.items() if self.scheduler.workers.get(worker) is v.ws}
+        self._liveness = {
+            worker: v for worker, v in self._liveness.items() if self.scheduler.workers.get(worker) is v.ws
+        }
 
     # What it knows.
 
@@ -110,38 +112,38 @@ class Watchdog:
 
     def host(self, worker: str) -> str:
         """The name that the worker's host gives itself."""
-        vitals = self._vitals.get(worker)
-        return str(vitals.facts.get("host", vitals.ws.host)) if vitals else ""
+        liveness = self._liveness.get(worker)
+        return str(liveness.facts.get("host", liveness.ws.host)) if liveness else ""
 
     def name(self, worker: str) -> str:
         return f"{worker} on {host}" if (host := self.host(worker)) else worker
 
     def silence(self, worker: str) -> float:
         """For how long the worker has not been heard, or 0 if that is no longer than usual."""
-        unheard = self._vitals[worker].unheard if worker in self._vitals else 0.0
-        return unheard if unheard > QUIET + heartbeat_interval(len(self._vitals)) else 0.0
+        unheard = self._liveness[worker].unheard if worker in self._liveness else 0.0
+        return unheard if unheard > QUIET + heartbeat_interval(len(self._liveness)) else 0.0
 
     def is_held_up(self, worker: str) -> bool:
         """Whether others should do without it for now. An idle worker's short silence is most likely an import."""
         silence = self.silence(worker)
-        return silence > self.notice or bool(silence and self._vitals[worker].ws.processing)
+        return silence > self.notice or bool(silence and self._liveness[worker].ws.processing)
 
     def obstacles(self) -> dict[str, str]:
         """What the tasks on some workers wait for. One that is silent but alive is just running its task."""
-        silent = (worker for worker in self._vitals if self.silence(worker) and not self._is_vouched_for(worker))
+        silent = (worker for worker in self._liveness if self.silence(worker) and not self._is_known_alive(worker))
         links = {worker: f"a connection from the worker {worker} to {peer}" for worker, peer in self._cut(self.notice)}
         return links | {worker: f"an answer from the worker {worker}" for worker in silent}
 
     def troubles(self) -> list[str]:
         found, end = [], f"is given up after {self.limit:g} s"
-        for worker, vitals in self._vitals.items():
+        for worker, liveness in self._liveness.items():
             if self.silence(worker) > self.notice:
-                if not vitals.facts:
+                if not liveness.facts:
                     found.append(f"The worker {self.name(worker)} does not answer, and gets no work until it does.")
-                elif self._is_vouched_for(worker):
+                elif self._is_known_alive(worker):
                     found.append(f"The worker {self.name(worker)} is too busy to answer.")
                 else:
-                    state = "is stopped" if vitals.stopped else "does not answer"
+                    state = "is stopped" if liveness.stopped else "does not answer"
                     found.append(f"The worker {self.name(worker)} {state}, and {end}.")
         for first, second in sorted({tuple(sorted(pair)) for pair in self._cut(self.notice)}):
             found.append(f"The workers {self.name(first)} and {self.name(second)} cannot reach each other; one {end}.")
@@ -153,11 +155,11 @@ class Watchdog:
         """Tell one client, or all that have work under way."""
         self.scheduler.log_event(protocol.INCIDENTS, {"text": text, "lost": lost, "client": client})
 
-    def look(self) -> None:
+    def check(self) -> None:
         now = time.monotonic()
-        step, self._looked_at = min(now - self._looked_at, LONGEST_STEP), now
+        step, self._checked_at = min(now - self._checked_at, LONGEST_INTERVAL), now
         for worker in self.scheduler.workers:
-            self._look_at(worker, self._of(worker), step)
+            self._check_worker(worker, self._of(worker), step)
         for pair, link in list(self._links.items()):
             if link.call.done():
                 del self._links[pair]
@@ -167,34 +169,39 @@ class Watchdog:
             # The worker with most cuts goes, so that one bad host does not cost all that talk to it.
             cuts = Counter(worker for pair in {frozenset(pair) for pair in self._cut(self.notice)} for worker in pair)
             worker, other = sorted(cut[0], key=lambda each: (cuts[each], each), reverse=True)
-            self._give_up(self._vitals[worker], f"was cut off from {self.name(other)} for {self.limit:g} s")
+            self._give_up(self._liveness[worker], f"was cut off from {self.name(other)} for {self.limit:g} s")
 
-    def _look_at(self, worker: str, vitals: _Vitals, step: float) -> None:
-        if vitals.ws.last_seen != vitals.last_seen:
-            vitals.last_seen, vitals.unheard, vitals.unaccounted, vitals.stopped = vitals.ws.last_seen, 0.0, 0.0, None
+    def _check_worker(self, worker: str, liveness: _Liveness, step: float) -> None:
+        if liveness.ws.last_seen != liveness.last_seen:
+            liveness.last_seen, liveness.unheard, liveness.unaccounted, liveness.stopped = (
+                liveness.ws.last_seen,
+                0.0,
+                0.0,
+                None,
+            )
             return
-        vitals.unheard += step
-        vitals.unaccounted += step
+        liveness.unheard += step
+        liveness.unaccounted += step
         # Nobody can vouch for a worker that is without our plugin, so it is left to Dask's own `worker-ttl`.
-        if not (self.silence(worker) and vitals.facts) or vitals.given_up:
+        if not (self.silence(worker) and liveness.facts) or liveness.given_up:
             return
-        near = vitals.facts["space"] == process_space()
+        near = liveness.facts["space"] == process_space()
         if near:
-            self.testified(worker, is_stopped(vitals.ws.pid))
-        if vitals.unaccounted > self.limit:
-            self._give_up(vitals, f"{'was stopped' if vitals.stopped else 'did not answer'} for {self.limit:g} s")
+            self.liveness_reported(worker, is_stopped(liveness.ws.pid))
+        if liveness.unaccounted > self.limit:
+            self._give_up(liveness, f"{'was stopped' if liveness.stopped else 'did not answer'} for {self.limit:g} s")
             if near:
                 with suppress(ProcessLookupError):  # Whatever started it can then replace it.
-                    os.kill(vitals.ws.pid, signal.SIGKILL)
+                    os.kill(liveness.ws.pid, signal.SIGKILL)
 
-    def _give_up(self, vitals: _Vitals, why: str) -> None:
-        vitals.given_up = why
-        removal = asyncio.create_task(self.scheduler.remove_worker(vitals.ws.address, stimulus_id=protocol.PLUGIN))
+    def _give_up(self, liveness: _Liveness, why: str) -> None:
+        liveness.given_up = why
+        removal = asyncio.create_task(self.scheduler.remove_worker(liveness.ws.address, stimulus_id=protocol.PLUGIN))
         self._removals.add(removal)
         removal.add_done_callback(self._removals.discard)
 
-    def _is_vouched_for(self, worker: str) -> bool:
-        return self._vitals[worker].stopped is False and self._vitals[worker].unaccounted < self.notice
+    def _is_known_alive(self, worker: str) -> bool:
+        return self._liveness[worker].stopped is False and self._liveness[worker].unaccounted < self.notice
 
     def _cut(self, seconds: float) -> list[tuple[str, str]]:
         return [pair for pair, link in self._links.items() if link.unanswered > seconds]
@@ -206,7 +213,9 @@ class Watchdog:
                     return
             await asyncio.sleep(QUIET)
 
-    def _of(self, worker: str) -> _Vitals:
-        if worker not in self._vitals:
-            self._vitals[worker] = _Vitals(self.scheduler.workers[worker], asyncio.get_running_loop().create_future())
-        return self._vitals[worker]
+    def _of(self, worker: str) -> _Liveness:
+        if worker not in self._liveness:
+            self._liveness[worker] = _Liveness(
+                self.scheduler.workers[worker], asyncio.get_running_loop().create_future()
+            )
+        return self._liveness[worker]

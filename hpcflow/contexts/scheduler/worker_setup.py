@@ -14,11 +14,11 @@ from hpcflow.contexts.rules.decision_round import TICK
 from hpcflow.contexts.scheduler.handshake import refusal
 from hpcflow.contexts.scheduler.plugin import ContextsPlugin
 from hpcflow.contexts.timeouts import timeout
-from hpcflow.contexts.worker.heartbeat import TESTIFY
+from hpcflow.contexts.worker.heartbeat import LIVENESS
 from hpcflow.contexts.worker.plugin import ContextsWorkerPlugin
 
 
-async def equip_workers(plugin: ContextsPlugin) -> None:
+async def install_worker_plugin(plugin: ContextsPlugin) -> None:
     """Dask gives the plugin to the workers that join later. Those that are here get it now, or all is refused.
 
     One that is held up, as by a function that holds the GIL, takes it when it can and is in no context until then.
@@ -26,23 +26,23 @@ async def equip_workers(plugin: ContextsPlugin) -> None:
     scheduler, watchdog = plugin.scheduler, plugin.watchdog
     scheduler.stream_handlers[protocol.HELLO] = partial(_greet, plugin)
     scheduler.stream_handlers[protocol.AWAITS] = watchdog.awaits
-    scheduler.handlers[TESTIFY] = watchdog.testified
+    scheduler.handlers[LIVENESS] = watchdog.liveness_reported
     scheduler.worker_plugins[protocol.PLUGIN] = pickled = pickle.dumps(ContextsWorkerPlugin())
-    plugin.bridge.unequipped.update(scheduler.workers)
-    sending = {address: asyncio.create_task(_equip(plugin, address, pickled)) for address in scheduler.workers}
+    plugin.adapter.without_plugin.update(scheduler.workers)
+    sending = {address: asyncio.create_task(_install_on(plugin, address, pickled)) for address in scheduler.workers}
     while awaited := [task for address, task in sending.items() if not (task.done() or watchdog.is_held_up(address))]:
         await asyncio.wait(awaited, timeout=TICK)
-        watchdog.look()
+        watchdog.check()
     faults = {address: [task.result()] for address, task in sending.items() if task.done() and task.result()}
     if faults:
         del scheduler.worker_plugins[protocol.PLUGIN]
         for task in sending.values():
             task.cancel()
         raise ContextError(refusal(faults))
-    watchdog.forget_the_departed()
+    watchdog.forget_departed_workers()
 
 
-async def _equip(plugin: ContextsPlugin, address: str, pickled: bytes) -> str:
+async def _install_on(plugin: ContextsPlugin, address: str, pickled: bytes) -> str:
     """What is wrong with the worker, if anything."""
     scheduler, loop = plugin.scheduler, asyncio.get_running_loop()
     deadline = loop.time() + timeout("handshake")
@@ -59,7 +59,7 @@ async def _equip(plugin: ContextsPlugin, address: str, pickled: bytes) -> str:
             if answer["status"] != "OK":
                 return f"cannot start hpcflow's plugin ({answer['exception_text']})"
             break
-    plugin.bridge.unequipped.discard(address)
+    plugin.adapter.without_plugin.discard(address)
     plugin.reconsider(address)
     return ""
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from hpcflow.contexts.rules.state.model import GPU_SLICE
+from hpcflow.contexts.rules.state.records import GPU_SLICE
 from hpcflow.errors import DeviceError
 
 

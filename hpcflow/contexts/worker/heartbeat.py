@@ -18,12 +18,12 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-PULSE_SECONDS = 1.0
-TESTIFY = "hpcflow_testify"  # the scheduler's handler, named here because the script does not import hpcflow
+BEAT_SECONDS = 1.0
+LIVENESS = "hpcflow_liveness"  # the scheduler's handler, named here because the script does not import hpcflow
 
 
-class Witness:
-    """The worker's end. Call `pulse` from its event loop, every `PULSE_SECONDS`."""
+class HeartbeatProcess:
+    """The worker's end. Call `beat` from its event loop, every `BEAT_SECONDS`."""
 
     def __init__(self, scheduler: str, address: str, security: Any) -> None:
         reader, self._pipe = os.pipe()
@@ -33,14 +33,14 @@ class Witness:
         os.close(reader)
         os.set_blocking(self._pipe, False)
         assert self._process.stdin is not None
-        with self._process.stdin as orders:  # They hold the cluster's key, which must not be on a command line.
-            pickle.dump((sys.path, scheduler, address, pickle.dumps(security)), orders)
+        with self._process.stdin as pipe:  # They hold the cluster's key, which must not be on a command line.
+            pickle.dump((sys.path, scheduler, address, pickle.dumps(security)), pipe)
 
-    def pulse(self) -> None:
+    def beat(self) -> None:
         with suppress(OSError):
             os.write(self._pipe, b".")
 
-    def dismiss(self) -> None:
+    def close(self) -> None:
         os.close(self._pipe)
         self._process.kill()
         self._process.wait()
@@ -56,7 +56,7 @@ def is_stopped(pid: int) -> bool:
         return True
 
 
-def _testify(scheduler: str, address: str, security: bytes, stopped: bool) -> bool:
+def _report_liveness(scheduler: str, address: str, security: bytes, stopped: bool) -> bool:
     """Whether the scheduler still counts on the worker."""
     import asyncio
 
@@ -65,22 +65,22 @@ def _testify(scheduler: str, address: str, security: bytes, stopped: bool) -> bo
     async def tell() -> bool:
         arguments = pickle.loads(security).get_connection_args("worker")
         async with rpc(scheduler, connection_args=arguments) as remote:
-            return bool(await getattr(remote, TESTIFY)(worker=address, stopped=stopped))
+            return bool(await getattr(remote, LIVENESS)(worker=address, stopped=stopped))
 
     return asyncio.run(tell())
 
 
-def _watch(pulses: int, worker: int) -> None:
+def _watch(beats: int, worker: int) -> None:
     sys.path[:], scheduler, address, security = pickle.load(sys.stdin.buffer)
     set_up_imports = cache(site.main)  # An editable installation needs the hooks that were skipped for a quick start.
     while os.getppid() == worker:
-        if select.select([pulses], [], [], 2 * PULSE_SECONDS)[0]:
-            if not os.read(pulses, 4096):
+        if select.select([beats], [], [], 2 * BEAT_SECONDS)[0]:
+            if not os.read(beats, 4096):
                 return
             continue
         set_up_imports()
         with suppress(OSError):
-            if not _testify(scheduler, address, security, is_stopped(worker)) and is_stopped(worker):
+            if not _report_liveness(scheduler, address, security, is_stopped(worker)) and is_stopped(worker):
                 os.kill(worker, signal.SIGKILL)  # It has been given up, and whatever started it can now replace it.
 
 

@@ -25,7 +25,7 @@ from hpcflow.contexts import protocol
 from hpcflow.contexts.gpu_transfers import fail_dependents, serialise_device_arrays
 from hpcflow.contexts.handshake_terms import examine, own_code
 from hpcflow.contexts.worker.green_contexts import on_part_of_gpu
-from hpcflow.contexts.worker.heartbeat import PULSE_SECONDS, Witness
+from hpcflow.contexts.worker.heartbeat import BEAT_SECONDS, HeartbeatProcess
 from hpcflow.contexts.worker.host import process_space
 from hpcflow.contexts.worker.input_checks import check_inputs
 
@@ -57,7 +57,7 @@ class Member:
         with self._lock:
             self._holds.add(holder)
 
-    def let_go(self, holder: str) -> None:
+    def release_hold(self, holder: str) -> None:
         with self._lock:
             self._holds.discard(holder)
             if self._holds:
@@ -103,17 +103,19 @@ class ContextsWorkerPlugin(WorkerPlugin):
     async def setup(self, worker: Worker) -> None:
         self.worker = worker
         self.members: dict[tuple[str, int], Member] = {}
-        worker.stream_handlers[protocol.MEMBER] = self._hear
+        worker.stream_handlers[protocol.MEMBER] = self._on_member_event
         worker.stream_handlers[protocol.RECALL] = self._recall
         worker.handlers[protocol.EXAMINE] = self._examine
         worker.handlers[protocol.CALL] = self._call
         self.awaited: dict[Hashable, str] = {}
         self._awaited_before: set[tuple[Hashable, str]] = set()
-        self._witness = None
+        self._heartbeat = None
         if process_space() != self.scheduler_space:
-            self._witness = Witness(worker.scheduler.address, worker.contact_address or worker.address, worker.security)
-        self._pulses = PeriodicCallback(self._pulse, 1000 * PULSE_SECONDS)
-        self._pulses.start()
+            self._heartbeat = HeartbeatProcess(
+                worker.scheduler.address, worker.contact_address or worker.address, worker.security
+            )
+        self._beats = PeriodicCallback(self._beat, 1000 * BEAT_SECONDS)
+        self._beats.start()
         from_dask_cuda = any(preload.name == "dask_cuda.initialize" for preload in worker.preloads)
         if from_dask_cuda and "GPU" not in worker.state.total_resources:
             await worker.set_resources(GPU=1)
@@ -142,10 +144,10 @@ class ContextsWorkerPlugin(WorkerPlugin):
             for connection in self.worker.rpc.available[peer]:
                 connection.abort()
 
-    def _pulse(self) -> None:
+    def _beat(self) -> None:
         """Show the witness that the event loop runs, and name the peers that have kept us waiting for a whole pulse."""
-        if self._witness:
-            self._witness.pulse()
+        if self._heartbeat:
+            self._heartbeat.beat()
         fetching = self.worker.state.in_flight_workers
         awaited = {*self.awaited.items(), *((key, peer) for peer, keys in fetching.items() for key in keys)}
         if peers := {peer for _, peer in awaited & self._awaited_before}:
@@ -166,21 +168,21 @@ class ContextsWorkerPlugin(WorkerPlugin):
         self.worker.batched_send({"op": protocol.LEAVING})
 
     def teardown(self, worker: Worker) -> None:
-        self._pulses.stop()
-        if self._witness:
-            self._witness.dismiss()
-            self._witness = None
+        self._beats.stop()
+        if self._heartbeat:
+            self._heartbeat.close()
+            self._heartbeat = None
         for epoch, rank in list(self.members):
-            self._hear("release", epoch, rank)
+            self._on_member_event("release", epoch, rank)
 
-    def _hear(self, news: str, epoch: str, rank: int, **details: Any) -> None:
-        if news == "enlist":
+    def _on_member_event(self, event: str, epoch: str, rank: int, **details: Any) -> None:
+        if event == "register":
             self.members[epoch, rank] = Member(epoch, rank, **details)
         elif member := self.members.get((epoch, rank)):
             member.aborted.set()
-            if news == "release":
+            if event == "release":
                 del self.members[epoch, rank]
-                member.let_go("future")
+                member.release_hold("future")
 
     def _recall(self, runs: Iterable[tuple[Key, int]], if_blocked: bool) -> None:
         if if_blocked and self.worker.state.executing_count < self.worker.state.nthreads:

@@ -14,7 +14,7 @@ from distributed import Client, Future
 
 from hpcflow.contexts import WorkerInfo, WorkerLost, workers_of
 from hpcflow.contexts.client.wait_monitor import POLL_SECONDS
-from hpcflow.contexts.rules.dispatch.gang_workers import LONG
+from hpcflow.contexts.rules.dispatch.gang_workers import LONG_TASK_SECONDS
 from hpcflow.errors import InputError
 from hpcflow.program.lowering.routing import owners_of
 from hpcflow.program.lowering.worker_traits import WorkerTraits, prepare_worker
@@ -140,7 +140,10 @@ class JobWorkers:
         holds: dict[int, Counter[str]] = defaultdict(Counter)
         for rank, x in inputs:
             holds[rank].update(holders.get(x.key, ()))
-        busy = {address: (worker.occupied >= LONG, self.cluster.load[address]) for address, worker in workers.items()}
+        busy = {
+            address: (worker.occupied >= LONG_TASK_SECONDS, self.cluster.load[address])
+            for address, worker in workers.items()
+        }
         free, team = dict.fromkeys(sorted(workers, key=busy.__getitem__)), list[str]()
         for rank in range(members):
             candidates = [next(iter(free)), *(address for address in holds[rank] if address in free)]

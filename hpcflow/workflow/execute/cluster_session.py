@@ -16,7 +16,7 @@ from hpcflow.cluster import describe, open_cluster
 from hpcflow.contexts import ClusterLost
 from hpcflow.contexts.client.requests import request
 from hpcflow.contexts.client.wait_monitor import listening, watching
-from hpcflow.contexts.work_status import News
+from hpcflow.contexts.work_status import WorkStatus
 from hpcflow.errors import InputError
 from hpcflow.program.driver.on_cluster import Driver
 from hpcflow.store import Locks
@@ -60,7 +60,7 @@ class Session:
         )
         self.chronicle.description = description = describe(client)
         description.require(options.device)
-        self.chronicle.news(News())
+        self.chronicle.news(WorkStatus())
         self.summary.cluster, self.summary.dashboard = str(description), description.dashboard
         return client
 

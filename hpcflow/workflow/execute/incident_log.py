@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from hpcflow.cluster import Description
 from hpcflow.contexts.client.wait_monitor import Listener
-from hpcflow.contexts.work_status import News
+from hpcflow.contexts.work_status import WorkStatus
 from hpcflow.workflow.records.summary import Summary
 
 _MOST_INCIDENTS = 1000
@@ -28,7 +28,7 @@ class Chronicle(Listener):
         self.summary = summary
         self.description: Description | None = None
         self.show: Callable[[], None] = lambda: None
-        self._news = News()
+        self._news = WorkStatus()
         self._seconds: dict[tuple[str, str], float] = defaultdict(float)
         self._written = time.monotonic()
 
@@ -37,7 +37,7 @@ class Chronicle(Listener):
         if len(self.summary.incidents) < _MOST_INCIDENTS:
             self.summary.incidents.append({"seconds": time.time() - self.summary.started, "text": text})
 
-    def news(self, news: News) -> None:
+    def news(self, news: WorkStatus) -> None:
         self._news = news
         super().news(news)
         if self.description is None:

@@ -6,9 +6,9 @@ from typing import Any
 
 from hpcflow.contexts.errors import ContextError
 from hpcflow.contexts.rules.feasibility import check
-from hpcflow.contexts.rules.state.bookkeeping import Board
-from hpcflow.contexts.rules.state.policies import make_policy
-from hpcflow.contexts.rules.state.settings import Spec, named
+from hpcflow.contexts.rules.policies.scheduling import make_policy
+from hpcflow.contexts.rules.state.scheduler_state import SchedulerState
+from hpcflow.contexts.rules.state.settings import ContextSpec, named
 from hpcflow.formula import suggest
 from hpcflow.workflow.parse.file_keys import ContextSettings
 from hpcflow.workflow.parse.structure import Workflow
@@ -16,7 +16,7 @@ from hpcflow.workflow.parse.templates import Broken
 
 
 def check_contexts(workflow: Workflow) -> None:
-    source, board = workflow.source, Board()
+    source, board = workflow.source, SchedulerState()
     specs = {name: _spec(workflow, name, given) for name, given in workflow.contexts.items()}
     try:
         check(board, {board.default.name: board.default.spec, **specs}, specs)
@@ -26,9 +26,9 @@ def check_contexts(workflow: Workflow) -> None:
         source.complain(("contexts", first_named), message, at_key=True)
 
 
-def _spec(workflow: Workflow, name: str, given: Any) -> Spec:
+def _spec(workflow: Workflow, name: str, given: Any) -> ContextSpec:
     """With those of the settings that are right."""
-    spec, place, known = Spec(name), ("contexts", name), ["default", *workflow.contexts]
+    spec, place, known = ContextSpec(name), ("contexts", name), ["default", *workflow.contexts]
     if isinstance(given, Broken) or not workflow.validate(ContextSettings, {} if given is None else given, place):
         return spec
     for key, value in (given or {}).items():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-LONG = 1.0  # seconds after which a running task is no longer expected to end at any moment
+LONG_TASK_SECONDS = 1.0  # seconds after which a running task is no longer expected to end at any moment
 
 
 def worth_waiting_for(occupied: Mapping[str, float], wanted: int, fewest: int) -> list[str]:
@@ -13,10 +13,10 @@ def worth_waiting_for(occupied: Mapping[str, float], wanted: int, fewest: int) -
     A gang does with fewer, down to `fewest`, once the others have been occupied for long enough: the more it would
     lose, the longer it waits.
     """
-    free = [address for address, seconds in occupied.items() if seconds < LONG]
+    free = [address for address, seconds in occupied.items() if seconds < LONG_TASK_SECONDS]
     if len(free) >= min(wanted, len(occupied)):
         return free
-    shortest = min(seconds for seconds in occupied.values() if seconds >= LONG)
-    if len(free) >= max(fewest, 1) and shortest >= LONG * wanted / (2 * len(free)):
+    shortest = min(seconds for seconds in occupied.values() if seconds >= LONG_TASK_SECONDS)
+    if len(free) >= max(fewest, 1) and shortest >= LONG_TASK_SECONDS * wanted / (2 * len(free)):
         return free
     return list(occupied)

@@ -10,94 +10,101 @@ import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from hpcflow.contexts.rules.state.model import Worker
+from hpcflow.contexts.rules.state.records import WorkerRecord
 
 ROUNDING = 1e-6
 
 
 @dataclass(eq=False)
-class Tenant:
+class Allocation:
     """A context among its siblings. Whatever its `share`, it gets `least` workers, and no more than `most`."""
 
-    held: set[Worker]
+    held: set[WorkerRecord]
     share: float
     least: int = 0
     most: float = math.inf
     fixed: bool = False  # it keeps just what it holds
     whole: bool = False  # it runs gangs, which gain nothing from a small part of a worker
-    due: set[Worker] = field(default_factory=set)
+    target: set[WorkerRecord] = field(default_factory=set)
 
 
-def lay_out(pool: list[Worker], tenants: list[Tenant]) -> None:
-    """Fill in each tenant's `due`. Earlier tenants choose first."""
-    holders = Counter(worker for tenant in tenants for worker in tenant.held)
+def choose_workers(pool: list[WorkerRecord], allocations: list[Allocation]) -> None:
+    """Fill in each tenant's `target`. Earlier tenants choose first."""
+    holders = Counter(worker for allocation in allocations for worker in allocation.held)
     free = {worker: None for worker in pool if worker.status == "running"}
 
-    def give(tenant: Tenant, workers: list[Worker]) -> None:
-        tenant.due.update(workers)
+    def give(allocation: Allocation, workers: list[WorkerRecord]) -> None:
+        allocation.target.update(workers)
         for worker in workers:
             free.pop(worker, None)
 
-    for tenant in tenants:
-        if tenant.fixed:
-            give(tenant, list(tenant.held))
-    movable = [tenant for tenant in tenants if not tenant.fixed]
-    own = {tenant: math.floor(tenant.share + ROUNDING) for tenant in movable}
-    for tenant in sorted(movable, key=lambda tenant: len(tenant.held) - own[tenant]):  # those with least choice first
-        kept = sorted((w for w in tenant.held if w in free), key=lambda w: (holders[w], not w.sent, w.number))
-        give(tenant, kept[: own[tenant]])
-    lacking = {tenant: own[tenant] - len(tenant.due) for tenant in movable}
+    for allocation in allocations:
+        if allocation.fixed:
+            give(allocation, list(allocation.held))
+    movable = [allocation for allocation in allocations if not allocation.fixed]
+    own = {allocation: math.floor(allocation.share + ROUNDING) for allocation in movable}
+    for allocation in sorted(
+        movable, key=lambda allocation: len(allocation.held) - own[allocation]
+    ):  # those with least choice first
+        kept = sorted((w for w in allocation.held if w in free), key=lambda w: (holders[w], not w.sent, w.number))
+        give(allocation, kept[: own[allocation]])
+    lacking = {allocation: own[allocation] - len(allocation.target) for allocation in movable}
     for group in _groups(movable, own):
-        familiar = Counter(worker for tenant in group for worker in tenant.held if worker in free)
-        best = sorted(familiar or free, key=lambda w: (-familiar[w], holders[w], w.number))[:1]
-        for tenant in group:
-            give(tenant, best)
-    for tenant in movable:
-        if lacking[tenant]:
-            give(tenant, _nearest(tenant.due, {worker: holders[worker] for worker in free}, lacking[tenant]))
-    load = Counter(worker for tenant in tenants for worker in tenant.due)
-    for tenant in movable:
-        if (missing := max(tenant.least, own[tenant]) - len(tenant.due)) > 0:
-            others = (worker for worker in pool if worker not in tenant.due)
-            costs = {w: 2 * load[w] - (w in tenant.held) + 4 * len(tenants) * (w.status != "running") for w in others}
-            shared = _nearest(tenant.due, costs, missing)
-            tenant.due.update(shared)
+        already_held = Counter(worker for allocation in group for worker in allocation.held if worker in free)
+        best = sorted(already_held or free, key=lambda w: (-already_held[w], holders[w], w.number))[:1]
+        for allocation in group:
+            give(allocation, best)
+    for allocation in movable:
+        if lacking[allocation]:
+            give(
+                allocation,
+                _nearest(allocation.target, {worker: holders[worker] for worker in free}, lacking[allocation]),
+            )
+    load = Counter(worker for allocation in allocations for worker in allocation.target)
+    for allocation in movable:
+        if (missing := max(allocation.least, own[allocation]) - len(allocation.target)) > 0:
+            others = (worker for worker in pool if worker not in allocation.target)
+            costs = {
+                w: 2 * load[w] - (w in allocation.held) + 4 * len(allocations) * (w.status != "running") for w in others
+            }
+            shared = _nearest(allocation.target, costs, missing)
+            allocation.target.update(shared)
             load.update(shared)
 
 
-def _groups(tenants: list[Tenant], own: dict[Tenant, int]) -> list[list[Tenant]]:
+def _groups(allocations: list[Allocation], own: dict[Allocation, int]) -> list[list[Allocation]]:
     """Who meets on each shared worker."""
     groups = defaultdict(list)
     start = 0.0
-    for tenant in tenants:
-        stop = start + tenant.share - own[tenant]
+    for allocation in allocations:
+        stop = start + allocation.share - own[allocation]
         if stop - start < ROUNDING:
             continue
-        if tenant.whole and own[tenant]:
-            places = range(math.floor(start + 0.5), math.floor(stop + 0.5))
-        elif tenant.whole or own[tenant] + 2 > tenant.most:
-            places = range(middle := math.floor((start + stop) / 2), middle + 1)
+        if allocation.whole and own[allocation]:
+            positions = range(math.floor(start + 0.5), math.floor(stop + 0.5))
+        elif allocation.whole or own[allocation] + 2 > allocation.most:
+            positions = range(middle := math.floor((start + stop) / 2), middle + 1)
         else:
-            places = range(math.floor(start + ROUNDING), math.ceil(stop - ROUNDING))
-        for place in places:
-            groups[place].append(tenant)
+            positions = range(math.floor(start + ROUNDING), math.ceil(stop - ROUNDING))
+        for position in positions:
+            groups[position].append(allocation)
         start = stop
     return list(groups.values())
 
 
-def _nearest(team: set[Worker], costs: dict[Worker, int], count: int) -> list[Worker]:
+def _nearest(team: set[WorkerRecord], costs: dict[WorkerRecord, int], count: int) -> list[WorkerRecord]:
     """The `count` cheapest workers. Among equals, those nearest the team, by host, NUMA node and caches."""
-    chosen: list[Worker] = []
-    places = {place for worker in team for place in worker.places}
-    ranked = sorted(costs, key=lambda worker: (costs[worker], bool(worker.sent), worker.places, worker.number))
+    chosen: list[WorkerRecord] = []
+    domains = {domain for worker in team for domain in worker.domains}
+    ranked = sorted(costs, key=lambda worker: (costs[worker], bool(worker.sent), worker.domains, worker.number))
     while (wanted := count - len(chosen)) and ranked:
         equals = [worker for worker in ranked if costs[worker] == costs[ranked[0]]]
         if len(equals) > wanted:
-            near = {worker: len(places.intersection(worker.places)) for worker in equals}
+            near = {worker: len(domains.intersection(worker.domains)) for worker in equals}
             closest = max(near.values())
             equals = [worker for worker in equals if near[worker] == closest][: wanted if closest else 1]
         chosen += equals
-        places.update(place for worker in equals for place in worker.places)
+        domains.update(domain for worker in equals for domain in worker.domains)
         taken = set(equals)
         ranked = [worker for worker in ranked if worker not in taken]
     return chosen

@@ -9,131 +9,141 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from hpcflow.contexts.rules.state.model import ANYWHERE, Context, Needs, Task, Worker
+from hpcflow.contexts.rules.state.records import ANYWHERE, ContextRecord, Restrictions, TaskRecord, WorkerRecord
 
-Entry = tuple[float, Any, int, Task]
+Entry = tuple[float, Any, int, TaskRecord]
 
 
 @dataclass(eq=False)
-class Lane:
+class Subqueue:
     """A heap of tasks that the same workers may run. Removed tasks stay in it, with a void ticket."""
 
     client: str
-    needs: Needs
-    home: Worker | None
+    restrictions: Restrictions
+    home: WorkerRecord | None
     heap: list[Entry] = field(default_factory=list)
     size: int = 0
 
     def head(self) -> Entry:
         heap = self.heap
-        while heap[0][2] != heap[0][3].ticket:
+        while heap[0][2] != heap[0][3].entry_id:
             heapq.heappop(heap)
         return heap[0]
 
-    def device(self, workers: Mapping[str, Worker]) -> str | None:
+    def device(self, workers: Mapping[str, WorkerRecord]) -> str | None:
         """The kind of worker that its tasks need, if it matters."""
-        named = (workers[address].info.device for address in self.needs.workers if address in workers)
-        return self.needs.device or next(named, "gpu" if "GPU" in dict(self.needs.resources) else None)
+        named = (workers[address].info.device for address in self.restrictions.workers if address in workers)
+        return self.restrictions.device or next(named, "gpu" if "GPU" in dict(self.restrictions.resources) else None)
 
     @property
     def addresses(self) -> list[str | None]:
         """Under which workers it is filed; None stands for all."""
         if self.home:
             return [self.home.address]
-        needs = self.needs
-        return [*needs.workers] if needs.workers and not (needs.hosts or needs.loose) else [None]
+        restrictions = self.restrictions
+        return (
+            [*restrictions.workers]
+            if restrictions.workers and not (restrictions.hosts or restrictions.loose)
+            else [None]
+        )
 
 
-def admits(context: Context, needs: Needs, worker: Worker) -> bool:
+def admits(context: ContextRecord, restrictions: Restrictions, worker: WorkerRecord) -> bool:
     """Whether a task may run on the worker.
 
     It stays in its context, unless its own `workers=` or `resources=` leave it no worker there.
     """
     inside = worker in context.workers
-    if needs is ANYWHERE or (inside and needs.met_by(worker)):
+    if restrictions is ANYWHERE or (inside and restrictions.met_by(worker)):
         return inside
-    if needs.loose:
-        possible = inside and needs.device in (None, worker.info.device)
+    if restrictions.loose:
+        possible = inside and restrictions.device in (None, worker.info.device)
     else:
-        possible = (needs.named or bool(needs.resources and context.workers)) and needs.met_by(worker)
-    return possible and not any(needs.met_by(other) for other in context.workers)
+        possible = (restrictions.named or bool(restrictions.resources and context.workers)) and restrictions.met_by(
+            worker
+        )
+    return possible and not any(restrictions.met_by(other) for other in context.workers)
 
 
-class Queue:
+class ReadyQueue:
     def __init__(self) -> None:
-        self.lanes: dict[tuple[str, Needs, Worker | None], Lane] = {}
-        self.seconds: defaultdict[Worker, float] = defaultdict(float)  # expected of the tasks placed on each worker
+        self.subqueues: dict[tuple[str, Restrictions, WorkerRecord | None], Subqueue] = {}
+        self.seconds: defaultdict[WorkerRecord, float] = defaultdict(
+            float
+        )  # expected of the tasks placed on each worker
         self.clients: Counter[str] = Counter()  # how many lanes each has
-        self._filed: dict[str | None, dict[Lane, None]] = {}
+        self._by_worker: dict[str | None, dict[Subqueue, None]] = {}
 
-    def __iter__(self) -> Iterator[Task]:
-        for lane in self.lanes.values():
-            yield from (task for _, _, ticket, task in lane.heap if ticket == task.ticket)
+    def __iter__(self) -> Iterator[TaskRecord]:
+        for subqueue in self.subqueues.values():
+            yield from (task for _, _, entry_id, task in subqueue.heap if entry_id == task.entry_id)
 
-    def push(self, task: Task, client: str, home: Worker | None, level: float, order: Any) -> None:
-        key = client, task.needs, home
-        if (lane := self.lanes.get(key)) is None:
-            lane = self.lanes[key] = Lane(*key)
+    def push(self, task: TaskRecord, client: str, home: WorkerRecord | None, level: float, order: Any) -> None:
+        key = client, task.restrictions, home
+        if (subqueue := self.subqueues.get(key)) is None:
+            subqueue = self.subqueues[key] = Subqueue(*key)
             self.clients[client] += 1
-            for address in lane.addresses:
-                self._filed.setdefault(address, {})[lane] = None
-        task.lane, task.ticket = lane, next(_TICKETS)
-        lane.size += 1
+            for address in subqueue.addresses:
+                self._by_worker.setdefault(address, {})[subqueue] = None
+        task.subqueue, task.entry_id = subqueue, next(_ENTRY_IDS)
+        subqueue.size += 1
         if home:
             self.seconds[home] += task.estimate
-        heapq.heappush(lane.heap, (level, order, task.ticket, task))
+        heapq.heappush(subqueue.heap, (level, order, task.entry_id, task))
 
-    def remove(self, task: Task) -> None:
-        if (lane := task.lane) is None:
+    def remove(self, task: TaskRecord) -> None:
+        if (subqueue := task.subqueue) is None:
             return
-        task.lane, task.ticket = None, 0
-        lane.size -= 1
-        if lane.home:
-            self.seconds[lane.home] -= task.estimate
-        if not lane.size:
-            del self.lanes[lane.client, lane.needs, lane.home]
-            self.clients -= Counter([lane.client])
-            for address in lane.addresses:
-                del self._filed[address][lane]
-                if not self._filed[address]:
-                    del self._filed[address]
-            if lane.home and lane.home.address not in self._filed:
-                del self.seconds[lane.home]
+        task.subqueue, task.entry_id = None, 0
+        subqueue.size -= 1
+        if subqueue.home:
+            self.seconds[subqueue.home] -= task.estimate
+        if not subqueue.size:
+            del self.subqueues[subqueue.client, subqueue.restrictions, subqueue.home]
+            self.clients -= Counter([subqueue.client])
+            for address in subqueue.addresses:
+                del self._by_worker[address][subqueue]
+                if not self._by_worker[address]:
+                    del self._by_worker[address]
+            if subqueue.home and subqueue.home.address not in self._by_worker:
+                del self.seconds[subqueue.home]
 
-    def next_for(self, context: Context, worker: Worker) -> Task | None:
+    def next_for(self, context: ContextRecord, worker: WorkerRecord) -> TaskRecord | None:
         """The first of the tasks that are meant for this worker or for any."""
-        own, shared = self._filed.get(worker.address, ()), self._filed.get(None, ())
-        return _first(context, [lane for lane in (*own, *shared) if admits(context, lane.needs, worker)])
+        own, shared = self._by_worker.get(worker.address, ()), self._by_worker.get(None, ())
+        return _first(
+            context, [subqueue for subqueue in (*own, *shared) if admits(context, subqueue.restrictions, worker)]
+        )
 
-    def spare_for(self, context: Context, worker: Worker) -> Task | None:
+    def spare_for(self, context: ContextRecord, worker: WorkerRecord) -> TaskRecord | None:
         """For a worker that would idle: the first task that is meant for another, which cannot start it now."""
         if worker not in context.workers or context.policy.binding:
             return None
         spare = (
-            lane
-            for lane in self.lanes.values()
-            if lane.home and lane.home is not worker and admits(context, lane.needs, worker)
+            subqueue
+            for subqueue in self.subqueues.values()
+            if subqueue.home and subqueue.home is not worker and admits(context, subqueue.restrictions, worker)
         )
         return _first(context, list(itertools.islice(spare, 8)))
 
-    def rehome(self, worker: Worker) -> None:
+    def rehome(self, worker: WorkerRecord) -> None:
         """Open to all the tasks that were placed on a worker which has left the context."""
-        for lane in [lane for lane in self._filed.get(worker.address, ()) if lane.home is worker]:
-            for level, order, ticket, task in lane.heap:
-                if ticket == task.ticket:
+        for subqueue in [subqueue for subqueue in self._by_worker.get(worker.address, ()) if subqueue.home is worker]:
+            for level, order, entry_id, task in subqueue.heap:
+                if entry_id == task.entry_id:
                     self.remove(task)
-                    self.push(task, lane.client, None, level, order)
+                    self.push(task, subqueue.client, None, level, order)
 
 
-_TICKETS = itertools.count(1)
+_ENTRY_IDS = itertools.count(1)
 
 
-def _first(context: Context, lanes: list[Lane]) -> Task | None:
-    if len(lanes) < 2:
-        return lanes[0].head()[3] if lanes else None
+def _first(context: ContextRecord, subqueues: list[Subqueue]) -> TaskRecord | None:
+    if len(subqueues) < 2:
+        return subqueues[0].head()[3] if subqueues else None
 
-    def turn(lane: Lane) -> tuple[float, float, Any, int, Task]:
-        level, order, ticket, task = lane.head()
-        return level, context.client_clocks.get(lane.client, 0.0), order, ticket, task
+    def turn(subqueue: Subqueue) -> tuple[float, float, Any, int, TaskRecord]:
+        level, order, entry_id, task = subqueue.head()
+        return level, context.client_times.get(subqueue.client, 0.0), order, entry_id, task
 
-    return min(map(turn, lanes))[4]
+    return min(map(turn, subqueues))[4]

@@ -31,7 +31,7 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Spec:
+class ContextSpec:
     """docs/contexts.md describes each setting."""
 
     name: str
@@ -50,7 +50,7 @@ class Spec:
     standing: bool = False
     data: Any = None
 
-    def updated(self, settings: Mapping[str, Any]) -> Spec:
+    def updated(self, settings: Mapping[str, Any]) -> ContextSpec:
         """A copy with a user's settings, each checked."""
         changes = {}
         for setting, value in settings.items():
@@ -68,10 +68,10 @@ class Spec:
         return dataclasses.replace(self, **changes)
 
 
-def named(name: object) -> Spec:
+def named(name: object) -> ContextSpec:
     if not (isinstance(name, str) and name.strip() and name.isprintable() and len(name) <= LONGEST_NAME):
         raise ContextError(f"A context's name is 1 to {LONGEST_NAME} printable characters; found {name!r:.80}.")
-    return Spec(name)
+    return ContextSpec(name)
 
 
 def _require(condition: bool, value: Any) -> Any:

@@ -21,13 +21,13 @@ from hpcflow.contexts.handshake_terms import Terms, own_code
 from hpcflow.contexts.rules import feasibility, lifecycle
 from hpcflow.contexts.rules.resizing import demand
 from hpcflow.contexts.rules.resizing.hypervisor import rebalance
-from hpcflow.contexts.rules.state.bookkeeping import Board
-from hpcflow.contexts.rules.state.model import DEVICES, WorkerInfo
+from hpcflow.contexts.rules.state.records import DEVICES, WorkerInfo
+from hpcflow.contexts.rules.state.scheduler_state import SchedulerState
 from hpcflow.contexts.scheduler.dask_internals import check_internals
 from hpcflow.contexts.scheduler.plugin import ContextsPlugin
-from hpcflow.contexts.scheduler.worker_setup import equip_workers
-from hpcflow.contexts.status import Status, status_of, survey
-from hpcflow.contexts.work_status import News, Supply, Wait
+from hpcflow.contexts.scheduler.worker_setup import install_worker_plugin
+from hpcflow.contexts.status import Status, all_statuses, status_of
+from hpcflow.contexts.work_status import ScalingStatus, Wait, WorkStatus
 
 # The page belongs to a higher layer, so it is named here as an op names its implementation.
 PAGE = "hpcflow.dashboard:mount"
@@ -40,9 +40,9 @@ async def install(dask_scheduler: Scheduler) -> str:
         if protocol.PLUGIN not in scheduler.plugins:
             check_internals(scheduler)
             plugin = ContextsPlugin(scheduler)
-            await equip_workers(plugin)
+            await install_worker_plugin(plugin)
             plugin.attach()
-            service = Service(plugin)
+            service = RequestHandlers(plugin)
             scheduler.handlers[protocol.REQUEST] = service.answer
             scheduler.stream_handlers[protocol.FLUSH] = service.note_flush
             mount_page(scheduler)
@@ -72,16 +72,16 @@ def _unpickled(arguments: bytes) -> Any:
         ) from None
 
 
-def board_of(scheduler: Scheduler) -> Board | None:
+def state_of(scheduler: Scheduler) -> SchedulerState | None:
     plugin = scheduler.plugins.get(protocol.PLUGIN)
-    return plugin.board if isinstance(plugin, ContextsPlugin) else None
+    return plugin.state if isinstance(plugin, ContextsPlugin) else None
 
 
-class Service:
+class RequestHandlers:
     """Each public coroutine answers the request of its name, and gets the id of the `client` that asks."""
 
     def __init__(self, plugin: ContextsPlugin) -> None:
-        self.plugin, self.board = plugin, plugin.board
+        self.plugin, self.state = plugin, plugin.state
         self._flushes: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
 
     async def answer(self, verb: str, arguments: bytes, client: str, flush: str | None = None) -> bytes:
@@ -97,71 +97,71 @@ class Service:
         return bytes(pickle.dumps(result))
 
     async def note_flush(self, token: str, client: str) -> None:
-        await self.plugin.bridge.graphs_taken()
+        await self.plugin.adapter.graphs_taken()
         self._flushes[token].set()
 
     async def define(self, client: str, settings: Mapping[str, Mapping[str, Any]], ceiling: float) -> None:
         self._note_ceiling(ceiling)
-        lifecycle.define(self.board, settings, client)
+        lifecycle.define(self.state, settings, client)
 
     async def create(self, client: str, name: str, settings: Mapping[str, Any], ceiling: float) -> None:
-        if name in self.board.contexts:
+        if name in self.state.contexts:
             raise ContextError(f"There is already a context {name!r}. Change it, or choose another name.")
         await self.define(client, {name: settings}, ceiling)
 
     async def update(self, client: str, name: str, settings: Mapping[str, Any], ceiling: float) -> None:
         self._note_ceiling(ceiling)
-        lifecycle.define(self.board, {lifecycle.find(self.board, name).name: settings})
+        lifecycle.define(self.state, {lifecycle.find(self.state, name).name: settings})
 
     async def move(self, client: str, name: str, add: Sequence[str], remove: Sequence[str]) -> None:
-        context = lifecycle.find(self.board, name)
-        held = [worker.address for worker in status_of(self.board, context).workers]
+        context = lifecycle.find(self.state, name)
+        held = [worker.address for worker in status_of(self.state, context).workers]
         for address in remove:
             if address not in held:
                 raise ContextError(f"Context {name!r} does not hold {address!r}; it holds {len(held)} other workers.")
-        lifecycle.define(self.board, {name: {"addresses": [a for a in (*held, *add) if a not in remove]}})
+        lifecycle.define(self.state, {name: {"addresses": [a for a in (*held, *add) if a not in remove]}})
 
     async def leave(self, client: str, name: str) -> None:
-        if name in self.board.contexts:
-            lifecycle.leave(self.board, self.board.contexts[name], client)
+        if name in self.state.contexts:
+            lifecycle.leave(self.state, self.state.contexts[name], client)
 
     async def finish(self, client: str, name: str) -> None:
-        lifecycle.finish(self.board, lifecycle.find(self.board, name, closed=True))
+        lifecycle.finish(self.state, lifecycle.find(self.state, name, closed=True))
 
     async def delete(self, client: str, name: str) -> None:
-        lifecycle.close(self.board, lifecycle.find(self.board, name), "deleted")
+        lifecycle.close(self.state, lifecycle.find(self.state, name), "deleted")
 
     async def rebalance(self, client: str) -> None:
-        rebalance(self.board, "the application asked")
+        rebalance(self.state, "the application asked")
 
     async def advertise(self, client: str, name: str, iteration: tuple[int, int]) -> None:
-        context = lifecycle.find(self.board, name)
+        context = lifecycle.find(self.state, name)
         before, context.counters.iteration = context.counters.iteration, iteration
         if context.parent and context.parent.spec.hypervisor == "application" and before[0] != iteration[0]:
-            rebalance(self.board, f"{name} began iteration {iteration[0]}")
+            rebalance(self.state, f"{name} began iteration {iteration[0]}")
 
     async def account(self, client: str, name: str, remaining: float, finished: float = 0) -> None:
-        context = lifecycle.find(self.board, name, closed=True)
+        context = lifecycle.find(self.state, name, closed=True)
         context.promised[client] = remaining
         context.counters.finished_flops += finished
 
     async def check_gang(self, client: str, name: str, size: int, device: str | None, ceiling: float) -> None:
         self._note_ceiling(ceiling)
-        feasibility.check_gang(self.board, lifecycle.find(self.board, name).name, size, device)
+        feasibility.check_gang(self.state, lifecycle.find(self.state, name).name, size, device)
 
     async def status(self, client: str, name: str) -> Status:
-        return status_of(self.board, lifecycle.find(self.board, name, closed=True))
+        return status_of(self.state, lifecycle.find(self.state, name, closed=True))
 
-    async def survey(self, client: str) -> list[Status]:
-        return survey(self.board)
+    async def all_statuses(self, client: str) -> list[Status]:
+        return all_statuses(self.state)
 
     async def wait(self, client: str, name: str, until: str, timeout: float | None = None) -> bool:
-        context = lifecycle.find(self.board, name, closed=True)
+        context = lifecycle.find(self.state, name, closed=True)
 
         def reached() -> bool:
             if until == "closed":
                 return context.successor is not None
-            counters = [member.counters for member in self.board.family(context)]
+            counters = [member.counters for member in self.state.family(context)]
             return not any(c.pending_tasks if until == "all" else c.ready_tasks + c.running_tasks for c in counters)
 
         with suppress(TimeoutError):
@@ -170,27 +170,27 @@ class Service:
 
     async def workers(self, client: str, name: str | None, waiter: tuple[str, str] | None = None) -> list[WorkerInfo]:
         """`waiter` is the watch and the step that ask."""
-        board, plugin = self.board, self.plugin
-        await plugin.admission.settled(client)  # A worker that has just joined is about to say which hpcflow it runs.
-        context = lifecycle.find(board, name, closed=True)
+        state, plugin = self.state, self.plugin
+        await plugin.handshakes.settled(client)  # A worker that has just joined is about to say which hpcflow it runs.
+        context = lifecycle.find(state, name, closed=True)
         while context.successor:
             context = context.successor
-        if context.parent and not (board.busy(context) or demand.bursting(board, context)):
+        if context.parent and not (state.busy(context) or demand.bursting(state, context)):
             # A step is about to plan for what it is told, so it is told of all the workers that it could have.
-            context.appetite.hungry_at = board.now()
-            rebalance(board)
+            context.history.planned_at = state.now()
+            rebalance(state)
         if not context.workers:
-            context.appetite.waiters += 1
+            context.history.waiters += 1
             try:
-                board.unbalanced = True
+                state.unbalanced = True
                 plugin.wake()
                 with plugin.owners.waiting(waiter, context):
                     await self._until(client, lambda: bool(context.workers or context.successor))
             finally:
-                context.appetite.waiters -= 1
+                context.history.waiters -= 1
             return await self.workers(client, name, waiter)
         return [
-            replace(w.info, occupied=board.occupied_for(w), held_up=plugin.watchdog.is_held_up(w.address))
+            replace(w.info, occupied=state.occupied_for(w), held_up=plugin.watchdog.is_held_up(w.address))
             for w in sorted(context.workers, key=lambda worker: worker.number)
         ]
 
@@ -201,34 +201,34 @@ class Service:
         arrival, as others may be on their way.
         """
         self._note_ceiling(ceiling)
-        board = self.board
-        workers, everyone = list(status_of(board, board.default).workers), board.workers.values()
-        steady = math.inf if board.ceiling else min((board.now() - w.joined_at for w in everyone), default=0)
-        return workers, max(len(everyone), sum(board.ceiling.values())), steady
+        state = self.state
+        workers, everyone = list(status_of(state, state.default).workers), state.workers.values()
+        steady = math.inf if state.ceiling else min((state.now() - w.joined_at for w in everyone), default=0)
+        return workers, max(len(everyone), sum(state.ceiling.values())), steady
 
-    async def insist(self, client: str, key: str, terms: Terms) -> None:
-        await self.plugin.admission.insist(client, key, terms)
+    async def require_terms(self, client: str, key: str, terms: Terms) -> None:
+        await self.plugin.handshakes.require_terms(client, key, terms)
 
-    async def relent(self, client: str, key: str) -> None:
-        self.plugin.admission.relent(key)
+    async def withdraw_terms(self, client: str, key: str) -> None:
+        self.plugin.handshakes.withdraw_terms(key)
 
     async def hosts(self, client: str, trace: str) -> list[str]:
         return self.plugin.owners.hosts(client, trace)
 
-    async def news(self, client: str, watch: str) -> News:
+    async def news(self, client: str, watch: str) -> WorkStatus:
         plugin = self.plugin
-        supply = plugin.supply or (Supply(True) if plugin.bridge.adaptive else None)
-        if plugin.admission.is_asking():
-            supply = Supply(True)
-        elif refusals := plugin.admission.refusals():  # Further workers from the same source would be refused too.
-            supply = Supply(False, refusals.removesuffix("."))
-        waits = plugin.owners.waits(self.board, watch)
-        if supply and supply.note:
+        scaling = plugin.scaling or (ScalingStatus(True) if plugin.adapter.adaptive else None)
+        if plugin.handshakes.is_asking():
+            scaling = ScalingStatus(True)
+        elif refusals := plugin.handshakes.refusals():  # Further workers from the same source would be refused too.
+            scaling = ScalingStatus(False, refusals.removesuffix("."))
+        waits = plugin.owners.waits(self.state, watch)
+        if scaling and scaling.note:
             reasons = {step: wait.reason for step, wait in waits.items() if wait.stranded and not wait.for_good}
-            waits |= {step: Wait(f"{reason}. {supply.note}", stranded=True) for step, reason in reasons.items()}
-        workers = Counter(worker.info.device for worker in self.board.default.workers)
-        troubles = plugin.watchdog.troubles() + plugin.admission.troubles()
-        return News(troubles, waits, workers, supply, plugin.bridge.never_had_a_worker())
+            waits |= {step: Wait(f"{reason}. {scaling.note}", stranded=True) for step, reason in reasons.items()}
+        workers = Counter(worker.info.device for worker in self.state.default.workers)
+        troubles = plugin.watchdog.troubles() + plugin.handshakes.troubles()
+        return WorkStatus(troubles, waits, workers, scaling, plugin.adapter.never_had_a_worker())
 
     async def _until(self, client: str, condition: Callable[[], bool]) -> None:
         while not condition():
@@ -238,9 +238,9 @@ class Service:
 
     def _note_ceiling(self, ceiling: float) -> None:
         """Take the client's word for how far its cluster object can scale. Another scaler has no known limit."""
-        board = self.board
-        if not ceiling and self.plugin.bridge.adaptive and not board.ceiling:
+        state = self.state
+        if not ceiling and self.plugin.adapter.adaptive and not state.ceiling:
             ceiling = math.inf
         if ceiling:
-            kinds = [device for device in DEVICES if board.present[device]] or DEVICES
-            board.ceiling = dict.fromkeys(kinds, ceiling)
+            kinds = [device for device in DEVICES if state.present[device]] or DEVICES
+            state.ceiling = dict.fromkeys(kinds, ceiling)

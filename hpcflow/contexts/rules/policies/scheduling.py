@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from hpcflow.contexts.errors import ContextError
-from hpcflow.contexts.rules.state.model import Task, Worker
+from hpcflow.contexts.rules.state.records import TaskRecord, WorkerRecord
 from hpcflow.formula import suggest
 
 BANDWIDTH = 200e6  # bytes a second between two workers, roughly
@@ -21,11 +21,13 @@ class Policy:
     #: Whether clients get equal worker time, whatever `order` says of one's tasks against another's.
     fair = False
 
-    def order(self, task: Task) -> Any:
+    def order(self, task: TaskRecord) -> Any:
         """A sort key. Among tasks of equal priority, the lowest goes first."""
         return task.priority[1:]
 
-    def place(self, task: Task, workers: Collection[Worker], queued: Mapping[Worker, float]) -> Worker | None:
+    def place(
+        self, task: TaskRecord, workers: Collection[WorkerRecord], queued: Mapping[WorkerRecord, float]
+    ) -> WorkerRecord | None:
         """One of `workers`, or None for the first that is free. `queued` has the seconds already placed on each."""
         return None
 
@@ -36,7 +38,9 @@ class Locality(Policy):
     binding = False
     fair = True
 
-    def place(self, task: Task, workers: Collection[Worker], queued: Mapping[Worker, float]) -> Worker | None:
+    def place(
+        self, task: TaskRecord, workers: Collection[WorkerRecord], queued: Mapping[WorkerRecord, float]
+    ) -> WorkerRecord | None:
         if not (inputs := task.inputs):
             return None
         holders = (worker for worker in workers if worker.address in inputs)
@@ -46,21 +50,23 @@ class Locality(Policy):
 class Fifo(Policy):
     binding = False
 
-    def order(self, task: Task) -> Any:
+    def order(self, task: TaskRecord) -> Any:
         return task.number
 
 
 class EarliestFinish(Policy):
     """On the worker where the task would end first, by the durations measured on each. Unmeasured kinds go anywhere."""
 
-    def place(self, task: Task, workers: Collection[Worker], queued: Mapping[Worker, float]) -> Worker | None:
+    def place(
+        self, task: TaskRecord, workers: Collection[WorkerRecord], queued: Mapping[WorkerRecord, float]
+    ) -> WorkerRecord | None:
         measured = [worker.seconds[task.kind] for worker in workers if task.kind in worker.seconds]
         if not measured:
             return None
         hoped = min(measured)  # of a worker that has not run one yet, so that it gets its turn
         inputs = task.inputs or {}
 
-        def finish(worker: Worker) -> tuple[float, int]:
+        def finish(worker: WorkerRecord) -> tuple[float, int]:
             start = (worker.backlog + queued.get(worker, 0.0)) / worker.slots
             spared = inputs.get(worker.address, 0) / BANDWIDTH
             return start + worker.seconds.get(task.kind, hoped) - spared, worker.number

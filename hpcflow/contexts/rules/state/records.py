@@ -9,17 +9,17 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
-    from hpcflow.contexts.rules.state.policies import Policy
-    from hpcflow.contexts.rules.state.ready_queue import Lane, Queue
-    from hpcflow.contexts.rules.state.settings import Spec
+    from hpcflow.contexts.rules.policies.scheduling import Policy
+    from hpcflow.contexts.rules.state.ready_queue import ReadyQueue, Subqueue
+    from hpcflow.contexts.rules.state.settings import ContextSpec
 
 DEFAULT = "default"
 DEVICES = ("cpu", "gpu")
 GPU_SLICE = 8  # multiprocessors: a multiple of every card's smallest part
 NEVER = -math.inf
 
-Standing = tuple[tuple[float, ...], float]  # a rank and a clock: the lowest goes first
-Status = Literal["running", "leaving", "paused", "gone"]
+Precedence = tuple[tuple[float, ...], float]  # a rank and a clock: the lowest goes first
+WorkerStatus = Literal["running", "leaving", "paused", "gone"]
 
 
 @dataclass(frozen=True)
@@ -41,31 +41,31 @@ class WorkerInfo:
 
 
 @dataclass(eq=False)
-class Worker:
-    """A worker as the rules see it. One that is `leaving` or `barred` is in no context, and runs only what names it."""
+class WorkerRecord:
+    """A worker as the rules see it."""
 
     info: WorkerInfo
     slots: int = 1
     resources: Mapping[str, float] = field(default_factory=dict)
     cores: tuple[int, ...] = ()
-    places: tuple[str, ...] = ()  # labels of its host, its NUMA node and its caches
+    domains: tuple[str, ...] = ()  # labels of its host, its NUMA node and its caches
     number: int = 0
-    status: Status = "running"
+    status: WorkerStatus = "running"
     status_since: float = 0.0
     joined_at: float = 0.0
     expiring: bool = False  # near its wall time: it leaves as soon as another worker can take over
-    barred: bool = False  # it has not passed a client's handshake
+    excluded: bool = False  # it has not passed a client's handshake
     silence: float = 0.0  # seconds for which it has not been heard, if that is longer than usual
-    obstacle: str = ""  # what its tasks wait for, if it is silent and not known to be alive, or cannot reach a peer
-    sent: dict[Task, None] = field(default_factory=dict)
+    blocked_on: str = ""  # what its tasks wait for, if it is silent and not known to be alive, or cannot reach a peer
+    sent: dict[TaskRecord, None] = field(default_factory=dict)
     backlog: float = 0.0  # seconds expected of `sent`
-    contexts: set[Context] = field(default_factory=set)  # that hold it
+    contexts: set[ContextRecord] = field(default_factory=set)  # that hold it
     progress_at: float = 0.0  # when it last ended a task, or stopped being idle
     stalled: bool = False  # what it runs is slower than expected, so nothing is sent ahead
     gang: Gang | None = None
-    kept: tuple[tuple[float, ...], float] = ((), NEVER)  # for work of this rank or better, until this time
+    reserved: tuple[tuple[float, ...], float] = ((), NEVER)  # for work of this rank or better, until this time
     seconds: dict[str, float] = field(default_factory=dict)  # measured here, by kind of task
-    served: deque[Stretch] = field(default_factory=lambda: deque(maxlen=500))
+    served: deque[BusyInterval] = field(default_factory=lambda: deque(maxlen=500))
 
     @property
     def address(self) -> str:
@@ -77,7 +77,7 @@ class Worker:
 
 
 @dataclass
-class Stretch:
+class BusyInterval:
     """A time during which a worker served one context."""
 
     context: str
@@ -86,7 +86,7 @@ class Stretch:
 
 
 @dataclass(frozen=True)
-class Needs:
+class Restrictions:
     """What a task asks of its worker. `loose` makes all but the device a wish."""
 
     device: str | None = None
@@ -99,7 +99,7 @@ class Needs:
     def named(self) -> bool:
         return bool(self.workers or self.hosts)
 
-    def met_by(self, worker: Worker) -> bool:
+    def met_by(self, worker: WorkerRecord) -> bool:
         info = worker.info
         return (
             self.device in (None, info.device)
@@ -108,33 +108,33 @@ class Needs:
         )
 
 
-ANYWHERE = Needs()
+ANYWHERE = Restrictions()
 
 
 @dataclass(eq=False, slots=True)
-class Task:
+class TaskRecord:
     """A task. A policy may read `key`, `kind`, `priority`, `number`, `flops`, `inputs` and `annotations`."""
 
     key: Hashable
-    context: Context
+    context: ContextRecord
     kind: str = ""  # tasks of a kind are expected to take equally long
     client: str = ""
     priority: tuple[float, ...] = (0,)  # Dask's: the lowest goes first, and the user's priority, negated, leads
     flops: float = 0.0
-    needs: Needs = ANYWHERE
+    restrictions: Restrictions = ANYWHERE
     annotations: Mapping[str, Any] | None = None
     inputs: Mapping[str, int] | None = None  # bytes of its inputs, by the address that holds them
     number: int = 0  # in order of submission
     state: Literal["idle", "waiting", "ready", "sent"] = "idle"
     gang: Gang | None = None
-    lane: Lane | None = None
-    ticket: int = 0
-    worker: Worker | None = None
+    subqueue: Subqueue | None = None
+    entry_id: int = 0
+    worker: WorkerRecord | None = None
     estimate: float = 0.0
     sent_at: float = 0.0
     recalling: bool = False
     step: str = ""  # the workflow's step or the job that it belongs to, if any
-    spent: bool = False  # a gang's member that has had its one start
+    started: bool = False  # a gang's member that has had its one start
 
 
 @dataclass(eq=False)
@@ -152,17 +152,17 @@ class Gang:
     holds_state: bool = False
     parallel: bool = False
     fewest: int = 0
-    members: list[Task] = field(default_factory=list)
-    workers: tuple[Worker, ...] = ()
-    enlisted: set[Task] = field(default_factory=set)  # members that their workers know of
+    members: list[TaskRecord] = field(default_factory=list)
+    workers: tuple[WorkerRecord, ...] = ()
+    registered: set[TaskRecord] = field(default_factory=set)  # members that their workers know of
     error: Exception | None = None
     deadline: float = math.inf  # for the members of an aborted gang to end by themselves
     waiting_since: float | None = None  # when it first had its workers drained
     draining_since: float | None = None
-    blockers: list[Task] = field(default_factory=list)  # that outlasted a drain: until they end, others may start
+    blockers: list[TaskRecord] = field(default_factory=list)  # that outlasted a drain: until they end, others may start
 
     @property
-    def context(self) -> Context:
+    def context(self) -> ContextRecord:
         return self.members[0].context
 
     @property
@@ -170,8 +170,8 @@ class Gang:
         """One task on a named worker, which queues like any other."""
         return len(self.addresses) == 1
 
-    def device(self, workers: Mapping[str, Worker]) -> str | None:
-        return workers[self.addresses[0]].info.device if self.addresses else self.members[0].needs.device
+    def device(self, workers: Mapping[str, WorkerRecord]) -> str | None:
+        return workers[self.addresses[0]].info.device if self.addresses else self.members[0].restrictions.device
 
 
 @dataclass(slots=True)
@@ -194,64 +194,64 @@ class Counters:
 
 
 @dataclass(eq=False)
-class Context:
+class ContextRecord:
     id: int
-    spec: Spec
+    spec: ContextSpec
     policy: Policy
-    queue: Queue
-    parent: Context | None = None
-    workers: set[Worker] = field(default_factory=set)
+    queue: ReadyQueue
+    parent: ContextRecord | None = None
+    workers: set[WorkerRecord] = field(default_factory=set)
     counters: Counters = field(default_factory=Counters)
-    tasks: set[Task] = field(default_factory=set)  # that are pending
+    tasks: set[TaskRecord] = field(default_factory=set)  # that are pending
     running_on: Counter[str] = field(default_factory=Counter)  # its sent tasks, by device
     promised: dict[str, float] = field(default_factory=dict)  # flops that each client has yet to submit
     owners: list[str] = field(default_factory=list)  # a client for each time that it was opened
     gpu_slices: range = range(0)  # that it owns, of each of its GPUs
     paused: bool = False  # by its own setting or an ancestor's
-    successor: Context | None = None  # once closed: who takes its tasks
+    successor: ContextRecord | None = None  # once closed: who takes its tasks
     fault: Exception | None = None  # of its policy
     rank: tuple[float, ...] = ()  # the lowest goes first
     weight: float = 1.0
-    clock: float = 0.0  # worker time over weight: among equals, the one behind goes next
-    advance: float = 0.0  # the part of the clock that is a guess, for tasks that have not ended
-    client_clocks: dict[str, float] = field(default_factory=dict)
+    virtual_time: float = 0.0  # worker time over weight: among equals, the one behind goes next
+    charged_ahead: float = 0.0  # the part of the clock that is a guess, for tasks that have not ended
+    client_times: dict[str, float] = field(default_factory=dict)
     active_at: float = NEVER
-    appetite: Appetite = field(default_factory=lambda: Appetite())
+    history: DemandHistory = field(default_factory=lambda: DemandHistory())
 
     @property
     def name(self) -> str:
         return self.spec.name
 
     @property
-    def standing(self) -> Standing:
-        return self.rank, self.clock
+    def precedence(self) -> Precedence:
+        return self.rank, self.virtual_time
 
-    def standing_as_guest(self, now: float) -> Standing:
+    def precedence_outside(self, now: float) -> Precedence:
         """On a worker that it has just lost, where it goes first so as to be gone the sooner."""
-        return ((), 0.0) if now < self.appetite.courtesy_until else self.standing
+        return ((), 0.0) if now < self.history.handover_until else self.precedence
 
-    def on(self, device: str) -> list[Worker]:
+    def on(self, device: str) -> list[WorkerRecord]:
         return [worker for worker in self.workers if worker.info.device == device]
 
 
 @dataclass
-class Appetite:
+class DemandHistory:
     """What the hypervisor remembers of a context."""
 
     waiters: int = 0  # callers waiting for its first worker
-    hungry_at: float = NEVER  # when it last could have used any number of workers
+    planned_at: float = NEVER  # when it last could have used any number of workers
     peaks: dict[str, tuple[float, float]] = field(default_factory=dict)  # by device: recent demand, and its time
     surplus_since: dict[str, float] = field(default_factory=dict)  # by device
-    holders: dict[Gang, str] = field(default_factory=dict)  # its gangs that hold state, and their device
+    stateful_gangs: dict[Gang, str] = field(default_factory=dict)  # its gangs that hold state, and their device
     burst: tuple[int, str] = (0, "cpu")  # how many workers of which device they last took
     burst_at: float = NEVER
-    courtesy_until: float = NEVER
-    declined: int = 0  # a gang of this size was offered more workers, and left them idle
-    sample: tuple[float, float] = (NEVER, 0.0)  # a time, and the flops finished by then
+    handover_until: float = NEVER
+    declined_size: int = 0  # a gang of this size was offered more workers, and left them idle
+    rate_sample: tuple[float, float] = (NEVER, 0.0)  # a time, and the flops finished by then
 
 
 @dataclass(slots=True)
-class Measure:
+class TaskStats:
     seconds: float
     nbytes: float
 
@@ -266,32 +266,32 @@ class Resize:
 
 
 @dataclass(frozen=True)
-class Start:
-    task: Task
-    worker: Worker
+class StartTask:
+    task: TaskRecord
+    worker: WorkerRecord
 
 
 @dataclass(frozen=True)
-class Recall:
+class RecallTasks:
     """Take back those of the tasks that have not started. `if_blocked` leaves them if the worker has a free slot."""
 
-    worker: Worker
-    tasks: tuple[Task, ...]
+    worker: WorkerRecord
+    tasks: tuple[TaskRecord, ...]
     if_blocked: bool = False
 
 
 @dataclass(frozen=True)
-class Fail:
-    task: Task
+class FailTask:
+    task: TaskRecord
     error: Exception
 
 
 @dataclass(frozen=True)
-class Tell:
+class NotifyMember:
     """News for a gang's member, on its worker."""
 
-    news: Literal["enlist", "abort", "release"]
-    task: Task
+    event: Literal["register", "abort", "release"]
+    task: TaskRecord
 
 
-Order = Start | Recall | Fail | Tell
+Instruction = StartTask | RecallTasks | FailTask | NotifyMember
