@@ -67,9 +67,9 @@ def _folder() -> str:
     from contextlib import closing
     from pathlib import Path
 
-    from hpcflow.store import Locks
+    from hpcflow.store import FileLocks
 
-    with tempfile.TemporaryDirectory(dir=".") as folder, closing(Locks(Path(folder, "lock"))) as locks:
+    with tempfile.TemporaryDirectory(dir=".") as folder, closing(FileLocks(Path(folder, "lock"))) as locks:
         locks.take()
     locking = (
         "has locks" if locks.real else "has no locks, so runs that share a store here may repeat each other's work"

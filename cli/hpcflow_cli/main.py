@@ -15,7 +15,7 @@ import typer
 
 import hpcflow
 from hpcflow.errors import HpcflowError, InputError
-from hpcflow_cli import cluster, ctx, doctor, reference, results, workflows
+from hpcflow_cli import authoring, cluster, ctx, doctor, results, workflows
 
 app = typer.Typer(
     help="Run lattice QCD, stencil and tensor campaigns from a YAML file. Start with: hpcflow new pion",
@@ -27,7 +27,7 @@ app = typer.Typer(
 for command in (
     *(workflows.run, workflows.check, workflows.plan),
     *(results.status, results.report, results.clean),
-    *(reference.ops, reference.schema, reference.new, doctor.doctor),
+    *(authoring.ops, authoring.schema, authoring.new, doctor.doctor),
 ):
     app.command()(command)
 app.add_typer(cluster.app, name="cluster")

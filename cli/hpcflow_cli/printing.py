@@ -27,7 +27,7 @@ def say(text: str = "", err: bool = False, **style: Any) -> None:
 
 
 def show_json(content: Any) -> None:
-    from hpcflow.workflow.records.summary import strict_json
+    from hpcflow.workflow.records.strict_json import strict_json
 
     print(strict_json(content, indent=1, default=str))
 

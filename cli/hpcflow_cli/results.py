@@ -49,13 +49,13 @@ def clean(
     as_json: AsJson = False,
 ) -> None:
     """Show what the store holds that no run uses, and offer to free it."""
-    from hpcflow.store import Store, collect
-    from hpcflow.workflow.records.summary import locked, read_summary
+    from hpcflow.store import Store, find_garbage, locked
+    from hpcflow.workflow.records.summary import read_summary
 
     chosen = _chosen(out or folder)
     store = Store(read_summary(chosen).store_root)
     with locked(store.base / "lock", f"a run is using the store '{store.root}'; clean it when that has ended"):
-        garbage = list(collect(store, chosen, everything))
+        garbage = list(find_garbage(store, chosen, everything))
         counts, sizes = Counter(item.what for item in garbage), Counter[str]()
         for item in garbage:
             sizes[item.what] += item.size

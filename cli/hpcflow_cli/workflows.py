@@ -42,7 +42,7 @@ def run(
 ) -> None:
     """Compute what the store lacks, and write the outputs."""
     from hpcflow.workflow import Run, plan_workflow
-    from hpcflow.workflow.execute.options import Options
+    from hpcflow.workflow.execute.options import RunOptions
     from hpcflow_cli.progress import showing_progress
 
     with _mistakes_as_json(as_json):
@@ -50,7 +50,7 @@ def run(
     if plan.unread_bytes > 2e9:
         say(f"hashing {size(plan.unread_bytes)} of input files, once", err=True)
     with showing_progress() as watch:
-        run = Run(plan, Options(None, cluster, workers, threads, device, lowering, checkpoint), watch)
+        run = Run(plan, RunOptions(None, cluster, workers, threads, device, lowering, checkpoint), watch)
         try:
             run.execute()
         except KeyboardInterrupt:

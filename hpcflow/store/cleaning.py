@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import json
 import re
-import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from hpcflow.store.files import StoreError
+from hpcflow.store.files import StoreError, remove_path
 from hpcflow.store.store import FOLDER, Section, Store
 
 _ENTRY = re.compile(r"([0-9a-f]{40})\.json")
@@ -30,10 +29,10 @@ class Garbage:
 
     def remove(self) -> None:
         for path in self.paths:
-            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+            remove_path(path)
 
 
-def collect(store: Store, out: Path, everything: bool = False) -> Iterator[Garbage]:
+def find_garbage(store: Store, out: Path, everything: bool = False) -> Iterator[Garbage]:
     """What the last run of no --out folder names. With `everything`, that of `out` does not count."""
     needed = _needed(store, out, everything)
     owned = set()

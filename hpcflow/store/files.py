@@ -28,7 +28,7 @@ class CorruptError(StoreError):
     """A stored file is gone, or is not what was written."""
 
 
-class Check(NamedTuple):
+class Checksum(NamedTuple):
     """A file's name in its entry's folder, its size and its CRC-32."""
 
     name: str
@@ -39,6 +39,11 @@ class Check(NamedTuple):
 def _partial(name: str) -> str:
     folder, slash, last = name.rpartition("/")
     return f"{folder}{slash}.{last}.{os.urandom(4).hex()}.partial"
+
+
+def remove_path(path: Path) -> None:
+    """Remove a file, a link or a whole folder, if it is there."""
+    shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
 
 
 def write_whole(name: str, content: bytes) -> None:
@@ -66,7 +71,7 @@ def replacing(path: Path) -> Iterator[Path]:
         yield partial
         partial.replace(path)
     except BaseException:
-        shutil.rmtree(partial) if partial.is_dir() else partial.unlink(missing_ok=True)
+        remove_path(partial)
         raise
 
 
@@ -79,7 +84,7 @@ def writing(path: Path) -> Iterator[None]:
         raise InputError(f"cannot write to '{path}': {error.strerror}") from None
 
 
-class _Summing:
+class _ChecksumWriter:
     def __init__(self, file: BinaryIO) -> None:
         self.file, self.crc = file, 0
 
@@ -88,17 +93,17 @@ class _Summing:
         self.file.write(data)
 
 
-def write_array(folder: Path, name: str, array: NDArray[Any]) -> Check:
+def write_array(folder: Path, name: str, array: NDArray[Any]) -> Checksum:
     """Write a .npy file. The checksum is of the bytes in memory, so it also finds a write that went wrong."""
     import numpy as np
 
     folder.mkdir(parents=True, exist_ok=True)
     with replacing(folder / name) as partial, partial.open("wb") as file:
-        np.lib.format.write_array(summing := _Summing(file), array, allow_pickle=False)
-        return Check(name, file.tell(), summing.crc)
+        np.lib.format.write_array(writer := _ChecksumWriter(file), array, allow_pickle=False)
+        return Checksum(name, file.tell(), writer.crc)
 
 
-def adopt_file(folder: Path, name: str, source: Path, move: bool) -> Check:
+def adopt_file(folder: Path, name: str, source: Path, move: bool) -> Checksum:
     """Move or copy a file into an entry's folder, read-only."""
     target = folder / name
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -108,10 +113,10 @@ def adopt_file(folder: Path, name: str, source: Path, move: bool) -> Check:
     else:
         shutil.copy(source, target)
     target.chmod(target.stat().st_mode & ~0o222)
-    return Check(name, *_measure(target))
+    return Checksum(name, *_size_and_crc(target))
 
 
-def _measure(path: Path) -> tuple[int, int]:
+def _size_and_crc(path: Path) -> tuple[int, int]:
     crc = 0
     with path.open("rb") as file:
         while chunk := file.read(1 << 20):
@@ -119,21 +124,21 @@ def _measure(path: Path) -> tuple[int, int]:
         return file.tell(), crc
 
 
-def verify(folder: Path, check: Check) -> Path:
+def verify(folder: Path, checksum: Checksum) -> Path:
     """The file's path, once its contents are known to be right."""
-    path = folder / check.name
+    path = folder / checksum.name
     try:
-        if _measure(path) == (check.size, check.crc):
+        if _size_and_crc(path) == (checksum.size, checksum.crc):
             return path
     except FileNotFoundError:
         raise CorruptError(f"the stored file {path} is gone") from None
     raise CorruptError(f"the stored file {path} does not match its checksum")
 
 
-def read_array(folder: Path, check: Check, mapped: bool = True) -> NDArray[Any]:
+def read_array(folder: Path, checksum: Checksum, mapped: bool = True) -> NDArray[Any]:
     import numpy as np
 
-    mapped = mapped and check.size > MAPPED_BYTES
-    array = np.asarray(np.load(verify(folder, check), mmap_mode="r" if mapped else None, allow_pickle=False))
+    mapped = mapped and checksum.size > MAPPED_BYTES
+    array = np.asarray(np.load(verify(folder, checksum), mmap_mode="r" if mapped else None, allow_pickle=False))
     array.flags.writeable = False
     return array

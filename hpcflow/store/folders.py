@@ -6,31 +6,31 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from hpcflow.errors import InputError
-from hpcflow.store.files import Check, CorruptError, adopt_file, verify
+from hpcflow.store.files import Checksum, CorruptError, adopt_file, verify
 
 
-def adopt_folder(folder: Path, name: str, source: Path, move: bool) -> tuple[Check, ...]:
+def adopt_folder(folder: Path, name: str, source: Path, move: bool) -> tuple[Checksum, ...]:
     """Move or copy a folder into an entry's folder. A link becomes a copy of what it leads to."""
     if folder.resolve().is_relative_to(source.resolve()):
         raise InputError(f"the folder '{source}' holds the store, so it cannot be kept in it")
     paths = list(_under(source, ()))
     move = move and not any(path.is_symlink() for path in (source, *paths))
     (folder / name).mkdir(parents=True)
-    checks = []
+    checksums = []
     for path in paths:
         inner = f"{name}/{path.relative_to(source)}"
         if path.is_dir():
             (folder / inner).mkdir()
         else:
-            checks.append(adopt_file(folder, inner, path, move))
-    return tuple(checks)
+            checksums.append(adopt_file(folder, inner, path, move))
+    return tuple(checksums)
 
 
-def verify_folder(folder: Path, name: str, checks: Sequence[Check]) -> Path:
+def verify_folder(folder: Path, name: str, checksums: Sequence[Checksum]) -> Path:
     """The folder's path, once it is known to hold these files and no others."""
     if not (top := folder / name).is_dir():
         raise CorruptError(f"the stored folder {top} is gone")
-    known = {verify(folder, check) for check in checks}
+    known = {verify(folder, checksum) for checksum in checksums}
     for path in top.rglob("*"):
         if path not in known and not path.is_dir() and path.parent.name != "__pycache__":
             raise CorruptError(f"the stored folder {top} has gained the file {path.name}")

@@ -15,15 +15,15 @@ from hpcflow.errors import InputError
 from hpcflow.store.store import Store
 
 
-class Hashes:
+class FileHashes:
     """Remembers each file's SHA-256 by its size, mtime, ctime and inode.
 
-    While `put_off` is a set, a file that would have to be read goes there, and its signature stands for its hash.
+    While `deferred` is a set, a file that would have to be read goes there, and its signature stands for its hash.
     """
 
     def __init__(self, store: Store) -> None:
         self._path = store.base / "hashes.jsonl"
-        self.put_off: set[Path] | None = None
+        self.deferred: set[Path] | None = None
 
     @cached_property
     def _known(self) -> dict[str, str]:
@@ -50,8 +50,8 @@ class Hashes:
             raise InputError(f"cannot read '{path}': {error.strerror}") from None
 
     def _hash(self, path: Path, status: os.stat_result, signature: str) -> str:
-        if self.put_off is not None:
-            self.put_off.add(path)
+        if self.deferred is not None:
+            self.deferred.add(path)
             return signature
         # A file could change again within the same tick of its clock, and keep its signature.
         tick = 0.05 if status.st_ctime_ns % 10**9 else 2.0

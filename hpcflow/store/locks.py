@@ -5,10 +5,16 @@ from __future__ import annotations
 import errno
 import fcntl
 import os
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 
+from hpcflow.errors import InputError
+from hpcflow.store.files import writing
 
-class Locks:
+
+class FileLocks:
     """Numbered locks between processes: the bytes of one file. They spare work; no result depends on them.
 
     A file system without locks, as some Lustre mounts are, grants every one, and `real` turns false.
@@ -35,3 +41,18 @@ class Locks:
 
     def close(self) -> None:
         os.close(self._file)
+
+
+@contextmanager
+def locked(path: Path, complaint: str, shared: bool = False) -> Iterator[FileLocks]:
+    """Holds lock 0 of a file, waiting a moment for one who only looks at it."""
+    with writing(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        locks = FileLocks(path)
+    with closing(locks):
+        deadline = time.monotonic() + 0.5
+        while not locks.take(shared=shared):
+            if time.monotonic() > deadline:
+                raise InputError(complaint)
+            time.sleep(0.02)
+        yield locks

@@ -23,7 +23,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
-from hpcflow.store.files import Check, write_whole
+from hpcflow.store.files import Checksum, write_whole
 
 FORMAT = 1
 FOLDER = re.compile(r"[0-9a-f]{40}-[0-9a-f]{8}")
@@ -33,6 +33,11 @@ Keys: TypeAlias = dict[str, dict[str, str]]
 """For each step, the key at each point."""
 
 
+def digest(text: str) -> str:
+    """The key that a text hashes to: the first 40 hex digits of its SHA-256."""
+    return hashlib.sha256(text.encode()).hexdigest()[:40]
+
+
 @dataclass(frozen=True, slots=True)
 class Entry:
     """`tree` is the value as JSON, with numbered leaves for what is large. `files` holds those that were kept."""
@@ -40,7 +45,7 @@ class Entry:
     key: str
     tree: Any
     folder: str
-    files: Mapping[int, tuple[Check, ...]]
+    files: Mapping[int, tuple[Checksum, ...]]
     provenance: Mapping[str, Any]
 
 
@@ -76,11 +81,14 @@ class Store:
             if not text.startswith(_head(body)):
                 return None
             found = json.loads(body)
-            files = {int(leaf): tuple(Check(*check) for check in checks) for leaf, checks in found["files"].items()}
+            files = {
+                int(leaf): tuple(Checksum(*checksum) for checksum in checksums)
+                for leaf, checksums in found["files"].items()
+            }
             entry = Entry(found["key"], found["value"], found["folder"], files, found["provenance"])
-            for check in (check for checks in files.values() for check in checks):
-                path = self.data(entry.folder) / check.name
-                if ".." in path.relative_to(self.base).parts or path.stat().st_size != check.size:
+            for checksum in (checksum for checksums in files.values() for checksum in checksums):
+                path = self.data(entry.folder) / checksum.name
+                if ".." in path.relative_to(self.base).parts or path.stat().st_size != checksum.size:
                     return None
         except (OSError, ValueError, KeyError, TypeError):
             return None

@@ -5,7 +5,7 @@ import time
 import numpy as np
 import pytest
 
-from hpcflow.store import Entry, Hashes, Store, StoreError, collect, replacing, write_array
+from hpcflow.store import Entry, FileHashes, Store, StoreError, find_garbage, replacing, write_array
 
 
 def put(store, key):
@@ -47,11 +47,11 @@ def test_cleaning_spares_every_runs_results_and_foreign_files(tmp_path):
     for path in foreign:
         path.write_text("keep me")
     with pytest.raises(StoreError, match="run its workflow first"):
-        list(collect(store, tmp_path / "one"))
+        list(find_garbage(store, tmp_path / "one"))
     store.remember_run(tmp_path / "one", {"a": {"": mine.key}})
     store.remember_run(tmp_path / "two", {"a": {"": theirs.key}})
     for everything, left in ((False, [mine, theirs, None]), (True, [None, theirs, None])):
-        for garbage in list(collect(store, tmp_path / "one", everything)):
+        for garbage in list(find_garbage(store, tmp_path / "one", everything)):
             garbage.remove()
         assert [store.read(entry.key) for entry in (mine, theirs, old)] == left
     assert not orphan.exists() and not store.data(old.folder).exists() and all(path.exists() for path in foreign)
@@ -61,10 +61,10 @@ def test_hashes_are_remembered_until_the_file_changes(tmp_path):
     (store := Store(tmp_path)).base.mkdir()
     (path := tmp_path / "x").write_text("a")
     time.sleep(0.06)
-    assert Hashes(store)(path) == hashlib.sha256(b"a").hexdigest()
-    (later := Hashes(store)).put_off = set()
-    assert later(path) == hashlib.sha256(b"a").hexdigest() and not later.put_off
+    assert FileHashes(store)(path) == hashlib.sha256(b"a").hexdigest()
+    (later := FileHashes(store)).deferred = set()
+    assert later(path) == hashlib.sha256(b"a").hexdigest() and not later.deferred
     before = path.stat()
     path.write_text("b")
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert Hashes(store)(path) == hashlib.sha256(b"b").hexdigest()
+    assert FileHashes(store)(path) == hashlib.sha256(b"b").hexdigest()

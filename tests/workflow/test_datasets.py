@@ -146,7 +146,7 @@ def test_a_command_writes_a_field_that_is_larger_than_its_memory_limit(project):
 def test_small_pieces_add_up_in_every_format(project, monkeypatch):
     monkeypatch.setattr("hpcflow.workflow.output.table.PIECE_BYTES", 4000)
     monkeypatch.setattr("hpcflow.workflow.output.writers.JSON_ITEMS", 500)
-    monkeypatch.setattr("hpcflow.store.windows.WINDOW_BYTES", 40)
+    monkeypatch.setattr("hpcflow.store.stored_array.WINDOW_BYTES", 40)
     project.write("g.py", "import numpy as np\ndef f(k): return (k * np.arange(9000.0).reshape(100, 30, 3)).T")
     project.run("""
         sweep: {s: [1, 2]}

@@ -9,13 +9,13 @@ from functools import lru_cache
 from pathlib import Path
 
 from hpcflow.errors import InputError
-from hpcflow.store import Hashes, Store
+from hpcflow.store import FileHashes, Store
 
 
 @lru_cache(maxsize=16)
-def _checked(run: str, store: bytes) -> tuple[Hashes, set[tuple[bytes, str]]]:
+def _checked(run: str, store: bytes) -> tuple[FileHashes, set[tuple[bytes, str]]]:
     """The store remembers hashes by inode and times, so a file that the client hashed is not read again here."""
-    return Hashes(Store(os.fsdecode(store))), set()
+    return FileHashes(Store(os.fsdecode(store))), set()
 
 
 def check_inputs(worker: str, run: str, store: bytes, inputs: Iterable[tuple[bytes, str]]) -> None:

@@ -19,11 +19,11 @@ from hpcflow.contexts.client.wait_monitor import listening, watching
 from hpcflow.contexts.work_status import WorkStatus
 from hpcflow.errors import InputError
 from hpcflow.program.driver.on_cluster import Driver
-from hpcflow.store import Locks
-from hpcflow.workflow.execute.execute_step import Performer
-from hpcflow.workflow.execute.incident_log import Chronicle
-from hpcflow.workflow.execute.options import Options
-from hpcflow.workflow.execute.step_scheduler import Runner, is_job
+from hpcflow.store import FileLocks
+from hpcflow.workflow.execute.execute_step import StepExecutor
+from hpcflow.workflow.execute.incident_log import IncidentLog
+from hpcflow.workflow.execute.options import RunOptions
+from hpcflow.workflow.execute.step_scheduler import StepScheduler, is_job
 from hpcflow.workflow.execute.worker_requirements import handshake_for
 from hpcflow.workflow.plan.planner import Plan
 from hpcflow.workflow.records.summary import Summary
@@ -31,36 +31,36 @@ from hpcflow.workflow.records.summary import Summary
 _TICK_SECONDS = 0.1
 
 
-class Session:
+class ClusterSession:
     """It opens the cluster on first use, and leaves its closing to `stack`."""
 
-    def __init__(self, plan: Plan, locks: Locks, options: Options, summary: Summary, stack: ExitStack) -> None:
+    def __init__(self, plan: Plan, locks: FileLocks, options: RunOptions, summary: Summary, stack: ExitStack) -> None:
         self.plan, self.locks, self.options, self.summary, self._stack = plan, locks, options, summary, stack
-        self.name, self.chronicle = uuid.uuid4().hex[:12], Chronicle(summary)
+        self.name, self.incident_log = uuid.uuid4().hex[:12], IncidentLog(summary)
         self._client: Client | None = None
 
     def compute(self, tick: Callable[[], None]) -> None:
         """Work through the agenda on the client's event loop, calling `tick` from this thread meanwhile."""
-        self.chronicle.show = tick
+        self.incident_log.show = tick
         try:
-            with listening(self.chronicle):
+            with listening(self.incident_log):
                 self._client = self._client or self._open()
                 self._work(self._client, tick)
         finally:
             self.summary.running = []
-            self.chronicle.close()
+            self.incident_log.close()
 
     def _open(self) -> Client:
         options = self.options
         # Local workers are forks of this process, and inherit what it has imported.
-        for step in {node.step for node in self.plan.agenda.todo}:
+        for step in {node.step for node in self.plan.queue.todo}:
             is_job(step)
         client = options.client or self._stack.enter_context(
             open_cluster(options.cluster, options.workers, options.threads, options.device)
         )
-        self.chronicle.description = description = describe(client)
+        self.incident_log.description = description = describe(client)
         description.require(options.device)
-        self.chronicle.news(WorkStatus())
+        self.incident_log.news(WorkStatus())
         self.summary.cluster, self.summary.dashboard = str(description), description.dashboard
         return client
 
@@ -68,22 +68,22 @@ class Session:
         plan, options = self.plan, self.options
         private = options.client is None and options.cluster is None
         driver = Driver(client, options.lowering, options.device)
-        performer = Performer(plan.agenda, driver, self.locks, self.name, options.checkpoint, private)
+        executor = StepExecutor(plan.queue, driver, self.locks, self.name, options.checkpoint, private)
         costs = {
             step: plan.costs(name, 1)
             for name, step in plan.workflow.steps.items()
-            if plan.agenda.counts[name]["waiting"] and is_job(step)
+            if plan.queue.counts[name]["waiting"] and is_job(step)
         }
         flops = {step: fmean(c.flops for c in each) for step, each in costs.items() if any(c.flops for c in each)}
-        runner = Runner(plan.agenda, performer, flops, plan.require_memory)
+        scheduler = StepScheduler(plan.queue, executor, flops, plan.require_memory)
         needs, ended = handshake_for(client, plan), threading.Event()
 
         async def work() -> None:
             try:
                 async with watching(client, "the run"), needs:
-                    await runner.run()
+                    await scheduler.run()
                     if self.summary.incidents or not private:  # The summary should end with the workers that are left.
-                        self.chronicle.news(await request(client, "news", watch=""))
+                        self.incident_log.news(await request(client, "news", watch=""))
             finally:
                 ended.set()
 
@@ -92,12 +92,12 @@ class Session:
             while not concurrent.futures.wait([future], _TICK_SECONDS).done:
                 self.summary.running = [
                     {"step": node.step.name, "point": node.label, "values": values.copy()}
-                    for node, values in performer.watched.copy().items()
+                    for node, values in executor.progress.copy().items()
                 ]
-                self.chronicle.write(runner.waits)
+                self.incident_log.write(scheduler.waits)
                 tick()
             future.result()
-            self.chronicle.write({})
+            self.incident_log.write({})
         except (ClusterLost, OSError) as error:
             self.summary.error = str(error) if isinstance(error, ClusterLost) else f"lost the cluster: {error}."
             raise ClusterLost(f"{self.summary.error} What was finished is kept, so run again.") from None
@@ -110,8 +110,8 @@ class Session:
 
 
 @contextmanager
-def open_session(plan: Plan, locks: Locks, options: Options, summary: Summary) -> Iterator[Session]:
+def open_session(plan: Plan, locks: FileLocks, options: RunOptions, summary: Summary) -> Iterator[ClusterSession]:
     if options.client and options.client.asynchronous:
         raise InputError("a workflow runs on a blocking Client, and this one was made with asynchronous=True")
     with ExitStack() as stack:
-        yield Session(plan, locks, options, summary, stack)
+        yield ClusterSession(plan, locks, options, summary, stack)

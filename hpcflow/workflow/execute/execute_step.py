@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import asyncio
 import inspect
 import logging
 import os
 import platform
 import socket
-import sys
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from pkgutil import resolve_name
@@ -27,12 +25,15 @@ from hpcflow.ops import Op, Sketch
 from hpcflow.ops.user_code.step_task import StepError
 from hpcflow.program import Job
 from hpcflow.program.driver.on_cluster import Driver
-from hpcflow.store import CorruptError, Entry, Locks
-from hpcflow.workflow.execute.job_steps import Follower, Porter
-from hpcflow.workflow.execute.task_steps import Tasks
-from hpcflow.workflow.execute.task_worker import Done, Work, explain
-from hpcflow.workflow.plan.ready_queue import Agenda, Result, Unavailable
-from hpcflow.workflow.plan.sweep_graph import Instance, Node, Recipe, Use
+from hpcflow.store import CorruptError, Entry, FileLocks
+from hpcflow.workflow.execute.job_steps import JobObserver, ResultTransfer
+from hpcflow.workflow.execute.memory_budget import MemoryBudget
+from hpcflow.workflow.execute.messages import explain
+from hpcflow.workflow.execute.task_steps import TaskBatcher
+from hpcflow.workflow.execute.task_worker import StepCall, StepOutcome
+from hpcflow.workflow.plan.nodes import Dependency, StepNode
+from hpcflow.workflow.plan.step_queue import StepQueue, StepResult, Unavailable
+from hpcflow.workflow.plan.sweep_graph import OpInstance, Recipe
 from hpcflow.workflow.records.codec import decode, subtree
 
 log = logging.getLogger("hpcflow")
@@ -61,62 +62,41 @@ def _versions() -> dict[str, str]:
     return {"hpcflow": hpcflow.__version__, **found}
 
 
-@dataclass
-class Memory:
-    """Lets steps start while their estimates fit together, and always one."""
-
-    total: int = 0
-    each: int = 0
-    _taken: int = 0
-    _freed: asyncio.Event = field(default_factory=asyncio.Event)
-
-    def resize(self, workers: list[int]) -> None:
-        """A worker with no limit has 0."""
-        self.total, self.each = sum(workers) if all(workers) else sys.maxsize, min(workers, default=0)
-        self._freed.set()
-
-    @asynccontextmanager
-    async def reserve(self, size: int) -> AsyncIterator[None]:
-        while size and self._taken and self._taken + size > self.total:
-            self._freed.clear()
-            await self._freed.wait()
-        self._taken += size
-        try:
-            yield
-        finally:
-            self._taken -= size
-            self._freed.set()
-
-
-class Performer:
-    """`watched` has the latest progress of each job that is running, and `flops_done` each context's flops.
+class StepExecutor:
+    """`progress` has the latest progress of each job that is running, and `flops_done` each context's flops.
 
     The workers of a `private` cluster are this process's own, and see the files that it sees.
     """
 
     def __init__(
-        self, agenda: Agenda, driver: Driver, locks: Locks, run: str, checkpoint: float, private: bool = False
+        self, queue: StepQueue, driver: Driver, locks: FileLocks, run: str, checkpoint: float, private: bool = False
     ) -> None:
         self.private = private
-        self.short_of_memory: set[Node] = set()
-        self.agenda, self.graph, self.store = agenda, agenda.graph, agenda.store
+        self.short_of_memory: set[StepNode] = set()
+        self.queue, self.graph, self.store = queue, queue.graph, queue.store
         self.driver, self.locks, self.run, self.checkpoint = driver, locks, run, checkpoint
-        self.tasks, self.memory, self.workers = Tasks(driver.client), Memory(), 1
-        self.watched: dict[Node, dict[str, Any]] = {}
+        self.tasks, self.memory, self.workers = TaskBatcher(driver.client), MemoryBudget(), 1
+        self.progress: dict[StepNode, dict[str, Any]] = {}
         self.flops_done: dict[str, float] = defaultdict(float)
         # Counted once, so that how a job is split, and with it its last bits, never depends on timing.
-        self._points = {name: counts["waiting"] for name, counts in agenda.counts.items()}
+        self._points = {name: counts["waiting"] for name, counts in queue.counts.items()}
         self._claimed: set[str] = set()
 
-    async def perform(self, node: Node, kept: list[tuple[int, ...]] | None, dropped: list[str]) -> tuple[Result, bool]:
+    async def execute(
+        self, node: StepNode, kept: list[tuple[int, ...]] | None, dropped: list[str]
+    ) -> tuple[StepResult, bool]:
         """The node's result, and whether it was computed here. It gathers only the `kept` points."""
         with owned(step=node.step.name, store=os.fsencode(self.store.root)):
-            return await self._perform(node, kept, dropped)
+            return await self._execute(node, kept, dropped)
 
-    async def _perform(self, node: Node, kept: list[tuple[int, ...]] | None, dropped: list[str]) -> tuple[Result, bool]:
+    async def _execute(
+        self, node: StepNode, kept: list[tuple[int, ...]] | None, dropped: list[str]
+    ) -> tuple[StepResult, bool]:
         recipe = self.graph.recipe(node, kept)
         try:
-            instance = await self._arrive(node, recipe, kept) if recipe.uses and recipe.text else recipe.instance
+            instance = (
+                await self._load_arguments(node, recipe, kept) if recipe.uses and recipe.text else recipe.instance
+            )
             if not instance.op:
                 raise StepError("\n".join(mistake.message for mistake in instance.mistakes))
             # A file or a function whose name another step computed is known only now.
@@ -124,40 +104,40 @@ class Performer:
             files = [path for path in instance.files if not path.is_relative_to(self.store.root)]
             late = [path for path in files if path not in planned] + instance.code[len(recipe.instance.code) :]
             if late or dropped:
-                recipe = replace(recipe, key=self.graph.canon([recipe.key, late, dropped]))
+                recipe = replace(recipe, key=self.graph.hasher([recipe.key, late, dropped]))
             with self._claim(recipe.key):
                 node.key = self.graph.reads.key(recipe.key)
-                if (entry := self.store.read(node.key)) and self.agenda.is_enough(node, Result(entry)):
-                    return Result(entry), False
+                if (entry := self.store.read(node.key)) and self.queue.is_enough(node, StepResult(entry)):
+                    return StepResult(entry), False
                 return await self._compute(node, recipe, instance.op, files, dropped), True
         except WorkerLost as error:
-            raise Unavailable(self._suspects(recipe.uses), str(error)) from None
+            raise Unavailable(self._nodes_with_lost_fields(recipe.uses), str(error)) from None
 
-    async def _arrive(self, node: Node, recipe: Recipe, kept: list[tuple[int, ...]] | None) -> Instance:
-        porter, values = Porter(self.driver, self.store, node), dict[Any, Any]()
+    async def _load_arguments(self, node: StepNode, recipe: Recipe, kept: list[tuple[int, ...]] | None) -> OpInstance:
+        transfer, values = ResultTransfer(self.driver, self.store, node), dict[Any, Any]()
         resolver = self.graph.resolver(lambda use: values[use[:3]], self.graph.gathered(node, kept))
 
         def labelled(value: Any, facts: Any) -> None:
             labels = {name: decode(along, str) for name, along in facts["labels"].items()}
-            resolver.outlines[id(value)] = Sketch(axes=tuple(facts["axes"]), labels=labels, value=value)
+            resolver.sketches[id(value)] = Sketch(axes=tuple(facts["axes"]), labels=labels, value=value)
 
         for use in recipe.uses:
             if use[:3] in values:
                 continue
-            result = self.agenda.results.get(use.node)
+            result = self.queue.results.get(use.node)
             if result is None or not result.has(use.parts):
                 raise Unavailable([], f"the result of {use.node} was lost")
             try:
                 tree = subtree(result.entry.tree, use.parts, str(use.node))
-                values[use[:3]] = await porter.load(result, tree, use.local, labelled)
+                values[use[:3]] = await transfer.load(result, tree, use.local, labelled)
             except CorruptError as error:
-                stale = self.agenda.results.get(use.node) is not result
+                stale = self.queue.results.get(use.node) is not result
                 raise Unavailable([] if stale else [use.node], str(error), corrupt=True) from None
         return self.graph.instantiate(node, resolver)
 
-    def _suspects(self, uses: list[Use]) -> list[Node]:
+    def _nodes_with_lost_fields(self, uses: list[Dependency]) -> list[StepNode]:
         """The nodes whose fields went with a worker, or all that hold any if none is known to have."""
-        held = {use.node: result.held for use in uses if (result := self.agenda.results.get(use.node)) and result.held}
+        held = {use.node: result.held for use in uses if (result := self.queue.results.get(use.node)) and result.held}
         states = {
             node: {getattr(block, "status", "finished") for leaf in leaves.values() for block in leaf.blocks}
             for node, leaves in held.items()
@@ -176,19 +156,21 @@ class Performer:
             self._claimed.discard(key)
             self.locks.release(number)
 
-    async def _compute(self, node: Node, recipe: Recipe, op: Op, files: list[Path], dropped: list[str]) -> Result:
-        hashes = list(map(self.graph.canon.hash_file, files))
-        cost, porter = op.cost(self.workers), Porter(self.driver, self.store, node)
+    async def _compute(
+        self, node: StepNode, recipe: Recipe, op: Op, files: list[Path], dropped: list[str]
+    ) -> StepResult:
+        hashes = list(map(self.graph.hasher.hash_file, files))
+        cost, transfer = op.cost(self.workers), ResultTransfer(self.driver, self.store, node)
         inputs = () if self.private else tuple(zip(map(os.fsencode, files), hashes, strict=True))
         retries = node.step.settings.retries
         self.short_of_memory.add(node)
         async with self.memory.reserve(cost.memory):
             self.short_of_memory.remove(node)
             for retry in range(1, retries + 2):
-                follower = Follower(porter, self.checkpoint, {})
+                observer = JobObserver(transfer, self.checkpoint, {})
                 try:
-                    with owned(inputs=inputs, fewest=self._fewest(cost.memory)):
-                        done = await self._attempt(node, op, follower, cost.memory)
+                    with owned(inputs=inputs, fewest=self._fewest_workers(cost.memory)):
+                        outcome = await self._attempt(node, op, observer, cost.memory)
                     break
                 except Exception as error:
                     if retry > retries or isinstance(error, WorkerLost):
@@ -196,72 +178,80 @@ class Performer:
                     cause = explain(error).strip().rpartition("\n")[2]
                     listener().incident(f"{node} failed, and starts again (retry {retry} of {retries}): {cause}")
                 finally:
-                    self.watched.pop(node, None)
-        upstream = (self.agenda.results[use.node] for use in recipe.uses if use.node in self.agenda.results)
+                    self.progress.pop(node, None)
+        upstream = (self.queue.results[use.node] for use in recipe.uses if use.node in self.queue.results)
         inherited = (label for result in upstream for label in result.entry.provenance["missing"])
         provenance = {
             "step": node.step.name,
             "point": node.label,
             "recipe": recipe.content,
             "inputs": dict(zip(map(str, files), hashes, strict=True)),
-            "reads": done.reads,
+            "reads": outcome.reads,
             "missing": list(dict.fromkeys([*inherited, *dropped])),
             "versions": _versions(),
-            "hosts": done.hosts or [socket.gethostname()],
-            "context": node.step.settings.context or "default",
+            "hosts": outcome.hosts or [socket.gethostname()],
+            "context": node.step.context,
             "run": self.run,
-            "start": done.start,
-            "stop": done.stop,
-            "phases": follower.phases,
-            "resumed": follower.resumed,
+            "start": outcome.start,
+            "stop": outcome.stop,
+            "phases": observer.phases,
+            "resumed": observer.resumed,
         }
         try:
             for path, before in zip(files, hashes, strict=True):
-                if self.graph.canon.hash_file(path) != before:
-                    follower.forget()
+                if self.graph.hasher.hash_file(path) != before:
+                    observer.remove_checkpoint()
                     raise StepError(f"'{path}' changed while the step was reading it; run again. {_OWN_FILES}")
-            if done.reads or node.key != recipe.key:
-                node.key = self.graph.reads.remember(recipe.key, done.reads)
-            self.store.write(entry := Entry(node.key, done.tree, done.folder, done.files, provenance))
+            if outcome.reads or node.key != recipe.key:
+                node.key = self.graph.reads.remember(recipe.key, outcome.reads)
+            self.store.write(entry := Entry(node.key, outcome.tree, outcome.folder, outcome.files, provenance))
         except BaseException:
-            self.store.discard(done.folder)
+            self.store.discard(outcome.folder)
             raise
         if job_of(type(op)):
-            follower.forget()
-        self.flops_done[node.step.settings.context or "default"] += cost.flops
+            observer.remove_checkpoint()
+        self.flops_done[node.step.context] += cost.flops
         # The store has the rest, and a hundred thousand copies of it would fill the memory.
-        return Result(replace(entry, provenance={"missing": provenance["missing"]}), done.held)
+        return StepResult(replace(entry, provenance={"missing": provenance["missing"]}), outcome.held)
 
-    def _share(self, node: Node, memory: int) -> int:
+    def _share(self, node: StepNode, memory: int) -> int:
         """How many of a step's points divide the workers: all of them, if each then has memory enough."""
-        return max(1, min(self._points[node.step.name], self.workers // self._fewest(memory)))
+        return max(1, min(self._points[node.step.name], self.workers // self._fewest_workers(memory)))
 
-    def _fewest(self, memory: int) -> int:
+    def _fewest_workers(self, memory: int) -> int:
         """How many workers it takes to hold this much."""
         return max(1, -(-memory // self.memory.each)) if self.memory.each else 1
 
-    async def _attempt(self, node: Node, op: Op, follower: Follower, memory: int) -> Done:
-        arguments, keeping, timeout = op.arguments(), self.agenda.keeping(node), node.step.settings.timeout
+    async def _attempt(self, node: StepNode, op: Op, observer: JobObserver, memory: int) -> StepOutcome:
+        arguments, keep_policy, timeout = op.arguments(), self.queue.keep_policy(node), node.step.settings.timeout
         if job := job_of(type(op)):
-            self.watched[node], start = follower.values, time.time()
+            self.progress[node], start = observer.values, time.time()
             with owned(trace="" if self.private else node.key):
-                value = await follower.run(lambda: job(**arguments), lambda: self._share(node, memory))
-                done = await follower.porter.save(value, op.sketch(), keeping, self.store.new_folder(node.key))
+                value = await observer.run(lambda: job(**arguments), lambda: self._share(node, memory))
+                outcome = await observer.transfer.save(value, op.sketch(), keep_policy, self.store.new_folder(node.key))
             hosts = () if self.private else await request(self.driver.client, "hosts", trace=node.key)
-            return replace(done, start=start, hosts=tuple(hosts))
-        apart = timeout is not None and not op.declared.stops_itself
-        work = Work(
-            op.declared.runs, arguments, _bare(op.sketch()), keeping, self.store, node.key, self.run, timeout, apart
+            return replace(outcome, start=start, hosts=tuple(hosts))
+        isolated = timeout is not None and not op.declared.stops_itself
+        call = StepCall(
+            op.declared.runs,
+            arguments,
+            _without_values(op.sketch()),
+            keep_policy,
+            self.store,
+            node.key,
+            self.run,
+            timeout,
+            isolated,
         )
-        done = await self.tasks.perform(node, work)
-        for warning in done.warnings:
+        outcome = await self.tasks.execute(node, call)
+        for warning in outcome.warnings:
             log.warning("%s: %s", node, warning)
-        if done.failure is not None:
-            raise StepError(done.failure)
-        return done
+        if outcome.failure is not None:
+            raise StepError(outcome.failure)
+        return outcome
 
 
-def _bare(sketch: Sketch) -> Sketch:
+def _without_values(sketch: Sketch) -> Sketch:
     """Without the values of arguments, which an op may have passed on in its own sketch."""
-    parts = sketch.parts and {name: _bare(part) for name, part in sketch.parts.items()}
+    parts = sketch.parts and {name: _without_values(part) for name, part in sketch.parts.items()}
     return replace(sketch, value=None, parts=parts)

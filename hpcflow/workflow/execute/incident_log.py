@@ -13,11 +13,11 @@ from hpcflow.contexts.client.wait_monitor import Listener
 from hpcflow.contexts.work_status import WorkStatus
 from hpcflow.workflow.records.summary import Summary
 
-_MOST_INCIDENTS = 1000
-_MOST_WAITS = 200
+_MAX_INCIDENTS = 1000
+_MAX_WAITS = 200
 
 
-class Chronicle(Listener):
+class IncidentLog(Listener):
     """It hears news on the client's event loop, and `write` is called from the run's own thread.
 
     Until the cluster is open, that thread is the one that brings news, and `show` is called to display it.
@@ -34,7 +34,7 @@ class Chronicle(Listener):
 
     def incident(self, text: str, lost: bool = False) -> None:
         self.summary.lost_workers += lost
-        if len(self.summary.incidents) < _MOST_INCIDENTS:
+        if len(self.summary.incidents) < _MAX_INCIDENTS:
             self.summary.incidents.append({"seconds": time.time() - self.summary.started, "text": text})
 
     def news(self, news: WorkStatus) -> None:
@@ -57,7 +57,7 @@ class Chronicle(Listener):
         for wait in summary.waits.items():
             self._seconds[wait] += now - self._written
         self._written = now
-        longest = heapq.nlargest(_MOST_WAITS, self._seconds.items(), key=lambda item: item[1])
+        longest = heapq.nlargest(_MAX_WAITS, self._seconds.items(), key=lambda item: item[1])
         summary.waited = [{"step": step, "reason": why, "seconds": s} for (step, why), s in longest if s >= 1]
         if self.description and news.workers is not None:
             present = replace(self.description, cpus=news.workers.get("cpu", 0), gpus=news.workers.get("gpu", 0))

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import socket
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
 
 from hpcflow.ops import Sketch
 from hpcflow.ops.user_code.step_task import timed_out
@@ -19,11 +17,12 @@ from hpcflow.program import Job, gather
 from hpcflow.program.driver.on_cluster import Driver
 from hpcflow.program.observer import Observer
 from hpcflow.store import CorruptError, Entry, Store
-from hpcflow.workflow.execute.task_worker import Done, explain
-from hpcflow.workflow.plan.ready_queue import Result
-from hpcflow.workflow.plan.sweep_graph import Node
+from hpcflow.workflow.execute.messages import explain
+from hpcflow.workflow.execute.task_worker import StepOutcome
+from hpcflow.workflow.plan.nodes import StepNode
+from hpcflow.workflow.plan.step_queue import StepResult
 from hpcflow.workflow.records.codec import decode, encode, leaves_of
-from hpcflow.workflow.records.stored_arrays import Keeping, is_remote, read_field, read_leaf, write_field, write_leaf
+from hpcflow.workflow.records.leaves import KeepPolicy, is_remote, read_field, read_leaf, write_field, write_leaf
 
 T = TypeVar("T")
 
@@ -35,19 +34,19 @@ _CHECKPOINT_SHARE = 0.05
 
 
 @dataclass(frozen=True)
-class Porter:
+class ResultTransfer:
     """Moves one node's values. Its programs run in the node's context, under the step's name."""
 
     driver: Driver
     store: Store
-    node: Node
+    node: StepNode
 
     async def drive(self, start: Callable[[], Job[T]], **options: Any) -> T:
         step = self.node.step
         return await self.driver.run(start, name=step.name, context=step.settings.context, **options)
 
     async def load(
-        self, result: Result, tree: Any, local: bool = False, labelled: Callable[[Any, Any], None] | None = None
+        self, result: StepResult, tree: Any, local: bool = False, labelled: Callable[[Any, Any], None] | None = None
     ) -> Any:
         """A part of a result. Unless it is wanted `local`, the fields that this reads stay held for others."""
         files, values = result.entry.files, {}
@@ -58,20 +57,20 @@ class Porter:
                 value = result.held[number] = await self.drive(partial(read_field, folder, facts, files[number]))
             elif value is None:
                 read = partial(read_leaf, folder, facts, files[number])
-                quick = sum(check.size for check in files[number]) < _QUICK_BYTES
+                quick = sum(checksum.size for checksum in files[number]) < _QUICK_BYTES
                 value = read() if quick else await asyncio.to_thread(read)
             elif local and is_remote(value):
                 value = type(value).from_numpy(await self.drive(partial(gather.job, value)), value.distribution)
             values[number] = value
         return decode(tree, lambda facts: values[facts["leaf"]], labelled)
 
-    async def save(self, value: Any, sketch: Sketch, keeping: Keeping, name: str) -> Done:
+    async def save(self, value: Any, sketch: Sketch, keep_policy: KeepPolicy, name: str) -> StepOutcome:
         """Write a value's leaves to the data folder `name`. Its fields are also returned as held."""
         start, folder = time.time(), self.store.data(name)
         tree, leaves = encode(value, sketch)
         files = {}
         try:
-            for number in sorted(keeping.choose(tree)):
+            for number in sorted(keep_policy.choose(tree)):
                 if is_remote(leaves[number]):
                     files[number] = await self.drive(partial(write_field, folder, number, leaves[number]))
                 else:
@@ -80,36 +79,30 @@ class Porter:
             self.store.discard(name)
             raise
         held = {number: leaf for number, leaf in enumerate(leaves) if hasattr(leaf, "blocks")}
-        return Done(start, time.time(), tree, files, held, name)
+        return StepOutcome(start, time.time(), tree, files, held, name)
 
 
 @dataclass
-class Follower(Observer):
+class JobObserver(Observer):
     """Follows one node's job, and keeps a checkpoint of it about every `interval` seconds."""
 
-    porter: Porter
+    transfer: ResultTransfer
     interval: float
     values: dict[str, Any]
     phases: Counter[str] = field(default_factory=Counter)
-    workers: set[str] = field(default_factory=set)
     resumed: bool = False
     _due: float = 0.0
 
     async def run(self, start: Callable[[], Job[T]], share: Callable[[], int]) -> T:
         self._due = time.monotonic() + self.interval
-        seconds = self.porter.node.step.settings.timeout
+        seconds = self.transfer.node.step.settings.timeout
         try:
             async with asyncio.timeout(seconds) as clock:
-                return await self.porter.drive(start, observer=self, share=share)
+                return await self.transfer.drive(start, observer=self, share=share)
         except TimeoutError:
             if clock.expired():
                 raise timed_out(seconds) from None
             raise
-
-    @property
-    def hosts(self) -> tuple[str, ...]:
-        names = {urlsplit(worker).hostname or "" for worker in self.workers}
-        return tuple(sorted(socket.gethostname() if name in ("127.0.0.1", "") else name for name in names))
 
     def progress(self, program: str, values: Mapping[str, Any]) -> None:
         import numpy as np
@@ -120,17 +113,16 @@ class Follower(Observer):
     def ran(
         self, program: str, workers: tuple[str, ...], start: float, stop: float, seconds: Mapping[str, float]
     ) -> None:
-        self.workers.update(workers)
         self.phases.update(seconds or {program: stop - start})
 
     def checkpoint_due(self) -> bool:
         return time.monotonic() >= self._due
 
     async def save(self, state: Mapping[str, Any]) -> None:
-        store, node, start = self.porter.store, self.porter.node, time.monotonic()
+        store, node, start = self.transfer.store, self.transfer.node, time.monotonic()
         before, folder = store.read(node.key, "checkpoints"), store.new_folder(node.key)
         try:
-            done = await self.porter.save(dict(state), Sketch(), Keeping(), folder)
+            done = await self.transfer.save(dict(state), Sketch(), KeepPolicy(), folder)
             provenance = {"step": node.step.name, "point": node.label, "stop": done.stop}
             store.write(Entry(node.key, done.tree, folder, done.files, provenance), "checkpoints")
         except OSError as error:
@@ -143,16 +135,16 @@ class Follower(Observer):
         self._due = now + (self.interval and max(self.interval, (now - start) / _CHECKPOINT_SHARE))
 
     async def load(self) -> Mapping[str, Any] | None:
-        if (entry := self.porter.store.read(self.porter.node.key, "checkpoints")) is None:
+        if (entry := self.transfer.store.read(self.transfer.node.key, "checkpoints")) is None:
             return None
         try:
-            state: dict[str, Any] = await self.porter.load(Result(entry), entry.tree)
+            state: dict[str, Any] = await self.transfer.load(StepResult(entry), entry.tree)
         except CorruptError as error:
-            log.warning("%s starts afresh: %s", self.porter.node, error)
+            log.warning("%s starts afresh: %s", self.transfer.node, error)
             return None
         self.resumed = True
         return state
 
-    def forget(self) -> None:
-        if entry := self.porter.store.read(self.porter.node.key, "checkpoints"):
-            self.porter.store.remove(entry, "checkpoints")
+    def remove_checkpoint(self) -> None:
+        if entry := self.transfer.store.read(self.transfer.node.key, "checkpoints"):
+            self.transfer.store.remove(entry, "checkpoints")

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Options:
+class RunOptions:
     """A `client`, or else the `cluster` that a name or a profile gives, or else `workers` on this machine.
 
     `checkpoint` is the seconds between two checkpoints of a long step.

@@ -13,20 +13,23 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hpcflow.errors import HpcflowError, InputError
-from hpcflow.workflow.execute.options import Options
-from hpcflow.workflow.execute.publishing import retire_outputs, write_output
-from hpcflow.workflow.execute.task_worker import collecting_warnings, explain
-from hpcflow.workflow.output.output_files import Output, Reader
-from hpcflow.workflow.parse.structure import Description, WorkflowError
+from hpcflow.store import locked
+from hpcflow.workflow.execute.messages import collecting_warnings, explain
+from hpcflow.workflow.execute.options import RunOptions
+from hpcflow.workflow.execute.write_outputs import set_aside_stale_outputs, write_output
+from hpcflow.workflow.output.result_reader import ResultReader
+from hpcflow.workflow.parse.loader import Description
+from hpcflow.workflow.parse.structure import WorkflowError
+from hpcflow.workflow.parse.template_values import nest
 from hpcflow.workflow.parse.templates import compile_value
+from hpcflow.workflow.plan.output_files import OutputFile
 from hpcflow.workflow.plan.planner import PathLike, Plan, plan_workflow
-from hpcflow.workflow.plan.ready_queue import Unavailable
-from hpcflow.workflow.plan.template_values import nest
-from hpcflow.workflow.records.summary import RECORD, StepState, Summary, last_summary, locked, name_of, write_record
+from hpcflow.workflow.plan.step_queue import Unavailable
+from hpcflow.workflow.records.summary import RECORD, StepState, Summary, last_summary, name_of, write_record
 from hpcflow.yaml_document import YamlDocument
 
 if TYPE_CHECKING:
-    from hpcflow.workflow.execute.cluster_session import Session
+    from hpcflow.workflow.execute.cluster_session import ClusterSession
 
 log = logging.getLogger("hpcflow")
 
@@ -44,14 +47,14 @@ class RunFailed(HpcflowError):
 class Run:
     """`watch` is called with the summary several times a second while steps run."""
 
-    def __init__(self, plan: Plan, options: Options, watch: Callable[[Summary], None] | None = None) -> None:
+    def __init__(self, plan: Plan, options: RunOptions, watch: Callable[[Summary], None] | None = None) -> None:
         self.plan, self.options, self.watch = plan, options, watch
         store = plan.store.root
         inside = store.is_relative_to(plan.out.absolute())
         name = str(plan.workflow.path or plan.workflow.name)
         self.summary = Summary(name, str(plan.out), os.path.relpath(store, plan.out) if inside else str(store))
         self.summary.started = plan.started
-        self._troubles: list[dict[str, str]] = []
+        self._failed_outputs: list[dict[str, str]] = []
         self._saved = 0.0
         self._only_reads = _is_read_only(plan.store.base)
 
@@ -62,12 +65,12 @@ class Run:
         workflow, source = self.plan.workflow, YamlDocument("value", error=WorkflowError)
         template = compile_value("$" + reference.removeprefix("$"), (), source, workflow.names)
         source.check()
-        output = Output(reference, template, (), {}, workflow.axes_of(template))
-        results = self.plan.agenda.results
-        for use in output.outline(self.plan.graph)[1]:
-            if self.plan.agenda.find(use.node) is None:
+        output = OutputFile(reference, template, (), {}, workflow.axes_of(template))
+        results = self.plan.queue.results
+        for use in output.describe(self.plan.graph)[1]:
+            if self.plan.queue.find(use.node) is None:
                 raise InputError(f"{use.node} has no stored result")
-        values = Reader(self.plan.store).values(output, self.plan.graph, results)
+        values = ResultReader(self.plan.store).values(output, self.plan.graph, results)
         return nest(as_plain(values), tuple(map(len, output.axes)))
 
     def execute(self) -> None:
@@ -82,13 +85,13 @@ class Run:
                 self._locks = stack.enter_context(locked(plan.store.base / "lock", busy, shared=True))
             stack.enter_context(collecting_warnings(summary.warnings))
             plan.hash_inputs()
-            if self._only_reads and plan.agenda.todo:
+            if self._only_reads and plan.queue.todo:
                 raise InputError(
-                    f"the store '{plan.store.root}' is read-only, and lacks {next(iter(plan.agenda.todo))}; "
+                    f"the store '{plan.store.root}' is read-only, and lacks {next(iter(plan.queue.todo))}; "
                     "copy it to a place that you may write to, or choose another --store"
                 )
-            summary.outputs = retire_outputs(plan)
-            keys = self._remember(None)
+            summary.outputs = set_aside_stale_outputs(plan)
+            keys = self._save_record(None)
             try:
                 self._work(stack)
                 summary.state = "done" if self._is_done() else "failed"
@@ -96,12 +99,12 @@ class Run:
                 summary.state = "failed" if isinstance(error, Exception) else "interrupted"
                 raise
             finally:
-                self._remember(keys)
+                self._save_record(keys)
 
     def _report_finished(self) -> bool:
         """Whether every result and output is there already. If so, the summary says that, and nothing is written."""
         plan, last = self.plan, last_summary(self.plan.out)
-        if last is None or plan.agenda.todo or len(current := plan.current_outputs()) < len(plan.outputs):
+        if last is None or plan.queue.todo or len(current := plan.current_outputs()) < len(plan.outputs):
             return False
         self.summary.outputs = {
             name: replace(old, state="current") for name, old in last.outputs.items() if name in current
@@ -112,9 +115,9 @@ class Run:
 
     def _work(self, stack: ExitStack) -> None:
         """An output may find a stored array damaged, which is then computed again."""
-        session: Session | None = None
+        session: ClusterSession | None = None
         for repairs_left in range(_REPAIRS, -1, -1):
-            if self.plan.agenda.todo:
+            if self.plan.queue.todo:
                 from hpcflow.workflow.execute.cluster_session import open_session
 
                 session = session or stack.enter_context(
@@ -123,21 +126,21 @@ class Run:
                 session.compute(self._tick)
             for output in self.plan.outputs:
                 if self.summary.outputs[output.name].state == "waiting":
-                    self._publish(output, bool(repairs_left) and not self._only_reads)
+                    self._write_output(output, bool(repairs_left) and not self._only_reads)
 
     def _is_done(self) -> bool:
         """Whether every output is there, and every failure ended in a step that was allowed to do without it."""
-        agenda = self.plan.agenda
+        queue = self.plan.queue
         written = all(output.state in ("written", "current") for output in self.summary.outputs.values())
-        return written and all(map(agenda.is_excused, [*agenda.failed, *agenda.blocked]))
+        return written and all(map(queue.may_be_missing, [*queue.failed, *queue.blocked]))
 
-    def _publish(self, output: Output, may_repair: bool) -> None:
-        agenda, states = self.plan.agenda, self.summary.outputs
-        key, uses, _ = output.outline(self.plan.graph)
-        if any(use.node in agenda.failed or use.node in agenda.blocked for use in uses):
+    def _write_output(self, output: OutputFile, may_repair: bool) -> None:
+        queue, states = self.plan.queue, self.summary.outputs
+        key, uses, _ = output.describe(self.plan.graph)
+        if any(use.node in queue.failed or use.node in queue.blocked for use in uses):
             states[output.name].state = "blocked"
             return
-        if any(use.node in agenda.todo for use in uses):
+        if any(use.node in queue.todo for use in uses):
             return
         try:
             states[output.name] = write_output(self.plan, output, key)
@@ -145,22 +148,24 @@ class Run:
             if isinstance(error, Unavailable) and may_repair:
                 for node in error.nodes:
                     log.warning("%s will be computed again: %s", node, error)
-                    agenda.lose(node, corrupt=True)
-                    agenda.demand(node)
+                    queue.lose(node, corrupt=True)
+                    queue.demand(node)
             else:
                 states[output.name].state = "failed"
-                self._troubles.append({"step": f"the output {output.name}", "point": "", "message": explain(error)})
+                self._failed_outputs.append(
+                    {"step": f"the output {output.name}", "point": "", "message": explain(error)}
+                )
 
     def _count(self) -> None:
-        agenda, summary = self.plan.agenda, self.summary
+        queue, summary = self.plan.queue, self.summary
         summary.seconds = time.time() - summary.started
         for name, nodes in self.plan.graph.nodes.items():
-            counts = dict.copy(agenda.counts[name])
+            counts = dict.copy(queue.counts[name])
             summary.steps[name] = StepState(nodes[0].step.settings.op, len(nodes), **counts)
-        failed = list(agenda.failed.copy().items())[:_KEPT_MESSAGES]
+        failed = list(queue.failed.copy().items())[:_KEPT_MESSAGES]
         summary.failures = [
             {"step": n.step.name, "point": n.label, "message": text} for n, text in failed
-        ] + self._troubles
+        ] + self._failed_outputs
 
     def _tick(self) -> None:
         self._count()
@@ -171,7 +176,7 @@ class Run:
             with suppress(OSError):
                 self.summary.save()
 
-    def _remember(self, before: dict[str, dict[str, str]] | None) -> dict[str, dict[str, str]]:
+    def _save_record(self, before: dict[str, dict[str, str]] | None) -> dict[str, dict[str, str]]:
         """Keep the summary, and the keys unless they are as `before`. The results do not depend on either."""
         plan = self.plan
         keys = {name: {node.label: node.key for node in nodes} for name, nodes in plan.graph.nodes.items()}
@@ -211,7 +216,7 @@ def run_workflow(
     `options` are `client` (your own blocking Dask client), or `cluster`, `workers`, `threads` and `device`;
     `lowering`; and `checkpoint`. It raises `WorkflowError` before anything runs, or `RunFailed` after the rest has.
     """
-    run = Run(plan_workflow(description, values, out=out, store=store), Options(**options), watch)
+    run = Run(plan_workflow(description, values, out=out, store=store), RunOptions(**options), watch)
     run.execute()
     failures = "\n".join(f"{name_of(failure)}: {failure['message']}" for failure in run.summary.failures[:10])
     for warning in run.summary.warnings:

@@ -17,15 +17,15 @@ from hpcflow.contexts import WorkerLost, annotate, workers_of
 from hpcflow.contexts.client.annotations import OWNER
 from hpcflow.contexts.client.wait_monitor import listener, owned
 from hpcflow.ops.user_code.step_task import StepError
-from hpcflow.workflow.execute.task_worker import BATCH_SECONDS, Done, Work, block_number, perform_all
+from hpcflow.workflow.execute.task_worker import BATCH_SECONDS, StepCall, StepOutcome, block_number, run_calls
 from hpcflow.workflow.parse.structure import Step
-from hpcflow.workflow.plan.sweep_graph import Node
+from hpcflow.workflow.plan.nodes import StepNode
 
 MAX_BATCH = 128
-_SMALL_PARCEL = 1 << 20
+_SMALL_PAYLOAD = 1 << 20
 
 
-class _Packer(pickle.Pickler):
+class _CallPickler(pickle.Pickler):
     """Leaves out the blocks that are on workers, and names a mapped array of the store by its file."""
 
     def __init__(self, file: io.BytesIO) -> None:
@@ -44,22 +44,22 @@ class _Packer(pickle.Pickler):
 
 
 @dataclass
-class _Item:
+class _QueuedCall:
     label: str
-    parcel: bytes
+    payload: bytes
     blocks: list[Future[Any]]
-    answer: asyncio.Future[Done]
+    answer: asyncio.Future[StepOutcome]
     inputs: tuple[tuple[bytes, str], ...]
 
 
-class Tasks:
+class TaskBatcher:
     """`slots` is how many tasks the cluster runs at once."""
 
     def __init__(self, client: Client) -> None:
         self.client, self.slots = client, 1
         self._seconds: dict[Step, float] = {}
         self._crashing: set[Step] = set()
-        self._queues: dict[Step, list[_Item]] = defaultdict(list)
+        self._queues: dict[Step, list[_QueuedCall]] = defaultdict(list)
         self._sending: dict[Step, set[asyncio.Task[None]]] = defaultdict(set)
 
     def batch_size(self, step: Step) -> int:
@@ -67,28 +67,28 @@ class Tasks:
         seconds = self._seconds.get(step, BATCH_SECONDS)
         return max(1, min(MAX_BATCH, int(BATCH_SECONDS / 2 / max(seconds, 1e-6))))
 
-    async def perform(self, node: Node, work: Work) -> Done:
+    async def execute(self, node: StepNode, call: StepCall) -> StepOutcome:
         """Dask cannot tell which task killed a worker. So a suspect runs again in a process of its own, and if it
         is guilty, so do the other points of its step."""
-        if not work.apart and node.step not in self._crashing:
+        if not call.isolated and node.step not in self._crashing:
             try:
-                return await self._perform(node, work)
+                return await self._execute(node, call)
             except KilledWorker:
                 listener().incident(f"{node} starts again in a process of its own, as its workers keep dying")
         try:
-            done = await self._perform(node, replace(work, apart=True))
+            done = await self._execute(node, replace(call, isolated=True))
         except KilledWorker:
             raise StepError("its worker died on every try, most likely for lack of memory") from None
         if done.crashed:
             self._crashing.add(node.step)
         return done
 
-    async def _perform(self, node: Node, work: Work) -> Done:
-        packer = _Packer(file := io.BytesIO())
-        packer.dump(work)
+    async def _execute(self, node: StepNode, call: StepCall) -> StepOutcome:
+        pickler = _CallPickler(file := io.BytesIO())
+        pickler.dump(call)
         answer = asyncio.get_running_loop().create_future()
-        item = _Item(node.label, file.getvalue(), packer.blocks, answer, OWNER.get().inputs)
-        if item.blocks or len(item.parcel) > _SMALL_PARCEL:
+        item = _QueuedCall(node.label, file.getvalue(), pickler.blocks, answer, OWNER.get().inputs)
+        if item.blocks or len(item.payload) > _SMALL_PAYLOAD:
             self._send(node.step, [item])
         else:
             self._enqueue(node.step, [item])
@@ -99,23 +99,23 @@ class Tasks:
         for sending in set[asyncio.Task[None]]().union(*self._sending.values()):
             sending.cancel()
 
-    def _enqueue(self, step: Step, items: list[_Item]) -> None:
+    def _enqueue(self, step: Step, items: list[_QueuedCall]) -> None:
         self._queues[step] += items
         asyncio.get_running_loop().call_soon(self._flush, step)
 
     def _flush(self, step: Step) -> None:
         """A batch that is not full waits for more, as long as every worker has one."""
-        queue, size = self._queues[step], self.batch_size(step)
-        while len(queue) >= size or (queue and len(self._sending[step]) <= self.slots):
-            self._send(step, queue[:size])
-            del queue[:size]
+        pending, size = self._queues[step], self.batch_size(step)
+        while len(pending) >= size or (pending and len(self._sending[step]) <= self.slots):
+            self._send(step, pending[:size])
+            del pending[:size]
 
-    def _send(self, step: Step, items: list[_Item]) -> None:
+    def _send(self, step: Step, items: list[_QueuedCall]) -> None:
         self._sending[step].add(sending := asyncio.create_task(self._deliver(step, items)))
         sending.add_done_callback(self._sending[step].discard)
         sending.add_done_callback(lambda _: self._flush(step))
 
-    async def _deliver(self, step: Step, items: list[_Item]) -> None:
+    async def _deliver(self, step: Step, items: list[_QueuedCall]) -> None:
         try:
             done = await self._submit(step, items)
         except Exception as error:
@@ -131,18 +131,18 @@ class Tasks:
                 item.answer.set_result(one)
         self._enqueue(step, items[len(done) :])
 
-    async def _submit(self, step: Step, items: list[_Item]) -> list[Done]:
+    async def _submit(self, step: Step, items: list[_QueuedCall]) -> list[StepOutcome]:
         label = items[0].label[:100].encode(errors="replace").decode() + f" and {len(items) - 1} more" * (
             len(items) > 1
         )
         key = (f"{step.name}-{uuid.uuid4().hex}", label)
-        parcels: Any = [item.parcel for item in items]
-        if len(parcels[0]) > _SMALL_PARCEL:
+        payloads: Any = [item.payload for item in items]
+        if len(payloads[0]) > _SMALL_PAYLOAD:
             await workers_of(self.client, None)  # Scattering would give up on a cluster whose workers are yet to come.
-            [parcels] = await self.client.scatter([parcels], hash=False, asynchronous=True)
+            [payloads] = await self.client.scatter([payloads], hash=False, asynchronous=True)
         inputs = tuple(dict.fromkeys(each for item in items for each in item.inputs))
         with owned(inputs=inputs), annotate(step.settings.context):
-            future = self.client.submit(perform_all, parcels, *items[0].blocks, key=key)
+            future = self.client.submit(run_calls, payloads, *items[0].blocks, key=key)
         try:
             if error := await future.exception():
                 raise error
@@ -156,7 +156,7 @@ class Tasks:
             future.release()
 
 
-def _translated(error: Exception, item: _Item) -> Exception:
+def _translated(error: Exception, item: _QueuedCall) -> Exception:
     if any(block.status != "finished" for block in item.blocks) or type(error).__name__ == "FutureCancelledError":
         return WorkerLost(str(error))
     return error

@@ -19,15 +19,15 @@ from hpcflow.workflow.plan.planner import Plan
 
 def handshake_for(client: Client, plan: Plan) -> AbstractAsyncContextManager[None]:
     """Workers must see the store, and import the ops and the libraries of users' functions as this process does."""
-    ops = {op for node in plan.agenda.todo if (op := node.step.op)}
+    ops = {op for node in plan.queue.todo if (op := node.step.op)}
     # An implementation that could not be imported here fails its own step, with the reason.
     modules = {op.declared.runs.partition(":")[0] for op in ops} & sys.modules.keys()
     outside = [op for op in ops if not op.__module__.startswith("hpcflow.")]
     modules |= {op.__module__ for op in outside}
     sources = {op.declared.name: partial(op_digest, op.__module__, op.declared.runs) for op in outside}
     # A step in a context of its own may be meant for just those workers that have its libraries.
-    nodes = {node.step: node for node in plan.agenda.todo if not node.step.settings.context}
-    steps = (plan.graph.instantiate(node, plan.graph.sketcher([])).op for node in nodes.values())
+    nodes = {node.step: node for node in plan.queue.todo if not node.step.settings.context}
+    steps = (plan.graph.instantiate(node, plan.graph.sketch_resolver([])).op for node in nodes.values())
     codes = [value for step in steps if step for value in vars(step).values() if isinstance(value, Code)]
     libraries = {name for code in codes for name in _libraries(code)}
     return handshake(client, plan.store, modules, libraries, sources)

@@ -15,10 +15,8 @@ from matplotlib.ticker import MaxNLocator
 
 from hpcflow.errors import InputError
 from hpcflow.ops import Plot, Series, find_op
-from hpcflow.workflow.output.table import Column, Stack, Table
-from hpcflow.workflow.parse.sweeps import Axis
-from hpcflow.workflow.plan.sweep_graph import label_at
-from hpcflow.workflow.plan.template_values import spots
+from hpcflow.workflow.output.table import LabelledArray, StackedArray, Table
+from hpcflow.workflow.parse.sweeps import Axis, grid_indices, label_at
 
 MAX_PANELS = 12
 MAX_LEGEND = 10
@@ -48,7 +46,7 @@ def draw(table: Table, file: Path | BinaryIO, kind: str) -> None:
 
 def plots_of(table: Table) -> list[Plot]:
     panels: dict[str, dict[tuple[int, ...], Plot]] = {}
-    for index, value in zip(spots(table.axes), table.values, strict=True):
+    for index, value in zip(grid_indices(table.axes), table.values, strict=True):
         for name, plot in _plots_of_value(table, value).items():
             panels.setdefault(name, {})[index] = plot
     return [plot for by_point in panels.values() for plot in _combined(table, by_point)]
@@ -68,15 +66,15 @@ def _plots_of_value(table: Table, value: Any) -> dict[str, Plot]:
     return {name: _default(name, column, error) for name, column in columns.items() if 0 not in column.array.shape}
 
 
-def _default(name: str, column: Column, error: Any) -> Plot:
+def _default(name: str, column: LabelledArray, error: Any) -> Plot:
     shape, dimensions, title = column.array.shape, list(column.dimensions), ""
     middles = [length // 2 for length in shape[:-2]]
     for middle in middles:
         along, labels = dimensions.pop(0)
         title += f", {along} = {labels[middle] if labels else middle}"
     region = (*(slice(k, k + 1) for k in middles), *(slice(0, length) for length in shape[-2:]))
-    array = Stack.of(column.array).read(region).reshape(shape[-2:])
-    error = None if error is None else Stack.of(error).read(region).reshape(shape[-2:])
+    array = StackedArray.of(column.array).read(region).reshape(shape[-2:])
+    error = None if error is None else StackedArray.of(error).read(region).reshape(shape[-2:])
     if array.ndim == 0:
         return Plot([Series(array, error=error)], y_label=name)
     curves = len(array) <= _PICTURE_ROWS and (dimensions[0][1] or len(array) * 4 < array.shape[-1])

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from hpcflow.errors import InputError
 from hpcflow.field.file_conventions import CF_ATTRIBUTES
-from hpcflow.workflow.output.table import Stack, Table, plain
+from hpcflow.workflow.output.table import StackedArray, Table, plain
 from hpcflow.workflow.parse.sweeps import Axis
 from hpcflow.yaml_document import Spelled
 
@@ -25,14 +25,14 @@ _NO_VARIABLE = "This is a netCDF dimension but not a netCDF variable."
 
 
 @dataclass
-class Variable:
-    values: Stack
+class NetcdfVariable:
+    values: StackedArray
     dimensions: list[str]
     attributes: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
-class Dimension:
+class NetcdfDimension:
     """`wanted` is the name that its arrays gave it. `labels` has the columns of its labels, by name."""
 
     wanted: str
@@ -41,16 +41,16 @@ class Dimension:
     coordinates: list[str] = field(default_factory=list)
 
 
-class Dataset:
+class NetcdfLayout:
     """A table's parts, the coordinates that label them, and their dimensions, each under a name of its own."""
 
     def __init__(self, table: Table) -> None:
-        self.parts: dict[str, Variable] = {}
-        self.coordinates: dict[str, Variable] = {}
-        self.dimensions: dict[str, Dimension] = {}
+        self.parts: dict[str, NetcdfVariable] = {}
+        self.coordinates: dict[str, NetcdfVariable] = {}
+        self.dimensions: dict[str, NetcdfDimension] = {}
         stacks = table.stacked()
         for name, stack in stacks.items():
-            self.parts[self._free(name)] = Variable(stack, [])
+            self.parts[self._free(name)] = NetcdfVariable(stack, [])
         self._swept = list(map(self._swept_dimension, table.axes))
         for name, part in self.parts.items():
             coordinates = self._place(name, part) + self._describe(name, part)
@@ -69,7 +69,7 @@ class Dataset:
 
     def _new_dimension(self, name: str, wanted: str, length: int, labels: Sequence[Any] | None) -> str:
         name = self._free(name)
-        dimension = self.dimensions[name] = Dimension(wanted, length, _columns(wanted, labels))
+        dimension = self.dimensions[name] = NetcdfDimension(wanted, length, _columns(wanted, labels))
         if labels is not None:
             self.coordinates[name] = _variable(_cells(labels), [name])
         for key, cells in dimension.labels.items():
@@ -89,13 +89,13 @@ class Dataset:
     def _dimension(self, owner: str, wanted: str, length: int, labels: Sequence[Any] | None) -> str:
         """Parts share a dimension only where its name, its length and its labels all agree."""
         taken, columns = self.parts[owner].dimensions, _columns(wanted, labels)
-        namesakes = {name: other for name, other in self.dimensions.items() if other.wanted == wanted}
-        for name, other in namesakes.items():
+        same_name = {name: other for name, other in self.dimensions.items() if other.wanted == wanted}
+        for name, other in same_name.items():
             if name not in taken and (other.length, other.labels) == (length, columns):
                 return name
-        return self._new_dimension(f"{wanted}_{owner}" if namesakes else wanted, wanted, length, labels)
+        return self._new_dimension(f"{wanted}_{owner}" if same_name else wanted, wanted, length, labels)
 
-    def _place(self, name: str, part: Variable) -> list[str]:
+    def _place(self, name: str, part: NetcdfVariable) -> list[str]:
         """Give a part its dimensions. Labels that differ between points become coordinates, which are returned."""
         part.dimensions += self._swept
         columns, coordinates = part.values.columns, []
@@ -111,7 +111,7 @@ class Dataset:
                 coordinates.append(self._coordinate(f"{name}.{along}", cells, [*self._swept, along]))
         return coordinates
 
-    def _describe(self, name: str, part: Variable) -> list[str]:
+    def _describe(self, name: str, part: NetcdfVariable) -> list[str]:
         """Keep a record's small parts: as attributes or, over a sweep, as coordinates, which are returned."""
         by_point, coordinates = [column.details for column in part.values.columns], []
         for key in dict.fromkeys(key for details in by_point for key in details):
@@ -140,11 +140,11 @@ def _cells(values: Sequence[Any]) -> NDArray[Any]:
     return np.array([value if isinstance(value, str) else json.dumps(plain(value)) for value in values], str)
 
 
-def _variable(cells: NDArray[Any], dimensions: list[str]) -> Variable:
-    return Variable(Stack.of(cells), dimensions)
+def _variable(cells: NDArray[Any], dimensions: list[str]) -> NetcdfVariable:
+    return NetcdfVariable(StackedArray.of(cells), dimensions)
 
 
-def _fill(target: Any, stack: Stack, unit: Sequence[int] | None = None) -> None:
+def _fill(target: Any, stack: StackedArray, unit: Sequence[int] | None = None) -> None:
     for region, piece in stack.pieces(unit):
         target[region] = piece.astype(target.dtype, copy=False)
 
@@ -167,15 +167,15 @@ def _h5_type(dtype: np.dtype[Any]) -> Any:
 def write_h5(table: Table, path: Path) -> None:
     import h5py
 
-    dataset = Dataset(table)
-    variables = dataset.parts | dataset.coordinates
+    layout = NetcdfLayout(table)
+    variables = layout.parts | layout.coordinates
     with path.open("w+b") as raw, h5py.File(raw, "w", track_order=True) as file:
         for name, variable in variables.items():
             stack = variable.values
             target = file.create_dataset(name, stack.shape, _h5_type(stack.dtype))
             target.attrs.update({key: _h5_attribute(value) for key, value in variable.attributes.items()})
             _fill(target, stack)
-        for name, dimension in dataset.dimensions.items():
+        for name, dimension in layout.dimensions.items():
             if name in variables:
                 file[name].make_scale(name)
             else:
@@ -193,13 +193,13 @@ def write_zarr(table: Table, path: Path) -> None:
     """Always a group, since xarray cannot open a lone array."""
     import zarr
 
-    dataset = Dataset(table)
+    layout = NetcdfLayout(table)
     missing: dict[str, Any] = {"missing": list(table.missing)} if table.missing else {}
     group = zarr.create_group(path, attributes=missing)
-    for part in dataset.parts.values():
-        labels = (pair for along in part.dimensions for pair in dataset.dimensions[along].labels.items())
+    for part in layout.parts.values():
+        labels = (pair for along in part.dimensions for pair in layout.dimensions[along].labels.items())
         part.attributes |= {"labels": {key: _cells(cells).tolist() for key, cells in labels}, **missing}
-    for name, variable in (dataset.parts | dataset.coordinates).items():
+    for name, variable in (layout.parts | layout.coordinates).items():
         stack = variable.values
         if stack.dtype.char in "gG":
             raise InputError(f"Zarr has no type for '{name}', which holds {stack.dtype}; use .npy or .h5")

@@ -18,7 +18,7 @@ import jinja2
 from hpcflow.errors import HpcflowError, InputError
 from hpcflow.store import Entry, Store, replacing, writing
 from hpcflow.workflow.output.figures import draw
-from hpcflow.workflow.output.output_files import Reader
+from hpcflow.workflow.output.result_reader import ResultReader
 from hpcflow.workflow.output.rows import rows_of
 from hpcflow.workflow.output.table import Table, brief
 from hpcflow.workflow.output.timeline import timeline
@@ -36,7 +36,7 @@ _MAX_IMAGE = 4 << 20
 
 
 @dataclass
-class _Section:
+class _StepSection:
     name: str
     op: str
     entries: list[Entry]
@@ -51,11 +51,11 @@ def write_report(out: str | os.PathLike[str], to: str | os.PathLike[str] | None 
     if to is not None and Path(to).suffix.lower() not in (".html", ".htm"):
         raise InputError(f"a report is HTML, so name a file such as report.html, and not '{to}'")
     store, described = Store(summary.store_root), read_record(out, "workflow.json") or {}
-    sections: list[_Section] = []
+    sections: list[_StepSection] = []
     for name, keys in store.recall_run(out).items():
         entries = list(map(store.read, keys.values()))
         found = [entry for entry in entries if entry]
-        section = _Section(name, summary.steps[name].op if name in summary.steps else "", found)
+        section = _StepSection(name, summary.steps[name].op if name in summary.steps else "", found)
         if found and name in described.get("steps", ()):
             axes = [_axis(axis, described["axes"][axis]) for axis in described["steps"][name]]
             _show(section, store, entries, axes, sum(bool(other.figure) for other in sections) < MAX_FIGURES)
@@ -93,15 +93,17 @@ def _axis(name: str, columns: dict[str, list[Any]]) -> Axis:
     return Axis(name, [dict(zip(parts, row, strict=True)) for row in rows])
 
 
-def _show(section: _Section, store: Store, entries: list[Entry | None], axes: list[Axis], drawn: bool) -> None:
+def _show(section: _StepSection, store: Store, entries: list[Entry | None], axes: list[Axis], drawn: bool) -> None:
     leaves = [(entry, leaf["leaf"]) for entry in section.entries for leaf in leaves_of(entry.tree)]
-    stored = sum(check.size for entry in section.entries for checks in entry.files.values() for check in checks)
+    stored = sum(
+        checksum.size for entry in section.entries for checksums in entry.files.values() for checksum in checksums
+    )
     if stored > _MAX_BYTES or len(entries) > _MAX_POINTS or len(entries) != math.prod(map(len, axes)):
         section.note = "Too large to show here; name it in an output."
         return
     freed = any(number not in entry.files for entry, number in leaves)
     section.note = "Its fields were freed after their last use." * freed
-    reader = Reader(store)
+    reader = ResultReader(store)
     try:
         values = [
             {} if entry is None else _small_parts(reader, entry) if freed else reader.read(entry, op=section.op)
@@ -124,7 +126,7 @@ def _show(section: _Section, store: Store, entries: list[Entry | None], axes: li
         section.note = f"It cannot be shown: {error}."
 
 
-def _small_parts(reader: Reader, entry: Entry) -> dict[str, Any]:
+def _small_parts(reader: ResultReader, entry: Entry) -> dict[str, Any]:
     """The numbers and arrays beside a freed field. Its texts and tuples only describe it."""
     parts = entry.tree.get("parts", {}) if isinstance(entry.tree, dict) else {}
     kept = (

@@ -10,11 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from hpcflow.workflow.output.table import Column, Stack, Table, index_names, plain
-from hpcflow.workflow.parse.sweeps import Axis
-from hpcflow.workflow.plan.template_values import spots
+from hpcflow.workflow.output.table import LabelledArray, StackedArray, Table, index_names, plain
+from hpcflow.workflow.parse.sweeps import Axis, grid_indices
 
-Point = Mapping[str, Column]
+Point = Mapping[str, LabelledArray]
 
 
 def rows_of(table: Table) -> Iterator[list[Any]]:
@@ -34,7 +33,7 @@ def rows_of(table: Table) -> Iterator[list[Any]]:
         *["missing"] * bool(table.missing),
     ]
     missing = ["; ".join(table.missing)] * bool(table.missing)
-    for index, point in zip(spots(table.axes), points, strict=True):
+    for index, point in zip(grid_indices(table.axes), points, strict=True):
         lead = [values[k] for columns, k in zip(swept, index, strict=True) for values in columns.values()]
         joins = [_Join(name, headers, point) for name, headers in dimensions.items()]
         readers = [(_reader(name, point.get(name), joins), name in split) for name in names]
@@ -78,7 +77,7 @@ def _with_distinct_dimensions(points: Sequence[Point], axes: Sequence[Axis]) -> 
                 first, _ = next(iter(along.values()))
                 apart.update((part, name) for part, (length, _) in along.items() if length != first)
 
-    def renamed(part: str, column: Column) -> Column:
+    def renamed(part: str, column: LabelledArray) -> LabelledArray:
         taken, dimensions = {axis.name for axis in axes}, []
         for name, labels in column.dimensions:
             name = f"{name}_{part}" if (part, name) in apart or name in taken else name
@@ -127,7 +126,7 @@ class _Join:
         return list(union.values())
 
 
-def _reader(part: str, column: Column | None, joins: Sequence[_Join]) -> Callable[[tuple[int, ...]], Any]:
+def _reader(part: str, column: LabelledArray | None, joins: Sequence[_Join]) -> Callable[[tuple[int, ...]], Any]:
     """A function from a row's index along each dimension to the part's value there, or None."""
     if column is None:
         return lambda at: None
@@ -150,7 +149,7 @@ def _item_reader(array: Any, in_order: bool) -> Callable[..., Any]:
     """As `array.item`. A large array whose items are wanted in row-major order is held a piece at a time."""
     if isinstance(array, np.ndarray):
         return array.item
-    stack = Stack.of(array)
+    stack = StackedArray.of(array)
     if not in_order or (widths := stack.piece_shape()) == stack.shape:
         return np.asarray(array).item
 

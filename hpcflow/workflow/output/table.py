@@ -27,7 +27,7 @@ _SMALL_PART = 256
 
 
 @dataclass(frozen=True)
-class Column:
+class LabelledArray:
     """One part of a value, as a NumPy array or a `Field`.
 
     `dimensions` has the name and the labels, if any, of each of its own, and `details` is as `details_of` gives it.
@@ -39,16 +39,16 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Stack:
+class StackedArray:
     """A column for each point of a grid of these `lengths`, as one array that is never built whole."""
 
     lengths: tuple[int, ...]
-    columns: Sequence[Column]
+    columns: Sequence[LabelledArray]
     dtype: np.dtype[Any]
 
     @classmethod
-    def of(cls, array: Any) -> Stack:
-        return cls((), [Column(array)], array.dtype)
+    def of(cls, array: Any) -> StackedArray:
+        return cls((), [LabelledArray(array)], array.dtype)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -87,7 +87,7 @@ class Stack:
 
 @dataclass(frozen=True)
 class Table:
-    """`values` are in row-major order over `axes`. `facts` is a `Reader`'s, and `missing` names dropped points."""
+    """`values` are in row-major order over `axes`."""
 
     title: str
     axes: Sequence[Axis]
@@ -102,15 +102,15 @@ class Table:
     def fact(self, value: Any, name: str) -> Any:
         return self.facts[id(value)][1].get(name) if id(value) in self.facts else None
 
-    def columns(self, value: Any) -> dict[str, Column]:
+    def columns(self, value: Any) -> dict[str, LabelledArray]:
         """The parts of one point's value, by dotted name. Parts that hold nothing are left out."""
         return {name: replace(column, array=np.asarray(column.array)) for name, column in self._columns(value, ())}
 
-    def stored_columns(self, value: Any) -> dict[str, Column]:
+    def stored_columns(self, value: Any) -> dict[str, LabelledArray]:
         """As `columns`, without gathering any field."""
         return dict(self._columns(value, ()))
 
-    def _columns(self, value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Column]]:
+    def _columns(self, value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, LabelledArray]]:
         if value is None and path:
             return
         if (parts := parts_of(value)) is None and (array := array_of(value)) is not None:
@@ -121,7 +121,7 @@ class Table:
                 (name, decode(labels[name], str) if len(labels.get(name, ())) == length > 0 else None)
                 for name, length in zip(names, array.shape, strict=True)
             )
-            yield ".".join(path) or self.title, Column(array, dimensions, details_of(value))
+            yield ".".join(path) or self.title, LabelledArray(array, dimensions, details_of(value))
             return
         if parts is None:
             rows = [parts_of(item) for item in value]
@@ -132,7 +132,7 @@ class Table:
         for name, part in parts.items():
             yield from self._columns(part, (*path, name))
 
-    def stacked(self) -> dict[str, Stack]:
+    def stacked(self) -> dict[str, StackedArray]:
         """Each part over all points, with the sweep's axes first."""
         points = [self.stored_columns(value) for value in self.values]
         if any(point.keys() != points[0].keys() for point in points):
@@ -148,7 +148,7 @@ class Table:
                 raise InputError(f"'{name}' is text at some points and a number at others; use .json or .csv")
             if any(dtype.hasobject for dtype in dtypes):
                 raise InputError(f"'{name}' holds nothing, or integers beyond 64 bits; use .json or .csv")
-            stacks[name] = Stack(self.lengths, columns, np.result_type(*dtypes))
+            stacks[name] = StackedArray(self.lengths, columns, np.result_type(*dtypes))
         return stacks
 
 

@@ -17,9 +17,9 @@ from hpcflow.errors import InputError
 from hpcflow.ops.core.sketch import parts_of
 from hpcflow.workflow.output.hdf5_zarr import write_h5, write_zarr
 from hpcflow.workflow.output.rows import rows_of
-from hpcflow.workflow.output.table import Stack, Table, array_of, plain
-from hpcflow.workflow.plan.template_values import nest
-from hpcflow.workflow.records.summary import strict_json
+from hpcflow.workflow.output.table import StackedArray, Table, array_of, plain
+from hpcflow.workflow.parse.template_values import nest
+from hpcflow.workflow.records.strict_json import strict_json
 from hpcflow.yaml_document import Spelled, unspelled
 
 JSON_ITEMS = 1 << 16
@@ -80,10 +80,10 @@ def _json_texts(value: Any, dumps: Callable[[Any], str]) -> Iterator[str]:
             yield from _json_texts(item, dumps)
         yield "]"
     else:
-        yield from _array_texts(Stack.of(array_of(value)), (), dumps)
+        yield from _array_texts(StackedArray.of(array_of(value)), (), dumps)
 
 
-def _array_texts(stack: Stack, outer: tuple[slice, ...], dumps: Callable[[Any], str]) -> Iterator[str]:
+def _array_texts(stack: StackedArray, outer: tuple[slice, ...], dumps: Callable[[Any], str]) -> Iterator[str]:
     """The nested lists under one index of each of the `outer` axes."""
     length, *rest = stack.shape[len(outer) :]
     step = max(1, JSON_ITEMS // math.prod(rest))

@@ -31,7 +31,7 @@ class Sections(Arguments):
     """Files to write under `--out`: for each name a value."""
 
 
-class Settings(Arguments):
+class StepSettings(Arguments):
     """What any step may say beside its op's arguments."""
 
     op: str

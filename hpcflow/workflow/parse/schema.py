@@ -6,7 +6,7 @@ from typing import Any
 
 from hpcflow.ops import all_ops
 from hpcflow.ops.manual import describe, schema_of
-from hpcflow.workflow.parse.file_keys import ContextSettings, Sections, Settings
+from hpcflow.workflow.parse.file_keys import ContextSettings, Sections, StepSettings
 
 _REFERENCE = {"anyOf": [{"type": "string", "pattern": r"\$"}, {"type": "object", "required": ["from", "at"]}]}
 _SHOWN = ("description", "default")
@@ -35,7 +35,7 @@ def workflow_schema() -> dict[str, Any]:
             definitions[f"{model.__name__}.{name}"] = _loosened(nested)
         return _loosened(schema)
 
-    ops, settings = all_ops(), adopted(Settings)["properties"]
+    ops, settings = all_ops(), adopted(StepSettings)["properties"]
     settings["op"] = {"oneOf": [{"const": name, "description": describe(op).summary} for name, op in ops.items()]}
     cases = []
     for name, op in ops.items():

@@ -7,11 +7,12 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from fnmatch import fnmatchcase
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +70,18 @@ class Axis:
                 f"it has {shown(list(self.values[:20]))}"
             )
         return matches[0]
+
+
+def label_at(axes: Sequence[Axis], index: Sequence[int]) -> str:
+    return ", ".join(map(Axis.label, axes, index))
+
+
+def point_at(axes: Sequence[Axis], index: Sequence[int]) -> dict[str, int]:
+    return {axis.name: k for axis, k in zip(axes, index, strict=True)}
+
+
+def grid_indices(axes: Sequence[Axis]) -> Iterator[tuple[int, ...]]:
+    return product(*(range(len(axis)) for axis in axes))
 
 
 def _label(value: Any) -> str:

@@ -55,7 +55,7 @@ class Arithmetic(Template):
 
 
 @dataclass(frozen=True)
-class Text(Template):
+class TextTemplate(Template):
     """`"r${r:.2f}.dat"`: each piece with its format."""
 
     pieces: tuple[Any, ...]
@@ -146,7 +146,7 @@ def _text(text: str, place: Place, names: frozenset[str], spelling: Spelling) ->
         pieces += [(text[end : found.start()], ""), (piece, spec or "")]
         end = found.end()
     values, formats = zip(*pieces, (text[end:], ""), strict=True)
-    return Text(place, 0, values, formats) if any(isinstance(v, Template) for v in values) else "".join(values)
+    return TextTemplate(place, 0, values, formats) if any(isinstance(v, Template) for v in values) else "".join(values)
 
 
 def _reference(dotted: str, place: Place, offset: int, names: frozenset[str]) -> Reference:
@@ -186,7 +186,7 @@ def _choices(expression: Expression) -> Iterator[str]:
 
 def children(value: Any) -> Iterator[Any]:
     match value:
-        case Arithmetic(references=inner) | Text(pieces=inner):
+        case Arithmetic(references=inner) | TextTemplate(pieces=inner):
             yield from inner
         case Pick():
             yield from (value.value, *value.at.values())

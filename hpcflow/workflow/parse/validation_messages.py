@@ -34,7 +34,9 @@ _EXPECTED = {
 }
 
 
-def findings(error: ValidationError, model: type[BaseModel], data: Any, also: tuple[str, ...] = ()) -> list[Mistake]:
+def validation_mistakes(
+    error: ValidationError, model: type[BaseModel], data: Any, also: tuple[str, ...] = ()
+) -> list[Mistake]:
     """One finding for each wrong value. A value that waits for a step, and could turn out right, is not wrong.
 
     `also` lists keys that are valid beside the model's own.
@@ -49,10 +51,10 @@ def findings(error: ValidationError, model: type[BaseModel], data: Any, also: tu
         depth = max(len(place) for place, _ in group)
         for place in dict.fromkeys(place for place, _ in group if len(place) == depth):
             here = [details for other, details in group if other == place]
-            if not any(map(_may_come_right, here)):
-                found.append(_finding(place, here, model, also))
-    meant = {(*finding.at[:-1], finding.message.partition("did you mean '")[2][:-2]) for finding in found}
-    return [finding for finding in found if not (finding.at_key and finding.at in meant)]
+            if not any(map(_may_be_valid_later, here)):
+                found.append(_mistake(place, here, model, also))
+    meant = {(*mistake.at[:-1], mistake.message.partition("did you mean '")[2][:-2]) for mistake in found}
+    return [mistake for mistake in found if not (mistake.at_key and mistake.at in meant)]
 
 
 def _locate(details: ErrorDetails, data: Any) -> tuple[Place, Place]:
@@ -69,7 +71,7 @@ def _locate(details: ErrorDetails, data: Any) -> tuple[Place, Place]:
     return place, place if choice is None else choice
 
 
-def _may_come_right(details: ErrorDetails) -> bool:
+def _may_be_valid_later(details: ErrorDetails) -> bool:
     given, kind = details["input"], details["type"]
     if kind in ("missing", "extra_forbidden", "kind"):
         return False
@@ -82,7 +84,7 @@ def _may_come_right(details: ErrorDetails) -> bool:
     return given.kind in ("any", "array", "text", "file", "list", "record")
 
 
-def _finding(place: Place, errors: list[ErrorDetails], model: type[BaseModel], also: tuple[str, ...]) -> Mistake:
+def _mistake(place: Place, errors: list[ErrorDetails], model: type[BaseModel], also: tuple[str, ...]) -> Mistake:
     kinds = {details["type"] for details in errors}
     name = next((word for word in reversed(place) if isinstance(word, str)), "")
     if "extra_forbidden" in kinds:

@@ -14,13 +14,10 @@ from pydantic import BaseModel
 from hpcflow.errors import InputError
 from hpcflow.ops import Sketch
 from hpcflow.ops.core.declaration import Omitted
+from hpcflow.store import digest
 
 
-def digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:40]
-
-
-class Canon:
+class KeyHasher:
     """Writes values as JSON in which 1, 1.0, "1" and true all differ. What JSON lacks gets a key that starts with $."""
 
     def __init__(self, hash_file: Callable[[Path], str]) -> None:

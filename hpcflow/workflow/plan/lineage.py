@@ -4,41 +4,37 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hpcflow.ops.core.planner_hooks import Lineage
+from hpcflow.store import digest
 from hpcflow.workflow.parse.templates import Container
-from hpcflow.workflow.plan.keys import digest
-
-if TYPE_CHECKING:
-    from hpcflow.workflow.plan.sweep_graph import Node, Use
-
-NO_LINEAGE = Lineage()
+from hpcflow.workflow.plan.nodes import NO_LINEAGE, Dependency, StepNode
 
 
-def lineage_of(node: Node) -> Lineage:
+def lineage_of(node: StepNode) -> Lineage:
     """A gauge field that is no smeared copy of another is a new configuration. Other results inherit theirs."""
     facts = node.sketch.facts
     if node.sketch.kind == "gauge" and not facts:
         return Lineage(frozenset([node.key]))
     if not (uses := [use for use in node.uses if use.node.lineage is not NO_LINEAGE]) and not facts:
         return NO_LINEAGE
-    gathered = _merged(use.node.lineage for use in uses if use.spot is not None)
+    gathered = _merged(use.node.lineage for use in uses if use.gather_index is not None)
     if len(gathered.configurations) > 1:
         # An ensemble counts as one thing, so that samples stay apart when each is compared with their mean.
         gathered = Lineage(frozenset([digest(" ".join(sorted(gathered.configurations)))]), gathered.is_open)
-    inherited = _merged([gathered, *(use.node.lineage for use in uses if use.spot is None)])
+    inherited = _merged([gathered, *(use.node.lineage for use in uses if use.gather_index is None)])
     own = frozenset([facts["links"]] if facts.get("links") else [])
     return Lineage(inherited.configurations or own, inherited.is_open or facts.get("time_boundary") == "open")
 
 
-def lineages_of_samples(template: Any, uses_of: Callable[[Any], Sequence[Use]]) -> list[Lineage]:
+def lineages_of_samples(template: Any, uses_of: Callable[[Any], Sequence[Dependency]]) -> list[Lineage]:
     """One for each item of a list or each point that is gathered, or else one for the whole argument."""
     if isinstance(template, Container) and isinstance(template.items, list):
         return [_merged(use.node.lineage for use in uses_of(item)) for item in template.items]
     points = defaultdict(list)
     for use in uses_of(template):
-        points[use.spot].append(use.node.lineage)
+        points[use.gather_index].append(use.node.lineage)
     return list(map(_merged, points.values()))
 
 

@@ -15,11 +15,13 @@ from hpcflow.errors import InputError
 from hpcflow.machine import usable_cores
 from hpcflow.ops import Cost
 from hpcflow.ops.core.sketch import shown
-from hpcflow.store import Hashes, Reads, Store
-from hpcflow.workflow.output.output_files import expand_outputs
-from hpcflow.workflow.parse.structure import Description, Workflow
-from hpcflow.workflow.plan.ready_queue import Agenda
-from hpcflow.workflow.plan.sweep_graph import Graph, Node
+from hpcflow.store import FileHashes, Store, UndeclaredInputs
+from hpcflow.workflow.parse.loader import Description, load_workflow
+from hpcflow.workflow.parse.structure import Workflow
+from hpcflow.workflow.plan.nodes import StepNode
+from hpcflow.workflow.plan.output_files import expand_outputs
+from hpcflow.workflow.plan.step_queue import StepQueue
+from hpcflow.workflow.plan.sweep_graph import SweepGraph
 from hpcflow.workflow.records.summary import last_summary
 
 _SAMPLES = 16
@@ -52,8 +54,8 @@ class Plan:
         self.workflow, self.started = workflow, time.time()
         self.out = Path(out) if out is not None else Path("results", workflow.name)
         self.store = Store(store if store is not None else self.out / ".store")
-        self._hashes = Hashes(self.store)
-        self._hashes.put_off = set()
+        self._hashes = FileHashes(self.store)
+        self._hashes.deferred = set()
         if workflow.contexts:
             from hpcflow.workflow.parse.contexts import check_contexts
 
@@ -61,48 +63,48 @@ class Plan:
         self._expand()
 
     def _expand(self) -> None:
-        self.graph = Graph(self.workflow, self._hashes, Reads(self.store, self.workflow.folder))
+        self.graph = SweepGraph(self.workflow, self._hashes, UndeclaredInputs(self.store, self.workflow.folder))
         self.outputs = expand_outputs(self.graph, self.out, self.store)
         self.workflow.source.check()
 
     @property
     def unread_bytes(self) -> int:
-        return sum(path.stat().st_size for path in self._hashes.put_off or ())
+        return sum(path.stat().st_size for path in self._hashes.deferred or ())
 
     def hash_inputs(self) -> None:
         """Read the input files that are new or changed, which checking alone does not, and make the keys final."""
-        unread, self._hashes.put_off = self._hashes.put_off, None
+        unread, self._hashes.deferred = self._hashes.deferred, None
         if unread:
             from multiprocessing.pool import ThreadPool  # Unlike an executor's, its threads do not delay Ctrl-C.
 
             with ThreadPool(min(8, usable_cores())) as pool:
                 pool.map(self._hashes, unread, chunksize=1)
             pool.join()
-            vars(self).pop("agenda", None)
+            vars(self).pop("queue", None)
             self._expand()
 
     @cached_property
-    def agenda(self) -> Agenda:
+    def queue(self) -> StepQueue:
         if self.store.base.is_dir():
             self.hash_inputs()
-        return Agenda(self.graph, self.store, [use for _, uses in self.outputs.values() for use in uses])
+        return StepQueue(self.graph, self.store, [use for _, uses in self.outputs.values() for use in uses])
 
     def steps(self, workers: int | None = None) -> list[StepPlan]:
         before, plans = self.store.recall_run(self.out), []
         # The agenda's graph, as making the agenda hashes changed files, and that replaces `self.graph`.
-        for name, nodes in self.agenda.graph.nodes.items():
-            step, todo = self.workflow.steps[name], [node for node in nodes if node in self.agenda.todo]
+        for name, nodes in self.queue.graph.nodes.items():
+            step, todo = self.workflow.steps[name], [node for node in nodes if node in self.queue.todo]
             costs = self.costs(name, workers or usable_cores())
             seconds = [cost.seconds for cost in costs if cost.seconds] or self._past_seconds(before.get(name, {}))
             plans.append(
                 StepPlan(
                     name,
                     step.settings.op,
-                    step.settings.context or "default",
+                    step.context,
                     list(dict.fromkeys(use.node.step.name for use in nodes[0].uses)),
                     len(nodes),
                     len(todo),
-                    sum(node in self.agenda.results and node not in self.agenda.todo for node in nodes),
+                    sum(node in self.queue.results and node not in self.queue.todo for node in nodes),
                     dict(Counter(self._reason(node, before.get(name)) for node in todo).most_common()),
                     sum(seconds) / len(seconds) * len(todo) if seconds else None,
                     max((cost.memory for cost in costs), default=0),
@@ -112,9 +114,9 @@ class Plan:
         return plans
 
     def costs(self, name: str, workers: int) -> list[Cost]:
-        todo = [node for node in self.agenda.graph.nodes[name] if node in self.agenda.todo]
+        todo = [node for node in self.queue.graph.nodes[name] if node in self.queue.todo]
         samples = [*todo[:: max(1, len(todo) // _SAMPLES)], *todo[-1:]]
-        ops = (self.graph.instantiate(node, self.graph.sketcher([])).op for node in dict.fromkeys(samples))
+        ops = (self.graph.instantiate(node, self.graph.sketch_resolver([])).op for node in dict.fromkeys(samples))
         return [op.cost(workers) for op in ops if op]
 
     def require_memory(self, available: int, workers: int) -> None:
@@ -147,8 +149,8 @@ class Plan:
             entry.provenance["stop"] - entry.provenance["start"] for entry in map(self.store.read, samples) if entry
         ]
 
-    def _reason(self, node: Node, before: Mapping[str, str] | None) -> str:
-        if node in self.agenda.results:
+    def _reason(self, node: StepNode, before: Mapping[str, str] | None) -> str:
+        if node in self.queue.results:
             return "its fields were freed, and are needed again"
         if self.store.path(node.key).exists():
             return "its stored result is damaged"
@@ -200,7 +202,7 @@ def signature(path: Path) -> str:
 
 def check_workflow(description: Description, values: Mapping[str, Any] | None = None) -> dict[str, int]:
     """The number of points of each step, or a `WorkflowError` with every mistake."""
-    return {name: len(nodes) for name, nodes in Plan(Workflow(description, values)).graph.nodes.items()}
+    return {name: len(nodes) for name, nodes in Plan(load_workflow(description, values)).graph.nodes.items()}
 
 
 def plan_workflow(
@@ -210,4 +212,4 @@ def plan_workflow(
     out: PathLike | None = None,
     store: PathLike | None = None,
 ) -> Plan:
-    return Plan(Workflow(description, values), out, store)
+    return Plan(load_workflow(description, values), out, store)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -15,59 +15,20 @@ from hpcflow.errors import InputError, Mistake
 from hpcflow.ops import Op, Sketch
 from hpcflow.ops.core.arguments import Surroundings
 from hpcflow.ops.core.planner_hooks import Foresighted, Lineage, TakesSamples
-from hpcflow.store import Reads
-from hpcflow.workflow.parse.file_keys import Settings
+from hpcflow.store import UndeclaredInputs, digest
+from hpcflow.workflow.parse.file_keys import StepSettings
 from hpcflow.workflow.parse.structure import Step, Workflow
-from hpcflow.workflow.parse.sweeps import Axis
+from hpcflow.workflow.parse.sweeps import grid_indices
+from hpcflow.workflow.parse.template_values import Point, Resolver, Unresolved, part_of
 from hpcflow.workflow.parse.templates import Reference, Template
-from hpcflow.workflow.parse.validation_messages import findings
-from hpcflow.workflow.plan.keys import Canon, digest
-from hpcflow.workflow.plan.lineage import NO_LINEAGE, lineage_of, lineages_of_samples
-from hpcflow.workflow.plan.template_values import Point, Resolver, Unresolved, part_of, spots
-
-
-class Use(NamedTuple):
-    """A part of a node's result. `Resolver` explains `local` and `spot`."""
-
-    node: Node
-    parts: tuple[str, ...]
-    local: bool = False
-    spot: tuple[int, ...] | None = None
-
-
-@dataclass(slots=True, eq=False)
-class Node:
-    """A step at one point of its axes."""
-
-    step: Step
-    index: tuple[int, ...]
-    key: str = ""
-    sketch: Sketch = field(default=Sketch())
-    uses: Sequence[Use] = ()
-    lineage: Lineage = NO_LINEAGE
-
-    @property
-    def point(self) -> Point:
-        return point_at(self.step.axes, self.index)
-
-    @property
-    def label(self) -> str:
-        return label_at(self.step.axes, self.index)
-
-    def __str__(self) -> str:
-        return self.step.name + f"[{self.label}]" * bool(self.index)
-
-
-def label_at(axes: Sequence[Axis], index: Sequence[int]) -> str:
-    return ", ".join(map(Axis.label, axes, index))
-
-
-def point_at(axes: Sequence[Axis], index: Sequence[int]) -> dict[str, int]:
-    return {axis.name: k for axis, k in zip(axes, index, strict=True)}
+from hpcflow.workflow.parse.validation_messages import validation_mistakes
+from hpcflow.workflow.plan.keys import KeyHasher
+from hpcflow.workflow.plan.lineage import lineage_of, lineages_of_samples
+from hpcflow.workflow.plan.nodes import NO_LINEAGE, Dependency, StepNode
 
 
 @dataclass
-class Instance:
+class OpInstance:
     """A node's arguments, checked. `op` is None if there are `mistakes`, or if a plain argument waits for a step."""
 
     op: Op | None
@@ -85,8 +46,8 @@ class Recipe:
 
     key: str
     text: str
-    instance: Instance
-    uses: list[Use]
+    instance: OpInstance
+    uses: list[Dependency]
 
     @property
     def content(self) -> dict[str, Any]:
@@ -94,12 +55,12 @@ class Recipe:
         return content
 
 
-class Graph:
+class SweepGraph:
     """Mistakes go to the workflow's source: of each one, only the first point that has it."""
 
-    def __init__(self, workflow: Workflow, hash_file: Callable[[Path], str], reads: Reads) -> None:
-        self.workflow, self.canon, self.reads = workflow, Canon(hash_file), reads
-        self.nodes: dict[str, list[Node]] = {}
+    def __init__(self, workflow: Workflow, hash_file: Callable[[Path], str], reads: UndeclaredInputs) -> None:
+        self.workflow, self.hasher, self.reads = workflow, KeyHasher(hash_file), reads
+        self.nodes: dict[str, list[StepNode]] = {}
         self.inputs: set[Path] = set()
         self._memo: dict[Any, Any] = {}
         self._has_lineages = False
@@ -107,25 +68,27 @@ class Graph:
         for step in workflow.steps.values():
             self._expand(step)
 
-    def __iter__(self) -> Iterator[Node]:
+    def __iter__(self) -> Iterator[StepNode]:
         return (node for nodes in self.nodes.values() for node in nodes)
 
-    def node(self, name: str, point: Point) -> Node:
+    def node(self, name: str, point: Point) -> StepNode:
         offset = 0
         for axis in self.workflow.steps[name].axes:
             offset = offset * len(axis) + point[axis.name]
         return self.nodes[name][offset]
 
-    def resolver(self, fetch: Callable[[Use], Any], kept: Sequence[tuple[int, ...]] | None = None) -> Resolver:
+    def resolver(self, fetch: Callable[[Dependency], Any], kept: Sequence[tuple[int, ...]] | None = None) -> Resolver:
         def fetch_reference(reference: Reference, point: Point, resolver: Resolver) -> Any:
-            return fetch(Use(self.node(reference.name, point), reference.parts, resolver.local, resolver.spot))
+            return fetch(
+                Dependency(self.node(reference.name, point), reference.parts, resolver.local, resolver.gather_index)
+            )
 
-        return Resolver(self.workflow.params, self.workflow.axes, fetch_reference, self.canon, kept)
+        return Resolver(self.workflow.params, self.workflow.axes, fetch_reference, self.hasher, kept)
 
-    def sketcher(self, uses: list[Use], kept: Sequence[tuple[int, ...]] | None = None) -> Resolver:
+    def sketch_resolver(self, uses: list[Dependency], kept: Sequence[tuple[int, ...]] | None = None) -> Resolver:
         """A resolver that gives sketches for steps' results, and notes which it was asked for."""
 
-        def fetch(use: Use) -> Sketch:
+        def fetch(use: Dependency) -> Sketch:
             uses.append(use)
             part: Sketch = part_of(use.node.sketch, use.parts, use.node.step.name)
             return replace(part, value=None, origin=".".join((use.node.key, *use.parts)))
@@ -133,16 +96,16 @@ class Graph:
         return self.resolver(fetch, kept)
 
     @staticmethod
-    def gathered(node: Node, kept: Sequence[tuple[int, ...]] | None) -> Sequence[tuple[int, ...]] | None:
+    def gathered(node: StepNode, kept: Sequence[tuple[int, ...]] | None) -> Sequence[tuple[int, ...]] | None:
         """Points cannot drop out of a grid, so with `allow_missing` several axes always make one dimension."""
         flat = kept is None and node.step.settings.allow_missing and len(node.step.over) > 1
-        return list(spots(node.step.over)) if flat else kept
+        return list(grid_indices(node.step.over)) if flat else kept
 
-    def recipe(self, node: Node, kept: Sequence[tuple[int, ...]] | None = None) -> Recipe:
+    def recipe(self, node: StepNode, kept: Sequence[tuple[int, ...]] | None = None) -> Recipe:
         """From the present keys of the nodes that it uses, and the present contents of its files."""
-        step, uses = node.step, list[Use]()
+        step, uses = node.step, list[Dependency]()
         assert step.op
-        instance = self.instantiate(node, self.sketcher(uses, self.gathered(node, kept)))
+        instance = self.instantiate(node, self.sketch_resolver(uses, self.gathered(node, kept)))
         arguments, version = _arguments(instance.op, instance.given), step.op.declared.version
         if issubclass(step.op, Foresighted) and not instance.mistakes:
             version = step.op.version_for(arguments)
@@ -154,10 +117,10 @@ class Graph:
             "files": instance.files,
             "code": instance.code,
         }
-        text = "" if instance.mistakes else self.canon.text(content)
+        text = "" if instance.mistakes else self.hasher.text(content)
         return Recipe(digest(text), text, instance, uses)
 
-    def instantiate(self, node: Node, resolver: Resolver) -> Instance:
+    def instantiate(self, node: StepNode, resolver: Resolver) -> OpInstance:
         """Resolve a node's arguments and check them, as far as their values are known."""
         step, point, mistakes = node.step, node.point, list[Mistake]()
         assert step.op
@@ -174,7 +137,7 @@ class Graph:
         }
         scope = {name: resolve(reference) for name, reference in step.scope.items()}
         unresolved = {mistake.at[:1] for mistake in mistakes}
-        surroundings = Surroundings(self.workflow.folder, self._memo, resolver.outlines)
+        surroundings = Surroundings(self.workflow.folder, self._memo, resolver.sketches)
         op, sketch = None, None
         try:
             op = step.op.model_validate(given, context=surroundings)
@@ -185,25 +148,27 @@ class Graph:
                 mistakes += op.mistakes()
             sketch = None if mistakes else op.sketch()
         except ValidationError as error:
-            found = findings(error, step.op, given, also=tuple(Settings.model_fields))
-            mistakes += [finding for finding in found if finding.at_key or finding.at[:1] not in unresolved]
+            found = validation_mistakes(error, step.op, given, also=tuple(StepSettings.model_fields))
+            mistakes += [mistake for mistake in found if mistake.at_key or mistake.at[:1] not in unresolved]
         except (InputError, OSError, OverflowError, UnicodeError) as error:
             mistakes.append(Mistake(str(error)))
         sketch = sketch or Sketch(step.op.declared.gives)
         if issubclass(step.op, Foresighted) and not mistakes:
             sketch = replace(sketch, facts=step.op.facts_for(_arguments(op, given)))
-        return Instance(None if mistakes else op, given, scope, surroundings.files, surroundings.code, mistakes, sketch)
+        return OpInstance(
+            None if mistakes else op, given, scope, surroundings.files, surroundings.code, mistakes, sketch
+        )
 
     def _lineages(self, samples: Any, point: Point, kept: Sequence[tuple[int, ...]] | None) -> list[Lineage]:
-        def uses_of(template: Any) -> list[Use]:
-            self.sketcher(uses := list[Use](), kept)(template, point)
+        def uses_of(template: Any) -> list[Dependency]:
+            self.sketch_resolver(uses := list[Dependency](), kept)(template, point)
             return uses
 
         return lineages_of_samples(samples, uses_of)
 
     def _expand(self, step: Step) -> None:
-        nodes = self.nodes[step.name] = [Node(step, index) for index in spots(step.axes)]
-        first: dict[tuple[Any, ...], tuple[Mistake, Node, int]] = {}
+        nodes = self.nodes[step.name] = [StepNode(step, index) for index in grid_indices(step.axes)]
+        first: dict[tuple[Any, ...], tuple[Mistake, StepNode, int]] = {}
         sketch, failures = Sketch(), 0
         for node in nodes if step.op else ():
             try:

@@ -18,7 +18,7 @@ from hpcflow.errors import InputError
 from hpcflow.ops import Sketch
 from hpcflow.ops.registry import outside_families
 from hpcflow.store import StoreError
-from hpcflow.workflow.plan.template_values import descend
+from hpcflow.workflow.parse.template_values import descend
 
 INLINE_ITEMS = 256
 MAX_DEPTH = 64

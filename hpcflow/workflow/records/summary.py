@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from hpcflow.errors import InputError
-from hpcflow.store import Locks, replacing, writing
+from hpcflow.store import FileLocks, replacing
 
 RECORD = ".hpcflow"
 """The folder under --out that holds the record of the last run."""
@@ -95,15 +94,6 @@ def name_of(item: Mapping[str, Any]) -> str:
     return f"{item['step']}[{item['point']}]" if item["point"] else str(item["step"])
 
 
-def strict_json(content: Any, **options: Any) -> str:
-    """JSON that any parser reads: NaN is null, and infinity is 1e999, which reads back as infinity."""
-    text = json.dumps(content, **options)
-    if "NaN" not in text and "Infinity" not in text:
-        return text
-    words = {"NaN": "null", "Infinity": "1e999"}
-    return re.sub(r'"(?:[^"\\]++|\\.)*+"|NaN|Infinity', lambda found: words.get(found[0], found[0]), text)
-
-
 def write_record(out: Path, name: str, content: Any) -> None:
     with replacing(out / RECORD / name) as partial:
         partial.write_text(json.dumps(content, default=str))
@@ -131,24 +121,9 @@ def read_summary(out: str | os.PathLike[str]) -> Summary:
     if (summary := last_summary(Path(out))) is None:
         raise InputError(f"'{out}' holds no run; give the folder that --out named, such as results/pion")
     if summary.state == "running" and os.access(lock := Path(out) / RECORD / "lock", os.W_OK):
-        with closing(Locks(lock)) as locks:
+        with closing(FileLocks(lock)) as locks:
             if locks.take(shared=True) and locks.real:
                 summary = last_summary(Path(out)) or summary
                 summary.state = summary.state.replace("running", "killed")
                 summary.running, summary.waits, summary.troubles = [], {}, []
     return summary
-
-
-@contextmanager
-def locked(path: Path, complaint: str, shared: bool = False) -> Iterator[Locks]:
-    """Holds lock 0 of a file, waiting a moment for one who only looks at it."""
-    with writing(path.parent):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        locks = Locks(path)
-    with closing(locks):
-        deadline = time.monotonic() + 0.5
-        while not locks.take(shared=shared):
-            if time.monotonic() > deadline:
-                raise InputError(complaint)
-            time.sleep(0.02)
-        yield locks

@@ -14,7 +14,7 @@ from hpcflow.ops.user_code.undeclared import env_variables
 from hpcflow.ops.user_code.undeclared.named_files import folders_above, mentioned, suffixes_in, targets_in, words_in
 from hpcflow.ops.user_code.undeclared.program_text import Text, text_of
 from hpcflow.ops.user_code.undeclared.tracking import RECORD, Watch
-from hpcflow.store.reads import PROGRAM
+from hpcflow.store.undeclared_inputs import PROGRAM
 
 MAX_NAMES = 2000
 """The search of the folders under a program's argument ends after so many files and folders."""

@@ -23,7 +23,7 @@ from hpcflow.ops.user_code.installed_software import is_installed
 from hpcflow.ops.user_code.step_task import StepError, Task
 from hpcflow.ops.user_code.undeclared import env_variables
 from hpcflow.ops.user_code.undeclared.program_text import text_of
-from hpcflow.store.reads import ABSENT, DOUBTFUL, MADE, VARIABLE, stamp
+from hpcflow.store.undeclared_inputs import ABSENT, DOUBTFUL, MADE, VARIABLE, stamp
 
 RECORD = ".hpcflow"
 """The folder in which a run keeps its record."""

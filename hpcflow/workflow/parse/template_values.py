@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import product
 from typing import Any, TypeAlias, TypeVar
 
 from hpcflow import formula
@@ -13,7 +12,7 @@ from hpcflow.ops import Sketch, sketch_of
 from hpcflow.ops.core.arguments import Found, Mention, Typed
 from hpcflow.ops.user_code.file_arguments import items_in
 from hpcflow.workflow.parse.arithmetic import chosen, compute
-from hpcflow.workflow.parse.sweeps import Axis
+from hpcflow.workflow.parse.sweeps import Axis, grid_indices
 from hpcflow.workflow.parse.templates import (
     Arithmetic,
     Broken,
@@ -22,10 +21,9 @@ from hpcflow.workflow.parse.templates import (
     Pick,
     Reference,
     Template,
-    Text,
+    TextTemplate,
     references,
 )
-from hpcflow.workflow.plan.keys import Canon
 from hpcflow.yaml_document import Spelled, unspelled
 
 T = TypeVar("T")
@@ -43,19 +41,19 @@ class Unresolved(InputError):
 @dataclass
 class Resolver:
     """`fetch` gives a step's result. While it does, `local` says whether the value is computed with here, so that its
-    fields must be gathered, and `spot` is the point of the `over` axes that wants it.
+    fields must be gathered, and `gather_index` is the point of the `over` axes that wants it.
 
-    `kept` lists the points that a step with `allow_missing` gathers. `outlines` has the axes of values, by `id`.
+    `kept` lists the points that a step with `allow_missing` gathers. `sketches` has the axes of values, by `id`.
     """
 
     params: Mapping[str, Any]
     axes: Mapping[str, Axis]
     fetch: Callable[[Reference, Point, Resolver], Any]
-    canon: Canon
+    hasher: Callable[[Any], str]
     kept: Sequence[tuple[int, ...]] | None = None
     local: bool = False
-    spot: tuple[int, ...] | None = None
-    outlines: dict[int, Sketch] = field(default_factory=dict)
+    gather_index: tuple[int, ...] | None = None
+    sketches: dict[int, Sketch] = field(default_factory=dict)
 
     def __call__(self, template: Any, point: Point) -> Any:
         if not isinstance(template, Template):
@@ -74,11 +72,11 @@ class Resolver:
                     return [self(item, point) for item in template.items]
                 case Pick():
                     at = {name: self(value, point) for name, value in template.at.items()}
-                    axes = sound([self.axes[name] for name in at])
+                    axes = valid_axes([self.axes[name] for name in at])
                     return self(template.value, {**point, **{axis.name: axis.find(at[axis.name]) for axis in axes}})
                 case Arithmetic():
                     return self._arithmetic(template, self._locally(template.references, point))
-                case Text():
+                case TextTemplate():
                     return self._text(template, self._locally(template.pieces, point))
                 case Gather():
                     return self._gather(template, point)
@@ -104,10 +102,10 @@ class Resolver:
                     raise InputError(f"'{reference.name}' has parts; name one of {', '.join(sketch.parts or ())}")
             shape = () if all(sketch.shape == () for sketch in known) else None
             listed = any(getattr(node, "operator", "") == "list" for node in formula.walk(template.expression))
-            origin = self.canon([repr(template.expression), typed])
-            outline = max(known, key=lambda sketch: len(sketch.axes))
+            origin = self.hasher([repr(template.expression), typed])
+            widest = max(known, key=lambda sketch: len(sketch.axes))
             return replace(
-                outline,
+                widest,
                 kind="any" if shape is None or listed else "array",
                 shape=None if listed else shape,
                 dtype=None,
@@ -120,13 +118,13 @@ class Resolver:
         result = compute(template.expression, names)
         if any(reference.spelled for reference in template.references):
             item = chosen(template.expression, names, dict(zip(dotted, typed, strict=True)))
-            if _is_misprinted(item, result):
+            if _lost_spelling(item, result):
                 return item
         return result
 
-    def _text(self, template: Text, values: list[Any]) -> Any:
+    def _text(self, template: TextTemplate, values: list[Any]) -> Any:
         if any(map(is_pending, values)):
-            return Sketch("text", origin=self.canon([template.formats, values]))
+            return Sketch("text", origin=self.hasher([template.formats, values]))
         pieces = []
         for value, spec in zip(values, template.formats, strict=True):
             if (found := sketch_of(value)).kind not in ("text", "file") and found.shape != ():
@@ -146,36 +144,34 @@ class Resolver:
         return "".join(pieces)
 
     def _gather(self, template: Gather, point: Point) -> Any:
-        axes = sound([self.axes[name] for name in template.axes])
+        axes = valid_axes([self.axes[name] for name in template.axes])
         values = []
-        for self.spot in spots(axes) if self.kept is None else self.kept:  # noqa: B020
-            values += self._locally([template.value], {**point, **dict(zip(template.axes, self.spot, strict=True))})
-        self.spot = None
+        for self.gather_index in grid_indices(axes) if self.kept is None else self.kept:  # noqa: B020
+            values += self._locally(
+                [template.value], {**point, **dict(zip(template.axes, self.gather_index, strict=True))}
+            )
+        self.gather_index = None
         lengths = tuple(map(len, axes)) if self.kept is None else (len(values),)
         names = template.axes if self.kept is None else (",".join(template.axes),)
         labels = {axis.name: axis.values for axis in axes if self.kept is None}
-        outline = Sketch(axes=names, labels=labels, gathered=len(lengths))
+        outer = Sketch(axes=names, labels=labels, gathered=len(lengths))
         if is_pending(values[0]):
-            return _stacked_sketch(values, lengths, replace(outline, origin=self.canon([lengths, values])))
-        stacked, inner = stack(values, lengths), self.outlines.get(id(values[0]), Sketch())
+            return _stacked_sketch(values, lengths, replace(outer, origin=self.hasher([lengths, values])))
+        stacked, inner = stack(values, lengths), self.sketches.get(id(values[0]), Sketch())
         as_typed = all(r.spelled and (r.name in self.axes or r.name in self.params) for r in references(template))
-        if as_typed and _is_misprinted(values, stacked):
+        if as_typed and _lost_spelling(values, stacked):
             stacked = nest(values, lengths)
-        self.outlines[id(stacked)] = replace(
-            outline, axes=names + inner.axes, labels={**labels, **inner.labels}, value=stacked
+        self.sketches[id(stacked)] = replace(
+            outer, axes=names + inner.axes, labels={**labels, **inner.labels}, value=stacked
         )
         return stacked
 
 
-def sound(axes: Sequence[Axis]) -> Sequence[Axis]:
+def valid_axes(axes: Sequence[Axis]) -> Sequence[Axis]:
     """The axes, unless one of them only stands in for a mistake."""
     if any(isinstance(axis.values[0], Broken) for axis in axes):
         raise Unresolved("")
     return axes
-
-
-def spots(axes: Sequence[Axis]) -> Iterator[tuple[int, ...]]:
-    return product(*(range(len(axis)) for axis in axes))
 
 
 def is_pending(value: Any) -> bool:
@@ -185,7 +181,7 @@ def is_pending(value: Any) -> bool:
     return isinstance(value, Sketch)
 
 
-def _is_misprinted(typed: Any, computed: Any) -> bool:
+def _lost_spelling(typed: Any, computed: Any) -> bool:
     """Whether numbers lost their spelling on their way through an array, as the 1 in [1, 2.5] does."""
     numbers = items_in(computed.tolist() if hasattr(computed, "tolist") else computed)
     return any(
@@ -205,16 +201,16 @@ def _operand(value: Any) -> Any:
     return value
 
 
-def _stacked_sketch(values: list[Any], lengths: tuple[int, ...], outline: Sketch) -> Sketch:
+def _stacked_sketch(values: list[Any], lengths: tuple[int, ...], outer: Sketch) -> Sketch:
     items = [sketch_of(value) for value in values]
     first = items[0]
     if first.kind in ("text", "file", "record", "list"):
-        return replace(outline, kind="list")
+        return replace(outer, kind="list")
     if first.shape is None or any(item.shape != first.shape for item in items):
-        return replace(outline, kind="array" if first.kind == "array" and first.shape is None else "any")
+        return replace(outer, kind="array" if first.kind == "array" and first.shape is None else "any")
     dtype = first.dtype if all(item.dtype == first.dtype for item in items) else None
-    axes, labels = outline.axes + first.axes, {**outline.labels, **first.labels}
-    return replace(outline, kind="array", shape=lengths + first.shape, dtype=dtype, axes=axes, labels=labels)
+    axes, labels = outer.axes + first.axes, {**outer.labels, **first.labels}
+    return replace(outer, kind="array", shape=lengths + first.shape, dtype=dtype, axes=axes, labels=labels)
 
 
 def stack(values: list[Any], lengths: tuple[int, ...]) -> Any:

@@ -11,8 +11,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hpcflow.store import replacing
-from hpcflow.workflow.output.output_files import Output, Reader, exporter
+from hpcflow.store import remove_path, replacing
+from hpcflow.workflow.output.result_reader import ResultReader
+from hpcflow.workflow.plan.output_files import OutputFile, exporter
 from hpcflow.workflow.plan.planner import Plan, signature
 from hpcflow.workflow.records.summary import RECORD, OutputState, last_summary
 
@@ -23,7 +24,7 @@ _PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]{8}\.partial")
 _PREVIEW = 400
 
 
-def retire_outputs(plan: Plan) -> dict[str, OutputState]:
+def set_aside_stale_outputs(plan: Plan) -> dict[str, OutputState]:
     """Rename each outdated output to NAME.stale, and clear what an interrupted write left."""
     current, last = plan.current_outputs(), last_summary(plan.out)
     paths = {output.name: plan.out / output.name for output in plan.outputs}
@@ -31,42 +32,44 @@ def retire_outputs(plan: Plan) -> dict[str, OutputState]:
     for folder in {plan.out / RECORD, *(path.parent for path in paths.values())}:
         for path in folder.glob(".*.partial"):
             if (named := _PARTIAL.fullmatch(path.name)) and (folder / named[1] in ours or folder.name == RECORD):
-                _remove(path)
+                remove_path(path)
     before, states = last.outputs if last else {}, {}
     for name in {**before, **paths}:
         path, old = plan.out / name, before.get(name, OutputState(""))
         if name in current:
             states[name] = replace(old, state="current")
         elif name in paths or (old.key and signature(path) == old.signature):
-            _retire(plan.out, path, old)
+            _set_aside(plan.out, path, old)
             if name in paths:
                 states[name] = OutputState("waiting", signature=old.signature)
     return states
 
 
-def _retire(out: Path, path: Path, old: OutputState) -> None:
+def _set_aside(out: Path, path: Path, old: OutputState) -> None:
     """Only what the record vouches for is ever deleted."""
     if old.missing:
-        _remove(_missing_list(path))
+        remove_path(_missing_list(path))
     for other in (_missing_list(path), _stale(path), path):
         if other.exists() and signature(other) != old.signature:
             (out / RECORD / "replaced").mkdir(exist_ok=True)
             kept = shutil.move(other, tempfile.mkdtemp(dir=out / RECORD / "replaced"))
             logging.getLogger("hpcflow").warning("%s is not as a run left it, so it was moved to %s", other, kept)
     if path.exists():
-        _remove(_stale(path))
+        remove_path(_stale(path))
         path.rename(_stale(path))
 
 
-def write_output(plan: Plan, output: Output, key: str) -> OutputState:
+def write_output(plan: Plan, output: OutputFile, key: str) -> OutputState:
     from hpcflow.workflow.output.table import Table
     from hpcflow.workflow.output.writers import write
 
     path, op = plan.out / output.name, exporter(output, plan.graph)
     export = op.export if op and output.suffix in op.declared.exports else None
     # An op's own `export` and `plot` expect NumPy arrays.
-    reader = Reader(plan.store, "mapped" if export else "on disk", not export and output.suffix not in (".png", ".svg"))
-    values = reader.values(output, plan.graph, plan.agenda.results)
+    reader = ResultReader(
+        plan.store, "mapped" if export else "on disk", not export and output.suffix not in (".png", ".svg")
+    )
+    values = reader.values(output, plan.graph, plan.queue.results)
     table = Table(output.title, output.axes, values, reader.facts, list(reader.missing))
     path.parent.mkdir(parents=True, exist_ok=True)
     if table.missing:
@@ -78,8 +81,8 @@ def write_output(plan: Plan, output: Output, key: str) -> OutputState:
         else:
             write(table, partial, path.suffix)
         if path.is_dir():
-            _remove(path)
-    _remove(_stale(path))
+            remove_path(path)
+    remove_path(_stale(path))
     return OutputState("written", key, signature(path), _preview(table), list(table.missing))
 
 
@@ -100,7 +103,3 @@ def _stale(path: Path) -> Path:
 
 def _missing_list(path: Path) -> Path:
     return path.with_name(path.name + ".missing.json")
-
-
-def _remove(path: Path) -> None:
-    shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)

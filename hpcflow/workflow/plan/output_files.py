@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path, PurePosixPath
-from typing import Any, Literal
+from typing import Any
 
 from hpcflow.errors import InputError, Place
 from hpcflow.ops import Op, Sketch, sketch_of
-from hpcflow.store import Check, CorruptError, Entry, Store, verify
-from hpcflow.workflow.parse.sweeps import Axis
+from hpcflow.store import Store
+from hpcflow.workflow.parse.step_axes import check_picks
+from hpcflow.workflow.parse.sweeps import Axis, grid_indices, point_at
+from hpcflow.workflow.parse.template_values import Point, Unresolved, valid_axes
 from hpcflow.workflow.parse.templates import Pick, Reference
-from hpcflow.workflow.parse.toposort import check_picks
-from hpcflow.workflow.plan.ready_queue import Unavailable
-from hpcflow.workflow.plan.sweep_graph import Graph, Node, Use, point_at
-from hpcflow.workflow.plan.template_values import Point, Unresolved, sound, spots
-from hpcflow.workflow.records.codec import decode, subtree
-from hpcflow.workflow.records.stored_arrays import SMALL_FIELD, read_leaf
+from hpcflow.workflow.plan.nodes import Dependency
+from hpcflow.workflow.plan.sweep_graph import SweepGraph
 from hpcflow.workflow.records.summary import RECORD, last_summary
 
 FORMATS = (".json", ".csv", ".npy", ".h5", ".zarr", ".png", ".svg", ".txt")
@@ -29,7 +27,7 @@ _EDITIONS = {".csv": 2, ".h5": 2, ".zarr": 2}
 
 
 @dataclass(frozen=True, eq=False)
-class Output:
+class OutputFile:
     """`point` fixes the axes that the name varies along, and the file holds the other `axes`."""
 
     name: str
@@ -39,16 +37,16 @@ class Output:
     axes: tuple[Axis, ...]
 
     def points(self) -> Iterator[Point]:
-        return ({**self.point, **point_at(self.axes, index)} for index in spots(self.axes))
+        return ({**self.point, **point_at(self.axes, index)} for index in grid_indices(self.axes))
 
-    def outline(self, graph: Graph) -> tuple[str, list[Use], Sketch]:
+    def describe(self, graph: SweepGraph) -> tuple[str, list[Dependency], Sketch]:
         """Its key by the present keys of the nodes, what it uses, and the sketch of its first point."""
-        uses: list[Use] = []
-        resolver = graph.sketcher(uses)
+        uses: list[Dependency] = []
+        resolver = graph.sketch_resolver(uses)
         values = [resolver(self.template, point) for point in self.points()]
-        labels = [axis.columns(spelled=self.suffix == ".csv") for axis in sound(self.axes)]
+        labels = [axis.columns(spelled=self.suffix == ".csv") for axis in valid_axes(self.axes)]
         edition = [_EDITIONS[self.suffix]] if self.suffix in _EDITIONS else []
-        return graph.canon([self.title, labels, values, *edition]), uses, sketch_of(values[0])
+        return graph.hasher([self.title, labels, values, *edition]), uses, sketch_of(values[0])
 
     @property
     def suffix(self) -> str:
@@ -62,28 +60,28 @@ class Output:
         return PurePosixPath(self.name).stem
 
 
-def expand_outputs(graph: Graph, out: Path, store: Store) -> dict[Output, tuple[str, list[Use]]]:
+def expand_outputs(graph: SweepGraph, out: Path, store: Store) -> dict[OutputFile, tuple[str, list[Dependency]]]:
     """Each output with its key and uses. Mistakes go to the workflow's source."""
     workflow = graph.workflow
-    outputs: dict[Output, tuple[str, list[Use]]] = {}
+    outputs: dict[OutputFile, tuple[str, list[Dependency]]] = {}
     taken: dict[str, bool] = {}
     written = cache(lambda: last.outputs if (last := last_summary(out)) else {})
     inputs = {path.resolve() for path in graph.inputs}
     for name, template, place in workflow.outputs:
-        check_picks(workflow, [template], sound=not workflow.source.problems)
+        check_picks(workflow, [template], axes_known=not workflow.source.problems)
         named = workflow.axes_of(name)
         axes = tuple(axis for axis in workflow.axes_of(template) if axis not in named)
-        for index in spots(named):
+        for index in grid_indices(named):
             try:
-                text = graph.sketcher([])(name, point_at(named, index))
+                text = graph.sketch_resolver([])(name, point_at(named, index))
                 if not isinstance(text, str):
                     raise InputError("an output's name is text, and may use params and axes but no step")
-                output = Output(
+                output = OutputFile(
                     _inside(text, out, store, taken, written), template, place, point_at(named, index), axes
                 )
                 if inputs and (out / output.name).resolve() in inputs:
                     raise InputError(f"the output '{text}' would replace a file that a step reads; choose another name")
-                key, uses, sketch = output.outline(graph)
+                key, uses, sketch = output.describe(graph)
                 _check_format(output, sketch, exporter(output, graph))
                 outputs[output] = (key, uses)
             except Unresolved as error:
@@ -120,14 +118,14 @@ def _inside(name: str, out: Path, store: Store, taken: dict[str, bool], written:
     return str(path)
 
 
-def exporter(output: Output, graph: Graph) -> type[Op] | None:
+def exporter(output: OutputFile, graph: SweepGraph) -> type[Op] | None:
     """The op whose whole result an output holds, which may know more formats."""
     template = output.template.value if isinstance(output.template, Pick) else output.template
     step = graph.workflow.steps.get(template.name) if isinstance(template, Reference) and not template.parts else None
     return step.op if step else None
 
 
-def _check_format(output: Output, sketch: Sketch, op: type[Op] | None) -> None:
+def _check_format(output: OutputFile, sketch: Sketch, op: type[Op] | None) -> None:
     formats = FORMATS + (op.declared.exports if op else ())
     suffix = output.suffix
     if isinstance(output.template, str) and suffix != ".txt":
@@ -146,72 +144,3 @@ def _check_format(output: Output, sketch: Sketch, op: type[Op] | None) -> None:
         )
     elif suffix == ".npy" and sketch.kind == "record":
         raise InputError(f"a .npy file holds one array, so name one of the parts: {', '.join(sketch.parts or ())}")
-
-
-def _holds_record(tree: Any) -> bool:
-    match tree:
-        case {"is": "record"}:
-            return True
-        case {"parts": parts}:
-            return any(map(_holds_record, parts.values()))
-        case {"items": items} | [*items]:
-            return any(map(_holds_record, items))
-    return False
-
-
-class Reader:
-    """Reads stored results in this process, and remembers what the store knows of each value, by its `id`.
-
-    `fields` says where the blocks of large fields are: in memory, mapped, or on disk until a region is asked for.
-    With `arrays_as_fields`, so are large NumPy arrays, except those of records, whose own code expects NumPy's.
-    """
-
-    def __init__(
-        self, store: Store, fields: Literal["read", "mapped", "on disk"] = "read", arrays_as_fields: bool = False
-    ) -> None:
-        self.store, self.fields, self.arrays_as_fields = store, fields, arrays_as_fields
-        self.facts: dict[int, tuple[Any, dict[str, Any]]] = {}
-        self.missing: dict[str, None] = {}
-
-    def read(self, entry: Entry, parts: tuple[str, ...] = (), op: str | None = None, owner: str = "") -> Any:
-        tree = subtree(entry.tree, parts, owner)
-        streamed = {"field", "npy"} if self.arrays_as_fields and not _holds_record(tree) else {"field"}
-
-        def leaf(facts: Mapping[str, Any]) -> Any:
-            if facts["leaf"] not in entry.files:
-                raise InputError(f"the fields of '{owner}' were freed after their last use; give the step `keep: true`")
-            folder, checks = self.store.data(entry.folder), entry.files[facts["leaf"]]
-            if self.fields != "read" and facts["is"] in streamed and sum(each.size for each in checks) > SMALL_FIELD:
-                return self._stored_field(folder, facts, checks)
-            return read_leaf(folder, facts, checks)
-
-        value = decode(tree, leaf, self._note)
-        self.missing.update(dict.fromkeys(entry.provenance["missing"]))
-        if op and not parts and not isinstance(value, int | float | str | None):
-            self._note(value, {"op": op})
-        return value
-
-    def _stored_field(self, folder: Path, facts: Mapping[str, Any], checks: Sequence[Check]) -> Any:
-        from hpcflow.field import Distribution, Field
-        from hpcflow.store.windows import StoredArray
-
-        arrays = [StoredArray(verify(folder, check)) for check in checks]
-        chunks = facts.get("chunks", [[length] for length in arrays[0].shape])
-        blocks = [array.mapped() for array in arrays] if self.fields == "mapped" else arrays
-        cut = Distribution(tuple(map(tuple, chunks)))
-        return Field(cut, tuple(blocks), arrays[0].dtype, tuple(facts.get("cell", ())))
-
-    def _note(self, value: Any, facts: Mapping[str, Any]) -> None:
-        self.facts.setdefault(id(value), (value, {}))[1].update(facts)
-
-    def values(self, output: Output, graph: Graph, entries: Mapping[Node, Any]) -> list[Any]:
-        """The output at each of its points. `entries` has the agenda's results."""
-
-        def fetch(use: Use) -> Any:
-            try:
-                return self.read(entries[use.node].entry, use.parts, use.node.step.settings.op, str(use.node))
-            except CorruptError as error:
-                raise Unavailable([use.node], str(error), corrupt=True) from None
-
-        resolver = graph.resolver(fetch)
-        return [resolver(output.template, point) for point in output.points()]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hpcflow.store import Check, adopt_file, adopt_folder, read_array, verify, verify_folder, write_array
+from hpcflow.store import Checksum, adopt_file, adopt_folder, read_array, verify, verify_folder, write_array
 from hpcflow.workflow.records.codec import leaves_of
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ SMALL_FIELD = 64 << 10
 
 
 @dataclass(frozen=True)
-class Keeping:
+class KeepPolicy:
     """Which leaves to store: all but a bulky result's large fields, and of those the ones under `parts`."""
 
     bulky: bool = False
@@ -36,7 +36,7 @@ def is_remote(leaf: Any) -> bool:
     return any(hasattr(block, "result") for block in getattr(leaf, "blocks", ()))
 
 
-def write_leaf(folder: Path, number: int, leaf: Any, scratch: Path | None = None) -> tuple[Check, ...]:
+def write_leaf(folder: Path, number: int, leaf: Any, scratch: Path | None = None) -> tuple[Checksum, ...]:
     """Write a leaf that is in this process. A file under `scratch` is moved, and any other is copied."""
     if isinstance(leaf, Path):
         ours = scratch is not None and (leaf.parent == scratch or leaf.resolve().is_relative_to(scratch.resolve()))
@@ -48,39 +48,39 @@ def write_leaf(folder: Path, number: int, leaf: Any, scratch: Path | None = None
     return (write_array(folder, f"{number}.npy", leaf),)
 
 
-def read_leaf(folder: Path, facts: Mapping[str, Any], checks: Sequence[Check]) -> Any:
+def read_leaf(folder: Path, facts: Mapping[str, Any], checksums: Sequence[Checksum]) -> Any:
     if facts["is"] == "file":
-        return verify(folder, checks[0])
+        return verify(folder, checksums[0])
     if facts["is"] == "folder":
-        return verify_folder(folder, f"{facts['leaf']}/{facts['name']}", checks)
+        return verify_folder(folder, f"{facts['leaf']}/{facts['name']}", checksums)
     if facts["is"] == "npy":
-        return read_array(folder, checks[0])
-    return _field(facts, [read_array(folder, check) for check in checks])
+        return read_array(folder, checksums[0])
+    return field_of(facts, [read_array(folder, checksum) for checksum in checksums])
 
 
-def write_field(folder: Path, number: int, field: Field) -> Job[tuple[Check, ...]]:
+def write_field(folder: Path, number: int, field: Field) -> Job[tuple[Checksum, ...]]:
     from hpcflow.program import Program, Run, read
 
     phase = Run(_write_phase, read("block"), folder, number, makes="check", label="store")
     outcome = yield Program("store", len(field.blocks), [phase], {"block": field.blocks}, scalars=["check"])
     return tuple(
-        Check(_block_name(number, index), *map(int, sums)) for index, sums in enumerate(outcome.scalars["check"])
+        Checksum(_block_name(number, index), *map(int, sums)) for index, sums in enumerate(outcome.scalars["check"])
     )
 
 
-def read_field(folder: Path, facts: Mapping[str, Any], checks: Sequence[Check]) -> Job[Field]:
+def read_field(folder: Path, facts: Mapping[str, Any], checksums: Sequence[Checksum]) -> Job[Field]:
     from hpcflow.program import Program, Run
 
-    phase = Run(_read_phase, folder, list(checks), makes="block", label="recall")
-    outcome = yield Program("recall", len(checks), [phase], outputs=["block"])
-    return _field(facts, outcome.outputs["block"])
+    phase = Run(_read_phase, folder, list(checksums), makes="block", label="recall")
+    outcome = yield Program("recall", len(checksums), [phase], outputs=["block"])
+    return field_of(facts, outcome.outputs["block"])
 
 
 def _block_name(number: int, index: int) -> str:
     return f"{number}.{index}.npy"
 
 
-def _write_block(index: int, values: Any, folder: Path, number: int) -> Check:
+def _write_block(index: int, values: Any, folder: Path, number: int) -> Checksum:
     from hpcflow.kernel.arrays import to_host
 
     return write_array(folder, _block_name(number, index), to_host(values))
@@ -92,14 +92,16 @@ def _write_phase(block: Block, values: Any, folder: Path, number: int) -> Any:
     return np.array(_write_block(block.index, values, folder, number)[1:])
 
 
-def _read_phase(block: Block, folder: Path, checks: Sequence[Check]) -> Any:
-    return read_array(folder, checks[block.index], mapped=False)
+def _read_phase(block: Block, folder: Path, checksums: Sequence[Checksum]) -> Any:
+    return read_array(folder, checksums[block.index], mapped=False)
 
 
-def _field(facts: Mapping[str, Any], blocks: Iterable[Any]) -> Field:
+def field_of(facts: Mapping[str, Any], blocks: Iterable[Any]) -> Field:
+    """The field that a leaf describes. A plain array's leaf gives a field of one block."""
     import numpy as np
 
     from hpcflow.field import Distribution, Field
 
-    cut = Distribution(tuple(map(tuple, facts["chunks"])))
-    return Field(cut, tuple(blocks), np.dtype(facts["dtype"]), tuple(facts["cell"]))
+    chunks = facts["chunks"] if facts["is"] == "field" else [[length] for length in facts["shape"]]
+    cut = Distribution(tuple(map(tuple, chunks)))
+    return Field(cut, tuple(blocks), np.dtype(facts["dtype"]), tuple(facts.get("cell", ())))

@@ -10,7 +10,6 @@ of steps once one was seen to make it, or if it changes under the same step twic
 from __future__ import annotations
 
 import glob
-import hashlib
 import json
 import logging
 import os
@@ -21,7 +20,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from hpcflow.store.store import Entry, Store
+from hpcflow.store.store import Entry, Store, digest
 
 log = logging.getLogger("hpcflow")
 
@@ -36,7 +35,7 @@ MADE = "+"
 
 
 def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:40]
+    return digest(json.dumps(value))
 
 
 ABSENT = _digest([])
@@ -57,7 +56,7 @@ def stamp(pattern: str) -> str:
     return _digest(files) if files else ABSENT
 
 
-class Reads:
+class UndeclaredInputs:
     """`folder` is the workflow's: the steps of a copy elsewhere would find other files beside them.
 
     A step that found none of the files that it looked for would find none beside the copy either, unless they are
@@ -80,7 +79,7 @@ class Reads:
         return self._key(key, stamps, portable=True)
 
     def changed(self, stamps: Mapping[str, str]) -> list[str]:
-        return [pattern for pattern, before in self._counting(stamps).items() if self._stamp(pattern) != before]
+        return [pattern for pattern, before in self._that_count(stamps).items() if self._stamp(pattern) != before]
 
     def remember(self, key: str, stamps: Mapping[str, str]) -> str:
         """The key for the result of a step that has just used these files and variables."""
@@ -90,7 +89,7 @@ class Reads:
         for pattern in again.union(pattern for pattern, before in stamps.items() if before == MADE):
             mark = _product_key(pattern)
             self._store.write(Entry(mark, [], self._store.new_folder(mark), {}, {"product": pattern}), "reads")
-        stamps = self._counting(stamps)
+        stamps = self._that_count(stamps)
         for pattern, before in stamps.items():
             if not pattern.startswith("/") and before != self._stamp(pattern):
                 log.warning(
@@ -108,7 +107,7 @@ class Reads:
         self._store.write(Entry(key, list(stamps), self._store.new_folder(key), {}, facts), "reads")
         return self._key(key, stamps, portable)
 
-    def _counting(self, stamps: Mapping[str, str]) -> dict[str, str]:
+    def _that_count(self, stamps: Mapping[str, str]) -> dict[str, str]:
         """Without products. A variable that only workers have belongs to the cluster, as its installed packages do."""
         counting = {}
         for pattern, before in stamps.items():
