@@ -6,17 +6,20 @@ import re
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Literal, Self, TypeVar
 
 from dask.utils import parse_bytes, parse_timedelta
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 from pydantic import ValidationInfo as Info
 
 from hpcflow.errors import InputError
 from hpcflow.formula import suggest
+from hpcflow.validation import Arguments, Count, Natural, explain, shown
 from hpcflow.yaml_document import SourceError, YamlDocument
 
-TEXTS = ("queue", "account", "directives", "omit", "setup", "folder")  # as typed: the account 0042 is not 42
+MAX_COUNT = 100_000
+TEXTS = ("queue", "account", "directives", "omit", "setup", "folder")
+"""The settings that are taken as they were typed, since the account 0042 is not the account 42."""
 QUEUES = {"slurm": "SLURM", "pbs": "PBS", "lsf": "LSF", "sge": "SGE", "moab": "Moab", "oar": "OAR"}
 
 
@@ -26,11 +29,11 @@ class ProfileError(SourceError):
 
 
 def _bytes(value: object) -> int:
-    """A bare K, M, G or T counts in powers of 1024, as it does for every queue."""
+    """A bare K, M, G or T counts in powers of 1024, as it does for every batch system."""
     with suppress(ValueError):
         if isinstance(value, str) and re.fullmatch(r"[\d.]+ *[kmgt]i?b?", value.strip(), re.IGNORECASE):
             return int(parse_bytes(re.sub(r"(?i)([kmgt])$", r"\1iB", value.strip())))
-    raise ValueError("expected a size with its unit, such as 240GB or 64GiB")
+    raise ValueError(f"expected a size with its unit, such as 240GB or 64GiB, but found {shown(value)}")
 
 
 def _seconds(value: object) -> float:
@@ -40,7 +43,9 @@ def _seconds(value: object) -> float:
     with suppress(ValueError, KeyError):
         if re.fullmatch(r"[\d.]+ *[a-zA-Z]+", text):
             return float(parse_timedelta(re.sub(r"min$", "m", text.lower())))
-    raise ValueError("expected hours:minutes:seconds or a time with its unit, such as 02:00:00 or 90m")
+    raise ValueError(
+        f"expected hours:minutes:seconds or a time with its unit, such as 02:00:00 or 90m, but found {shown(value)}"
+    )
 
 
 def _beside_profile(path: Path, info: Info) -> Path:
@@ -53,46 +58,43 @@ def _exists(path: Path) -> Path:
     return path
 
 
-def _word(value: object) -> object:
+def _lower_case(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-def _whole(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("expected a whole number")
-    return value
+def _one_line(text: str) -> str:
+    """A second line would become a command in the job's script."""
+    if not re.fullmatch(r"[^\r\n]+", text):
+        raise ValueError(f"expected one line of text, but found {shown(text)}")
+    return text
 
 
 Size = Annotated[int, BeforeValidator(_bytes), Field(gt=0)]
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
-Count = Annotated[int, BeforeValidator(_whole), Field(ge=0, le=100_000)]
-Positive = Annotated[Count, Field(ge=1)]
-Line = Annotated[str, Field(pattern=r"^[^\r\n]+$")]
-Place = Annotated[Path, AfterValidator(_beside_profile)]
-File = Annotated[Place, AfterValidator(_exists)]
+ZeroOrMore = Annotated[Natural, Field(le=MAX_COUNT)]
+OneOrMore = Annotated[Count, Field(le=MAX_COUNT)]
+Line = Annotated[str, AfterValidator(_one_line)]
+LocalPath = Annotated[Path, AfterValidator(_beside_profile)]
+File = Annotated[LocalPath, AfterValidator(_exists)]
 
 
-class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-
-class Local(_Section):
+class Local(Arguments):
     kind: Literal["local", "cuda"]
-    workers: Positive | None = None
-    threads: Positive | None = None
-    device: Annotated[Literal["auto", "cpu", "gpu"], BeforeValidator(_word)] = "auto"
-    cpu_workers: Count = 0
+    workers: OneOrMore | None = None
+    threads: OneOrMore | None = None
+    device: Annotated[Literal["auto", "cpu", "gpu"], BeforeValidator(_lower_case)] = "auto"
+    cpu_workers: ZeroOrMore = 0
     memory: Size | None = None
     dashboard: bool = True
 
 
-class Tls(_Section):
+class Tls(Arguments):
     ca_file: File
     cert: File
     key: File | None = None
 
 
-class Existing(_Section):
+class Existing(Arguments):
     kind: Literal["scheduler"]
     address: Line | None = None
     file: File | None = None
@@ -106,9 +108,9 @@ class Existing(_Section):
         return self
 
 
-class Jobs(_Section):
-    min: Count = 0
-    max: Positive
+class Jobs(Arguments):
+    min: ZeroOrMore = 0
+    max: OneOrMore
 
     @model_validator(mode="after")
     def _in_order(self) -> Self:
@@ -117,27 +119,27 @@ class Jobs(_Section):
         return self
 
 
-class Batch(_Section):
-    """`workers` and `memory` are those of one job."""
+class Batch(Arguments):
+    """Workers from a batch system. `workers` and `memory` are those of one job."""
 
     kind: str
     walltime: Seconds
     memory: Size
     jobs: Jobs = Jobs(max=1)
-    workers: Positive = 1
-    threads: Positive = 1
-    device: Annotated[Literal["cpu", "gpu"], BeforeValidator(_word)] = "cpu"
+    workers: OneOrMore = 1
+    threads: OneOrMore = 1
+    device: Annotated[Literal["cpu", "gpu"], BeforeValidator(_lower_case)] = "cpu"
     queue: Line | None = None
     account: Line | None = None
-    directives: list[Line] = []
-    omit: list[Line] = []
+    directives: list[Line] = Field(default=[])
+    omit: list[Line] = Field(default=[])
     parallel_environment: Line = "smp"
     memory_resource: Line | None = None
-    setup: list[str] = []
+    setup: list[str] = Field(default=[])
     python: Line = sys.executable
     interface: Line | None = None
     host: Line | None = None
-    folder: Place | None = None
+    folder: LocalPath | None = None
     lifetime: Seconds | None = None
     idle: Seconds = 60
     dashboard: bool = True
@@ -166,23 +168,24 @@ def read_profile(path: str | Path) -> Profile:
     """Every mistake is reported at once, with its line and column."""
     source = YamlDocument.read(path, ProfileError)
     source.check()
-    if not isinstance(source.data, dict) or not isinstance(kind := _word(source.data.get("kind")), str):
+    if not isinstance(source.data, dict) or not isinstance(kind := _lower_case(source.data.get("kind")), str):
         raise InputError(f"{path}: a profile starts with `kind:`, and one of {', '.join(KINDS)}")
     if kind not in KINDS:
         source.complain(("kind",), f"there is no kind {kind!r}{suggest(kind, KINDS)}")
         source.check()
     typed = {key: source.as_typed((key,), source.data[key]) for key in TEXTS if source.data.get(key) is not None}
+    given = {**source.data, **typed, "kind": kind}
     try:
-        profile = KINDS[kind].model_validate({**source.data, **typed, "kind": kind}, context=Path(path).parent)
+        profile = KINDS[kind].model_validate(given, context=Path(path).parent)
     except ValidationError as error:
-        for found in error.errors():
-            source.complain(found["loc"], _explain(KINDS[kind], found), at_key=found["type"] == "extra_forbidden")
+        for mistake in explain(error, KINDS[kind], given):
+            source.report(mistake)
     source.check()
     return profile
 
 
 def resized(profile: P, **choices: object) -> P:
-    """The profile with what the command line says, where that is not None. A batch one takes only a device."""
+    """The profile with the command line's choices that are not None. Of those, a batch profile takes only a device."""
     given = {name: value for name, value in choices.items() if value is not None}
     if isinstance(profile, Local):
         return profile.model_copy(update=given)
@@ -191,16 +194,3 @@ def resized(profile: P, **choices: object) -> P:
     if given:
         raise InputError(f"This cluster has its own {' and '.join(given)}. Leave out --{' and --'.join(given)}.")
     return profile
-
-
-def _explain(model: type[Profile], found: Any) -> str:
-    place, name = found["loc"], ".".join(map(str, found["loc"]))
-    if found["type"] == "extra_forbidden":
-        section: type[_Section] = model if len(place) == 1 else Tls if place[0] == "tls" else Jobs
-        return f"there is no setting {name!r}{suggest(place[-1], section.model_fields)}"
-    if found["type"] == "missing":
-        return f"{name} is missing"
-    message = found["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
-    message = "expected a mapping, such as {min: 0, max: 4}" if found["type"] == "model_type" else message
-    shown = "" if isinstance(found["input"], dict | list) else f" is {found['input']!r:.60}"
-    return f"{name}{shown}: {message}" if name else message

@@ -7,7 +7,8 @@
 ((Name(name='u'), Name(name='old')), ['u', 'c'])
 """
 
-from hpcflow.formula.evaluation import CONSTANTS, FUNCTIONS, OPERATORS, evaluate
+from hpcflow.formula.evaluation import evaluate
+from hpcflow.formula.functions import CONSTANTS, FUNCTIONS, OPERATORS
 from hpcflow.formula.spelling import suggest
 from hpcflow.formula.syntax import (
     Call,

@@ -1,104 +1,17 @@
-"""Tree to value, over whatever the caller supplies: numbers, arrays or a kernel's traced values."""
+"""Evaluates a formula's tree over whatever the caller supplies: numbers, arrays or a kernel's traced values."""
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 from hpcflow.errors import HpcflowError
-from hpcflow.formula.integers import checked, exact, is_numpy_integer, total
+from hpcflow.formula.functions import ARITHMETIC, CONSTANTS, FUNCTIONS, OPERATORS, Table
+from hpcflow.formula.integers import checked, is_numpy_integer
 from hpcflow.formula.spelling import suggest
 from hpcflow.formula.syntax import Call, Expression, FormulaError, Index, Name, Number, Operation
-
-Table = Mapping[str, Callable[..., Any]]
-
-
-def _numpy(name: str) -> Callable[..., Any]:
-    def call(*arguments: Any) -> Any:
-        import numpy
-
-        result = getattr(numpy, name)(*arguments)
-        return result.item() if getattr(result, "shape", None) == () else result
-
-    return call
-
-
-def _one(name: str) -> Callable[[Any], Any]:
-    """A NumPy function of one argument. A second would be its `out`."""
-    return lambda x, /: _numpy(name)(x)
-
-
-def _inexact(name: str) -> Callable[[Any], Any]:
-    """As `_one`, of integers in fp64: NumPy takes short ones in fp16, and refuses those beyond 64 bits."""
-
-    def call(x: Any, /) -> Any:
-        import numpy
-
-        return _numpy(name)(array.astype(float) if (array := numpy.asarray(x)).dtype.kind in "biuO" else x)
-
-    return call
-
-
-def _extreme(whole: str, pair: str) -> Callable[..., Any]:
-    def call(first: Any, *rest: Any) -> Any:
-        for other in rest:
-            both = type(first) is int and type(other) is int
-            first = _numpy(whole)(exact([first, other])) if both else _numpy(pair)(first, other)
-        return first if rest else _numpy(whole)(exact(first))
-
-    return call
-
-
-def _whole(name: str) -> Callable[[Any], Any]:
-    """Rounding, which makes an integer of a number."""
-    return lambda x, /: x if isinstance(x, int) else int(_one(name)(x)) if isinstance(x, float) else _one(name)(x)
-
-
-CONSTANTS: Mapping[str, float] = {"pi": math.pi, "inf": math.inf}
-
-FUNCTIONS: Table = {
-    **{name: _inexact(name) for name in ("sqrt", "exp", "log", "log2", "log10")},
-    **{name: _one(name) for name in ("sign", "real", "imag", "conj", "mean")},
-    "abs": lambda x, /: checked("abs", _one("abs"), [x]),
-    "sum": total,
-    **{name: _inexact(name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
-    **{f"a{name}": _inexact(f"arc{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
-    **{name: _whole(name) for name in ("floor", "ceil", "round")},
-    "atan2": lambda y, x, /: _numpy("arctan2")(y, x),
-    "min": _extreme("min", "minimum"),
-    "max": _extreme("max", "maximum"),
-    "where": lambda condition, yes, no, /: _numpy("where")(condition, yes, no),
-    "len": len,
-}
-"""The default functions, on numbers and NumPy arrays."""
-
-OPERATORS: Table = {
-    "+": operator.add,
-    "-": operator.sub,
-    "*": operator.mul,
-    "/": operator.truediv,
-    "neg": operator.neg,
-    "//": operator.floordiv,
-    "%": operator.mod,
-    "**": operator.pow,
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-    "==": operator.eq,
-    "!=": operator.ne,
-    "and": lambda a, b: _numpy("logical_and")(a, b),
-    "or": lambda a, b: _numpy("logical_or")(a, b),
-    "not": _one("logical_not"),
-    "if": FUNCTIONS["where"],
-    "list": lambda *items: list(items),
-}
-"""The default operators. Traced values need their own `and`, `or`, `not` and `if`."""
-
-_ARITHMETIC = frozenset({"+", "-", "*", "/", "//", "%", "**", "neg"})
 
 
 def evaluate(
@@ -167,7 +80,7 @@ def unknown_function(name: str, functions: Table, has_arguments: bool) -> str:
 
 
 def _operate(symbol: str, function: Callable[..., Any], operands: list[Any]) -> Any:
-    if symbol not in _ARITHMETIC:
+    if symbol not in ARITHMETIC:
         return function(*operands)
     for operand in operands:
         if isinstance(operand, str | list | tuple):

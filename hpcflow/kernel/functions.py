@@ -1,4 +1,7 @@
-"""NumPy's element-wise functions, for traced numbers."""
+"""NumPy's element-wise functions, for traced numbers.
+
+Each has the name that it has in NumPy, by which `hpcflow.formula.functions` finds it for stencils and semirings.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,6 +25,24 @@ sin, cos, tan, sinh, cosh, tanh = map(_library, ("sin", "cos", "tan", "sinh", "c
 arcsin, arccos, arctan, arctan2 = map(_library, ("asin", "acos", "atan", "atan2"))
 arcsinh, arccosh, arctanh = map(_library, ("asinh", "acosh", "atanh"))
 cbrt, hypot, erf, erfc = map(_library, ("cbrt", "hypot", "erf", "erfc"))
+absolute, where = abs, select
+
+
+def sign(operand: Operand) -> Value:
+    x = as_value(operand)
+    return select(x > 0, 1, x if x.dtype.kind in "ub" else select(x < 0, -1, x))
+
+
+def logical_and(a: Operand, b: Operand) -> Value:
+    return as_value(a).astype(bool) & as_value(b).astype(bool)
+
+
+def logical_or(a: Operand, b: Operand) -> Value:
+    return as_value(a).astype(bool) | as_value(b).astype(bool)
+
+
+def logical_not(operand: Operand) -> Value:
+    return ~as_value(operand).astype(bool)
 
 
 def isnan(operand: Operand) -> Value:
@@ -34,7 +55,7 @@ def isfinite(operand: Operand) -> Value:
 
 
 def minimum(a: Operand, b: Operand) -> Value:
-    """The smaller, or NaN if either is. Where none can be, `select(a < b, a, b)` is a single instruction."""
+    """The smaller, or NaN if either is NaN. If neither can be NaN, `select(a < b, a, b)` is faster."""
     x, y = unify(a, b)
     return select((x < y) | isnan(x), x, y)
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from hpcflow.errors import InputError
 from hpcflow.formula import Expression, evaluate, names_in, parse, suggest
+from hpcflow.formula.functions import LOGIC, implemented_by
 from hpcflow.kernel import Array, Buffer, Device, Thread, Value, functions, get_device, par, select
 from hpcflow.kernel.language.tracer import result_of
 
@@ -130,19 +131,7 @@ _FAST_VARIANTS = {
     MAX_TIMES: Semiring(_larger, operator.mul, -math.inf),
 }
 
-_FUNCTIONS: Mapping[str, Callable[..., Any]] = {
-    **{name: getattr(functions, name) for name in ("sqrt", "exp", "expm1", "log", "log1p", "hypot", "floor", "ceil")},
-    "min": functions.minimum,
-    "max": functions.maximum,
-    "abs": abs,
-    "where": select,
-}
-_OPERATORS: Mapping[str, Callable[..., Any]] = {
-    "and": lambda x, y: (x != 0) & (y != 0),
-    "or": lambda x, y: (x != 0) | (y != 0),
-    "not": lambda x: x == 0,
-    "if": select,
-}
+_FUNCTIONS, _OPERATORS = implemented_by(functions), implemented_by(functions, LOGIC)
 
 
 @dataclass(frozen=True)
@@ -157,9 +146,8 @@ def on_numpy(operation: Operation, x: Any, y: Any) -> Any:
     """An operation on NumPy arrays. A formula needs no compiler for that, so `check` can try it."""
     if not isinstance(operation, _Formula):
         return _pairwise(get_device("cpu"), operation, x, y)
-    table = {name: getattr(np, name) for name in _FUNCTIONS} | {"min": np.minimum, "max": np.maximum}
     with np.errstate(all="ignore"):
-        return np.asarray(evaluate(operation.expression, {"a": x * 1.0, "b": y * 1.0}, table), x.dtype)
+        return np.asarray(evaluate(operation.expression, {"a": x * 1.0, "b": y * 1.0}, implemented_by(np)), x.dtype)
 
 
 @cache

@@ -5,7 +5,7 @@ import pytest
 from hpcflow.errors import InputError
 from hpcflow.ops.user_code.run_function import call_function
 from hpcflow.ops.user_code.source_code import read_code
-from hpcflow.ops.user_code.step_task import TASK, Task
+from hpcflow.ops.user_code.step_task import TASK, StepTask
 
 FILES = {
     "main.py": '''
@@ -60,7 +60,7 @@ def test_everything_counts_where_functions_are_found_by_name(tmp_path):
 def test_the_code_that_was_hashed_is_the_code_that_runs(tmp_path):
     before, after = write(tmp_path), write(tmp_path, "N = 300", "N = 400")
     context = contextvars.copy_context()
-    context.run(TASK.set, Task("run", tmp_path / "store", tmp_path / "store/scratch", None))
+    context.run(TASK.set, StepTask("run", tmp_path / "store", tmp_path / "store/scratch", None))
     assert [context.run(call_function, code, {}) for code in (before, after, before)] == [321, 421, 321]
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from hpcflow.ops.builtin.shell import Shell
 from hpcflow.ops.user_code import run_command
-from hpcflow.ops.user_code.step_task import TASK, StepError, Task
+from hpcflow.ops.user_code.step_task import TASK, StepError, StepTask
 
 
 @pytest.mark.parametrize(("redirect", "words"), [("", "printed over 16 MiB"), (">&2", "printed over 1 MiB of errors")])
@@ -18,7 +18,7 @@ def test_a_program_that_prints_without_end_is_stopped(tmp_path, monkeypatch, red
     monkeypatch.setattr(run_command, "MAX_STDERR", 1 << 20, raising=False)
     op = Shell(run=["sh", "-c", f"yes | head -c 20000000 {redirect}; sleep 60"])
     context = contextvars.copy_context()
-    context.run(TASK.set, Task("run", tmp_path, tmp_path / "scratch", timeout=10))
+    context.run(TASK.set, StepTask("run", tmp_path, tmp_path / "scratch", timeout=10))
     with pytest.raises(StepError, match=words):
         context.run(run_command.run_command, **op.arguments())
 

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Literal, Self
 from pydantic import Field, ValidationInfo, model_validator
 
 from hpcflow.errors import InputError, Mistake
-from hpcflow.ops.core.arguments import Count, InputPath, Natural, Surroundings, Unkeyed
+from hpcflow.ops.core.arguments import InputPath, Unkeyed, ValidationContext
 from hpcflow.ops.core.declaration import Cost, Op
 from hpcflow.ops.core.sketch import Sketch
+from hpcflow.validation import Count, Natural
 
 if TYPE_CHECKING:
     from hpcflow.ops.array_files.opening import Header
@@ -23,10 +24,10 @@ DECODING_VERSION = 1
 
 def count_in_key(header: Header, info: ValidationInfo) -> None:
     """Put in a step's key what an array's values depend on besides its own file."""
-    surroundings = Surroundings.of(info)
-    surroundings.files += dict.fromkeys(source.path for source in header.elsewhere)
-    surroundings.code += [f"dataset {source.dataset}" for source in header.elsewhere if source.dataset]
-    surroundings.code += [f"decoding {DECODING_VERSION}"] * header.is_decoded
+    context = ValidationContext.of(info)
+    context.files += dict.fromkeys(source.path for source in header.elsewhere)
+    context.code += [f"dataset {source.dataset}" for source in header.elsewhere if source.dataset]
+    context.code += [f"decoding {DECODING_VERSION}"] * header.is_decoded
 
 
 class _ArrayOp(Op):

@@ -12,11 +12,12 @@ from hpcflow.chem import equations_of
 from hpcflow.chem.fcidump_file import read_header
 from hpcflow.chem.integrals import BLOCKS, check_reference, check_sites
 from hpcflow.ops.builtin.tensor import cost_of, results_of
-from hpcflow.ops.core.arguments import Count, InputPath, Natural, Positive, Real, Takes, Unkeyed
+from hpcflow.ops.core.arguments import InputPath, Takes, Unkeyed
 from hpcflow.ops.core.declaration import Cost, Op
-from hpcflow.ops.core.planner_hooks import Foresighted
+from hpcflow.ops.core.planner_hooks import HasPlannerHooks
 from hpcflow.ops.core.sketch import Sketch
 from hpcflow.tensor.equation_systems.system import System
+from hpcflow.validation import Count, Natural, Positive, Real
 
 _TEXT_BYTES_A_SECOND = 5e7
 
@@ -95,7 +96,7 @@ class Mp2(_Method, name="chem.mp2", runs="hpcflow.chem:mp2", gives="record"):
     """Second-order perturbation theory: the correlation `.energy`, and its `.same_spin` and `.opposite_spin` parts."""
 
 
-class Ccsd(_Method, Foresighted, name="chem.ccsd", runs="hpcflow.chem:ccsd", gives="record", version=2, bulky=True):
+class Ccsd(_Method, HasPlannerHooks, name="chem.ccsd", runs="hpcflow.chem:ccsd", gives="record", version=2, bulky=True):
     """Coupled cluster with singles and doubles: the correlation `.energy`, `.t1`, `.t2` and `.iterations`.
 
     The amplitudes are in the orbitals of the FCIDUMP file, in its order.

@@ -11,9 +11,10 @@ from hpcflow.errors import Mistake
 from hpcflow.field import Distribution
 from hpcflow.halo.shadow import as_widths
 from hpcflow.halo.shadowed_fields import check_request
-from hpcflow.ops.core.arguments import Array, Count
+from hpcflow.ops.core.arguments import Array
 from hpcflow.ops.core.declaration import Cost, Op
 from hpcflow.ops.core.sketch import Sketch
+from hpcflow.validation import Count
 
 
 class Reflect(Op, name="halo.reflect", runs="hpcflow.halo:reflect", gives="shadowed", bulky=True):

@@ -10,9 +10,10 @@ from pydantic import Field
 from hpcflow.errors import HpcflowError, Mistake
 from hpcflow.formula import evaluate, parse
 from hpcflow.ops.builtin.python import UserCode, signature_mistakes
-from hpcflow.ops.core.arguments import Arguments, Array, Natural
+from hpcflow.ops.core.arguments import Array
 from hpcflow.ops.core.declaration import Op
 from hpcflow.ops.core.sketch import Sketch
+from hpcflow.validation import Arguments, Natural
 
 if TYPE_CHECKING:
     from hpcflow.kernel import Spec

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, Field, PlainValidator, ValidationInfo, With
 
 from hpcflow.errors import Mistake
 from hpcflow.formula import suggest
-from hpcflow.ops.core.arguments import Surroundings, Typed
+from hpcflow.ops.core.arguments import CommandLineText, ValidationContext
 from hpcflow.ops.core.declaration import Op
 from hpcflow.ops.user_code.environment import Environment, Variables, variable_mistakes
 from hpcflow.ops.user_code.file_arguments import UserValue, with_paths
@@ -19,7 +19,7 @@ from hpcflow.ops.user_code.source_code import Code, read_code
 
 
 def _code(call: Any, info: ValidationInfo) -> Code:
-    surroundings = Surroundings.of(info)
+    context = ValidationContext.of(info)
     if inspect.isfunction(call):
         file = Path(inspect.unwrap(call).__code__.co_filename)
         if "<" in call.__qualname__ or not file.is_file():
@@ -28,11 +28,11 @@ def _code(call: Any, info: ValidationInfo) -> Code:
     name, _, function = call.rpartition(":") if isinstance(call, str) else ("", "", "")
     if not name.endswith(".py") or not function.isidentifier():
         raise ValueError(f"expected 'file.py:function', but found {call!r:.60}")
-    if (memo := (Code, type(call), call)) not in surroundings.memo:
-        path = surroundings.existing(Typed(name) if isinstance(call, Typed) else name)
-        surroundings.memo[memo] = read_code(path, function)
-    code: Code = surroundings.memo[memo]
-    surroundings.code.append(code.__key__())
+    if (memo := (Code, type(call), call)) not in context.memo:
+        path = context.existing(CommandLineText(name) if isinstance(call, CommandLineText) else name)
+        context.memo[memo] = read_code(path, function)
+    code: Code = context.memo[memo]
+    context.code.append(code.__key__())
     return code
 
 

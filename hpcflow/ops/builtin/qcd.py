@@ -26,14 +26,15 @@ from hpcflow.ops.builtin.qcd_arguments import (
     quark_sketch,
     sites_of,
 )
-from hpcflow.ops.core.arguments import Arguments, Count, InputPath, Integer, Natural, Positive, Real, Takes, Unkeyed
+from hpcflow.ops.core.arguments import InputPath, Takes, Unkeyed
 from hpcflow.ops.core.declaration import Cost, Op
 from hpcflow.ops.core.library_checks import checked
-from hpcflow.ops.core.planner_hooks import Foresighted
+from hpcflow.ops.core.planner_hooks import HasPlannerHooks
 from hpcflow.ops.core.sketch import Sketch
 from hpcflow.qcd import argument_rules, contraction_rules
 from hpcflow.qcd.fields import site
 from hpcflow.qcd.io.format_detection import read_header
+from hpcflow.validation import Arguments, Count, Integer, Natural, Positive, Real
 
 
 class Load(GivesGauge, name="qcd.load", runs="hpcflow.qcd:load", gives="gauge", bulky=True, exports=GAUGE_FILES):
@@ -149,7 +150,7 @@ class Smearing(Arguments):
     steps: Natural | None = None
 
 
-class MakeSource(Foresighted, name="qcd.source", runs="hpcflow.qcd:source", gives="source", bulky=True):
+class MakeSource(HasPlannerHooks, name="qcd.source", runs="hpcflow.qcd:source", gives="source", bulky=True):
     """Twelve spin-colour sources on one time slice."""
 
     gauge: GaugeField
@@ -224,7 +225,7 @@ class Dslash(WithAction, name="qcd.dslash", runs="hpcflow.qcd:dslash", gives="pr
         return Cost(sites_of(self.gauge) * 8e-6, memory)
 
 
-class Smear(Foresighted, name="qcd.smear", runs="hpcflow.qcd:smear", gives="propagator", bulky=True):
+class Smear(HasPlannerHooks, name="qcd.smear", runs="hpcflow.qcd:smear", gives="propagator", bulky=True):
     """Smear a propagator at the sink by (1 + width^2/(4 steps) L)^steps, with L the covariant Laplacian in space."""
 
     gauge: GaugeField

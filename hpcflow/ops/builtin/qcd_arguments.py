@@ -12,12 +12,13 @@ from pydantic import Field
 
 from hpcflow.errors import Mistake
 from hpcflow.formula import suggest
-from hpcflow.ops.core.arguments import Arguments, Count, Positive, Real, Takes, Unkeyed
+from hpcflow.ops.core.arguments import Takes, Unkeyed
 from hpcflow.ops.core.library_checks import checked
-from hpcflow.ops.core.planner_hooks import Foresighted
+from hpcflow.ops.core.planner_hooks import HasPlannerHooks
 from hpcflow.ops.core.sketch import Sketch
 from hpcflow.qcd import argument_rules
 from hpcflow.qcd.contraction_rules import QuarkFacts
+from hpcflow.validation import Arguments, Count, Positive, Real
 
 if TYPE_CHECKING:
     from hpcflow.qcd.action import Action
@@ -64,7 +65,7 @@ def quark_facts(quark: Sketch) -> QuarkFacts:
     return QuarkFacts(*(quark.facts.get(fact.name) for fact in fields(QuarkFacts)))
 
 
-class GivesGauge(Foresighted):
+class GivesGauge(HasPlannerHooks):
     @classmethod
     def export(cls, result: Any, path: Path, extension: str) -> None:
         from hpcflow.program.driver.in_process import run_inline
@@ -83,7 +84,7 @@ class Anisotropy(Arguments):
     nu: Positive
 
 
-class WithAction(Foresighted):
+class WithAction(HasPlannerHooks):
     gauge: GaugeField
     kappa: Positive | None = None
     """The hopping parameter. Give this or `mass`."""

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from hpcflow.errors import InputError, Mistake
-from hpcflow.ops.core.arguments import Surroundings
+from hpcflow.ops.core.arguments import ValidationContext
 from hpcflow.ops.core.declaration import Op
 from hpcflow.ops.core.sketch import Sketch
 from hpcflow.ops.user_code.environment import Environment, Variables, variable_mistakes
@@ -44,7 +44,7 @@ class Shell(
     _folder: Path = PrivateAttr()
     _declared: list[Path] = PrivateAttr()
 
-    def model_post_init(self, context: Surroundings | None, /) -> None:
+    def model_post_init(self, context: ValidationContext | None, /) -> None:
         self._folder = context.folder if context else Path.cwd()
 
     @field_validator("run", mode="before")
@@ -58,12 +58,12 @@ class Shell(
 
     @model_validator(mode="after")
     def _scripts_bring_their_modules(self, info: ValidationInfo) -> Shell:
-        surroundings = Surroundings.of(info)
-        for script in [path for path in surroundings.files if path.suffix == ".py"]:
-            if script not in surroundings.memo:
-                surroundings.memo[script] = modules_beside(script)
-            surroundings.files += surroundings.memo[script]
-        self._declared = list(surroundings.files)
+        context = ValidationContext.of(info)
+        for script in [path for path in context.files if path.suffix == ".py"]:
+            if script not in context.memo:
+                context.memo[script] = modules_beside(script)
+            context.files += context.memo[script]
+        self._declared = list(context.files)
         return self
 
     @property

@@ -11,12 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcflow.errors import Mistake
-from hpcflow.ops.core.arguments import Array, Count, Natural
+from hpcflow.ops.core.arguments import Array
 from hpcflow.ops.core.library_checks import checked
 from hpcflow.ops.core.planner_hooks import TakesSamples
 from hpcflow.ops.core.plots import Plot, Series
 from hpcflow.ops.core.sketch import Sketch
 from hpcflow.stats import argument_rules
+from hpcflow.validation import Count, Natural
 
 if TYPE_CHECKING:
     from hpcflow import stats

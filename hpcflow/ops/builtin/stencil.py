@@ -13,17 +13,19 @@ from pydantic import BeforeValidator, PrivateAttr, StrictBool
 
 from hpcflow.errors import InputError, Mistake
 from hpcflow.field import Field
-from hpcflow.ops.core.arguments import Arguments, Count, FormulaText, Natural, Positive, Real, Takes, Unkeyed
+from hpcflow.formula.functions import ENTRIES
+from hpcflow.ops.core.arguments import Takes, Unkeyed
 from hpcflow.ops.core.declaration import Cost
-from hpcflow.ops.core.planner_hooks import Foresighted
+from hpcflow.ops.core.planner_hooks import HasPlannerHooks
 from hpcflow.ops.core.sketch import Sketch, sketch_of
 from hpcflow.stencil.frontend.problem import STEPS_TAKEN, Rules, describe
 from hpcflow.stencil.frontend.statements import INDICES, STEP
+from hpcflow.validation import Arguments, Count, FormulaText, Natural, Positive, Real
 
 _BYTES_A_SECOND = 2e11
 """Of the operands that a core works through."""
 _USUAL_STEPS = 1000
-_FLOPS = {"+": 1, "-": 1, "*": 1, "/": 1, "fma": 2}
+_FLOPS = {op: entry.flops for op, entry in ENTRIES.items()} | {"fma": 2}
 
 FormulaOrArray = Annotated[Sketch, Takes("array", "text")]
 
@@ -74,7 +76,7 @@ class Coordinate(Arguments):
 
 
 class Evolve(
-    Foresighted,
+    HasPlannerHooks,
     name="stencil.evolve",
     runs="hpcflow.stencil:evolve",
     gives="record",

@@ -14,9 +14,9 @@ from pydantic import AfterValidator, Discriminator, Field, Tag, ValidationInfo, 
 from hpcflow.errors import InputError, Mistake
 from hpcflow.ops.array_files.opening import ArrayFile
 from hpcflow.ops.builtin.array import count_in_key
-from hpcflow.ops.core.arguments import Arguments, Array, Count, FormulaText, InputPath, Takes, Unkeyed
+from hpcflow.ops.core.arguments import Array, InputPath, Takes, Unkeyed
 from hpcflow.ops.core.declaration import Cost, Op
-from hpcflow.ops.core.planner_hooks import Foresighted
+from hpcflow.ops.core.planner_hooks import HasPlannerHooks
 from hpcflow.ops.core.sketch import Sketch
 from hpcflow.tensor import Machine, Plan
 from hpcflow.tensor.einsum_spec import PathStep, parse, steps_of
@@ -28,6 +28,7 @@ from hpcflow.tensor.operands import DiskArray
 from hpcflow.tensor.planning.placement import Placement
 from hpcflow.tensor.planning.search import Constraints
 from hpcflow.tensor.semiring import operation_of, semiring_of
+from hpcflow.validation import Arguments, Count, FormulaText
 
 
 def _checked_operation(text: str) -> str:
@@ -196,7 +197,7 @@ def cost_of(system: System, tensors: Sketch, scope: Mapping[str, Any], workers: 
 
 
 class Equations(
-    Foresighted,
+    HasPlannerHooks,
     name="tensor.equations",
     runs="hpcflow.tensor:equations",
     gives="record",

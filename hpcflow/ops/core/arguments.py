@@ -9,35 +9,29 @@ from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationInfo, WithJsonSchema
+from pydantic import PlainValidator, ValidationInfo, WithJsonSchema
 from pydantic_core import PydanticCustomError, core_schema
 
 from hpcflow.formula import suggest
-from hpcflow.ops.core.sketch import Sketch, shown, sketch_of
+from hpcflow.ops.core.sketch import Sketch, sketch_of
+from hpcflow.validation import QUOTE_NUMBER
 
 T = TypeVar("T")
 
 NOT_IN_KEY = "not in the key"
-QUOTE_NUMBER = 'put it in quotes, or write "${name}" for a param or an axis'
 
 
-class Arguments(BaseModel):
-    """Named values, as in `smear: {width: 2.0, steps: 5}`."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
-
-
-class Typed(str):
+class CommandLineText(str):
     """Text from the command line. As a path it starts at the current directory."""
 
 
-class Found(str):
+class GlobMatch(str):
     """A file that a glob matched: its name as the workflow would write it, its `captures` and its `path`."""
 
     captures: Mapping[str, int | str]
     path: Path
 
-    def __new__(cls, name: str, captures: Mapping[str, int | str], path: Path) -> Found:
+    def __new__(cls, name: str, captures: Mapping[str, int | str], path: Path) -> GlobMatch:
         found = super().__new__(cls, name)
         found.captures, found.path = captures, path
         return found
@@ -46,7 +40,7 @@ class Found(str):
         return str, (str(self),)
 
 
-class Mention(str):
+class TextWithPaths(str):
     """Text that was built of the names of globs' files, such as `--in=${cfg}`. Their `paths` count in the key."""
 
     paths: tuple[Path, ...] = ()
@@ -56,29 +50,29 @@ class Mention(str):
 
 
 @dataclass
-class Surroundings:
+class ValidationContext:
     """The context of validation.
 
     Relative paths start at `folder`, and `files` collects those that were named, as `code` does the digests of
-    users' functions. `memo` lasts as long as the workflow. `outlines` has the axes of values that have
+    users' functions. `memo` lasts as long as the workflow. `sketches` has the axes of values that have
     arrived, by their `id`.
     """
 
     folder: Path
     memo: dict[Any, Any] = field(default_factory=dict)
-    outlines: Mapping[int, Sketch] = field(default_factory=dict)
+    sketches: Mapping[int, Sketch] = field(default_factory=dict)
     files: list[Path] = field(default_factory=list)
     code: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, info: ValidationInfo) -> Surroundings:
+    def of(cls, info: ValidationInfo) -> ValidationContext:
         return info.context or cls(Path.cwd())
 
     def locate(self, path: str | Path) -> Path:
-        if isinstance(path, Found):
+        if isinstance(path, GlobMatch):
             return path.path
         name = Path(native(path)).expanduser()
-        return ((Path.cwd() if isinstance(path, Typed) else self.folder) / name).absolute()
+        return ((Path.cwd() if isinstance(path, CommandLineText) else self.folder) / name).absolute()
 
     def existing(self, name: Any) -> Path:
         """The path of a file or folder that is there."""
@@ -105,23 +99,9 @@ def native(word: str | Path) -> str:
         return os.fsdecode(str(word).encode(errors="surrogateescape"))
 
 
-def _number(value: Any) -> Any:
-    if getattr(value, "shape", None) == () and hasattr(value, "item"):
-        value = value.item()
-    if isinstance(value, bool | str):
-        raise ValueError(f"expected a number, but found {shown(value)}")
-    return value
-
-
-def _whole(value: Any) -> Any:
-    if isinstance(value := _number(value), int) and value.bit_length() > 128:
-        raise ValueError(f"expected a whole number of at most 128 bits, but found one of {value.bit_length()}")
-    return value
-
-
 def input_path(value: Any, info: ValidationInfo) -> Path:
-    surroundings = Surroundings.of(info)
-    surroundings.files.append(path := surroundings.existing(value))
+    context = ValidationContext.of(info)
+    context.files.append(path := context.existing(value))
     return path
 
 
@@ -143,7 +123,7 @@ class Takes:
 
     def _check(self, value: Any, info: ValidationInfo) -> Sketch:
         found = sketch_of(value)
-        if info.context and (planned := info.context.outlines.get(id(value))):
+        if info.context and (planned := info.context.sketches.get(id(value))):
             found = replace(found, axes=planned.axes, labels=planned.labels, gathered=planned.gathered)
         if self.kinds and found.kind not in (*self.kinds, "any"):
             hint = ""
@@ -160,24 +140,11 @@ class Takes:
         return found
 
 
-Real: TypeAlias = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_number)]
-"""A finite number. Unlike `float`, it refuses text and booleans."""
-Positive: TypeAlias = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
-Integer: TypeAlias = Annotated[int, BeforeValidator(_whole)]
-"""A whole number: 7000.0 passes, and 6999.99 does not."""
-Natural: TypeAlias = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
-Count: TypeAlias = Annotated[int, Field(ge=1), BeforeValidator(_whole)]
-
 Array: TypeAlias = Annotated[Sketch, Takes("array")]
 """The implementation gets a number, a NumPy array (also for nested lists) or a `Field`."""
 
 InputPath: TypeAlias = Annotated[Path, PlainValidator(input_path), WithJsonSchema({"type": "string", "format": "path"})]
 """A file or folder that exists, made absolute. Its contents count in the key, and its place does not."""
-
-FormulaText: TypeAlias = Annotated[
-    str, BeforeValidator(lambda value: repr(value) if type(value) in (int, float) else value)
-]
-"""A formula, which may be a bare number."""
 
 Unkeyed: TypeAlias = Annotated[T, NOT_IN_KEY]
 """`Unkeyed[X]`, around the whole type of an op's own argument, leaves it out of the key: it cannot change a result."""

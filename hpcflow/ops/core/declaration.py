@@ -31,9 +31,10 @@ from typing import Any, ClassVar
 from pydantic import PrivateAttr, ValidationInfo, model_validator
 
 from hpcflow.errors import Mistake
-from hpcflow.ops.core.arguments import NOT_IN_KEY, Arguments, Surroundings
+from hpcflow.ops.core.arguments import NOT_IN_KEY, ValidationContext
 from hpcflow.ops.core.plots import Plot
 from hpcflow.ops.core.sketch import Sketch
+from hpcflow.validation import Arguments
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Cost:
 
 
 @dataclass(frozen=True)
-class Declared:
+class Declaration:
     """The keywords of an op's class statement.
 
     `runs` is the implementation, as "module:name". A `@job` or a generator function runs as a job. Any other function
@@ -84,24 +85,24 @@ class Omitted(dict[str, Any]):
 class Op(Arguments):
     """Override what you need. Only `arguments`, `plot` and `export` may import the domain's library."""
 
-    declared: ClassVar[Declared]
+    declared: ClassVar[Declaration]
     _scope: Mapping[str, Any] = PrivateAttr(default_factory=dict)
 
     def __init_subclass__(cls, **declared: Any) -> None:
         """A subclass without keywords is no op itself, but holds arguments that several ops share."""
         super().__init_subclass__()
         if declared:
-            cls.declared = Declared(**declared)
+            cls.declared = Declaration(**declared)
 
     @model_validator(mode="before")
     @classmethod
     def _code_counts(cls, given: Any, info: ValidationInfo) -> Any:
-        if isinstance(surroundings := info.context, Surroundings) and not cls.__module__.startswith("hpcflow."):
+        if isinstance(context := info.context, ValidationContext) and not cls.__module__.startswith("hpcflow."):
             from hpcflow.ops.user_code.packages import op_digest
 
-            if cls not in surroundings.memo:
-                surroundings.memo[cls] = op_digest(cls.__module__, cls.declared.runs)
-            surroundings.code.append(surroundings.memo[cls])
+            if cls not in context.memo:
+                context.memo[cls] = op_digest(cls.__module__, cls.declared.runs)
+            context.code.append(context.memo[cls])
         return given
 
     @property

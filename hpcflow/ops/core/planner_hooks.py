@@ -11,7 +11,7 @@ from pydantic import PrivateAttr
 from hpcflow.ops.core.declaration import Op
 
 
-class Foresighted(Op):
+class HasPlannerHooks(Op):
     """An op that can say some things even while a plain argument waits for another step.
 
     Its `arguments` are then as the workflow gave them: without defaults, and with a `Sketch` for what waits.

@@ -15,12 +15,13 @@ and frozen dataclasses of those. The engine knows nothing else about the domains
 from __future__ import annotations
 
 import dataclasses
-import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from hpcflow import validation
 
 _DTYPES = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
 
@@ -104,14 +105,8 @@ def parts_of(value: Any) -> Mapping[str, Any] | None:
 
 
 def shown(value: Any) -> str:
-    """A value as a user would have typed it, cut short."""
-    if value is None:
-        return "nothing"
-    try:
-        text = json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
-    except (TypeError, ValueError):
-        return str(sketch_of(value))
-    return text if len(text) <= 60 else text[:57] + "..."
+    """A value for a message: as a user would have typed it, or else as its sketch."""
+    return validation.shown(value, sketch_of)
 
 
 def _sketch_of_list(items: Sequence[Any]) -> Sketch:

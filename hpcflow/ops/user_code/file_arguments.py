@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeAlias
 from pydantic import AfterValidator, ValidationInfo
 
 from hpcflow.errors import InputError
-from hpcflow.ops.core.arguments import Found, Mention, Surroundings, input_path
+from hpcflow.ops.core.arguments import GlobMatch, TextWithPaths, ValidationContext, input_path
 from hpcflow.ops.core.sketch import Sketch, sketch_of
 
 
@@ -32,13 +32,13 @@ def mark_files(value: Any, info: ValidationInfo, is_file: bool = False) -> Any:
         if isinstance(value["file"], Sketch):
             return value
         return mark_files(value["file"], info, True)
-    if is_file or isinstance(value, Found):
+    if is_file or isinstance(value, GlobMatch):
         value = str(value) if type(value) in (int, float) else value  # The engine has kept any other spelling.
         return GivenFile(str(value), input_path(value, info))
     if isinstance(value, dict):
         return {name: mark_files(item, info) for name, item in value.items()}
-    if isinstance(value, Mention):
-        Surroundings.of(info).files += value.paths
+    if isinstance(value, TextWithPaths):
+        ValidationContext.of(info).files += value.paths
     return str(value) if isinstance(value, str) else value
 
 

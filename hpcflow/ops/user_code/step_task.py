@@ -23,7 +23,7 @@ class StepError(HpcflowError):
 
 
 @dataclass(frozen=True)
-class Task:
+class StepTask:
     """`scratch` is a folder in the `store` that does not exist yet, and is removed after the step.
 
     `reads` collects the stamps of the files that it uses without declaring them.
@@ -36,10 +36,10 @@ class Task:
     reads: dict[str, str] = field(default_factory=dict)
 
 
-TASK: ContextVar[Task] = ContextVar("task")
+TASK: ContextVar[StepTask] = ContextVar("task")
 
 
-def current_task() -> Task:
+def current_task() -> StepTask:
     return TASK.get()
 
 
@@ -55,7 +55,7 @@ _guards: dict[int, subprocess.Popen[bytes]] = {}
 _busy: dict[int, str] = {}
 
 
-def supervise(command: Sequence[str], task: Task, wait: Wait = subprocess.Popen.wait, **options: Any) -> int:
+def supervise(command: Sequence[str], task: StepTask, wait: Wait = subprocess.Popen.wait, **options: Any) -> int:
     """Run a command, and return its exit code. It dies, with its own children, at the timeout or with this process.
 
     It joins the process group of a guard, which kills the group when our end of its pipe closes.

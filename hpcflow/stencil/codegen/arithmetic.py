@@ -13,24 +13,19 @@ from typing import Any
 import numpy as np
 
 from hpcflow import formula
+from hpcflow.formula.functions import LOGIC, Table, implemented_by
 from hpcflow.kernel import Value, constant, fma, functions, select
 from hpcflow.stencil.frontend.expression_graph import Instruction, Offset, Tape
-from hpcflow.stencil.frontend.terms import ONE_ARGUMENT
 
 Known = dict[tuple[int, Offset], Value]
 """Values by their place on the tape and their cell."""
 
-_LOGIC: dict[str, Callable[..., Value]] = {"and": lambda a, b: a & b, "or": lambda a, b: a | b, "not": lambda a: ~a}
-_ARITHMETIC: dict[str, Callable[..., Value]] = {
+OPERATIONS: Table = {
     **formula.OPERATORS,
-    **{name: getattr(functions, name, None) or getattr(functions, f"arc{name[1:]}", abs) for name in ONE_ARGUMENT},
-    "round": functions.rint,
-    "sign": lambda x: select(x > 0, 1, select(x < 0, -1, x)),
-    "atan2": functions.arctan2,
-    "min": functions.minimum,
-    "max": functions.maximum,
+    **implemented_by(functions),
+    **implemented_by(functions, LOGIC),
     "fma": fma,
-    **dict.fromkeys(("widen", "narrow", "laplace"), lambda x: x),
+    **{marker: lambda x: x for marker in ("widen", "narrow", "laplace")},
 }
 
 
@@ -76,13 +71,12 @@ def _precision(instruction: Instruction, earlier: Sequence[_Precision]) -> _Prec
 
 
 def _apply(op: str, operands: list[Value], real: np.dtype[Any]) -> Value:
-    if op in _LOGIC:
-        return _LOGIC[op](*(x.astype(bool) for x in operands))
     if op == "if":
         return select(operands[0], operands[1].astype(real), operands[2].astype(real))
     if op == "**" and operands[1].op.name == "const":
         return _power(operands[0].astype(real), operands[1].op.attr)
-    return _ARITHMETIC[op](*(x.astype(real) for x in operands))
+    result: Value = OPERATIONS[op](*(operands if op in LOGIC else (x.astype(real) for x in operands)))
+    return result
 
 
 def _power(base: Value, exponent: float) -> Value:

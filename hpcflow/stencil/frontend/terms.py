@@ -12,9 +12,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from hpcflow import formula
+from hpcflow import formula, kernel
 from hpcflow.errors import InputError
-from hpcflow.formula.evaluation import Table
+from hpcflow.formula.functions import COMPARISONS, ELEMENTWISE, ENTRIES, LOGIC, Table, implemented_by, with_arity
 from hpcflow.stencil.frontend.expression_graph import Node, Offset, node, ordered, shifted
 
 MAX_ORDER = 32
@@ -24,35 +24,8 @@ _NO_LOOK_UP = (
     "give values by step as a source's whole 'signal', and values by cell as a field's whole 'init'"
 )
 
-ONE_ARGUMENT = (
-    *("sqrt", "exp", "log", "log2", "log10", "abs", "sign", "floor", "ceil", "round"),
-    *(f"{arc}{name}{h}" for arc in ("", "a") for name in ("sin", "cos", "tan") for h in ("", "h")),
-)
-_UFUNCS = {
-    **{name: name for name in ONE_ARGUMENT},
-    **{f"arc{name[1:]}": name for name in (*ONE_ARGUMENT, "atan2") if name[0] == "a" and name != "abs"},
-    "add": "+",
-    "subtract": "-",
-    "multiply": "*",
-    "divide": "/",
-    "floor_divide": "//",
-    "remainder": "%",
-    "less": "<",
-    "less_equal": "<=",
-    "greater": ">",
-    "greater_equal": ">=",
-    "equal": "==",
-    "not_equal": "!=",
-    "logical_and": "and",
-    "logical_or": "or",
-    "logical_not": "not",
-    "negative": "neg",
-    "power": "**",
-    "absolute": "abs",
-    "rint": "round",
-    "minimum": "min",
-    "maximum": "max",
-}
+_IN_KERNELS = implemented_by(kernel.functions)
+_UFUNCS = {entry.numpy_name: op for op, entry in ENTRIES.items() if op in _IN_KERNELS or op not in ELEMENTWISE}
 
 
 def as_node(value: object) -> Node:
@@ -209,10 +182,6 @@ def _on_terms(op: str, on_numbers: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _unary(name: str) -> Callable[[object], Any]:
-    return lambda x, /: _on_terms(name, formula.FUNCTIONS[name])(x)
-
-
 def _extreme(name: str) -> Callable[..., Any]:
     def call(*operands: object) -> Any:
         if len(operands) < 2:
@@ -231,14 +200,13 @@ def _counting(symbol: str) -> Callable[..., Any]:
 
 
 OPERATORS: Table = {
-    **{symbol: _counting(symbol) for symbol in ("<", "<=", ">", ">=", "==", "!=", "and", "or", "not")},
+    **{symbol: _counting(symbol) for symbol in (*COMPARISONS, *LOGIC)},
     "if": _on_terms("if", formula.OPERATORS["if"]),
 }
 FUNCTIONS: Table = {
-    **{name: _unary(name) for name in ONE_ARGUMENT},
+    **{name: with_arity(ELEMENTWISE[name].arity, _on_terms(name, formula.FUNCTIONS[name])) for name in _IN_KERNELS},
     **{name: _extreme(name) for name in ("min", "max")},
-    "atan2": lambda y, x, /: _on_terms("atan2", formula.FUNCTIONS["atan2"])(y, x),
-    "where": lambda condition, yes, no, /: OPERATORS["if"](condition, yes, no),
+    "where": with_arity(3, OPERATORS["if"]),
     "laplace": laplace,
     "ricker": ricker,
 }

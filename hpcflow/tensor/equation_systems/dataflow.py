@@ -2,38 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from functools import partial
+from functools import cache, partial
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hpcflow.formula import Expression, Name, evaluate
+from hpcflow.formula.functions import COMPARISONS, LOGIC, Table, implemented_by
 from hpcflow.kernel import Array
 from hpcflow.tensor.einsum_spec import Shape, pairwise_steps
 from hpcflow.tensor.local.block_product import Product
 from hpcflow.tensor.local.indexed_arrays import Sizes, Term, volume
 from hpcflow.tensor.semiring import PLUS_TIMES, Semiring
 
-_PLAIN = "sqrt exp log log2 log10 abs sign real imag conj sin cos tan sinh cosh tanh floor ceil".split()  # noqa: SIM905
-_FUNCTIONS = {
-    **{name: (name, 1) for name in _PLAIN},
-    **{f"a{name}": (f"arc{name}", 1) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
-    "atan2": ("arctan2", 2),
-    "min": ("minimum", 2),
-    "max": ("maximum", 2),
-    "where": ("where", 3),
-}
-_OPERATORS = {"and": ("logical_and", 2), "or": ("logical_or", 2), "not": ("logical_not", 1), "if": ("where", 3)}
 
+@cache
+def _tables(xp: ModuleType, real: np.dtype[Any]) -> tuple[Table, Table]:
+    """The functions and operators on the arrays of NumPy or CuPy. A comparison gives 1 or 0, of the type `real`."""
 
-def _call(xp: ModuleType, name: str, count: int, *arguments: Any) -> Any:
-    if len(arguments) != count:
-        raise TypeError(f"expected {count} arguments, but found {len(arguments)}")
-    return getattr(xp, name)(*map(xp.asarray, arguments))
+    def on_arrays(function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(*map(xp.asarray, arguments))
+
+    def as_number(comparison: Callable[..., Any], *arguments: Any) -> Any:
+        return on_arrays(comparison, *arguments).astype(real)
+
+    functions = {name: partial(on_arrays, f) for name, f in implemented_by(xp).items()}
+    operators = {symbol: partial(on_arrays, f) for symbol, f in implemented_by(xp, LOGIC).items()}
+    return functions, operators | {s: partial(as_number, f) for s, f in implemented_by(xp, COMPARISONS).items()}
 
 
 @dataclass(frozen=True)
@@ -44,24 +43,10 @@ class Formula:
     real: np.dtype[Any]
 
     def __call__(self, xp: ModuleType, *arrays: Array) -> Any:
-        def table(names: Mapping[str, tuple[str, int]]) -> dict[str, Any]:
-            return {name: partial(_call, xp, *entry) for name, entry in names.items()}
-
-        def counted(comparison: str, x: Any, y: Any) -> Any:
-            return _call(xp, comparison, 2, x, y).astype(self.real)
-
-        comparisons = {
-            "<": "less",
-            "<=": "less_equal",
-            ">": "greater",
-            ">=": "greater_equal",
-            "==": "equal",
-            "!=": "not_equal",
-        }
-        operators = table(_OPERATORS) | {symbol: partial(counted, name) for symbol, name in comparisons.items()}
+        functions, operators = _tables(xp, self.real)
         names = {f"x{k}": x.astype(np.result_type(x.dtype, self.real), copy=False) for k, x in enumerate(arrays)}
         with np.errstate(all="ignore"):
-            return evaluate(self.expression, names, table(_FUNCTIONS), operators=operators)
+            return evaluate(self.expression, names, functions, operators=operators)
 
 
 class LoopStage(IntEnum):

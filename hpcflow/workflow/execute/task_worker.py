@@ -20,7 +20,7 @@ from typing import Any
 
 from hpcflow.ops import Sketch
 from hpcflow.ops.user_code.environment import Environment
-from hpcflow.ops.user_code.step_task import TASK, StepError, Task, ending, supervise
+from hpcflow.ops.user_code.step_task import TASK, StepError, StepTask, ending, supervise
 from hpcflow.store import Checksum, Store
 from hpcflow.workflow.execute.messages import collecting_warnings, explain
 from hpcflow.workflow.records.codec import encode
@@ -90,7 +90,7 @@ def run_calls(payloads: Sequence[bytes], *blocks: Any) -> list[StepOutcome]:
 def run_call(call: StepCall, folders: Sequence[Path] = ()) -> StepOutcome:
     """Each try names its own folders: Dask repeats a task whose worker is lost, and the first may still be writing."""
     folder, scratch = folders = folders or [call.store.data(Store.new_folder(call.key)) for _ in range(2)]
-    start, token = time.time(), TASK.set(task := Task(call.run, call.store.base, scratch, call.timeout))
+    start, token = time.time(), TASK.set(task := StepTask(call.run, call.store.base, scratch, call.timeout))
     try:
         if (variables := _missing_variables(call)) or call.isolated:
             return _run_isolated(call, task, folders, variables)
@@ -125,7 +125,7 @@ def _missing_variables(call: StepCall) -> dict[str, str]:
     return {name: value for env in asked for name, value in env.items() if os.environ.get(name) != value}
 
 
-def _run_isolated(call: StepCall, task: Task, folders: Sequence[Path], variables: Mapping[str, str]) -> StepOutcome:
+def _run_isolated(call: StepCall, task: StepTask, folders: Sequence[Path], variables: Mapping[str, str]) -> StepOutcome:
     with tempfile.TemporaryFile() as file:
         asked = filter(None, variables.get("PYTHONPATH", "").split(os.pathsep))
         pickle.dump(([*asked, *sys.path], variables), file)

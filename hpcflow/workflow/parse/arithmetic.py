@@ -10,8 +10,6 @@ from typing import Any
 
 from hpcflow import formula
 
-FUNCTIONS: dict[str, Any] = {**formula.FUNCTIONS, "float": float, "int": int}
-
 MAX_ITEMS = 10_000_000
 MAX_GROWTH = 16
 """A value may have `MAX_ITEMS` items, or this many times those of the largest input."""
@@ -30,7 +28,7 @@ def compute(expression: formula.Expression, names: Mapping[str, Any]) -> Any:
 
     functions, operators = (
         {name: partial(bounded, name, function) for name, function in table.items()}
-        for table in (FUNCTIONS, formula.OPERATORS)
+        for table in (formula.FUNCTIONS, formula.OPERATORS)
     )
     result = formula.evaluate(expression, names, functions, operators=operators)
     return result.item() if getattr(result, "shape", None) == () else result

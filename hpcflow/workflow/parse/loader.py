@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 from hpcflow.errors import InputError, Place
 from hpcflow.formula import suggest
 from hpcflow.ops import Op, find_op
-from hpcflow.ops.core.arguments import Typed
+from hpcflow.ops.core.arguments import CommandLineText
 from hpcflow.ops.core.sketch import shown
 from hpcflow.workflow.parse.file_keys import Sections, StepSettings
 from hpcflow.workflow.parse.size_limit import limit_size
@@ -168,4 +168,4 @@ def _typed(value: Any) -> Any:
         return {name: _typed(item) for name, item in value.items()}
     if isinstance(value, list | tuple | range):
         return [_typed(item) for item in value]
-    return Typed(value) if isinstance(value, str | Path) and not isinstance(value, Spelled) else value
+    return CommandLineText(value) if isinstance(value, str | Path) and not isinstance(value, Spelled) else value

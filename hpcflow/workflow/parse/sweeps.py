@@ -18,7 +18,7 @@ from typing import Any
 
 from hpcflow.errors import InputError
 from hpcflow.formula import suggest
-from hpcflow.ops.core.arguments import Found, Typed
+from hpcflow.ops.core.arguments import CommandLineText, GlobMatch
 from hpcflow.ops.core.sketch import shown
 from hpcflow.yaml_document import Spelled, unspelled
 
@@ -86,7 +86,7 @@ def grid_indices(axes: Sequence[Axis]) -> Iterator[tuple[int, ...]]:
 
 def _label(value: Any) -> str:
     """As it would be typed, with quotes around text that looks like anything else."""
-    if type(value) is int or isinstance(value, Spelled | Found):
+    if type(value) is int or isinstance(value, Spelled | GlobMatch):
         return str(value)
     return value if isinstance(value, str) and value[:1].isalpha() and value not in _WORDS else _json(value)
 
@@ -109,7 +109,7 @@ def _listed(value: Any) -> Any:
 
 
 def _parts(value: Any) -> Mapping[str, Any]:
-    return value.captures if isinstance(value, Found) else value if isinstance(value, Mapping) else {}
+    return value.captures if isinstance(value, GlobMatch) else value if isinstance(value, Mapping) else {}
 
 
 def _matching(points: Sequence[Any], wanted: Any) -> list[int]:
@@ -123,7 +123,7 @@ def _matches(point: Any, wanted: Any, read: Callable[[Any], Any] = lambda value:
     wanted, parts = read(wanted), read(_parts(point))
     if isinstance(wanted, Mapping):
         return bool(wanted.items() <= parts.items())
-    return bool(read(point) == wanted or (isinstance(point, Found) and [wanted] == list(parts.values())))
+    return bool(read(point) == wanted or (isinstance(point, GlobMatch) and [wanted] == list(parts.values())))
 
 
 def make_axis(name: str, given: Any, folder: Path) -> Axis:
@@ -166,17 +166,17 @@ def _range(typed: Any) -> Sequence[Any]:
     return [float(start + k * step) for k in range(count)]
 
 
-def _glob(pattern: Any, exclude: Any, folder: Path) -> list[Found]:
+def _glob(pattern: Any, exclude: Any, folder: Path) -> list[GlobMatch]:
     if not isinstance(pattern, str) or not isinstance(exclude, list):
         raise InputError('a glob is written {glob: "ensemble/cfg.{n}.lime", exclude: [200, "*.bad.*"]}')
-    start = Path.cwd() if isinstance(pattern, Typed) else folder
-    pattern, typed = str(Path(pattern).expanduser()), isinstance(pattern, Typed)
+    start = Path.cwd() if isinstance(pattern, CommandLineText) else folder
+    pattern, typed = str(Path(pattern).expanduser()), isinstance(pattern, CommandLineText)
     matcher = _matcher(pattern)
     found = []
     for name in glob.iglob(_CAPTURE.sub("*", pattern), root_dir=start, recursive=True):  # noqa: PTH207
         if match := matcher.fullmatch(name):
             captures = {key: _capture(text) for key, text in match.groupdict().items()}
-            found.append(Found(os.path.relpath(start / name, folder) if typed else name, captures, start / name))
+            found.append(GlobMatch(os.path.relpath(start / name, folder) if typed else name, captures, start / name))
         if len(found) > MAX_STEPS:
             raise InputError(f"the glob '{pattern}' matches more than {MAX_STEPS:,} files")
     if not found:

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias, TypeVar
 from hpcflow import formula
 from hpcflow.errors import InputError
 from hpcflow.ops import Sketch, sketch_of
-from hpcflow.ops.core.arguments import Found, Mention, Typed
+from hpcflow.ops.core.arguments import CommandLineText, GlobMatch, TextWithPaths
 from hpcflow.ops.user_code.file_arguments import items_in
 from hpcflow.workflow.parse.arithmetic import chosen, compute
 from hpcflow.workflow.parse.sweeps import Axis, grid_indices
@@ -136,10 +136,10 @@ class Resolver:
         if sum(map(len, pieces)) > MAX_TEXT:
             raise InputError(f"a text has at most {MAX_TEXT:,} characters")
         first = next((value for value in values if value != ""), None)
-        if isinstance(first, Typed):
-            return Typed("".join(pieces))
-        if paths := tuple(value.path for value in values if isinstance(value, Found)):
-            (text := Mention("".join(pieces))).paths = paths
+        if isinstance(first, CommandLineText):
+            return CommandLineText("".join(pieces))
+        if paths := tuple(value.path for value in values if isinstance(value, GlobMatch)):
+            (text := TextWithPaths("".join(pieces))).paths = paths
             return text
         return "".join(pieces)
 
@@ -246,7 +246,7 @@ def part_of(value: Any, words: tuple[str, ...], owner: str) -> Any:
         raise Unresolved("")
     while words:
         parts: Mapping[str, Any] = value if isinstance(value, Mapping) else {}
-        if isinstance(value, Found):
+        if isinstance(value, GlobMatch):
             parts = value.captures
         elif isinstance(value, list):
             parts = {str(index): item for index, item in enumerate(value)}

@@ -10,9 +10,8 @@ from typing import Any
 
 from hpcflow import formula
 from hpcflow.errors import Place
-from hpcflow.formula import Expression, FormulaError
+from hpcflow.formula import FUNCTIONS, Expression, FormulaError
 from hpcflow.formula.evaluation import unknown_function
-from hpcflow.workflow.parse.arithmetic import FUNCTIONS
 from hpcflow.yaml_document import Spelled, YamlDocument
 
 _WHOLE = re.compile(r"\$([^\W\d]\w*(?:\.[\w-]+)*)")

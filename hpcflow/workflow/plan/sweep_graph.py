@@ -13,8 +13,8 @@ from pydantic import ValidationError
 
 from hpcflow.errors import InputError, Mistake
 from hpcflow.ops import Op, Sketch
-from hpcflow.ops.core.arguments import Surroundings
-from hpcflow.ops.core.planner_hooks import Foresighted, Lineage, TakesSamples
+from hpcflow.ops.core.arguments import ValidationContext
+from hpcflow.ops.core.planner_hooks import HasPlannerHooks, Lineage, TakesSamples
 from hpcflow.store import UndeclaredInputs, digest
 from hpcflow.workflow.parse.file_keys import StepSettings
 from hpcflow.workflow.parse.structure import Step, Workflow
@@ -107,7 +107,7 @@ class SweepGraph:
         assert step.op
         instance = self.instantiate(node, self.sketch_resolver(uses, self.gathered(node, kept)))
         arguments, version = _arguments(instance.op, instance.given), step.op.declared.version
-        if issubclass(step.op, Foresighted) and not instance.mistakes:
+        if issubclass(step.op, HasPlannerHooks) and not instance.mistakes:
             version = step.op.version_for(arguments)
         content = {
             "op": step.op.declared.name,
@@ -137,10 +137,10 @@ class SweepGraph:
         }
         scope = {name: resolve(reference) for name, reference in step.scope.items()}
         unresolved = {mistake.at[:1] for mistake in mistakes}
-        surroundings = Surroundings(self.workflow.folder, self._memo, resolver.sketches)
+        context = ValidationContext(self.workflow.folder, self._memo, resolver.sketches)
         op, sketch = None, None
         try:
-            op = step.op.model_validate(given, context=surroundings)
+            op = step.op.model_validate(given, context=context)
             if not mistakes:
                 op._scope = scope
                 if self._has_lineages and isinstance(op, TakesSamples):
@@ -153,11 +153,9 @@ class SweepGraph:
         except (InputError, OSError, OverflowError, UnicodeError) as error:
             mistakes.append(Mistake(str(error)))
         sketch = sketch or Sketch(step.op.declared.gives)
-        if issubclass(step.op, Foresighted) and not mistakes:
+        if issubclass(step.op, HasPlannerHooks) and not mistakes:
             sketch = replace(sketch, facts=step.op.facts_for(_arguments(op, given)))
-        return OpInstance(
-            None if mistakes else op, given, scope, surroundings.files, surroundings.code, mistakes, sketch
-        )
+        return OpInstance(None if mistakes else op, given, scope, context.files, context.code, mistakes, sketch)
 
     def _lineages(self, samples: Any, point: Point, kept: Sequence[tuple[int, ...]] | None) -> list[Lineage]:
         def uses_of(template: Any) -> list[Dependency]:

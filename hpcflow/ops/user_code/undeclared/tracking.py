@@ -20,7 +20,7 @@ from pathlib import Path
 import platformdirs
 
 from hpcflow.ops.user_code.installed_software import is_installed
-from hpcflow.ops.user_code.step_task import StepError, Task
+from hpcflow.ops.user_code.step_task import StepError, StepTask
 from hpcflow.ops.user_code.undeclared import env_variables
 from hpcflow.ops.user_code.undeclared.program_text import text_of
 from hpcflow.store.undeclared_inputs import ABSENT, DOUBTFUL, MADE, VARIABLE, stamp
@@ -47,7 +47,7 @@ class Watch:
     that may write unseen.
     """
 
-    def __init__(self, task: Task, folder: Path, declared: Iterable[Path], env: Mapping[str, str]) -> None:
+    def __init__(self, task: StepTask, folder: Path, declared: Iterable[Path], env: Mapping[str, str]) -> None:
         self.task, self.folder, self.declared, self.env = task, str(folder), set(map(str, declared)), env
         self.environment = ChainMap(dict(env), os.environ)
         self.start, self.threads = time.time(), set(threading.enumerate())
