@@ -17,8 +17,6 @@ from hpcflow.field.fetching import may_be_on_gpu, values_of
 from hpcflow.field.file_conventions import decoded
 from hpcflow.kernel.arrays import on_gpu, to_host
 
-_MASKED_CHUNKS = "the array's chunks are masked arrays: give them values with dask.array.ma.filled"
-
 
 @dataclass(frozen=True, eq=False)
 class Field:
@@ -52,8 +50,7 @@ class Field:
         array = array.data if _is_xarray(array) else array
         if any(math.isnan(length) for length in array.shape):
             raise InputError("the sizes of the array's chunks are unknown: call compute_chunk_sizes() on it first")
-        if isinstance(array._meta, np.ma.MaskedArray):
-            raise InputError(_MASKED_CHUNKS)
+        require_unmasked(array)
         array = array.map_blocks(_as_declared, dtype=array.dtype, meta=array._meta, token="checked")
         try:
             persisted = Client.current().persist(array)
@@ -118,15 +115,24 @@ def is_dask_array(array: Any) -> bool:
 
 
 def require_unmasked(array: object) -> None:
-    """A field has no mask, so whatever lies under one would count as data."""
-    if hasattr(array, "mask") and np.ma.is_masked(array):  # Importing numpy.ma is slow.
-        raise InputError("the array has masked cells: give them values with .filled()")
+    """Refuse masked cells in an array, a Dask array or nested lists. Whatever lies under a mask would count as data."""
+    if isinstance(array, list | tuple):
+        if not all(issubclass(kind, int | float | complex | np.generic) for kind in set(map(type, array))):
+            for item in array:
+                require_unmasked(item)
+        return
+    meta = getattr(array, "_meta", None)
+    # Each test asks for the attribute first, because importing numpy.ma is slow.
+    if (hasattr(array, "mask") and np.ma.is_masked(array)) or (hasattr(meta, "mask") and np.ma.isMaskedArray(meta)):
+        raise InputError(
+            "the array has masked cells: give them values with .filled(), or for a Dask array with dask.array.ma.filled"
+        )
 
 
 def array_of(given: ArrayLike) -> NDArray[Any]:
     """What a user gave, as a NumPy array of the numbers that it means."""
-    require_unmasked(given)
     if not isinstance(given, list | tuple):
+        require_unmasked(given)
         return to_host(decoded(given))
     items = given if all(map(np.isscalar, given[:1])) else [array_of(row) for row in given]
     try:
@@ -137,8 +143,7 @@ def array_of(given: ArrayLike) -> NDArray[Any]:
 
 def checked_chunk(chunk: Any, shape: Sequence[int], dtype: DTypeLike) -> Any:
     """A computed chunk as a plain array of the shape and type that its Dask array declares. Dask checks neither."""
-    if hasattr(chunk, "mask") and np.ma.is_masked(chunk):
-        raise InputError(_MASKED_CHUNKS)
+    require_unmasked(chunk)
     if hasattr(chunk, "nnz"):
         raise InputError(f"the Dask array's chunks are sparse ({type(chunk).__name__}): make them dense first")
     array = chunk if on_gpu(chunk) else np.asarray(chunk)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from hpcflow.program import Job, gather, job, run
 from hpcflow.program.driver.in_process import local_device
 from hpcflow.tensor.einsum_spec import from_sublists
 from hpcflow.tensor.execution.output_arrays import check_out, on_device_of, write_chunks, write_slabs
-from hpcflow.tensor.execution.plans import Plan, computed_operand, core_seconds, machine_for
+from hpcflow.tensor.execution.plans import Plan, computed_operand, core_seconds, machine_for, plan_and_run
 from hpcflow.tensor.operands import SMALL_BYTES, is_lazy, is_on_disk, locate, operand_of
 from hpcflow.tensor.planning.calibration import Machine
 from hpcflow.tensor.planning.placement import Placement
@@ -66,9 +67,9 @@ def contract(
             return result
         write_chunks(result, out, 2 * machine.workers)
     elif has_field:
-        return run(request.job, name="contract")
+        return run(partial(plan_and_run, request), name="contract")
     elif out is None:
-        return np.array(run(request.job, name="contract"))[()]
+        return np.array(run(partial(plan_and_run, request), name="contract"))[()]
     else:
         write_slabs(request, out)
     return out
@@ -92,7 +93,7 @@ def contraction(spec: str, operands: Sequence[Any], into: Any = None, **options:
     """`contract` as a job, with the fastest lowering. It gives a `Field`, or a NumPy array if the result is small."""
     check_keywords(options, ("into", *OPTIONS))
     request = Request(spec, list(map(operand_of, operands)), None if into is None else operand_of(into), **options)
-    result = yield from request.job()
+    result = yield from plan_and_run(request)
     return result if result.nbytes > SMALL_BYTES else (yield from gather.job(result))
 
 

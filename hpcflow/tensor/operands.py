@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Field, Region
+from hpcflow.field.field import require_unmasked
 from hpcflow.field.file_conventions import decoded
 from hpcflow.kernel.arrays import is_array, on_gpu
 from hpcflow.program import Job, Locate
@@ -104,12 +105,6 @@ def is_on_disk(value: object) -> bool:
     return type(value).__module__.partition(".")[0] in ("zarr", "h5py")
 
 
-def _holds_mask(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return any(_holds_mask(item) for item in value if not isinstance(item, float | int))
-    return isinstance(value, np.ma.MaskedArray)
-
-
 def _refuse_what_is_no_dense_array(value: Any) -> None:
     """NumPy would take each of these for something else, or drop a part of it."""
     if type(value) is np.ndarray:
@@ -127,8 +122,7 @@ def _refuse_what_is_no_dense_array(value: Any) -> None:
         raise InputError(
             f"an operand is sparse ({kind.__name__}), and contractions take dense arrays: pass its {dense}"
         )
-    if _holds_mask(value):
-        raise InputError("a contraction would ignore a masked array's mask: pass its filled(...) values")
+    require_unmasked(value)
 
 
 def operand_of(value: Any) -> Any:
@@ -155,6 +149,12 @@ def operand_of(value: Any) -> Any:
     return array if readable else array.copy()
 
 
+def default_placement(shape: tuple[int, ...], dtype: np.dtype[Any], workers: int) -> Placement:
+    """A small tensor is copied to every worker, and a large one is cut into a block for each."""
+    replicated = Placement.whole("replicated", shape, dtype)
+    return replicated if workers == 1 or replicated.nbytes <= SMALL_BYTES else Placement.even(shape, dtype, workers)
+
+
 def locate(operands: Sequence[Any], workers: int) -> Job[list[tuple[Placement, Sequence[Any]]]]:
     """Each operand's layout and blocks. What is on a worker stays there, and the rest is dealt out."""
     fields = [operand for operand in operands if isinstance(operand, Field)]
@@ -165,10 +165,10 @@ def locate(operands: Sequence[Any], workers: int) -> Job[list[tuple[Placement, S
     def placed(operand: Any) -> tuple[Placement, Sequence[Any]]:
         if isinstance(operand, DiskArray):
             return Placement("on_disk", operand.cut, operand.dtype), [operand]
-        if is_array(operand) and (workers == 1 or operand.nbytes <= SMALL_BYTES):
-            return Placement.whole("replicated", operand.shape, operand.dtype), [operand]
         if is_array(operand):
-            placement = Placement.even(operand.shape, operand.dtype, workers)
+            placement = default_placement(operand.shape, operand.dtype, workers)
+            if placement.kind == "replicated":
+                return placement, [operand]
             return placement, [operand[placement.cut.region(block)] for block in range(len(placement.cut))]
         holders: list[int] = []
         load: Counter[int] = Counter()

@@ -13,14 +13,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from hpcflow.errors import InputError
-from hpcflow.field import Field
 from hpcflow.formula import suggest
 from hpcflow.kernel.arrays import on_gpu, to_host
-from hpcflow.program import Job
-from hpcflow.tensor.einsum_spec import PathStep, steps_of
-from hpcflow.tensor.execution.plans import Plan, core_seconds, machine_for
-from hpcflow.tensor.operands import locate
-from hpcflow.tensor.planning.search import Constraints
+from hpcflow.tensor.contraction_path import PathStep, steps_of
 from hpcflow.tensor.semiring import Semiring, semiring_of
 
 SemiringLike = str | Semiring | Mapping[str, Any]
@@ -92,12 +87,4 @@ class Request:
             None if self.into is None else (tuple(self.into.shape), self.into.dtype),
             _dtype(self.dtype),
             _method(self.optimize),
-        )
-
-    def job(self) -> Job[Field]:
-        """Plan it for the cluster as it is now, and run it."""
-        machine = yield from machine_for(core_seconds(self.steps, self.arrays))
-        placed = yield from locate(self.arrays, machine.workers)
-        return (
-            yield from Plan.of(self.steps, [placement for placement, _ in placed], machine, Constraints()).job(placed)
         )

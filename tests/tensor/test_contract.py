@@ -179,7 +179,7 @@ def test_a_lazy_array_on_worker_processes(client):
         (("i,i", ["a"], [1]), {}, "cannot contract arrays of"),
         (("ij", [[1], [1, 2]]), {}, "no array"),
         (("i", np.ma.array([1, 2], mask=[0, 1])), {}, "mask"),
-        (("i", da.ma.masked_array(da.ones(2), [0, 1])), {}, "NumPy or CuPy"),
+        (("i", da.ma.masked_array(da.ones(2), [0, 1])), {}, "dask.array.ma.filled"),
         (("i", da.ones(4)[da.ones(4) > 0]), {}, "compute_chunk_sizes"),
         (("i", [1j]), {"semiring": "min-plus"}, "needs real operands"),
         (("i", [1]), {"semiring": "minplus"}, "did you mean 'min-plus'"),

@@ -7,7 +7,7 @@ import hpcflow
 from hpcflow import tensor
 from hpcflow.errors import InputError
 from hpcflow.kernel import functions, to_host
-from hpcflow.tensor.einsum_spec import steps_of
+from hpcflow.tensor.contraction_path import steps_of
 from hpcflow.tensor.local import blas, block_product, kernel_launch
 from hpcflow.tensor.semiring import semiring_of
 from tests.tensor.specs import assert_same, random_array

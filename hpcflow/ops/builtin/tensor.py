@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import fields
-from functools import lru_cache
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -16,13 +15,15 @@ from hpcflow.ops.array_files.opening import ArrayFile
 from hpcflow.ops.builtin.array import count_in_key
 from hpcflow.ops.core.arguments import Array, InputPath, Takes, Unkeyed
 from hpcflow.ops.core.declaration import Cost, Op
+from hpcflow.ops.core.library_checks import checked
 from hpcflow.ops.core.planner_hooks import HasPlannerHooks
 from hpcflow.ops.core.sketch import Sketch
 from hpcflow.tensor import Machine, Plan
-from hpcflow.tensor.einsum_spec import PathStep, parse, steps_of
+from hpcflow.tensor.contraction_path import PathStep, steps_of
+from hpcflow.tensor.einsum_spec import check_spec
 from hpcflow.tensor.equation_systems.ambiguity import is_clear_for_any_tensors
 from hpcflow.tensor.equation_systems.dataflow import LoopStage
-from hpcflow.tensor.equation_systems.solving import estimate, numbers_of, seconds_of, with_common_precision
+from hpcflow.tensor.equation_systems.solving import compile_cached, estimate, seconds_of
 from hpcflow.tensor.equation_systems.system import ITERATIONS, CompiledSystem, System, TensorType
 from hpcflow.tensor.operands import DiskArray
 from hpcflow.tensor.planning.placement import Placement
@@ -100,13 +101,10 @@ class Contract(Op, name="tensor.contract", runs="hpcflow.tensor:contraction", gi
         for name, factor in (("alpha", self.alpha), ("beta", self.beta)):
             if factor and factor.shape:
                 yield Mistake(f"expected a number, but found {factor}", (name,))
-        if (named := self.spec.partition("->")[0].count(",") + 1) != len(self.operands):
-            yield Mistake(f"the spec names {named} operands, but there are {len(self.operands)}", ("spec",))
+        yield from checked("spec", check_spec, self.spec, len(self.operands))
 
     def sketch(self) -> Sketch:
         if (steps := self._steps()) is None:
-            if "." not in self.spec:
-                parse(self.spec, [len("".join(term.split())) for term in self.spec.partition("->")[0].split(",")])
             return Sketch("array")
         product = steps[-1].product
         return Sketch("array", product.shape, product.dtype.name, axes=product.output)
@@ -157,17 +155,10 @@ def _tensors(record: Sketch, prefix: str = "") -> Iterator[tuple[str, TensorType
             yield from _tensors(part, f"{prefix}{name}.")
 
 
-@lru_cache(64)
-def _compile(
-    system: System, tensors: tuple[tuple[str, TensorType], ...], numbers: tuple[tuple[str, Any], ...]
-) -> CompiledSystem:
-    return system.compile(with_common_precision(dict(tensors)), dict(numbers))
-
-
 def _compiled(system: System, tensors: Sketch, scope: Mapping[str, Any]) -> CompiledSystem | None:
     given = dict(_tensors(tensors))
-    known = tuple((name, tensor_type) for name, tensor_type in given.items() if tensor_type)
-    return _compile(system, known, tuple(numbers_of(scope).items())) if len(known) == len(given) else None
+    known = {name: tensor_type for name, tensor_type in given.items() if tensor_type}
+    return compile_cached(system, known, scope) if len(known) == len(given) else None
 
 
 def results_of(system: System, tensors: Sketch, scope: Mapping[str, Any]) -> Sketch:

@@ -14,7 +14,8 @@ import numpy as np
 from hpcflow.formula import Expression, Name, evaluate
 from hpcflow.formula.functions import COMPARISONS, LOGIC, Table, implemented_by
 from hpcflow.kernel import Array
-from hpcflow.tensor.einsum_spec import Shape, pairwise_steps
+from hpcflow.tensor.contraction_path import pairwise_steps
+from hpcflow.tensor.einsum_spec import Shape
 from hpcflow.tensor.local.block_product import Product
 from hpcflow.tensor.local.indexed_arrays import Sizes, Term, volume
 from hpcflow.tensor.semiring import PLUS_TIMES, Semiring

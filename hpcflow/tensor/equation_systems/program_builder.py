@@ -19,7 +19,7 @@ from hpcflow.tensor.equation_systems.dataflow import LoopStage, TensorNode, copy
 from hpcflow.tensor.equation_systems.system import CompiledSystem, System
 from hpcflow.tensor.execution.schedule import DistributedTensor, allocate, schedule
 from hpcflow.tensor.local.block_product import Product
-from hpcflow.tensor.operands import SMALL_BYTES
+from hpcflow.tensor.operands import SMALL_BYTES, default_placement
 from hpcflow.tensor.planning.calibration import Machine
 from hpcflow.tensor.planning.placement import Placement
 from hpcflow.tensor.planning.search import Strategy, choose, replicated_strategy
@@ -87,9 +87,7 @@ class ProgramBuilder:
         self.phases = self._assembled(passes)
 
     def _default_placement(self, node: TensorNode) -> Placement:
-        small = Placement.whole("replicated", node.shape, node.dtype)
-        is_small = small.nbytes <= SMALL_BYTES or self.machine.workers == 1
-        return small if is_small else Placement.even(node.shape, node.dtype, self.machine.workers)
+        return default_placement(node.shape, node.dtype, self.machine.workers)
 
     def _in_place(self, node: TensorNode) -> bool:
         """Whether a sum may be added to its base, which nothing else then needs."""

@@ -17,13 +17,14 @@ from hpcflow.tensor.equation_systems.dataflow import LoopStage
 from hpcflow.tensor.equation_systems.program_builder import CONVERGED, NOT_A_NUMBER, PASSES, STATUS, ProgramBuilder
 from hpcflow.tensor.equation_systems.system import ITERATIONS, CompiledSystem, System, TensorType, real_type
 from hpcflow.tensor.execution.schedule import DistributedTensor
-from hpcflow.tensor.operands import SMALL_BYTES, is_lazy, locate, operand_of
+from hpcflow.tensor.operands import SMALL_BYTES, default_placement, is_lazy, locate, operand_of
 from hpcflow.tensor.planning.calibration import Machine, Rates, calibrate
-from hpcflow.tensor.planning.placement import Placement
 from hpcflow.tensor.request import check_keywords
 
-_WORTH_SHARING = 0.02
-"""The seconds of a pass, or of equations without a loop, from which more than one worker is considered."""
+_LEAST_SHARED_PASS = 0.02
+"""A loop whose pass takes one worker fewer seconds than this runs on one worker."""
+_ROUND_TRIP_SECONDS = 0.02
+"""What it takes to send a program to the workers and to hear back, without its data."""
 _USUAL_PASSES = 15
 
 
@@ -40,7 +41,7 @@ def parts_of(tensors: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield prefix + name, value
 
 
-def with_common_precision(tensors: Mapping[str, TensorType]) -> dict[str, TensorType]:
+def _with_common_precision(tensors: Mapping[str, TensorType]) -> dict[str, TensorType]:
     """A real number takes the tensors' precision."""
     real = real_type(tensors)
     return {
@@ -51,12 +52,11 @@ def with_common_precision(tensors: Mapping[str, TensorType]) -> dict[str, Tensor
 
 def estimate(system: System, compiled: CompiledSystem, machine: Machine) -> ProgramBuilder:
     """The lowering for tensors that are spread evenly, or all there if there is one worker."""
-    given = {}
-    for node in compiled.nodes:
-        if node.name and node.stage == LoopStage.BEFORE:
-            whole = Placement.whole("replicated", node.shape, node.dtype)
-            is_whole = machine.workers == 1 or whole.nbytes <= SMALL_BYTES
-            given[node.name] = whole if is_whole else Placement.even(node.shape, node.dtype, machine.workers)
+    given = {
+        node.name: default_placement(node.shape, node.dtype, machine.workers)
+        for node in compiled.nodes
+        if node.name and node.stage == LoopStage.BEFORE
+    }
     return ProgramBuilder(system, compiled, machine, given, {})
 
 
@@ -65,10 +65,16 @@ def seconds_of(builder: ProgramBuilder) -> float:
     return sum(builder.seconds(stage) * (passes if stage == LoopStage.LOOP else 1) for stage in LoopStage)
 
 
-@lru_cache(16)
-def _compiled(system: System, shapes: tuple[Any, ...], numbers: tuple[Any, ...], _spelt: str) -> CompiledSystem:
-    """`_spelt` is the numbers as text, which keeps 1 and 1.0, or 0.0 and -0.0, apart in the cache."""
-    return system.compile(dict(shapes), dict(numbers))
+def compile_cached(system: System, tensors: Mapping[str, TensorType], scope: Mapping[str, Any]) -> CompiledSystem:
+    """The system for tensors of these shapes and types, with the numbers in `scope` as constants."""
+    numbers = _numbers_of(scope)
+    return _compiled(system, tuple(_with_common_precision(tensors).items()), tuple(numbers.items()), repr(numbers))
+
+
+@lru_cache(64)
+def _compiled(system: System, types: tuple[Any, ...], numbers: tuple[Any, ...], _text: str) -> CompiledSystem:
+    """`_text` spells the numbers out, so that the cache tells 1 from 1.0, and 0.0 from -0.0."""
+    return system.compile(dict(types), dict(numbers))
 
 
 @lru_cache(16)
@@ -80,16 +86,18 @@ def _seconds_alone(system: System, compiled: CompiledSystem, one: Machine) -> fl
         return math.inf
 
 
-def _worth_sending(given: Mapping[str, Any]) -> float:
+def _sending_seconds(given: Mapping[str, Any]) -> float:
     """The seconds of work that repay a trip to the workers, with the tensors that are in this process."""
     blocks = (block for each in given.values() for block in getattr(each, "blocks", [each]))
-    return _WORTH_SHARING + sum(block.nbytes for block in blocks if is_array(block)) / Rates.read
+    return _ROUND_TRIP_SECONDS + sum(block.nbytes for block in blocks if is_array(block)) / Rates.read
 
 
-def _machine(system: System, compiled: CompiledSystem, worth: float) -> Job[Machine]:
+def _machine(system: System, compiled: CompiledSystem, least_shared: float) -> Job[Machine]:
     """All the workers, unless the equations are small enough that one is as fast."""
     machine = Machine.of((yield Survey()))
-    if (one := dataclasses.replace(machine, workers=1)) == machine or _seconds_alone(system, compiled, one) < worth:
+    if (one := dataclasses.replace(machine, workers=1)) == machine or _seconds_alone(
+        system, compiled, one
+    ) < least_shared:
         return one
     return (yield from calibrate.job())
 
@@ -114,18 +122,17 @@ def equations(
     for name, value in given.items():
         if value.dtype.kind not in "biufc":
             raise InputError(f"{name} holds {value.dtype}, and not numbers")
-    shapes = with_common_precision({name: (value.shape, value.dtype) for name, value in given.items()})
+    shapes = _with_common_precision({name: (value.shape, value.dtype) for name, value in given.items()})
     given |= {
         name: np.asarray(x, shapes[name][1]) for name, x in given.items() if isinstance(x, np.ndarray) and not x.shape
     }
-    numbers = numbers_of(scope or {})
-    compiled = _compiled(checked, tuple(shapes.items()), tuple(numbers.items()), repr(numbers))
-    state = dict((yield Restore()) or {})
+    compiled = compile_cached(checked, shapes, scope or {})
+    state, sending = dict((yield Restore()) or {}), _sending_seconds(given)
     while True:
-        machine = yield from _machine(checked, compiled, _WORTH_SHARING if checked.repeat else _worth_sending(given))
+        machine = yield from _machine(checked, compiled, _LEAST_SHARED_PASS if checked.repeat else sending)
         machine = dataclasses.replace(machine, workers=workers or machine.workers)
         passes = int(state.pop(ITERATIONS, 0))
-        builder, outcome = yield from _run(checked, compiled, machine, given, state, passes)
+        builder, outcome = yield from _run(checked, compiled, machine, given, state, passes, sending)
         passes = outcome.scalars[PASSES][0] if checked.repeat else 0
         if not outcome.paused:
             break
@@ -142,7 +149,7 @@ def equations(
     return results | {ITERATIONS: passes} if checked.repeat else results
 
 
-def numbers_of(scope: Mapping[str, Any]) -> dict[str, Any]:
+def _numbers_of(scope: Mapping[str, Any]) -> dict[str, Any]:
     plain = ((name, value.item() if isinstance(value, np.generic) else value) for name, value in parts_of(scope))
     return {name: value for name, value in plain if isinstance(value, int | float | complex)}
 
@@ -158,6 +165,7 @@ def _run(
     given: Mapping[str, Any],
     state: Mapping[str, Any],
     passes: int,
+    sending: float,
 ) -> Job[tuple[ProgramBuilder, Outcome]]:
     workers = machine.workers
     located = yield from locate([*given.values(), *state.values()], workers)
@@ -174,7 +182,7 @@ def _run(
     scalars = [each.value() for each in results if _is_sent_to_caller(each)]
     scalars += [PASSES, STATUS, *compiled.monitored] if system.repeat else []
     outputs = list(dict.fromkeys(name for each in kept for name in each.values))
-    brief = workers == 1 and not system.until and seconds_of(builder) < _worth_sending(given)
+    brief = workers == 1 and not system.until and seconds_of(builder) < sending
     program = Program(
         "equations", workers, builder.phases, inputs, outputs, scalars, [*compiled.monitored], brief=brief
     )

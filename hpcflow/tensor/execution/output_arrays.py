@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from hpcflow.kernel import Array, get_device, to_host
 from hpcflow.kernel.arrays import is_array, on_gpu
 from hpcflow.program import Job, Survey, run
 from hpcflow.tensor.einsum_spec import parse
+from hpcflow.tensor.execution.plans import plan_and_run
 from hpcflow.tensor.local.block_product import Product
 from hpcflow.tensor.local.indexed_arrays import Box, Sizes, Term, tiles
 from hpcflow.tensor.operands import DiskArray, is_lazy, is_on_disk
@@ -96,7 +98,7 @@ def write_slabs(request: Request, out: Any) -> None:
     def write(box: Box) -> None:
         operands = [window(x, term, box) for x, term in zip(request.operands, inputs, strict=True)]
         into = None if request.into is None else window(request.into, output, box)
-        slab = run(replace(request, operands=operands, into=into).job, name="contract")
+        slab = run(partial(plan_and_run, replace(request, operands=operands, into=into)), name="contract")
         for number, block in enumerate(slab.blocks):
             spans = zip(box.values(), slab.distribution.region(number), strict=True)
             region = tuple(slice(outer.start + inner.start, outer.start + inner.stop) for outer, inner in spans)

@@ -11,13 +11,14 @@ from typing import Any
 from hpcflow.errors import InputError
 from hpcflow.field import Field
 from hpcflow.program import Job, Phase, Program, Repeat, Survey, run
-from hpcflow.tensor.einsum_spec import PathStep
+from hpcflow.tensor.contraction_path import PathStep
 from hpcflow.tensor.execution.schedule import DistributedTensor, schedule
 from hpcflow.tensor.operands import SMALL_BYTES, is_lazy, locate, operand_of
 from hpcflow.tensor.planning.calibration import Machine, calibrate
 from hpcflow.tensor.planning.cost_model import Level, size_text
 from hpcflow.tensor.planning.placement import Placement
 from hpcflow.tensor.planning.search import Constraints, Strategy, choose
+from hpcflow.tensor.request import Request
 
 _START_SECONDS = 0.02
 _BRIEF_SECONDS = 5e-3
@@ -120,6 +121,14 @@ def _interruptible(steps: Sequence[list[Phase]], seconds: float) -> Iterator[Pha
         yield from (
             [Repeat(phases, limit=1)] if seconds - start / len(steps) * seconds > 2 * _UNINTERRUPTED_SECONDS else phases
         )
+
+
+def plan_and_run(request: Request) -> Job[Field]:
+    """Plan a contraction for the cluster as it is now, and run it."""
+    machine = yield from machine_for(core_seconds(request.steps, request.arrays))
+    located = yield from locate(request.arrays, machine.workers)
+    plan = Plan.of(request.steps, [placement for placement, _ in located], machine, Constraints())
+    return (yield from plan.job(located))
 
 
 def computed_operand(value: Any) -> Any:

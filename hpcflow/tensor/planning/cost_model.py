@@ -9,6 +9,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +23,12 @@ from hpcflow.tensor.semiring import PLUS_TIMES
 Loops = tuple[tuple[str, int], ...]
 """An index and a panel's width for each loop, outermost first."""
 
+FAN_IN = 4
+"""How many partial results one Dask task adds up."""
+
 _CALL_SECONDS = 1e-4
+_TASK_SECONDS = 1e-3
+_DASK_BANDWIDTH = 5e8
 _READ_SECONDS = 2e-3
 _CHUNKS_AT_ONCE = 10
 _EFFICIENT_DEPTH = 256
@@ -111,35 +117,35 @@ class CostModel:
         grid: Grid,
         placements: Sequence[Placement | None],
         machine: Machine,
-        constant: frozenset[int],
+        constant: frozenset[int] = frozenset(),
     ) -> None:
-        self.product, self.grid, self.placements, self.machine, self.constant = (
-            product,
-            grid,
-            placements,
-            machine,
-            constant,
-        )
+        self.product, self.grid, self.placements = product, grid, placements
+        self.machine, self.constant = machine, constant
         self.terms = (*product.inputs, product.output)
         self.names = "ABC" if len(self.terms) == 3 else [*(f"A{k or ''}" for k in range(len(product.inputs))), "C"]
         cells, workers = len(grid.cut), machine.workers
         self.rounds = -(-cells // workers)
         self.remote = [(1 - 1 / grid.sharing(term)) * (workers > 1) for term in self.terms]
-        self.owners = tuple(cell * min(workers, cells) // cells for cell in range(cells))
-        held = {
+        self._held = {
             k: grid.held(self.terms[k], placement, workers)
             for k, placement in enumerate(placements)
             if placement and placement.kind == "distributed" and 1 < workers <= _MOST_TRACKED_WORKERS
         }
-        if held:
-            self.owners = assign(np.sum(list(held.values()), axis=0))
-        for k, bytes_held in held.items():
+        for k, bytes_held in self._held.items():
             lacking = bytes_held.sum(axis=1) - bytes_held[range(cells), self.owners]
-            needed = self.rounds * volume(self.terms[k], grid.extents) * self._itemsize(k)
+            needed = self.rounds * self.cell_bytes[k]
             self.remote[k] = np.bincount(self.owners, lacking).max() / needed
-        self.result = volume(product.output, grid.extents) * product.dtype.itemsize * self.rounds
+        self.result = self.rounds * volume(product.output, grid.extents) * product.dtype.itemsize
         self.result = 0 if placements[-1] else min(self.result, self._scattered_result_bytes())
         self._aligned: dict[tuple[int, int, int], bool] = {}
+
+    @cached_property
+    def owners(self) -> tuple[int, ...]:
+        """The worker that computes each cell. Where it is known, that is the one that holds most of the cell's data."""
+        if self._held:
+            return assign(np.sum(list(self._held.values()), axis=0))
+        cells = len(self.grid.cut)
+        return tuple(cell * min(self.machine.workers, cells) // cells for cell in range(cells))
 
     def tree(self, loops: Loops) -> Level:
         extents = self.grid.extents
@@ -171,11 +177,47 @@ class CostModel:
         """What no choice of panels can save: all but the cost of new buffers."""
         traffic = (self._traffic(k, (), [], self.grid.extents) for k in range(len(self.terms)))
         moving = sum(each.seconds - each.clearing for each in traffic)
-        return (
-            moving
-            + self._product_level(self.grid.extents, self.rounds).seconds
-            + self.result / self.machine.rates.fresh
-        )
+        return moving + self._product_seconds(self.grid.extents, self.rounds) + self.result / self.machine.rates.fresh
+
+    def task_seconds(self, finest: Grid) -> tuple[float, bool]:
+        """The time when each cell is a Dask task, and whether tasks should multiply chunk by chunk.
+
+        Their other way is to join the chunks first. `finest` is the grid that is cut wherever any operand is.
+        """
+        grid, rates, workers = self.grid, self.machine.rates, self.machine.workers
+        *operands, result = self.cell_bytes
+        widths = {index: min(finest.extents[index], extent) for index, extent in grid.extents.items()}
+        calls = math.prod(-(-finest.counts[index] // count) for index, count in grid.counts.items())
+        by_chunk = self._product_seconds(widths, self.rounds * calls)
+        joining = self.rounds * sum(operands) / rates.fresh
+        joined = joining + self._product_seconds(grid.extents, self.rounds)
+        seconds = min(by_chunk, joined) + self.rounds * (result / rates.fresh + _TASK_SECONDS)
+        reduced = 0.0
+        if (layers := grid.sharing(self.product.output)) > 1:
+            reduced = layers * math.prod(self.product.shape) * self._itemsize(-1) / workers
+            seconds += 2 * reduced / rates.copy + (self.rounds / 2 + math.log(layers, FAN_IN)) * _TASK_SECONDS
+        if not self.machine.one_host:
+            seconds += (self._bytes_of_chunks_needed() + reduced / 2) * (1 - 1 / workers) / _DASK_BANDWIDTH
+        return seconds, by_chunk <= joined
+
+    @cached_property
+    def cell_bytes(self) -> list[int]:
+        """The size of the largest cell's part of each operand, and last of the result."""
+        return [volume(term, self.grid.extents) * self._itemsize(k) for k, term in enumerate(self.terms)]
+
+    def _bytes_of_chunks_needed(self) -> int:
+        """What a worker's tasks need of the operands, without the chunks that Dask sends the tasks to.
+
+        Dask sends a task to the worker that holds its largest chunk, if that is all it needs of that operand. An
+        operand that every task needs whole draws it nowhere.
+        """
+        operands, parts = [each for each in self.placements[:-1] if each], self.cell_bytes
+        needed = [min(self.rounds * parts[k], each.nbytes) for k, each in enumerate(operands)]
+        largest = max(range(len(operands)), key=lambda k: parts[k] * (parts[k] < operands[k].nbytes))
+        cut = operands[largest].cut
+        if len(cut) >= self.machine.workers and cut.edges == tuple(map(self.grid.edges, self.terms[largest])):
+            needed[largest] = 0
+        return sum(needed)
 
     def scatter_index(self) -> str | None:
         """The index along which the cells that add up to one part of a free result share that part."""
@@ -200,6 +242,12 @@ class CostModel:
         return (self.placements[k] or self.product).dtype.itemsize
 
     def _product_level(self, widths: Sizes, steps: int) -> Level:
+        scratch = self.product.scratch(self.machine.device, self.machine.threads, widths)
+        lengths = " ".join(f"{index}={width}" for index, width in widths.items())
+        return Level("product", lengths, steps, (), {"scratch": scratch}, self._product_seconds(widths, steps))
+
+    def _product_seconds(self, widths: Sizes, steps: int) -> float:
+        """The time of a worker's arithmetic and its passes over memory, in `steps` local products of these widths."""
         product, rates, dtype = self.product, self.machine.rates, self.product.dtype
         share = self.rounds * volume(product.sizes, self.grid.extents) / max(volume(product.sizes, product.sizes), 1)
         speed = rates.flops * 8 / dtype.itemsize * (2 if dtype.kind == "c" else 1)
@@ -208,10 +256,7 @@ class CostModel:
         revisits = max(1 - depth / _EFFICIENT_DEPTH, depth / volume(product.summed, self.grid.extents))
         touched: float = sum(volume(set(term), widths) * self._itemsize(k) for k, term in enumerate(product.inputs))
         touched += 2 * revisits * volume(product.output, widths) * dtype.itemsize
-        seconds = share * product.flops / speed + steps * (touched / (1.5 * rates.copy) + _CALL_SECONDS)
-        scratch = product.scratch(self.machine.device, self.machine.threads, widths)
-        lengths = " ".join(f"{index}={width}" for index, width in widths.items())
-        return Level("product", lengths, steps, (), {"scratch": scratch}, seconds)
+        return share * product.flops / speed + steps * (touched / (1.5 * rates.copy) + _CALL_SECONDS)
 
     def _traffic(self, k: int, loops: Loops, counts: list[int], widths: Sizes) -> _Traffic:
         """An operand moves in the innermost loop over one of its indices, or else once for each cell."""
@@ -220,7 +265,7 @@ class CostModel:
         depth = max((d for d, (index, _) in enumerate(loops, 1) if index in term), default=0)
         fetches, panel = self.rounds * math.prod(counts[:depth]), volume(term, widths) * self._itemsize(k)
         passes = math.prod(count for (index, _), count in zip(loops[:depth], counts, strict=False) if index not in term)
-        total = self.rounds * passes * volume(term, self.grid.extents) * self._itemsize(k)
+        total = self.rounds * passes * self.cell_bytes[k]
         kind, moved = placement.kind if placement else "unknown", total * self.remote[k]
         if placement and kind == "on_disk":
             return _Traffic(name, depth, *self._reading(term, placement, widths, fetches, panel))

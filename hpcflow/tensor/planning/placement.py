@@ -23,10 +23,11 @@ class Placement:
     - "distributed": block `b` is on worker `holders[b]`.
     - "replicated": every worker has the one block.
     - "on_disk": in a file that every worker reads, whose chunks are the blocks.
+    - "chunked": a Dask array, whose chunks are the blocks. Dask decides where they lie.
     - "unknown": not known, and taken to be spread evenly over the workers that need each part.
     """
 
-    kind: Literal["distributed", "replicated", "on_disk", "unknown"]
+    kind: Literal["distributed", "replicated", "on_disk", "chunked", "unknown"]
     cut: Distribution
     dtype: np.dtype[Any]
     holders: tuple[int, ...] = ()
@@ -58,7 +59,7 @@ class Placement:
     def share(self, workers: int) -> int:
         """The most bytes that one worker holds."""
         if self.kind != "distributed":
-            return {"replicated": self.nbytes, "on_disk": 0, "unknown": -(-self.nbytes // workers)}[self.kind]
+            return {"replicated": self.nbytes, "on_disk": 0}.get(self.kind, -(-self.nbytes // workers))
         sizes = [math.prod(shape) for shape in product(*self.cut.chunks)]
         return int(np.bincount(self.holders, sizes).max()) * self.dtype.itemsize
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import Any, TypeVar
 
 from hpcflow.errors import DeviceError, InputError
 from hpcflow.field import Distribution
@@ -15,6 +16,9 @@ from hpcflow.tensor.local.indexed_arrays import Box, spans, volume
 from hpcflow.tensor.planning.calibration import Machine
 from hpcflow.tensor.planning.cost_model import CostModel, Level, Loops, size_text
 from hpcflow.tensor.planning.placement import Grid, Placement
+
+Priced = TypeVar("Priced", bound=tuple[Any, ...])
+"""A candidate, as a tuple that starts with its cost."""
 
 _BEAM = 96
 _MOST_CELLS = 1024
@@ -67,6 +71,13 @@ class Strategy:
         summed = [index not in self.product.output for index, _ in self.loops]
         in_one_go = summed == sorted(summed) and self.grid.sharing(self.product.output) == 1
         return in_one_go and all(self.product.sizes.values())
+
+
+def descend(best: Priced, neighbours: Callable[[Priced], Iterable[Priced]], least_gain: float) -> Priced:
+    """Move to the cheapest neighbour for as long as that saves the fraction `least_gain` of the cost."""
+    while (better := min(neighbours(best), key=lambda each: each[0], default=best))[0] < (1 - least_gain) * best[0]:
+        best = better
+    return best
 
 
 def _prime_factors(number: int) -> list[int]:
@@ -141,16 +152,13 @@ def _search_widths(model: CostModel, stationary: int, free_bytes: int, only_othe
         excess = (tree.total_memory - model.result) / max(free_bytes - model.result, 1)
         return tree.total_seconds * (4 * excess**2 if tree.total_memory > free_bytes else 1), loops, tree
 
-    best = priced(extents)
-    while True:
+    def neighbours(best: tuple[float, Loops, Level]) -> Iterator[tuple[float, Loops, Level]]:
         widths = extents | dict(best[1])
         movable = others if only_others and best[2].total_memory <= free_bytes else order
         moves = (widths | {index: width} for index in movable for width in _next_widths(model, index, widths[index]))
-        few = (move for move in moves if math.prod(-(-extents[i] // move[i]) for i in order) <= _MOST_STEPS)
-        better = min(map(priced, few), key=lambda each: each[0], default=best)
-        if better[0] > 0.995 * best[0] or better is best:
-            return best[1:]
-        best = better
+        return (priced(move) for move in moves if math.prod(-(-extents[i] // move[i]) for i in order) <= _MOST_STEPS)
+
+    return descend(priced(extents), neighbours, least_gain=0.005)[1:]
 
 
 def _options(model: CostModel, free_bytes: int, constraints: Constraints) -> Iterator[tuple[Loops, Level]]:
@@ -262,5 +270,5 @@ def choose(
 def replicated_strategy(product: Product, placements: tuple[Placement, ...], machine: Machine) -> Strategy:
     """Each worker computes all of a product, from its own copies."""
     grid = _even_grid(product, [1] * len(product.sizes))
-    model = CostModel(product, grid, (*placements, None), machine, frozenset())
+    model = CostModel(product, grid, (*placements, None), machine)
     return Strategy(product, grid, (), (), Placement.whole("replicated", product.shape, product.dtype), model.tree(()))
