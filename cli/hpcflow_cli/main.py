@@ -50,11 +50,11 @@ def _options(
 def _prepare_process() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    # Each large array that is read from the store keeps a file open.
+    # Raise the limit on open files, since each large array that is read from the store keeps one open.
     with suppress(ValueError):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    # Leaving need not look for garbage among all that Dask and NumPy made.
+    # Skip the garbage collection at exit, which would walk every object that Dask and NumPy made.
     atexit.register(gc.freeze)
 
 

@@ -21,7 +21,7 @@ _COLOURS = {"done": "green", "running": "cyan"}
 
 
 def say(text: str = "", err: bool = False, **style: Any) -> None:
-    """Control characters, which a file's name or a program's output may hold, would command the terminal."""
+    """Print a line. Control characters, as a file's name or a program's output may hold, are shown as escapes."""
     text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
     typer.secho(text, err=err, **style)
 
@@ -121,7 +121,7 @@ def incident(item: dict[str, Any]) -> str:
 
 
 def _show_waits(summary: Summary) -> None:
-    """What is holding the run up, or else what did for long; and what has befallen it."""
+    """Show what the run is waiting for now or, once it has ended, its long waits. Then show its incidents."""
     for step, reason in list(summary.waits.items())[: 3 * _SHOWN]:
         say(f"{step} waits for {reason}")
     if summary.state != "running":

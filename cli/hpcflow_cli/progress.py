@@ -22,7 +22,10 @@ _WARNINGS = 20
 
 @contextmanager
 def showing_progress() -> Iterator[Callable[[Summary], None]]:
-    """Nothing starts before the first call: a cluster forks its workers only while no other thread runs."""
+    """Yield a function that shows a summary.
+
+    The display starts only once the cluster is up, because workers can be forked only while no other thread runs.
+    """
     live: Any = None
     next_line, warned, told = None, 0, 0
 

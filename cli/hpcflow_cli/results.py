@@ -73,6 +73,7 @@ def clean(
 
 
 def _chosen(given: Path | None) -> Path:
+    """The --out folder that the user means: the one given, the default one of a workflow file, or the only one here."""
     if given is not None:
         return Path("results", given.stem) if given.is_file() else given
     runs = sorted(path.parent for pattern in (".hpcflow", "results/*/.hpcflow") for path in Path().glob(pattern))

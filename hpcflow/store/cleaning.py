@@ -1,4 +1,4 @@
-"""Finds what no run needs. Only names that the store itself makes are ever listed."""
+"""Finds the entries and files that no run needs. Only names of the forms that the store itself makes are listed."""
 
 from __future__ import annotations
 
@@ -33,7 +33,10 @@ class Garbage:
 
 
 def find_garbage(store: Store, out: Path, everything: bool = False) -> Iterator[Garbage]:
-    """What the last run of no --out folder names. With `everything`, that of `out` does not count."""
+    """Everything that is not used by the last run into any --out folder.
+
+    With `everything`, what only the last run into `out` uses is garbage too.
+    """
     needed = _needed(store, out, everything)
     owned = set()
     sections: tuple[Section, ...] = ("results", "checkpoints")

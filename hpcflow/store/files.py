@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 MAPPED_BYTES = 16 << 20
-"""A larger array is mapped, not read."""
+"""An array of more bytes than this is memory-mapped instead of being read."""
 
 
 class StoreError(HpcflowError):
@@ -47,7 +47,7 @@ def remove_path(path: Path) -> None:
 
 
 def write_whole(name: str, content: bytes) -> None:
-    """As `replacing`, for the small file that every step writes, and making its folder."""
+    """Write a small file atomically, making its folder if need be. It is quicker than `replacing`."""
     partial = _partial(name)
     try:
         try:
@@ -65,7 +65,7 @@ def write_whole(name: str, content: bytes) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a place to write a file or a folder, which then takes the name `path` in one step."""
+    """Write a file or a folder atomically: yield a temporary path, and rename it to `path` on success."""
     partial = Path(_partial(str(path)))
     try:
         yield partial
@@ -77,7 +77,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """A place that the user chose, and that cannot be written to, is their mistake."""
+    """Turn a failure to write to a path that the user chose into an `InputError` that names the path."""
     try:
         yield
     except OSError as error:
@@ -107,7 +107,7 @@ def adopt_file(folder: Path, name: str, source: Path, move: bool) -> Checksum:
     """Move or copy a file into an entry's folder, read-only."""
     target = folder / name
     target.parent.mkdir(parents=True, exist_ok=True)
-    # A link shares its contents with a file that is not ours.
+    # A link is copied, because someone could change its contents through the other name.
     if move and not source.is_symlink() and source.stat().st_nlink == 1:
         shutil.move(source, target)
     else:
@@ -125,7 +125,7 @@ def _size_and_crc(path: Path) -> tuple[int, int]:
 
 
 def verify(folder: Path, checksum: Checksum) -> Path:
-    """The file's path, once its contents are known to be right."""
+    """Return the file's path if its size and CRC match, and otherwise raise `CorruptError`."""
     path = folder / checksum.name
     try:
         if _size_and_crc(path) == (checksum.size, checksum.crc):

@@ -27,7 +27,7 @@ def adopt_folder(folder: Path, name: str, source: Path, move: bool) -> tuple[Che
 
 
 def verify_folder(folder: Path, name: str, checksums: Sequence[Checksum]) -> Path:
-    """The folder's path, once it is known to hold these files and no others."""
+    """Return the folder's path if it holds exactly these files, and otherwise raise `CorruptError`."""
     if not (top := folder / name).is_dir():
         raise CorruptError(f"the stored folder {top} is gone")
     known = {verify(folder, checksum) for checksum in checksums}

@@ -1,4 +1,4 @@
-"""The contents of input files, hashed once."""
+"""Hashes the contents of input files, and caches the hashes so that each file is read once."""
 
 from __future__ import annotations
 
@@ -16,9 +16,10 @@ from hpcflow.store.store import Store
 
 
 class FileHashes:
-    """Remembers each file's SHA-256 by its size, mtime, ctime and inode.
+    """Gives a file's SHA-256, cached under a signature of its size, mtime, ctime and inode.
 
-    While `deferred` is a set, a file that would have to be read goes there, and its signature stands for its hash.
+    While `deferred` is a set, no file is read. One that is not in the cache is added to that set, and its signature is
+    returned in place of its hash.
     """
 
     def __init__(self, store: Store) -> None:
@@ -53,7 +54,8 @@ class FileHashes:
         if self.deferred is not None:
             self.deferred.add(path)
             return signature
-        # A file could change again within the same tick of its clock, and keep its signature.
+        # A file that has only just changed is not cached. It could change again within one tick of the file system's
+        # clock, and keep its signature.
         tick = 0.05 if status.st_ctime_ns % 10**9 else 2.0
         settled = time.time() - status.st_ctime > tick
         with path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""Locks that the kernel drops with their process, so that none is ever left to clear."""
+"""File locks. The operating system releases them when their process ends, so no stale lock is ever left."""
 
 from __future__ import annotations
 
@@ -15,9 +15,10 @@ from hpcflow.store.files import writing
 
 
 class FileLocks:
-    """Numbered locks between processes: the bytes of one file. They spare work; no result depends on them.
+    """Numbered locks between processes, each on one byte of a file.
 
-    A file system without locks, as some Lustre mounts are, grants every one, and `real` turns false.
+    They only prevent duplicate work, and no result depends on them. So on a file system without locks, as some Lustre
+    mounts are, every lock is granted, and `real` becomes false.
     """
 
     def __init__(self, path: Path) -> None:
@@ -45,7 +46,10 @@ class FileLocks:
 
 @contextmanager
 def locked(path: Path, complaint: str, shared: bool = False) -> Iterator[FileLocks]:
-    """Holds lock 0 of a file, waiting a moment for one who only looks at it."""
+    """Hold lock 0 of a file, or raise `InputError(complaint)`.
+
+    It retries for half a second, because `status` takes the lock for a moment to see whether a run is alive.
+    """
     with writing(path.parent):
         path.parent.mkdir(parents=True, exist_ok=True)
         locks = FileLocks(path)

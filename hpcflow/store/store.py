@@ -1,6 +1,6 @@
 """The store's layout, under `format-1/`:
 
-results/ab/KEY.json       an entry: its value in outline, its files' checksums and its provenance
+results/ab/KEY.json       an entry: its value as a JSON tree, its files' checksums and its provenance
 checkpoints/ab/KEY.json   the same, for a step that has not finished
 reads/ab/KEY.json         the files that a step used without declaring them
 data/ab/KEY-SUFFIX/       the arrays and files of one entry, written before it and never changed
@@ -40,7 +40,11 @@ def digest(text: str) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """`tree` is the value as JSON, with numbered leaves for what is large. `files` holds those that were kept."""
+    """One stored result or checkpoint.
+
+    `tree` is the value as JSON, with numbered leaves in place of arrays, fields and files. `files` has the checksums of
+    the leaves that were stored, in the data folder `folder`.
+    """
 
     key: str
     tree: Any
@@ -61,7 +65,7 @@ class Store:
         return Path(self._name(key, section))
 
     def _name(self, key: str, section: Section) -> str:
-        """As text, because making a `Path` takes longer than reading the file."""
+        """An entry's path as text, because making a `Path` takes longer than reading the file."""
         return f"{self.base}/{section}/{key[:2]}/{key}.json"
 
     def data(self, folder: str) -> Path:
@@ -69,7 +73,7 @@ class Store:
 
     @staticmethod
     def new_folder(key: str) -> str:
-        """A name that no other attempt at this key has, so that writers never meet."""
+        """A name for a data folder that no other try at this key has, so that two writers never collide."""
         return f"{key}-{os.urandom(4).hex()}"
 
     def read(self, key: str, section: Section = "results") -> Entry | None:
@@ -104,6 +108,7 @@ class Store:
         self.discard(entry.folder)
 
     def discard(self, folder: str) -> None:
+        """Remove a data folder."""
         shutil.rmtree(self.data(folder), ignore_errors=True)
 
     def run_path(self, out: Path) -> Path:
@@ -123,8 +128,10 @@ class Store:
 
 @cache
 def _open(root: str) -> Store:
+    """Unpickling gives one `Store` for each root, so that a worker does not build its paths again for each step."""
     return Store(root)
 
 
 def _head(body: bytes) -> bytes:
+    """The start of an entry's file, which holds the checksum of the rest."""
     return b'{"crc32": "%08x", "entry": ' % zlib.crc32(body)

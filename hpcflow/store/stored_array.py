@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 WINDOW_BYTES = 8 << 20
-"""The most of a file that is mapped at once. A mapping counts against limits on memory too."""
+"""How much of a file is mapped at once. It is bounded, because mappings count against limits on memory too."""
 
 
 class StoredArray:

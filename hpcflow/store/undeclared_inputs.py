@@ -1,10 +1,12 @@
-"""The files and environment variables that a step turned out to use without declaring them.
+"""Makes a step's key depend on the files and environment variables that it used without declaring them.
 
-Its result is kept under a key that also holds their stamps, and its own key leads to their list. So a change to one of
-them leads to no result, and neither does the loss of the list.
+These are known only after the step has run. So their list is stored under the step's plain key, in `reads/`, and the
+result under a second key, which also hashes a stamp of each one. The next run reads the list and takes the stamps
+again. If one has changed, or the list is lost, it finds no result.
 
-A file that changes under a program was either edited by the user or written by the program. It is taken for a product
-of steps once one was seen to make it, or if it changes under the same step twice in a row. An entry of its own says so.
+A file that changes while a step runs was either edited by the user, or written by the step's program. It counts as a
+product of the steps, and is left out of keys, once a step was seen to create it, or once it has changed during the same
+step twice in a row. An entry of its own in `reads/` records that.
 """
 
 from __future__ import annotations
@@ -25,13 +27,13 @@ from hpcflow.store.store import Entry, Store, digest
 log = logging.getLogger("hpcflow")
 
 VARIABLE = "$"
-"""Before a variable's name, it makes a pattern that stands for the variable's value."""
+"""The prefix of a pattern that stands for an environment variable's value. Other patterns are absolute globs."""
 PROGRAM = "the place on PATH of "
-"""Before a program's name, it makes a pattern that stands for where the program is found."""
+"""The prefix of a pattern that stands for where a program is found on PATH."""
 DOUBTFUL = "?"
-"""Before a stamp, it says that the file changed while the step ran, and that nobody saw who changed it."""
+"""The prefix of the stamp of a file that changed while the step ran, when it is unknown who changed it."""
 MADE = "+"
-"""In place of a stamp, it says that the file came into being while the step ran."""
+"""The stamp of a file that was created while the step ran."""
 
 
 def _digest(value: object) -> str:
@@ -43,7 +45,10 @@ ABSENT = _digest([])
 
 
 def stamp(pattern: str) -> str:
-    """Changes with any file that an absolute glob matches. It reads none of them, as they may be many and large."""
+    """A hash of the present state of what a pattern stands for.
+
+    For files it covers the names, sizes and times, but not the contents, as the files may be many and large.
+    """
     if not pattern.startswith("/"):
         is_program = pattern.startswith(PROGRAM)
         value = shutil.which(pattern.removeprefix(PROGRAM)) if is_program else os.getenv(pattern.removeprefix(VARIABLE))
@@ -57,17 +62,18 @@ def stamp(pattern: str) -> str:
 
 
 class UndeclaredInputs:
-    """`folder` is the workflow's: the steps of a copy elsewhere would find other files beside them.
+    """Turns a step's plain key into the key of its result.
 
-    A step that found none of the files that it looked for would find none beside the copy either, unless they are
-    there. So its list says which folder it is `portable_from`, and its key holds none.
+    The workflow's `folder` counts in that key, because a copy of the workflow elsewhere would find other files beside
+    it. The exception is a step that found none of the files that it looked for. Its result also holds for a copy,
+    unless those files exist there. Its list records the folder as `portable_from`, so that the same names can be tried.
     """
 
     def __init__(self, store: Store, folder: Path) -> None:
         self._store, self._folder, self._stamp = store, str(folder), cache(stamp)
 
     def key(self, key: str) -> str:
-        """The key of a step's result, with what it last used as that is now."""
+        """The key of a step's result, given the present state of the inputs that the step used last time."""
         if (entry := self._store.read(key, "reads")) is None:
             return key
         stamps = {pattern: self._stamp(pattern) for pattern in entry.tree}
@@ -79,10 +85,11 @@ class UndeclaredInputs:
         return self._key(key, stamps, portable=True)
 
     def changed(self, stamps: Mapping[str, str]) -> list[str]:
+        """The patterns whose stamps now differ from these."""
         return [pattern for pattern, before in self._that_count(stamps).items() if self._stamp(pattern) != before]
 
     def remember(self, key: str, stamps: Mapping[str, str]) -> str:
-        """The key for the result of a step that has just used these files and variables."""
+        """Store the list of inputs that a step has just used, and return the key for its result."""
         doubtful = [pattern for pattern, before in stamps.items() if before.startswith(DOUBTFUL)]
         last = self._store.read(key, "reads") if doubtful else None
         again = set(doubtful).intersection(last.provenance.get("doubtful", ()) if last else ())
@@ -108,7 +115,10 @@ class UndeclaredInputs:
         return self._key(key, stamps, portable)
 
     def _that_count(self, stamps: Mapping[str, str]) -> dict[str, str]:
-        """Without products. A variable that only workers have belongs to the cluster, as its installed packages do."""
+        """The stamps that count in a key, which leaves out the steps' own products.
+
+        A variable that only the workers have counts as unset: like installed packages, it belongs to the cluster.
+        """
         counting = {}
         for pattern, before in stamps.items():
             if not pattern.startswith("/") and self._stamp(pattern) == ABSENT:

@@ -32,7 +32,7 @@ _TICK_SECONDS = 0.1
 
 
 class ClusterSession:
-    """It opens the cluster on first use, and leaves its closing to `stack`."""
+    """Connects a plan to a cluster. The cluster is opened on first use, and closed when `stack` is."""
 
     def __init__(self, plan: Plan, locks: FileLocks, options: RunOptions, summary: Summary, stack: ExitStack) -> None:
         self.plan, self.locks, self.options, self.summary, self._stack = plan, locks, options, summary, stack
@@ -40,7 +40,7 @@ class ClusterSession:
         self._client: Client | None = None
 
     def compute(self, tick: Callable[[], None]) -> None:
-        """Work through the agenda on the client's event loop, calling `tick` from this thread meanwhile."""
+        """Run every node in the queue on the client's event loop, while this thread calls `tick` to show progress."""
         self.incident_log.show = tick
         try:
             with listening(self.incident_log):
@@ -52,7 +52,7 @@ class ClusterSession:
 
     def _open(self) -> Client:
         options = self.options
-        # Local workers are forks of this process, and inherit what it has imported.
+        # `is_job` imports each op's code. Local workers are forked from this process, so they need not import it again.
         for step in {node.step for node in self.plan.queue.todo}:
             is_job(step)
         client = options.client or self._stack.enter_context(

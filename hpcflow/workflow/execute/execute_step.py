@@ -1,4 +1,4 @@
-"""One node's way from ready to stored: load what it uses, check it, claim its key, run it and write its entry."""
+"""Executes one node: loads its inputs, checks its arguments, locks its key, runs its op and stores the result."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Claimed(Exception):
 
 @cache
 def job_of(op: type[Op]) -> Callable[..., Job[Any]] | None:
-    """The generator function that implements an op, or None for a plain function."""
+    """The generator function that implements an op as a job, or None if the op is a plain function."""
     implementation = resolve_name(op.declared.runs)
     function = getattr(implementation, "job", implementation)
     return function if function is not implementation or inspect.isgeneratorfunction(function) else None
@@ -63,9 +63,11 @@ def _versions() -> dict[str, str]:
 
 
 class StepExecutor:
-    """`progress` has the latest progress of each job that is running, and `flops_done` each context's flops.
+    """Executes the nodes that `StepScheduler` starts.
 
-    The workers of a `private` cluster are this process's own, and see the files that it sees.
+    `progress` has the latest progress values of each running job, and `flops_done` the flops that each context has
+    finished. A `private` cluster is one that this command started on this machine, so its workers are known to see the
+    same files.
     """
 
     def __init__(
@@ -85,7 +87,10 @@ class StepExecutor:
     async def execute(
         self, node: StepNode, kept: list[tuple[int, ...]] | None, dropped: list[str]
     ) -> tuple[StepResult, bool]:
-        """The node's result, and whether it was computed here. It gathers only the `kept` points."""
+        """The node's result, and whether it had to be computed.
+
+        `kept` and `dropped` are the points of `over` that are left and those that failed, from `StepQueue.points_left`.
+        """
         with owned(step=node.step.name, store=os.fsencode(self.store.root)):
             return await self._execute(node, kept, dropped)
 
@@ -99,7 +104,7 @@ class StepExecutor:
             )
             if not instance.op:
                 raise StepError("\n".join(mistake.message for mistake in instance.mistakes))
-            # A file or a function whose name another step computed is known only now.
+            # A file or a function whose name another step computed is known only now, and must join the key.
             planned = set(recipe.instance.files)
             files = [path for path in instance.files if not path.is_relative_to(self.store.root)]
             late = [path for path in files if path not in planned] + instance.code[len(recipe.instance.code) :]
@@ -114,6 +119,7 @@ class StepExecutor:
             raise Unavailable(self._nodes_with_lost_fields(recipe.uses), str(error)) from None
 
     async def _load_arguments(self, node: StepNode, recipe: Recipe, kept: list[tuple[int, ...]] | None) -> OpInstance:
+        """Load the results that a node uses, and check its arguments again with their real values."""
         transfer, values = ResultTransfer(self.driver, self.store, node), dict[Any, Any]()
         resolver = self.graph.resolver(lambda use: values[use[:3]], self.graph.gathered(node, kept))
 
@@ -136,7 +142,10 @@ class StepExecutor:
         return self.graph.instantiate(node, resolver)
 
     def _nodes_with_lost_fields(self, uses: list[Dependency]) -> list[StepNode]:
-        """The nodes whose fields went with a worker, or all that hold any if none is known to have."""
+        """The inputs whose fields were lost with a worker.
+
+        If Dask does not know yet, all that have fields in memory.
+        """
         held = {use.node: result.held for use in uses if (result := self.queue.results.get(use.node)) and result.held}
         states = {
             node: {getattr(block, "status", "finished") for leaf in leaves.values() for block in leaf.blocks}
@@ -146,6 +155,7 @@ class StepExecutor:
 
     @contextmanager
     def _claim(self, key: str) -> Iterator[None]:
+        """Lock a key against other runs and against equal steps of this run, or raise `Claimed`."""
         number = 1 + int(key[:15], 16)
         if key in self._claimed or not self.locks.take(number):
             raise Claimed
@@ -159,6 +169,7 @@ class StepExecutor:
     async def _compute(
         self, node: StepNode, recipe: Recipe, op: Op, files: list[Path], dropped: list[str]
     ) -> StepResult:
+        """Run the op, with retries, once there is memory for it. Then write its entry to the store."""
         hashes = list(map(self.graph.hasher.hash_file, files))
         cost, transfer = op.cost(self.workers), ResultTransfer(self.driver, self.store, node)
         inputs = () if self.private else tuple(zip(map(os.fsencode, files), hashes, strict=True))
@@ -211,18 +222,19 @@ class StepExecutor:
         if job_of(type(op)):
             observer.remove_checkpoint()
         self.flops_done[node.step.context] += cost.flops
-        # The store has the rest, and a hundred thousand copies of it would fill the memory.
+        # The rest of the provenance stays in the store only, since for a large sweep it would fill the memory.
         return StepResult(replace(entry, provenance={"missing": provenance["missing"]}), outcome.held)
 
     def _share(self, node: StepNode, memory: int) -> int:
-        """How many of a step's points divide the workers: all of them, if each then has memory enough."""
+        """Among how many points the workers are divided: all of the step's, as far as each still gets enough memory."""
         return max(1, min(self._points[node.step.name], self.workers // self._fewest_workers(memory)))
 
     def _fewest_workers(self, memory: int) -> int:
-        """How many workers it takes to hold this much."""
+        """How many workers it takes to hold this many bytes."""
         return max(1, -(-memory // self.memory.each)) if self.memory.each else 1
 
     async def _attempt(self, node: StepNode, op: Op, observer: JobObserver, memory: int) -> StepOutcome:
+        """Try the op once: as a job through the driver, or as a plain function in a Dask task."""
         arguments, keep_policy, timeout = op.arguments(), self.queue.keep_policy(node), node.step.settings.timeout
         if job := job_of(type(op)):
             self.progress[node], start = observer.values, time.time()
@@ -252,6 +264,6 @@ class StepExecutor:
 
 
 def _without_values(sketch: Sketch) -> Sketch:
-    """Without the values of arguments, which an op may have passed on in its own sketch."""
+    """A copy of the sketch that is cheap to send, without the arguments' values that an op may have put in it."""
     parts = sketch.parts and {name: _without_values(part) for name, part in sketch.parts.items()}
     return replace(sketch, value=None, parts=parts)

@@ -1,4 +1,4 @@
-"""Keeps in a run's summary what befalls it, and what its steps wait for."""
+"""Records in a run's summary its incidents, such as lost workers and retries, and what its steps wait for."""
 
 from __future__ import annotations
 
@@ -18,9 +18,10 @@ _MAX_WAITS = 200
 
 
 class IncidentLog(Listener):
-    """It hears news on the client's event loop, and `write` is called from the run's own thread.
+    """Receives the scheduler's status on the client's event loop. The run's own thread calls `write` to record it.
 
-    Until the cluster is open, that thread is the one that brings news, and `show` is called to display it.
+    While the cluster is still opening, the run's thread is blocked there and reports the status itself. So each report
+    is then written at once, and `show` is called to display it.
     """
 
     def __init__(self, summary: Summary) -> None:
@@ -45,11 +46,11 @@ class IncidentLog(Listener):
             self.show()
 
     def is_long(self, seconds: float) -> bool:
-        """An ordinary wait has its own place in the summary, however long it is."""
+        """No wait counts as an incident, however long it is, since the summary lists waits separately."""
         return False
 
     def write(self, own: Mapping[str, str]) -> None:
-        """`own` has the reasons that the run itself knows, by step. The scheduler's come first."""
+        """Update the summary. `own` has the reasons for waiting that the run knows, by step; the scheduler's win."""
         summary, news, now = self.summary, self._news, time.monotonic()
         waits = {step: wait.reason for step, wait in news.waits.items()}
         summary.waits = waits | {step: reason for step, reason in own.items() if step not in waits}

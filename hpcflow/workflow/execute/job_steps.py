@@ -1,4 +1,4 @@
-"""Steps that are jobs: their checkpoints, and their fields' way between the workers and the store."""
+"""Steps whose ops are jobs: their progress and checkpoints, and moving fields between the workers and the store."""
 
 from __future__ import annotations
 
@@ -29,13 +29,15 @@ T = TypeVar("T")
 log = logging.getLogger("hpcflow")
 
 _QUICK_BYTES = 1 << 20
+"""A leaf smaller than this is read at once on the event loop, which is quicker than handing it to a thread or a worker.
+"""
 _CHECKPOINT_SHARE = 0.05
-"""The most of a step's time that may go to its checkpoints."""
+"""The largest fraction of a step's time that may go to writing its checkpoints."""
 
 
 @dataclass(frozen=True)
 class ResultTransfer:
-    """Moves one node's values. Its programs run in the node's context, under the step's name."""
+    """Loads one node's inputs and saves its result. The programs that do so run in the node's context."""
 
     driver: Driver
     store: Store
@@ -48,7 +50,11 @@ class ResultTransfer:
     async def load(
         self, result: StepResult, tree: Any, local: bool = False, labelled: Callable[[Any, Any], None] | None = None
     ) -> Any:
-        """A part of a result. Unless it is wanted `local`, the fields that this reads stay held for others."""
+        """Load the part of a result that `tree` describes.
+
+        With `local`, fields come to this process. Otherwise large ones are read by the workers, and stay in
+        `result.held` for the result's other users.
+        """
         files, values = result.entry.files, {}
         for facts in leaves_of(tree):
             number, folder = facts["leaf"], self.store.data(result.entry.folder)
@@ -65,7 +71,7 @@ class ResultTransfer:
         return decode(tree, lambda facts: values[facts["leaf"]], labelled)
 
     async def save(self, value: Any, sketch: Sketch, keep_policy: KeepPolicy, name: str) -> StepOutcome:
-        """Write a value's leaves to the data folder `name`. Its fields are also returned as held."""
+        """Write a value's leaves to the data folder `name`. Its fields also stay in memory, in the outcome's `held`."""
         start, folder = time.time(), self.store.data(name)
         tree, leaves = encode(value, sketch)
         files = {}
@@ -84,7 +90,7 @@ class ResultTransfer:
 
 @dataclass
 class JobObserver(Observer):
-    """Follows one node's job, and keeps a checkpoint of it about every `interval` seconds."""
+    """Runs one node's job, records its progress and phases, and saves a checkpoint about every `interval` seconds."""
 
     transfer: ResultTransfer
     interval: float

@@ -11,7 +11,10 @@ from dataclasses import dataclass, field
 
 @dataclass
 class MemoryBudget:
-    """Lets steps start while their estimates fit together, and always one."""
+    """Lets steps start as long as their estimates fit in `total` together. A step may always start if it is alone.
+
+    `each` is the memory of the smallest worker, in bytes.
+    """
 
     total: int = 0
     each: int = 0
@@ -19,7 +22,7 @@ class MemoryBudget:
     _freed: asyncio.Event = field(default_factory=asyncio.Event)
 
     def resize(self, workers: list[int]) -> None:
-        """A worker with no limit has 0."""
+        """`workers` has each worker's bytes, or 0 for one without a limit."""
         self.total, self.each = sum(workers) if all(workers) else sys.maxsize, min(workers, default=0)
         self._freed.set()
 

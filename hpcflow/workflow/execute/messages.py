@@ -14,7 +14,7 @@ MAX_WARNINGS = 1000
 
 
 def explain(error: BaseException) -> str:
-    """What to tell the user. Only a fault in a program comes with a traceback."""
+    """An error as the user should see it. Only an unexpected one, which means a bug, comes with its traceback."""
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return f"{error.strerror}. What was finished is kept: make room, as `hpcflow clean` can, and run again"
     if isinstance(error, OSError) and error.strerror:
@@ -42,7 +42,7 @@ class _Collector(logging.Handler):
 
 @contextmanager
 def collecting_warnings(messages: list[str], thread: int | None = None) -> Iterator[None]:
-    """Gather what the library warns of, in one thread or in all."""
+    """Append the warnings that hpcflow logs to `messages`, each once. With `thread`, only that thread's count."""
     log = logging.getLogger("hpcflow")
     log.addHandler(collector := _Collector(messages, thread))
     try:

@@ -11,9 +11,9 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class RunOptions:
-    """A `client`, or else the `cluster` that a name or a profile gives, or else `workers` on this machine.
+    """The run uses `client` if given, or else the `cluster` of that name or profile, or else `workers` local ones.
 
-    `checkpoint` is the seconds between two checkpoints of a long step.
+    `checkpoint` is the number of seconds between two checkpoints of a long step.
     """
 
     client: Client | None = None

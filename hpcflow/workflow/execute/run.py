@@ -1,4 +1,4 @@
-"""A run from start to end: lock its folders, compute what is missing, write the outputs and keep the record."""
+"""A run from start to end: lock its folders, compute what is missing, write the outputs and save the summary."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("hpcflow")
 
 _RECORD_SECONDS = 1.0
-_KEPT_MESSAGES = 1000
+_MAX_FAILURES = 1000
 _REPAIRS = 3
 
 
@@ -45,7 +45,7 @@ class RunFailed(HpcflowError):
 
 
 class Run:
-    """`watch` is called with the summary several times a second while steps run."""
+    """One run of a plan. `watch` is called with the summary several times a second while steps run."""
 
     def __init__(self, plan: Plan, options: RunOptions, watch: Callable[[Summary], None] | None = None) -> None:
         self.plan, self.options, self.watch = plan, options, watch
@@ -102,7 +102,7 @@ class Run:
                 self._save_record(keys)
 
     def _report_finished(self) -> bool:
-        """Whether every result and output is there already. If so, the summary says that, and nothing is written."""
+        """Whether a read-only --out already has every result and output. If so, this fills in the summary."""
         plan, last = self.plan, last_summary(self.plan.out)
         if last is None or plan.queue.todo or len(current := plan.current_outputs()) < len(plan.outputs):
             return False
@@ -114,7 +114,10 @@ class Run:
         return True
 
     def _work(self, stack: ExitStack) -> None:
-        """An output may find a stored array damaged, which is then computed again."""
+        """Compute the missing results and write the outputs.
+
+        Writing an output may reveal that a stored array is damaged. Its node is then queued again, hence the loop.
+        """
         session: ClusterSession | None = None
         for repairs_left in range(_REPAIRS, -1, -1):
             if self.plan.queue.todo:
@@ -129,7 +132,7 @@ class Run:
                     self._write_output(output, bool(repairs_left) and not self._only_reads)
 
     def _is_done(self) -> bool:
-        """Whether every output is there, and every failure ended in a step that was allowed to do without it."""
+        """Whether every output is there, and every failed point is one that `allow_missing` let drop out."""
         queue = self.plan.queue
         written = all(output.state in ("written", "current") for output in self.summary.outputs.values())
         return written and all(map(queue.may_be_missing, [*queue.failed, *queue.blocked]))
@@ -157,12 +160,13 @@ class Run:
                 )
 
     def _count(self) -> None:
+        """Bring the summary's counts and failures up to date. The queue may be changing in another thread."""
         queue, summary = self.plan.queue, self.summary
         summary.seconds = time.time() - summary.started
         for name, nodes in self.plan.graph.nodes.items():
             counts = dict.copy(queue.counts[name])
             summary.steps[name] = StepState(nodes[0].step.settings.op, len(nodes), **counts)
-        failed = list(queue.failed.copy().items())[:_KEPT_MESSAGES]
+        failed = list(queue.failed.copy().items())[:_MAX_FAILURES]
         summary.failures = [
             {"step": n.step.name, "point": n.label, "message": text} for n, text in failed
         ] + self._failed_outputs
@@ -177,7 +181,10 @@ class Run:
                 self.summary.save()
 
     def _save_record(self, before: dict[str, dict[str, str]] | None) -> dict[str, dict[str, str]]:
-        """Keep the summary, and the keys unless they are as `before`. The results do not depend on either."""
+        """Save the summary and, if they differ from `before`, the nodes' keys, which are returned.
+
+        No result depends on this record, so a failure to write it is only a warning.
+        """
         plan = self.plan
         keys = {name: {node.label: node.key for node in nodes} for name, nodes in plan.graph.nodes.items()}
         self._count()

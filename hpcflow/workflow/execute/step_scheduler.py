@@ -1,4 +1,4 @@
-"""Works through an agenda on the client's event loop, with a bounded number of steps in flight."""
+"""Decides which ready nodes to start, so that the workers are busy and only a bounded number of steps is in flight."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from hpcflow.workflow.plan.step_queue import QueuedNode, StepQueue, Unavailable
 log = logging.getLogger("hpcflow")
 
 Lane: TypeAlias = tuple[str | None, bool]
-"""A context, and whether the nodes are jobs."""
+"""Nodes queue separately for each context, and for jobs (True) and plain functions (False)."""
 
 MAX_LOSSES = 5
 _POLL_SECONDS = 0.25
@@ -35,14 +35,16 @@ _MAX_EXPECTED_WORKERS = 256
 _SAMPLED = 1000
 """How many of the first nodes in a queue are looked at, to name the steps that wait in it."""
 _TASK_WEIGHT = 1 << 10
-"""The weight of one task or job in a window. A step in a batch weighs its share of that."""
+"""What one task or job counts against a lane's window. A node in a batch counts its share of this."""
 
 
 class StepScheduler:
-    """Each context has a window for its jobs and one for its tasks, so that a busy context holds up no other.
+    """Runs a `StepQueue` until it is empty, on the client's event loop.
 
-    `flops` has those of one point of each step whose op counts them. `require_memory(bytes, workers)` refuses the
-    steps that the cluster could never hold. `waits` is replaced now and then: what steps wait for, as far as it knows.
+    Each lane has a window, which limits its nodes in flight, so that a busy context holds up no other.
+
+    `flops` has the flops of one point, for each step whose op counts them. `require_memory(bytes, workers)` raises if a
+    step could never fit on such a cluster. `waits` says what each step is waiting for, and is renewed every second.
     """
 
     def __init__(
@@ -98,13 +100,14 @@ class StepScheduler:
                 await asyncio.wait_for(self._leave_contexts(every=True), 0.2 if tasks else 5)
 
     async def _leave_contexts(self, every: bool = False) -> None:
-        """A context with no step left closes, unless another run holds it, and its workers go to its inheritor."""
+        """Leave each context that has no step left. Unless another run holds it, its workers go to its inheritor."""
         for name, steps in list(self._open.items()):
             if every or not any(self.queue.counts[step]["waiting"] for step in steps):
                 del self._open[name]
                 await request(self.client, "leave", ordered=True, name=name)
 
     async def _poll_workers(self) -> None:
+        """Update the number of workers and their memory."""
         threads = await self.client.nthreads()
         self.executor.workers, self.executor.tasks.slots = max(1, len(threads)), max(1, sum(threads.values()))
         workers, most, steady = await request(self.client, "capacity", ceiling=ceiling(self.client))
@@ -114,9 +117,12 @@ class StepScheduler:
         self._lacks_memory = bool(workers) and not self._fits(memory, most, steady)
 
     def _fits(self, memory: list[int], most: float, steady: float) -> bool:
-        """Whether the cluster can hold every step. If not, the run is refused once workers have stopped joining."""
+        """Whether every step fits on the cluster at its largest, which is `most` workers.
+
+        If not, the run is refused once the number of workers has been `steady` for long enough.
+        """
         if self._require_memory and most < math.inf:
-            try:  # Workers that are to come count as the largest here.
+            try:  # Workers that have yet to join are taken to be as large as the largest so far.
                 self._require_memory(sum(memory) + (int(most) - len(memory)) * max(memory), int(most))
             except InputError:
                 if steady > timeout("no-workers"):
@@ -126,7 +132,7 @@ class StepScheduler:
         return True
 
     def _own_waits(self) -> dict[str, str]:
-        """What holds back the steps of which no point has been handed to the cluster."""
+        """For each step that has no point on the cluster, the reason why."""
         counts, waits = self.queue.counts, {}
         if self._lacks_memory:
             reason = "more workers, as those that have joined have too little memory for this run"
@@ -147,7 +153,7 @@ class StepScheduler:
         return waits
 
     async def _report_flops(self) -> None:
-        """Tell the contexts what has been computed since the last time, and what is left."""
+        """Tell each context how many flops it has finished since the last report, and how many are left."""
         left: dict[str, float] = defaultdict(float)
         for step, flops in self._flops.items():
             left[step.context] += flops * self.queue.counts[step.name]["waiting"]
@@ -167,7 +173,10 @@ class StepScheduler:
             self._wake.set()
 
     def _launch(self) -> None:
-        """Start the earliest ready nodes that fit. A step whose fields pile up waits, unless nothing else can run."""
+        """Start the earliest ready nodes that fit in their windows.
+
+        A step with too many fields waiting in memory is throttled, unless nothing else can run.
+        """
         for step, held_back in self._throttled.items():
             self._release(held_back, self._room(step))
         self._fill(throttled=True)
@@ -200,7 +209,11 @@ class StepScheduler:
         return _TASK_WEIGHT // self.executor.tasks.batch_size(step)
 
     def _window(self, jobs: bool) -> int:
-        """A little more than the workers can run hides the client's delays. One that can grow is shown the demand."""
+        """The weight that a lane may have in flight.
+
+        It is a little more than the workers can run, which hides the client's delays. A cluster that can grow also gets
+        work for the workers that it lacks, so that it sees the demand.
+        """
         workers = self.executor.workers
         coming = int(min(max(ceiling(self.client) - workers, 0), _MAX_EXPECTED_WORKERS))
         return _TASK_WEIGHT * (coming + (workers + 1 if jobs else 4 * self.executor.tasks.slots))
@@ -229,6 +242,7 @@ class StepScheduler:
         self._wake.set()
 
     def _recover(self, node: StepNode, loss: Unavailable) -> None:
+        """Queue a node again after one of its inputs was lost or found damaged."""
         for lost in loss.nodes:
             log.warning("%s will be computed again: %s", lost, loss)
             with suppress(OSError):
@@ -242,7 +256,7 @@ class StepScheduler:
 
 
 def is_job(step: Step) -> bool:
-    """An implementation that cannot be imported fails its own nodes, when they start."""
+    """Whether a step's op is a job. One that cannot be imported counts as none, and fails when its nodes start."""
     try:
         return bool(step.op and job_of(step.op))
     except Exception:

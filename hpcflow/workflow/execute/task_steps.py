@@ -1,4 +1,4 @@
-"""The client's side of steps that are plain functions. Those that prove quick share Dask tasks."""
+"""Sends steps that are plain functions to the workers. Points that turn out to be quick are batched into one task."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ _SMALL_PAYLOAD = 1 << 20
 
 
 class _CallPickler(pickle.Pickler):
-    """Leaves out the blocks that are on workers, and names a mapped array of the store by its file."""
+    """Pickles a call without its large data.
+
+    A block that is on a worker becomes an index into `blocks`, and a mapped array of the store becomes its file's name.
+    """
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, protocol=5)
@@ -53,7 +56,7 @@ class _QueuedCall:
 
 
 class TaskBatcher:
-    """`slots` is how many tasks the cluster runs at once."""
+    """Submits calls as Dask tasks, in batches. `slots` is how many tasks the cluster runs at once."""
 
     def __init__(self, client: Client) -> None:
         self.client, self.slots = client, 1
@@ -63,13 +66,16 @@ class TaskBatcher:
         self._sending: dict[Step, set[asyncio.Task[None]]] = defaultdict(set)
 
     def batch_size(self, step: Step) -> int:
-        """How many of a step's points to put in a task: half of what should fit, going by the last ones."""
+        """How many points to put in one task: enough for half of `BATCH_SECONDS`, at the pace of the last batch."""
         seconds = self._seconds.get(step, BATCH_SECONDS)
         return max(1, min(MAX_BATCH, int(BATCH_SECONDS / 2 / max(seconds, 1e-6))))
 
     async def execute(self, node: StepNode, call: StepCall) -> StepOutcome:
-        """Dask cannot tell which task killed a worker. So a suspect runs again in a process of its own, and if it
-        is guilty, so do the other points of its step."""
+        """Run one call on a worker.
+
+        Dask cannot tell which task killed a worker. So a call whose workers keep dying runs again in a process of its
+        own. If it crashes that process too, the other points of its step are isolated from the start.
+        """
         if not call.isolated and node.step not in self._crashing:
             try:
                 return await self._execute(node, call)
@@ -104,7 +110,7 @@ class TaskBatcher:
         asyncio.get_running_loop().call_soon(self._flush, step)
 
     def _flush(self, step: Step) -> None:
-        """A batch that is not full waits for more, as long as every worker has one."""
+        """Send the full batches. A partial one waits for more calls, unless a worker would be left idle."""
         pending, size = self._queues[step], self.batch_size(step)
         while len(pending) >= size or (pending and len(self._sending[step]) <= self.slots):
             self._send(step, pending[:size])
@@ -116,6 +122,7 @@ class TaskBatcher:
         sending.add_done_callback(lambda _: self._flush(step))
 
     async def _deliver(self, step: Step, items: list[_QueuedCall]) -> None:
+        """Run a batch and answer its calls. If the task fails, each call is sent alone, to find the one at fault."""
         try:
             done = await self._submit(step, items)
         except Exception as error:
@@ -157,6 +164,7 @@ class TaskBatcher:
 
 
 def _translated(error: Exception, item: _QueuedCall) -> Exception:
+    """`WorkerLost` if the task failed because its inputs were lost, and otherwise the error itself."""
     if any(block.status != "finished" for block in item.blocks) or type(error).__name__ == "FutureCancelledError":
         return WorkerLost(str(error))
     return error

@@ -27,12 +27,15 @@ from hpcflow.workflow.records.codec import encode
 from hpcflow.workflow.records.leaves import KeepPolicy, write_leaf
 
 BATCH_SECONDS = 0.1
-"""A task that holds several steps starts no more of them after this long."""
+"""After this long, a task starts no more calls of its batch. The client sends the rest again."""
 
 
 @dataclass(frozen=True)
 class StepCall:
-    """`isolated` asks for a process of its own, which a timeout can kill."""
+    """All that a worker needs to run one point of a step. `runs` names the function, as `module:name`.
+
+    `isolated` asks for a process of its own, which can be killed at the timeout and can crash without the worker.
+    """
 
     runs: str
     arguments: Mapping[str, Any]
@@ -47,7 +50,11 @@ class StepCall:
 
 @dataclass(frozen=True)
 class StepOutcome:
-    """A result's tree, the leaves that were written to `folder` and those that were not; or else the `failure`."""
+    """What one try of a step gave: a result, or else the message of its `failure`.
+
+    `tree` describes the result. `files` has the leaves that were written to `folder`, and `held` those that are in
+    memory. `reads` has the stamps of the undeclared files and variables that the step used.
+    """
 
     start: float
     stop: float
@@ -67,12 +74,12 @@ class _Crash(StepError):
 
 
 def block_number(number: int) -> int:
-    """Stands in a parcel for one of its task's blocks."""
+    """A placeholder in a pickled call, which the worker replaces by that one of the task's blocks."""
     return number
 
 
 def run_calls(payloads: Sequence[bytes], *blocks: Any) -> list[StepOutcome]:
-    """The Dask task. Each parcel is a pickled `StepCall` that refers to `blocks` by number."""
+    """The Dask task. Each payload is a pickled `StepCall` that refers to `blocks` by number."""
 
     class CallUnpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
@@ -88,7 +95,10 @@ def run_calls(payloads: Sequence[bytes], *blocks: Any) -> list[StepOutcome]:
 
 
 def run_call(call: StepCall, folders: Sequence[Path] = ()) -> StepOutcome:
-    """Each try names its own folders: Dask repeats a task whose worker is lost, and the first may still be writing."""
+    """Call the function, and write the result's leaves to the store.
+
+    Each try has new folders, because Dask repeats a task whose worker is lost, and the first try may still be writing.
+    """
     folder, scratch = folders = folders or [call.store.data(Store.new_folder(call.key)) for _ in range(2)]
     start, token = time.time(), TASK.set(task := StepTask(call.run, call.store.base, scratch, call.timeout))
     try:
@@ -111,7 +121,10 @@ def run_call(call: StepCall, folders: Sequence[Path] = ()) -> StepOutcome:
 
 
 def _share_files(leaves: Sequence[Any]) -> bool:
-    """Whether moving one of a result's files or folders would take something from another, so that all are copied."""
+    """Whether a result's files and folders overlap or hold links.
+
+    Moving one could then break another, so all are copied.
+    """
     if len(paths := [leaf for leaf in leaves if isinstance(leaf, Path)]) < 2:
         return False
     links = (inner for path in paths if path.is_dir() for inner in path.rglob("*") if inner.is_symlink())
@@ -120,12 +133,16 @@ def _share_files(leaves: Sequence[Any]) -> bool:
 
 
 def _missing_variables(call: StepCall) -> dict[str, str]:
-    """Those that the step asks for, and that this process has otherwise. Its threads share them, so none is set."""
+    """The variables in the step's `env` that this process does not have with that value.
+
+    They cannot simply be set, because the worker's other threads share the environment.
+    """
     asked = (value.native() for value in call.arguments.values() if isinstance(value, Environment))
     return {name: value for env in asked for name, value in env.items() if os.environ.get(name) != value}
 
 
 def _run_isolated(call: StepCall, task: StepTask, folders: Sequence[Path], variables: Mapping[str, str]) -> StepOutcome:
+    """Run the call in a child process, with these further environment variables."""
     with tempfile.TemporaryFile() as file:
         asked = filter(None, variables.get("PYTHONPATH", "").split(os.pathsep))
         pickle.dump(([*asked, *sys.path], variables), file)

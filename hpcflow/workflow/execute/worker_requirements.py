@@ -34,7 +34,7 @@ def handshake_for(client: Client, plan: Plan) -> AbstractAsyncContextManager[Non
 
 
 def _libraries(code: Code) -> Iterator[str]:
-    """What a function's file imports before it does anything else, from among the libraries that are installed here."""
+    """The installed libraries that a user's file imports at its top, before any other statement."""
     file, text = code.sources[code.module]
     for statement in ast.parse(text).body:
         match statement:
@@ -44,7 +44,7 @@ def _libraries(code: Code) -> Iterator[str]:
                 modules = [module]
             case ast.Expr(value=ast.Constant()):
                 continue
-            case _:  # It may change where imports are looked for.
+            case _:  # Any other statement may change where later imports are looked for.
                 return
         for name in {module.partition(".")[0] for module in modules}:
             beside = (file.parent / name).is_dir() or any(file.parent.glob(f"{name}.*"))

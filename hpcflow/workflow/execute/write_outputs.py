@@ -1,4 +1,4 @@
-"""Keeps the files under --out true to the workflow: each is current, or is not there under its own name."""
+"""Writes the files under --out, and renames outdated ones, so that a file under an output's name is always current."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _PREVIEW = 400
 
 
 def set_aside_stale_outputs(plan: Plan) -> dict[str, OutputState]:
-    """Rename each outdated output to NAME.stale, and clear what an interrupted write left."""
+    """Rename each outdated output to NAME.stale, remove partly written files, and return the outputs' states."""
     current, last = plan.current_outputs(), last_summary(plan.out)
     paths = {output.name: plan.out / output.name for output in plan.outputs}
     ours = {*paths.values(), *map(_missing_list, paths.values())}
@@ -46,7 +46,7 @@ def set_aside_stale_outputs(plan: Plan) -> dict[str, OutputState]:
 
 
 def _set_aside(out: Path, path: Path, old: OutputState) -> None:
-    """Only what the record vouches for is ever deleted."""
+    """Rename one output to NAME.stale. A file that the last run did not leave as it is now is moved, never deleted."""
     if old.missing:
         remove_path(_missing_list(path))
     for other in (_missing_list(path), _stale(path), path):
@@ -87,7 +87,7 @@ def write_output(plan: Plan, output: OutputFile, key: str) -> OutputState:
 
 
 def _preview(table: Table) -> str:
-    """A small value in words."""
+    """A small value in words, for the closing summary. It is empty for a large one."""
     from hpcflow.workflow.output.table import brief
 
     if len(table.values) > 12 or isinstance(table.values[0], Path):

@@ -21,8 +21,9 @@ from hpcflow.workflow.parse.sweeps import Axis, grid_indices, label_at
 MAX_PANELS = 12
 MAX_LEGEND = 10
 _MARKED = 100
+"""A curve of up to this many points is drawn with markers."""
 _PICTURE_ROWS = 8
-"""A 2-D array with no more rows than this, and many more columns, is a few curves."""
+"""A 2-D array with at most this many rows, and many more columns, is drawn as a curve for each row."""
 
 
 def draw(table: Table, file: Path | BinaryIO, kind: str) -> None:
@@ -67,6 +68,7 @@ def _plots_of_value(table: Table, value: Any) -> dict[str, Plot]:
 
 
 def _default(name: str, column: LabelledArray, error: Any) -> Plot:
+    """The plot of an array whose op has none of its own. Of more than two dimensions, the middle slice is drawn."""
     shape, dimensions, title = column.array.shape, list(column.dimensions), ""
     middles = [length // 2 for length in shape[:-2]]
     for middle in middles:
@@ -110,7 +112,10 @@ def _edges(labels: Sequence[Any] | None, length: int) -> tuple[float, float]:
 
 
 def _combined(table: Table, by_point: dict[tuple[int, ...], Plot]) -> list[Plot]:
-    """One panel's plots at all points of the sweep."""
+    """Merge the plots of one part at all points of the sweep.
+
+    Pictures get a panel each, curves share one panel, and single numbers become a curve along the longest axis.
+    """
     first = next(iter(by_point.values()))
     if any(plot.picture is not None for plot in by_point.values()):
         return [
@@ -144,7 +149,7 @@ def _combined(table: Table, by_point: dict[tuple[int, ...], Plot]) -> list[Plot]
 
 
 def _positions(axis: Axis) -> tuple[str, list[Any]]:
-    """Where an axis's points stand: at its first column of numbers, or else at their texts."""
+    """An axis's title and its points' positions: its first column of distinct numbers, or else its labels as text."""
     for name, values in axis.columns().items():
         if all(type(value) in (int, float) for value in values) and len(set(values)) == len(values):
             return name, values
@@ -162,9 +167,9 @@ def _panel(figure: Figure, axes: Any, plot: Plot) -> None:
         y = np.atleast_1d(np.asarray(series.y))
         x = np.arange(len(y)) if series.x is None else np.atleast_1d(series.x)
         whole &= x.dtype.kind in "iu"
-        twofold = y.dtype.kind == "c" and not plot.log_y and np.abs(y.imag).max() > 1e-6 * np.abs(y.real).max()
+        both_parts = y.dtype.kind == "c" and not plot.log_y and np.abs(y.imag).max() > 1e-6 * np.abs(y.real).max()
         error = None if series.error is None else np.atleast_1d(np.asarray(series.error))
-        for name, part in {"re": np.real, "im": np.imag}.items() if twofold else [("", np.real)]:
+        for name, part in {"re": np.real, "im": np.imag}.items() if both_parts else [("", np.real)]:
             _series(axes, x, part(y), None if error is None else np.abs(part(error)), series, name)
     if whole:
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 4, 5, 10]))
@@ -176,7 +181,10 @@ def _panel(figure: Figure, axes: Any, plot: Plot) -> None:
 
 
 def _picture(figure: Figure, axes: Any, picture: Any, extent: tuple[float, ...] | None) -> None:
-    """Values of both signs are drawn about zero. A few spikes, as at a wave's source, do not set their scale."""
+    """Draw a 2-D array. With values of both signs, the colours are centred on zero.
+
+    A few spikes, as at the source of a wave, are then left out of the colour scale.
+    """
     values = np.abs(picture) if picture.dtype.kind == "c" else picture.astype(float)
     finite, scale, extend = values[np.isfinite(values)], {}, "neither"
     if finite.size and min(-finite.min(), finite.max()) > 0.05 * (most := np.abs(finite).max()):
@@ -201,5 +209,5 @@ def _series(axes: Any, x: Any, y: Any, error: Any, series: Series, part: str) ->
 
 
 def _literal(text: str) -> str:
-    """Between two dollars, Matplotlib would read a formula."""
+    """Escape dollars, between which Matplotlib would read a formula."""
     return text.encode(errors="backslashreplace").decode().replace("$", r"\$")

@@ -1,4 +1,16 @@
-"""Outputs in HDF5 and Zarr, laid out as NetCDF and xarray expect: one name is one dimension, with one set of labels."""
+"""Writes outputs in HDF5 and Zarr, laid out so that xarray and NetCDF's tools can open them.
+
+In that layout a dimension's name stands for one length and one set of labels. Parts that disagree get dimensions of
+their own here, where an `xarray.Dataset` would refuse them or pad them with NaN.
+
+The files are written with h5py and zarr, because xarray's writers would change them:
+
+- `to_netcdf` refuses `longdouble`, and stores booleans as int8 and bytes as single characters;
+- `to_zarr` stores dates as plain integers, and cuts other chunks.
+
+xarray also writes a piece at a time only from Dask arrays. With their imports, that adds 0.7 s and 100 MB to a Zarr
+output that otherwise takes 0.1 s, and it needs as much code.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +45,11 @@ class NetcdfVariable:
 
 @dataclass
 class NetcdfDimension:
-    """`wanted` is the name that its arrays gave it. `labels` has the columns of its labels, by name."""
+    """A dimension of the file.
+
+    `wanted` is the name that its arrays gave it, which may have been taken. `labels` has the columns of its labels, by
+    name, and `coordinates` names the further variables that label it.
+    """
 
     wanted: str
     length: int
@@ -42,7 +58,7 @@ class NetcdfDimension:
 
 
 class NetcdfLayout:
-    """A table's parts, the coordinates that label them, and their dimensions, each under a name of its own."""
+    """A table as NetCDF's variables and dimensions: its parts and their coordinates, each under a unique name."""
 
     def __init__(self, table: Table) -> None:
         self.parts: dict[str, NetcdfVariable] = {}
@@ -62,7 +78,10 @@ class NetcdfLayout:
         return _unused(name, {"zarr.json", *self.parts, *self.coordinates, *self.dimensions})
 
     def _coordinate(self, name: str, cells: NDArray[Any], dimensions: list[str]) -> str:
-        """Its name holds no spaces, as those separate the names in the attribute `coordinates`."""
+        """Add a coordinate, and return its name.
+
+        Spaces are replaced, since they separate the names in `coordinates`.
+        """
         name = self._free("_".join(name.split()))
         self.coordinates[name] = _variable(cells, dimensions)
         return name
@@ -78,7 +97,7 @@ class NetcdfLayout:
         return name
 
     def _swept_dimension(self, axis: Axis) -> str:
-        """Labels such as 0043 are numbers in their coordinate, and keep their spelling in a second one."""
+        """Add the dimension of a sweep's axis. A label such as 0043 is a number, with its spelling in `NAME.text`."""
         name = self._new_dimension(axis.name, axis.name, len(axis), axis.values)
         for key, cells in axis.columns(spelled=True).items():
             if any(isinstance(cell, Spelled) for cell in cells):
@@ -87,7 +106,7 @@ class NetcdfLayout:
         return name
 
     def _dimension(self, owner: str, wanted: str, length: int, labels: Sequence[Any] | None) -> str:
-        """Parts share a dimension only where its name, its length and its labels all agree."""
+        """Find or add a dimension for the part `owner`. Parts share one only if name, length and labels all agree."""
         taken, columns = self.parts[owner].dimensions, _columns(wanted, labels)
         same_name = {name: other for name, other in self.dimensions.items() if other.wanted == wanted}
         for name, other in same_name.items():
@@ -112,7 +131,10 @@ class NetcdfLayout:
         return coordinates
 
     def _describe(self, name: str, part: NetcdfVariable) -> list[str]:
-        """Keep a record's small parts: as attributes or, over a sweep, as coordinates, which are returned."""
+        """Store a record's small parts as attributes.
+
+        Over a sweep they become coordinates, whose names are returned.
+        """
         by_point, coordinates = [column.details for column in part.values.columns], []
         for key in dict.fromkeys(key for details in by_point for key in details):
             if self._swept:
@@ -124,7 +146,7 @@ class NetcdfLayout:
 
 
 def _unused(name: str, taken: Collection[str]) -> str:
-    """A name for an array in a group: a '/' would make it a path."""
+    """A name that is not `taken`, and is valid for an array in a group, where a '/' would make it a path."""
     name = name.replace("/", "_") if name.strip(".") else "_"
     return _unused(name + "_", taken) if name in taken else name
 
@@ -134,7 +156,7 @@ def _columns(name: str, labels: Sequence[Any] | None) -> dict[str, list[Any]]:
 
 
 def _cells(values: Sequence[Any]) -> NDArray[Any]:
-    """Numbers if all are numbers, and otherwise text, with JSON for what is not text already."""
+    """An array of numbers if all the values are numbers. Otherwise an array of text, with other values as JSON."""
     if all(isinstance(value, float) or (isinstance(value, int) and abs(value) < 2**63) for value in values):
         return np.array(values)
     return np.array([value if isinstance(value, str) else json.dumps(plain(value)) for value in values], str)
@@ -158,7 +180,7 @@ def _h5_attribute(value: Any) -> Any:
 
 
 def _h5_type(dtype: np.dtype[Any]) -> Any:
-    """The NetCDF library crashes on half precision, which single precision holds exactly."""
+    """The type to store. Half precision is widened to single, which is exact, since it crashes the NetCDF library."""
     import h5py
 
     return h5py.string_dtype() if dtype.kind == "U" else np.float32 if dtype.char == "e" else dtype
@@ -190,7 +212,7 @@ def write_h5(table: Table, path: Path) -> None:
 
 
 def write_zarr(table: Table, path: Path) -> None:
-    """Always a group, since xarray cannot open a lone array."""
+    """Write a group even for a single array, since xarray cannot open a lone array."""
     import zarr
 
     layout = NetcdfLayout(table)

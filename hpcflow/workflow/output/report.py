@@ -30,7 +30,7 @@ MAX_ROWS = 200
 MAX_PROVENANCE = 20
 MAX_FIGURES = 40
 _MAX_BYTES = 64 << 20
-"""Of one step's arrays, to read for its table and its figure."""
+"""A step whose stored arrays are larger than this gets no table and no figure."""
 _MAX_POINTS = 5000
 _MAX_IMAGE = 4 << 20
 
@@ -86,6 +86,7 @@ def write_report(out: str | os.PathLike[str], to: str | os.PathLike[str] | None 
 
 
 def _axis(name: str, columns: dict[str, list[Any]]) -> Axis:
+    """Rebuild an axis from the columns that the run's record has of it."""
     if list(columns) == [name]:
         return Axis(name, columns[name])
     parts = [key.removeprefix(f"{name}.") for key in columns if key != name]
@@ -94,6 +95,7 @@ def _axis(name: str, columns: dict[str, list[Any]]) -> Axis:
 
 
 def _show(section: _StepSection, store: Store, entries: list[Entry | None], axes: list[Axis], drawn: bool) -> None:
+    """Fill in a step's section with its value in words, its table and, if `drawn`, its figure."""
     leaves = [(entry, leaf["leaf"]) for entry in section.entries for leaf in leaves_of(entry.tree)]
     stored = sum(
         checksum.size for entry in section.entries for checksums in entry.files.values() for checksum in checksums
@@ -127,7 +129,7 @@ def _show(section: _StepSection, store: Store, entries: list[Entry | None], axes
 
 
 def _small_parts(reader: ResultReader, entry: Entry) -> dict[str, Any]:
-    """The numbers and arrays beside a freed field. Its texts and tuples only describe it."""
+    """The numbers and arrays of a result whose field was freed. Texts and tuples only describe the field."""
     parts = entry.tree.get("parts", {}) if isinstance(entry.tree, dict) else {}
     kept = (
         name

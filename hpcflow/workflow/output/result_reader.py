@@ -17,10 +17,14 @@ from hpcflow.workflow.records.leaves import SMALL_FIELD, field_of, read_leaf
 
 
 class ResultReader:
-    """Reads stored results in this process, and remembers what the store knows of each value, by its `id`.
+    """Reads stored results, and notes what the store says about each value that it returns.
 
-    `fields` says where the blocks of large fields are: in memory, mapped, or on disk until a region is asked for.
-    With `arrays_as_fields`, so are large NumPy arrays, except those of records, whose own code expects NumPy's.
+    `fields` says how the blocks of large fields are given: read into memory, mapped, or left on disk until a region is
+    asked for. With `arrays_as_fields`, large NumPy arrays are given as such fields too. Arrays inside records never
+    are, because a record's own methods expect NumPy.
+
+    `facts` maps a value's `id` to the value and to its op, axes and labels. `missing` collects the points that dropped
+    out on the way to these results.
     """
 
     def __init__(
@@ -58,7 +62,7 @@ class ResultReader:
         self.facts.setdefault(id(value), (value, {}))[1].update(facts)
 
     def values(self, output: OutputFile, graph: SweepGraph, entries: Mapping[StepNode, Any]) -> list[Any]:
-        """The output at each of its points. `entries` has the agenda's results."""
+        """The output's value at each of its points. `entries` is `StepQueue.results`."""
 
         def fetch(use: Dependency) -> Any:
             try:

@@ -1,4 +1,8 @@
-"""A table as rows, for CSV files and the report."""
+"""Lays a table out as rows, for CSV files and the report.
+
+Rows are made one at a time. xarray's `to_dataframe` would broadcast every part into memory at once, and would turn
+integers into floats wherever an outer join leaves a gap.
+"""
 
 from __future__ import annotations
 
@@ -46,7 +50,7 @@ def rows_of(table: Table) -> Iterator[list[Any]]:
 
 
 def _indices(lengths: Sequence[int]) -> Iterator[tuple[int, ...]]:
-    """In row-major order. `itertools.product` would first list every index of a long axis."""
+    """Every index of an array, in row-major order. `itertools.product` would first list the whole of a long axis."""
     if not lengths:
         return iter([()])
     return ((*outer, k) for outer in _indices(lengths[:-1]) for k in range(lengths[-1]))
@@ -63,9 +67,9 @@ def _along(point: Point, dimension: str) -> dict[str, tuple[int, Sequence[Any] |
 
 
 def _with_distinct_dimensions(points: Sequence[Point], axes: Sequence[Axis]) -> list[Point]:
-    """Rename a part's dimension to DIMENSION_PART where nothing says which rows it has in common with its namesake.
+    """Rename a part's dimension to DIMENSION_PART if it cannot share rows with other parts' dimensions of that name.
 
-    Labels say so, as does an equal length. Plain indices, such as `i`, only count, and may always share rows.
+    Dimensions can share rows if all have labels, or if their lengths are equal. Plain indices, such as `i`, always can.
     """
     apart: set[tuple[str, str]] = set()
     for point in points:
@@ -91,9 +95,10 @@ def _with_distinct_dimensions(points: Sequence[Point], axes: Sequence[Axis]) -> 
 
 
 class _Join:
-    """The rows along one dimension at one point: one for each label that any part has, or else for each index.
+    """The outer join of a point's parts along one dimension: a row for each label, or else for each index.
 
-    `columns` has the cells under each of the dimension's headers, and `indices` each part's own index in each row.
+    `columns` has the cells under each of the dimension's headers. `indices` has each part's own index in each row, or
+    None where the part lacks that label.
     """
 
     def __init__(self, name: str, headers: Sequence[str], point: Point) -> None:
@@ -120,7 +125,7 @@ class _Join:
         for part, labels in labelled.items():
             own = {key(label): index for index, label in enumerate(labels)}
             rows[part] = [own.get(each) for each in union]
-        # A part without labels has the length of the first that has some, and goes with it.
+        # A part without labels is as long as the first labelled part, and takes that part's rows.
         self.indices = {part: rows.get(part, next(iter(rows.values()))) for part in self.indices}
         self.length = len(union)
         return list(union.values())
@@ -146,7 +151,7 @@ def _reader(part: str, column: LabelledArray | None, joins: Sequence[_Join]) -> 
 
 
 def _item_reader(array: Any, in_order: bool) -> Callable[..., Any]:
-    """As `array.item`. A large array whose items are wanted in row-major order is held a piece at a time."""
+    """A function like `array.item`. If items are read `in_order`, only one piece of a large array is in memory."""
     if isinstance(array, np.ndarray):
         return array.item
     stack = StackedArray.of(array)

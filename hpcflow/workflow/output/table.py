@@ -1,4 +1,9 @@
-"""A value at every point of some axes, as writers and figures want it: named arrays with labelled dimensions."""
+"""A result over the points of a sweep, in the form that writers and figures take: arrays with labelled dimensions.
+
+This is not an `xarray.Dataset`, for two reasons. A result's parts, shapes and labels may differ from point to point,
+which JSON, CSV and figures can show and a Dataset cannot hold. And every output passes through here, so the smallest
+JSON file would pay 0.35 s and 70 MB to import xarray.
+"""
 
 from __future__ import annotations
 
@@ -21,6 +26,7 @@ from hpcflow.workflow.parse.sweeps import Axis
 from hpcflow.workflow.records.codec import decode
 
 PIECE_BYTES = 16 << 20
+"""How much of a large array is in memory at once on its way to a file."""
 _BRIEF = 16
 _SMALL_PART = 256
 """The most numbers in an array that describes a record, as an origin does."""
@@ -28,19 +34,22 @@ _SMALL_PART = 256
 
 @dataclass(frozen=True)
 class LabelledArray:
-    """One part of a value, as a NumPy array or a `Field`.
-
-    `dimensions` has the name and the labels, if any, of each of its own, and `details` is as `details_of` gives it.
-    """
+    """One part of a value at one point."""
 
     array: Any
+    """A NumPy array, or a `Field` whose blocks may still be on disk."""
     dimensions: tuple[tuple[str, Sequence[Any] | None], ...] = ()
+    """The name of each dimension, and its labels if it has any."""
     details: Mapping[str, Any] = field(default_factory=dict)
+    """The small parts of the record that the array belongs to, from `details_of`."""
 
 
 @dataclass(frozen=True)
 class StackedArray:
-    """A column for each point of a grid of these `lengths`, as one array that is never built whole."""
+    """One part at all points of a sweep, seen as a single array that is only ever read in pieces.
+
+    `lengths` are those of the sweep's axes, which come first. `columns` has the part at each point, in row-major order.
+    """
 
     lengths: tuple[int, ...]
     columns: Sequence[LabelledArray]
@@ -55,7 +64,7 @@ class StackedArray:
         return (*self.lengths, *self.columns[0].array.shape)
 
     def read(self, region: Region) -> NDArray[Any]:
-        """`region` has a start and a stop on every axis."""
+        """The values in a region, which has a start and a stop on every axis."""
         swept, inner = region[: len(self.lengths)], region[len(self.lengths) :]
         points = np.arange(len(self.columns)).reshape(self.lengths)[swept].reshape(-1)
         out = np.empty((len(points), *(span.stop - span.start for span in inner)), self.dtype)
@@ -68,7 +77,7 @@ class StackedArray:
         return out.reshape([span.stop - span.start for span in region])
 
     def piece_shape(self, unit: Sequence[int] | None = None) -> tuple[int, ...]:
-        """As many whole units as fit in a piece, along the last axes first."""
+        """The largest shape of whole units that fits in `PIECE_BYTES`, filling the last axes first."""
         widths = list(unit or [1] * len(self.shape))
         for axis, length in reversed(list(enumerate(self.shape))):
             units = max(1, PIECE_BYTES // max(1, math.prod(widths) * self.dtype.itemsize))
@@ -78,7 +87,10 @@ class StackedArray:
         return tuple(widths)
 
     def pieces(self, unit: Sequence[int] | None = None) -> Iterator[tuple[Region, NDArray[Any]]]:
-        """Regions of whole units, such as a file's chunks, with their values. By default they follow in memory."""
+        """Each piece's region and values. A piece is made of whole units, such as a file's chunks.
+
+        Without a `unit`, the pieces follow each other as they would in a row-major file.
+        """
         if 0 not in self.shape:
             axes = zip(self.shape, self.piece_shape(unit), strict=True)
             for region in product(*([slice(k, min(k + step, n)) for k in range(0, n, step)] for n, step in axes)):
@@ -87,7 +99,10 @@ class StackedArray:
 
 @dataclass(frozen=True)
 class Table:
-    """`values` are in row-major order over `axes`."""
+    """A value at each point of some axes, in row-major order.
+
+    `facts` comes from the `ResultReader` that read the values, and `missing` names the points that dropped out.
+    """
 
     title: str
     axes: Sequence[Axis]
@@ -107,7 +122,7 @@ class Table:
         return {name: replace(column, array=np.asarray(column.array)) for name, column in self._columns(value, ())}
 
     def stored_columns(self, value: Any) -> dict[str, LabelledArray]:
-        """As `columns`, without gathering any field."""
+        """Like `columns`, but a field stays a `Field`, and is not read into memory."""
         return dict(self._columns(value, ()))
 
     def _columns(self, value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, LabelledArray]]:
@@ -158,11 +173,11 @@ def index_names(count: int) -> list[str]:
 
 
 def array_of(value: Any) -> Any:
-    """A NumPy array, or a `Field` that is not gathered. None for a list that is ragged, or mixes kinds of things."""
+    """The value as a NumPy array or a `Field`. None for a list that is ragged, or mixes kinds of things."""
     if isinstance(value, Field):
         return value
     if dataclasses.is_dataclass(value) and type(value).__module__.startswith("hpcflow."):
-        # A record of ours that holds a field of its own shape, as a propagator does, is that field.
+        # A record of ours that wraps one field of the same shape, as a propagator does, is written as that field.
         for part in _fields(value).values():
             if isinstance(part, Field) and part.shape == getattr(value, "shape", None):
                 return part
@@ -184,7 +199,7 @@ def details_of(value: Any) -> dict[str, Any]:
 
 
 def _fields(record: Any) -> dict[str, Any]:
-    """A record that was stored before its class gained a field lacks that field."""
+    """A record's fields. One that its class gained after the record was stored is None."""
     return {part.name: getattr(record, part.name, None) for part in dataclasses.fields(record)}
 
 
@@ -203,7 +218,7 @@ def _is_small(part: Any) -> bool:
 
 
 def plain(value: Any) -> Any:
-    """As JSON holds it: a complex number is [re, im]."""
+    """The value in JSON's types, in which a complex number is [re, im]."""
     if isinstance(value, str | bool | int | float | None):
         return value
     if (parts := parts_of(value)) is not None:
@@ -219,7 +234,7 @@ def plain(value: Any) -> Any:
 
 
 def brief(value: Any) -> str:
-    """A value for a person to glance at: in its own words if it has any, and a large one by its shape."""
+    """A value in a few words. A record with a `__str__` describes itself, and a large array gives only its shape."""
     if dataclasses.is_dataclass(value) and type(value).__str__ is not object.__str__:
         return str(value)
     if (parts := parts_of(value)) is not None:

@@ -15,7 +15,11 @@ _OTHER, _OTHER_COLOUR = "other", "#bbbbbb"
 
 @dataclass(frozen=True)
 class Bar:
-    """`left` and `width` are percentages of the whole time. `phases` has a colour and a share of the bar for each."""
+    """One computed point.
+
+    `left` and `width` are percentages of the whole timeline. `phases` has each phase's colour and its percentage of the
+    bar.
+    """
 
     title: str
     name: str
@@ -27,7 +31,10 @@ class Bar:
 
 @dataclass(frozen=True)
 class Timeline:
-    """Runs follow each other without the time between them: `breaks` has the percentage at which each ends."""
+    """The bars in a lane for each context, and the legend of `phases`.
+
+    Several runs are drawn end to end, without the time between them. `breaks` has the percentage at which each ends.
+    """
 
     seconds: float
     lanes: dict[str, list[Bar]]
@@ -37,7 +44,7 @@ class Timeline:
 
 
 def timeline(records: Sequence[Mapping[str, Any]]) -> Timeline:
-    """From the provenance of entries."""
+    """Lay out the provenance records of stored entries."""
     totals = Counter[str]()
     spans: dict[str, tuple[float, float]] = {}
     for record in sorted(records, key=lambda record: record["start"]):
@@ -74,7 +81,7 @@ def timeline(records: Sequence[Mapping[str, Any]]) -> Timeline:
 
 
 def _phases(record: Mapping[str, Any]) -> dict[str, Any]:
-    """A job's time outside its phases goes to compiling, to waiting for workers and to the client."""
+    """The seconds in each phase. A job's other time goes to compiling, to waiting for workers and to the client."""
     length = record["stop"] - record["start"]
     if not record["phases"]:
         return {record["step"]: length}

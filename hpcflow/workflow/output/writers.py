@@ -1,4 +1,4 @@
-"""One function for each format of output."""
+"""One function for each format of output. A new format also goes into `FORMATS`, in plan/output_files.py."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def _count(value: Any) -> int:
 
 
 def _json_texts(value: Any, dumps: Callable[[Any], str]) -> Iterator[str]:
-    """`dumps(plain(value))`, in pieces."""
+    """The text of `dumps(plain(value))` in pieces, so that a large array is never in memory whole."""
     if _count(value) <= JSON_ITEMS:
         yield dumps(plain(value))
     elif (parts := parts_of(value)) is not None:
@@ -84,7 +84,7 @@ def _json_texts(value: Any, dumps: Callable[[Any], str]) -> Iterator[str]:
 
 
 def _array_texts(stack: StackedArray, outer: tuple[slice, ...], dumps: Callable[[Any], str]) -> Iterator[str]:
-    """The nested lists under one index of each of the `outer` axes."""
+    """The JSON of the sub-array that `outer` selects, with one index on each of the leading axes, in pieces."""
     length, *rest = stack.shape[len(outer) :]
     step = max(1, JSON_ITEMS // math.prod(rest))
     for start in range(0, length, step):
@@ -114,7 +114,7 @@ def _csv(table: Table, path: Path) -> None:
 
 
 def _cell(value: Any) -> Any:
-    """A spreadsheet runs text that starts like a formula, unless an apostrophe stands before it."""
+    """A value for a CSV cell. Text that a spreadsheet would run as a formula gets an apostrophe before it."""
     if isinstance(value, str) and not isinstance(value, Spelled):
         return "'" + value if value.lstrip().startswith(("=", "+", "-", "@")) or value[:1] in ("\t", "\r") else value
     return (

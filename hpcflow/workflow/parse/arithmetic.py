@@ -1,4 +1,4 @@
-"""What `$(...)` computes: formulas over numbers and whole arrays, which cannot grow past what their inputs explain."""
+"""Evaluates `$(...)`: formulas over numbers and whole arrays, with a limit on the size of what they make."""
 
 from __future__ import annotations
 
@@ -16,14 +16,16 @@ MAX_GROWTH = 16
 
 
 def compute(expression: formula.Expression, names: Mapping[str, Any]) -> Any:
+    """The formula's value. An operation whose result would be too large is refused before it allocates anything."""
     most = max([MAX_ITEMS, *(MAX_GROWTH * math.prod(_shape(value)) for value in names.values())])
 
     def bounded(name: str, function: Callable[..., Any], *operands: Any, **keywords: Any) -> Any:
         shape = _shape(list(operands))
         if (items := math.prod(shape if name == "list" else shape[1:])) > most:
             raise OverflowError(f"this would make {items:,} numbers; use a python step or tensor.contract")
-        if name in ("+", "-", "neg") and all(_is_truth(operand) for operand in operands):
-            operands = tuple(1 * operand for operand in operands)  # NumPy's sum of two truths is their `or`.
+        if name in ("+", "-", "neg") and all(_is_boolean(operand) for operand in operands):
+            # Booleans count as 1 and 0, whereas NumPy would add two of them as `or`.
+            operands = tuple(1 * operand for operand in operands)
         return function(*operands, **keywords)
 
     functions, operators = (
@@ -35,9 +37,9 @@ def compute(expression: formula.Expression, names: Mapping[str, Any]) -> Any:
 
 
 def chosen(expression: formula.Expression, names: Mapping[str, Any], originals: Mapping[str, Any]) -> Any:
-    """The item of `originals` that a formula such as `a[k]` or `a if c else b` picks, or None if it computes.
+    """The item of `originals` that a formula such as `a[k]` or `a if c else b` selects, or None if it selects none.
 
-    `names` holds the same values as the formula uses them.
+    `names` has the values that the formula computes with, and `originals` has the same values as the user typed them.
     """
     match expression:
         case formula.Name(name=name):
@@ -54,7 +56,7 @@ def chosen(expression: formula.Expression, names: Mapping[str, Any], originals: 
 
 
 def _shape(value: Any) -> tuple[int, ...]:
-    """Of a list, its length and then the shape that its items would broadcast to."""
+    """An array's shape. For a list, it is the list's length and then the shape that its items would broadcast to."""
     if not isinstance(value, list | tuple):
         return getattr(value, "shape", ())
     items = {id(item): item for item in value}.values()
@@ -62,5 +64,5 @@ def _shape(value: Any) -> tuple[int, ...]:
     return (len(value), *[max(along) for along in lengths][::-1])
 
 
-def _is_truth(value: Any) -> bool:
+def _is_boolean(value: Any) -> bool:
     return isinstance(value, bool) or getattr(value, "dtype", None) == "bool"

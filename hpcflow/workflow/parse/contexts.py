@@ -27,7 +27,7 @@ def check_contexts(workflow: Workflow) -> None:
 
 
 def _spec(workflow: Workflow, name: str, given: Any) -> ContextSpec:
-    """With those of the settings that are right."""
+    """A context's specification. A setting that is wrong is reported and left out, so that the rest can be checked."""
     spec, place, known = ContextSpec(name), ("contexts", name), ["default", *workflow.contexts]
     if isinstance(given, Broken) or not workflow.validate(ContextSettings, {} if given is None else given, place):
         return spec

@@ -17,6 +17,8 @@ Section = Annotated[dict[str, Any], BeforeValidator(_or_empty), Field(default_fa
 
 
 class Sections(Arguments):
+    """The keys at the top of the file."""
+
     hpcflow: Literal[1]
     """The version of the format."""
     params: Section
@@ -56,7 +58,7 @@ class Bounds(Arguments):
 
 
 class ContextSettings(Arguments):
-    """The names and types only: the scheduler's rules judge the values, and have the defaults."""
+    """The names and types of a context's settings. The scheduler's rules check the values, and supply the defaults."""
 
     priority: Real | None = None
     """The highest goes first."""

@@ -63,6 +63,7 @@ def _sections(workflow: Workflow) -> dict[str, dict[str, Any]]:
 
 
 def _names(workflow: Workflow, sections: dict[str, dict[str, Any]]) -> frozenset[str]:
+    """Check the names of params, axes and steps, which share one namespace, and return them."""
     owners: dict[str, str] = {}
     for section in ("params", "sweep", "steps"):
         for name in list(sections[section]):
@@ -86,6 +87,7 @@ def _read_params(workflow: Workflow, given: Mapping[str, Any]) -> None:
 
 
 def _settable(workflow: Workflow, name: str, written: Any, place: Place) -> Any:
+    """The value of a param or an axis: what `--set` gave, or else what the file says."""
     return (
         _typed(workflow.values[name])
         if name in workflow.values
@@ -157,13 +159,14 @@ def _texts(workflow: Workflow, value: Any) -> Iterator[str]:
 
 
 def _spelling(op: type[Op] | None, argument: str) -> Spelling:
+    """Where numbers in this argument stay as they were typed."""
     if op and argument in op.declared.words:
         return Spelling.EVERYWHERE
     return Spelling.NOWHERE if op and argument in op.declared.formulas else Spelling.IN_TEXT
 
 
 def _typed(value: Any) -> Any:
-    """A value that was set from outside: its paths start at the current directory."""
+    """Mark the texts in a value from `--set`, since as paths they start at the current directory."""
     if isinstance(value, dict):
         return {name: _typed(item) for name, item in value.items()}
     if isinstance(value, list | tuple | range):

@@ -54,7 +54,7 @@ def workflow_schema() -> dict[str, Any]:
 
 
 def _loosened(schema: dict[str, Any]) -> dict[str, Any]:
-    """The same, with a reference allowed in place of any value inside it."""
+    """A copy of the schema that also allows a `$` reference in place of any value inside it."""
 
     def either(inner: dict[str, Any]) -> dict[str, Any]:
         shown = {key: inner[key] for key in _SHOWN if key in inner}

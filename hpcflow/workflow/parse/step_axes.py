@@ -13,7 +13,11 @@ from hpcflow.workflow.parse.templates import Broken, Container, Gather, Pick, co
 
 
 def with_axes(workflow: Workflow, step: Step, axes_known: bool) -> Step:
-    """Give a step its axes. It is `axes_known` if those of the steps that it uses can be relied on."""
+    """The step with its axes, and with the arguments that it gathers wrapped in `Gather`.
+
+    `axes_known` is false if a step that it uses has a mistake. That step's axes are then unknown, so an axis that seems
+    to be missing is not reported.
+    """
     check_picks(workflow, step.arguments.values(), axes_known)
     varying = {axis.name: axis for axis in workflow.axes_of(*step.arguments.values())}
     over = [step.settings.over] if isinstance(step.settings.over, str) else step.settings.over
@@ -40,7 +44,10 @@ def with_axes(workflow: Workflow, step: Step, axes_known: bool) -> Step:
 
 
 def _gathered(workflow: Workflow, value: Any, step: Step, is_list: bool = False) -> Any:
-    """Each entry of a mapping is an argument of its own, and so is each item where the op asks for a list."""
+    """Wrap a value in `Gather` if it varies along the step's `over` axes.
+
+    Each entry of a mapping is gathered by itself, and so is each item of an argument that the op declares as a list.
+    """
     varying = workflow.varying(value)
     axes = tuple(axis.name for axis in step.over if axis.name in varying)
     if not axes:
@@ -53,6 +60,7 @@ def _gathered(workflow: Workflow, value: Any, step: Step, is_list: bool = False)
 
 
 def check_picks(workflow: Workflow, templates: Iterable[Any], axes_known: bool = True) -> None:
+    """Check that each `{from, at}` names axes along which its value varies, and points known before the run."""
     for pick in (inner for template in templates for inner in descendants(template) if isinstance(inner, Pick)):
         varying = workflow.varying(pick.value)
         for name, value in list(pick.at.items()):

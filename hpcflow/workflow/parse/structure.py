@@ -1,4 +1,4 @@
-"""A workflow's structure: its params, axes, contexts, steps and outputs, and which axes each step repeats over."""
+"""A workflow once it has been read: its params, axes, contexts, steps and outputs."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from hpcflow.errors import Place
 from hpcflow.ops import Arguments, Op
+from hpcflow.workflow.parse.argument_mistakes import validation_mistakes
 from hpcflow.workflow.parse.file_keys import StepSettings
 from hpcflow.workflow.parse.sweeps import Axis
 from hpcflow.workflow.parse.template_values import Resolver, Unresolved
@@ -24,7 +25,6 @@ from hpcflow.workflow.parse.templates import (
     descendants,
     references,
 )
-from hpcflow.workflow.parse.validation_messages import validation_mistakes
 from hpcflow.yaml_document import MAX_DEPTH, MAX_VALUES, SourceError, YamlDocument
 
 M = TypeVar("M", bound=Arguments)
@@ -38,15 +38,19 @@ class WorkflowError(SourceError):
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """`op` is None where it is unknown. `scope` holds the params and axes that the op's formulas name."""
+    """One entry under `steps`. Its `arguments` are plain values or templates."""
 
     name: str
     op: type[Op] | None
+    """None if the op is unknown, or the step has another mistake that keeps it from being planned."""
     settings: StepSettings
     arguments: dict[str, Any]
     scope: dict[str, Any] = field(default_factory=dict)
+    """References to the params and axes that the op's formulas use by name."""
     axes: tuple[Axis, ...] = ()
+    """The axes that the step repeats over."""
     over: tuple[Axis, ...] = ()
+    """The axes that it gathers."""
 
     @property
     def place(self) -> Place:
@@ -58,7 +62,7 @@ class Step:
 
     @property
     def bulky(self) -> bool:
-        """Whether its fields live only until their last use."""
+        """Whether its large fields are freed after their last use, instead of being stored."""
         keep = self.settings.keep
         return bool(self.op and self.op.declared.bulky) if keep is None else not keep
 
@@ -87,6 +91,7 @@ class Workflow:
         self._constants = Resolver(self.params, {}, fetch=_no_steps, hasher=_no_steps)
 
     def validate(self, model: type[M], data: Any, place: Place) -> M | None:
+        """The data as a `model`, or None once its mistakes have been reported."""
         try:
             return model.model_validate(data)
         except ValidationError as error:
@@ -98,7 +103,7 @@ class Workflow:
         return compile_value(value, place, self.source, self.names, spelling)
 
     def constant(self, value: Any, place: Place, spelling: Spelling = Spelling.IN_TEXT) -> Any:
-        """A value that may use the params read so far, or `Broken`."""
+        """Evaluate a value that may use only the params read so far. After a mistake, the result is `Broken`."""
         template = self.compile(value, place, spelling)
         try:
             for reference in references(template):
@@ -125,6 +130,7 @@ class Workflow:
         return tuple(axis for name, axis in self.axes.items() if name in names)
 
     def varying(self, template: Any) -> set[str]:
+        """The names of the axes along which a template's value varies."""
         inner = set[str]().union(*map(self.varying, children(template)))
         match template:
             case Reference(name=name) if name in self.steps:
@@ -145,6 +151,7 @@ def _no_steps(*_: Any) -> NoReturn:
 
 
 def _fits(value: Any) -> bool:
+    """Whether a value keeps to the limits on size and depth that hold for the file itself."""
     level, budget = [value], MAX_VALUES
     for _ in range(MAX_DEPTH):
         nested = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]

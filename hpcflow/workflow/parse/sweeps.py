@@ -30,7 +30,11 @@ _CAPTURE = re.compile(r"\{(\w*)\}")
 
 @dataclass(frozen=True, eq=False)
 class Axis:
-    """`typed` has the points as they were written, in which a number may be `Spelled`, and `values` their values."""
+    """One axis of the sweep.
+
+    `typed` has its points as the user wrote them, so that 0043 is still `Spelled` that way. `values` has them as plain
+    numbers.
+    """
 
     name: str
     typed: Sequence[Any]
@@ -59,7 +63,7 @@ class Axis:
         return {_label(value): index for index, value in enumerate(self.values)}
 
     def find(self, wanted: Any) -> int:
-        """The one point that has this value, these parts, or this as its only capture."""
+        """The index of the one point whose value, some of whose parts, or whose only capture is `wanted`."""
         wanted = _listed(wanted)
         if (index := self._indices.get(_label(unspelled(wanted)))) is not None:
             return index
@@ -73,6 +77,7 @@ class Axis:
 
 
 def label_at(axes: Sequence[Axis], index: Sequence[int]) -> str:
+    """A point in words, such as `seed=3, kappa=0.12`."""
     return ", ".join(map(Axis.label, axes, index))
 
 
@@ -81,11 +86,12 @@ def point_at(axes: Sequence[Axis], index: Sequence[int]) -> dict[str, int]:
 
 
 def grid_indices(axes: Sequence[Axis]) -> Iterator[tuple[int, ...]]:
+    """The indices of every point of the axes' product, in row-major order."""
     return product(*(range(len(axis)) for axis in axes))
 
 
 def _label(value: Any) -> str:
-    """As it would be typed, with quotes around text that looks like anything else."""
+    """A value as one would type it in YAML. Text is quoted if it could be mistaken for a number or a keyword."""
     if type(value) is int or isinstance(value, Spelled | GlobMatch):
         return str(value)
     return value if isinstance(value, str) and value[:1].isalpha() and value not in _WORDS else _json(value)
@@ -100,7 +106,7 @@ def _json(value: Any) -> str:
 
 
 def _listed(value: Any) -> Any:
-    """Arithmetic on lists gives arrays."""
+    """Turn NumPy arrays, which `$(...)` makes of lists, back into lists."""
     if isinstance(value, list):
         return list(map(_listed, value))
     if isinstance(value, dict):
@@ -113,7 +119,10 @@ def _parts(value: Any) -> Mapping[str, Any]:
 
 
 def _matching(points: Sequence[Any], wanted: Any) -> list[int]:
-    """The points that have a value. A spelling such as 07 or 1.10 means only those that share it, if any do."""
+    """The indices of the points that match a value.
+
+    If `wanted` has a spelling of its own, such as 07 or 1.10, points with that spelling win over others of equal value.
+    """
     if unspelled(wanted) != wanted and (exact := [k for k, point in enumerate(points) if _matches(point, wanted)]):
         return exact
     return [k for k, point in enumerate(points) if _matches(point, wanted, unspelled) or _matches(point, wanted)]
@@ -148,7 +157,7 @@ def make_axis(name: str, given: Any, folder: Path) -> Axis:
 
 
 def _range(typed: Any) -> Sequence[Any]:
-    """Whole numbers are padded with zeros if an end is, as in [0098, 0102]."""
+    """The points of `{range: ...}`. Whole numbers are padded with zeros if either end is, as in [0098, 0102]."""
     bounds = unspelled(typed)
     numbers = isinstance(bounds, list) and all(type(x) in (int, float) and abs(x) < 1e300 for x in bounds)
     if not numbers or len(bounds) not in (2, 3) or bounds[2:] == [0]:
@@ -216,4 +225,5 @@ def _capture(text: str) -> Any:
 
 
 def _natural(name: str) -> tuple[list[Any], str]:
+    """A sort key that puts cfg.9 before cfg.10."""
     return [int(piece) if k % 2 else piece for k, piece in enumerate(re.split(r"(\d+)", name))], name

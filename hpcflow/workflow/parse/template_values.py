@@ -1,4 +1,4 @@
-"""A template's value at one point of the sweep: a sketch while planning, and the real thing while running."""
+"""Evaluates a template at one point of the sweep. Steps' results are sketches while planning, and real in a run."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ T = TypeVar("T")
 MAX_TEXT = 1_000_000
 
 Point: TypeAlias = Mapping[str, int]
-"""An index along each axis."""
+"""For each axis's name, an index along that axis."""
 
 
 class Unresolved(InputError):
@@ -40,20 +40,22 @@ class Unresolved(InputError):
 
 @dataclass
 class Resolver:
-    """`fetch` gives a step's result. While it does, `local` says whether the value is computed with here, so that its
-    fields must be gathered, and `gather_index` is the point of the `over` axes that wants it.
-
-    `kept` lists the points that a step with `allow_missing` gathers. `sketches` has the axes of values, by `id`.
-    """
+    """Call it with a template and a point to get the template's value there."""
 
     params: Mapping[str, Any]
     axes: Mapping[str, Axis]
     fetch: Callable[[Reference, Point, Resolver], Any]
+    """Gives a step's result, or its sketch. It may read `local` and `gather_index` to learn how the result is used."""
     hasher: Callable[[Any], str]
+    """Hashes a value that is computed from sketches, which gives that value an identity in keys."""
     kept: Sequence[tuple[int, ...]] | None = None
+    """The points to gather, if `allow_missing` let some drop out. None stands for all."""
     local: bool = False
+    """Whether the value is needed in this process, as for arithmetic, so that its fields must leave the workers."""
     gather_index: tuple[int, ...] | None = None
+    """While a `Gather` is evaluated, the point of its axes that is being fetched."""
     sketches: dict[int, Sketch] = field(default_factory=dict)
+    """The names and labels of the axes of values, by each value's `id`."""
 
     def __call__(self, template: Any, point: Point) -> Any:
         if not isinstance(template, Template):
@@ -168,14 +170,14 @@ class Resolver:
 
 
 def valid_axes(axes: Sequence[Axis]) -> Sequence[Axis]:
-    """The axes, unless one of them only stands in for a mistake."""
+    """Return the axes, or raise a silent `Unresolved` if a mistake in one of them has been reported."""
     if any(isinstance(axis.values[0], Broken) for axis in axes):
         raise Unresolved("")
     return axes
 
 
 def is_pending(value: Any) -> bool:
-    """Whether a value waits for a step."""
+    """Whether a value holds a sketch, and so is not known until some step has run."""
     if isinstance(value, dict | list):
         return any(map(is_pending, value.values() if isinstance(value, dict) else value))
     return isinstance(value, Sketch)
@@ -191,10 +193,11 @@ def _lost_spelling(typed: Any, computed: Any) -> bool:
 
 
 def _operand(value: Any) -> Any:
+    """A value as formulas take it: a list of numbers becomes an array."""
     if hasattr(value, "__array__") or (isinstance(value, list | tuple) and sketch_of(value).kind == "array"):
         import numpy as np
 
-        # A list of integers stays exact, as each of them alone would.
+        # `stack` keeps large integers as Python's own, so that arithmetic on them stays exact.
         exact = isinstance(value, list | tuple) and sketch_of(value).dtype == "int64"
         array = stack(list(value), (len(value),)) if exact else np.asarray(value)
         return array.item() if array.ndim == 0 else array
@@ -214,7 +217,7 @@ def _stacked_sketch(values: list[Any], lengths: tuple[int, ...], outer: Sketch) 
 
 
 def stack(values: list[Any], lengths: tuple[int, ...]) -> Any:
-    """Values in row-major order as one array, if they are numbers or arrays of one shape, or else as nested lists."""
+    """Join values in row-major order into one array, or into nested lists if their shapes differ."""
     items = [sketch_of(value) for value in values]
     if items[0].shape is None or any(item.shape != items[0].shape for item in items):
         return nest(values, lengths)
@@ -227,13 +230,17 @@ def stack(values: list[Any], lengths: tuple[int, ...]) -> Any:
 
 
 def nest(values: list[Any], lengths: tuple[int, ...]) -> Any:
+    """Fold a flat list into nested lists of these lengths."""
     for length in reversed(lengths):
         values = [values[start : start + length] for start in range(0, len(values), length)]
     return values[0]
 
 
 def descend(parts: Mapping[str, T], words: tuple[str, ...], owner: str) -> tuple[T, tuple[str, ...]]:
-    """The part that the first words name, and the other words. A part's own name may hold dots, as a file's does."""
+    """Take one step along a dotted reference: return the part that its first words name, and the remaining words.
+
+    A part's own name may hold dots, as a file's does, so the longest name that matches is taken.
+    """
     for count in range(len(words), 0, -1):
         if (name := ".".join(words[:count])) in parts:
             return parts[name], words[count:]

@@ -1,4 +1,4 @@
-"""The `$` syntax. A value with no reference in it stays as it is; any other becomes a template."""
+"""Parses the `$` syntax. A value that holds a reference becomes a template, and any other stays as it is."""
 
 from __future__ import annotations
 
@@ -17,21 +17,24 @@ from hpcflow.yaml_document import Spelled, YamlDocument
 _WHOLE = re.compile(r"\$([^\W\d]\w*(?:\.[\w-]+)*)")
 _PIECE = re.compile(r"\$(?:(\$)|\{([^{}:]*)(?::([^{}]*))?\}|(\(|\{|[^\W\d]\w*))")
 _PADDING = re.compile(r"(.?[<>^]\d*)?")
-"""The formats that say nothing of a number's digits."""
+"""The formats that only pad or align. A number keeps its spelling under these."""
 
 
 class Spelling(Enum):
     """Where a number such as 0043 or 1.10 stays as it was typed."""
 
     NOWHERE = auto()
-    """In a formula, which reads its text as numbers again."""
+    """For an op's formula, whose text is parsed into numbers again."""
     IN_TEXT = auto()
+    """For most arguments: the spelling is kept only where the number becomes part of a text."""
     EVERYWHERE = auto()
-    """In a command, and in params and axes, whose use is still open."""
+    """For a command's words, and for params and axes, which may yet be used in text."""
 
 
 @dataclass(frozen=True)
 class Template:
+    """A value that depends on params, axes or steps. `place` and `offset` say where it stands in the file."""
+
     place: Place
     offset: int
 
@@ -86,13 +89,16 @@ class Gather(Template):
 
 @dataclass(frozen=True)
 class Broken(Template):
-    """Stands where a mistake was already reported, so that checking goes on without echoing it."""
+    """Replaces a value whose mistake has been reported, so that its users do not report the same mistake again."""
 
 
 def compile_value(
     value: Any, place: Place, source: YamlDocument, names: frozenset[str], spelling: Spelling = Spelling.IN_TEXT
 ) -> Any:
-    """`names` are the params, axes and steps that may be referred to."""
+    """The template for a value, or the value itself if it refers to nothing.
+
+    `names` are the params, axes and steps that it may refer to.
+    """
 
     def inner(item: Any, *words: str | int, spelling: Spelling = spelling) -> Any:
         return compile_value(item, (*place, *words), source, names, spelling)
@@ -118,6 +124,7 @@ def compile_value(
 
 
 def contain(items: list[Any] | dict[str, Any], place: Place) -> Any:
+    """Wrap a list or a mapping in a `Container` if any of its items is a template."""
     values = items.values() if isinstance(items, dict) else items
     return Container(place, 0, items) if any(isinstance(item, Template) for item in values) else items
 
@@ -175,7 +182,7 @@ def _formula(text: str, place: Place, offset: int, names: frozenset[str], spelle
 
 
 def _choices(expression: Expression) -> Iterator[str]:
-    """The names whose values a formula may hand on unchanged, as `a`, `a[k]` and `a if c else b` do."""
+    """The names whose values a formula may return unchanged, as `a`, `a[k]` and `a if c else b` do."""
     match expression:
         case formula.Name(name=name) | formula.Index(name=name):
             yield name

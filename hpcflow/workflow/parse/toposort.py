@@ -1,4 +1,4 @@
-"""The order of a workflow's steps, and the axes that each repeats over and gathers."""
+"""Sorts a workflow's steps so that each comes after those that it uses, and reports cycles."""
 
 from __future__ import annotations
 

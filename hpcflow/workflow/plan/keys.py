@@ -18,7 +18,11 @@ from hpcflow.store import digest
 
 
 class KeyHasher:
-    """Writes values as JSON in which 1, 1.0, "1" and true all differ. What JSON lacks gets a key that starts with $."""
+    """Hashes values by way of a canonical JSON text.
+
+    In that text 1, 1.0, "1" and true all differ. A type that JSON lacks becomes a mapping whose key starts with $. A
+    file stands for the hash of its contents, and a step's result for that step's key.
+    """
 
     def __init__(self, hash_file: Callable[[Path], str]) -> None:
         self.hash_file = hash_file

@@ -13,7 +13,11 @@ from hpcflow.workflow.plan.nodes import NO_LINEAGE, Dependency, StepNode
 
 
 def lineage_of(node: StepNode) -> Lineage:
-    """A gauge field that is no smeared copy of another is a new configuration. Other results inherit theirs."""
+    """The configurations that a node's result comes from.
+
+    A gauge field is a new configuration, unless it is a smeared copy of another. Other results inherit the
+    configurations of their inputs.
+    """
     facts = node.sketch.facts
     if node.sketch.kind == "gauge" and not facts:
         return Lineage(frozenset([node.key]))
@@ -29,7 +33,10 @@ def lineage_of(node: StepNode) -> Lineage:
 
 
 def lineages_of_samples(template: Any, uses_of: Callable[[Any], Sequence[Dependency]]) -> list[Lineage]:
-    """One for each item of a list or each point that is gathered, or else one for the whole argument."""
+    """A lineage for each sample in an argument.
+
+    The samples are the items of a list, or the points that `over` gathers. Any other argument is a single sample.
+    """
     if isinstance(template, Container) and isinstance(template.items, list):
         return [_merged(use.node.lineage for use in uses_of(item)) for item in template.items]
     points = defaultdict(list)

@@ -16,12 +16,14 @@ NO_LINEAGE = Lineage()
 
 
 class Dependency(NamedTuple):
-    """A part of a node's result. `Resolver` explains `local` and `gather_index`."""
+    """A part of a node's result that another node or an output uses."""
 
     node: StepNode
     parts: tuple[str, ...]
     local: bool = False
+    """Whether it is needed in the command's own process, as for arithmetic, and not on the workers."""
     gather_index: tuple[int, ...] | None = None
+    """The point of the user's `over` axes that it is gathered for, if it is gathered."""
 
 
 @dataclass(slots=True, eq=False)

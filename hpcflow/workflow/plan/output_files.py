@@ -1,4 +1,4 @@
-"""The files that a workflow writes: their names, checked before anything runs, and their values from the store."""
+"""The files that a workflow is to write. Their names and formats are checked here, before anything runs."""
 
 from __future__ import annotations
 
@@ -23,12 +23,16 @@ from hpcflow.workflow.records.summary import RECORD, last_summary
 
 FORMATS = (".json", ".csv", ".npy", ".h5", ".zarr", ".png", ".svg", ".txt")
 _EDITIONS = {".csv": 2, ".h5": 2, ".zarr": 2}
-"""Raised when a format's layout changes, so that its files are written again from the store."""
+"""Raise a format's number when its layout changes. Its files are then written again from the store."""
 
 
 @dataclass(frozen=True, eq=False)
 class OutputFile:
-    """`point` fixes the axes that the name varies along, and the file holds the other `axes`."""
+    """One file under --out.
+
+    An output whose name uses some axes gives a file for each of their points. `point` is this file's, and `axes` are
+    the remaining axes, which the file holds whole.
+    """
 
     name: str
     template: Any
@@ -40,7 +44,10 @@ class OutputFile:
         return ({**self.point, **point_at(self.axes, index)} for index in grid_indices(self.axes))
 
     def describe(self, graph: SweepGraph) -> tuple[str, list[Dependency], Sketch]:
-        """Its key by the present keys of the nodes, what it uses, and the sketch of its first point."""
+        """The file's key, the results that it uses, and the sketch of its value at the first point.
+
+        The key follows from the nodes' present keys, so it changes when theirs do.
+        """
         uses: list[Dependency] = []
         resolver = graph.sketch_resolver(uses)
         values = [resolver(self.template, point) for point in self.points()]
@@ -61,7 +68,7 @@ class OutputFile:
 
 
 def expand_outputs(graph: SweepGraph, out: Path, store: Store) -> dict[OutputFile, tuple[str, list[Dependency]]]:
-    """Each output with its key and uses. Mistakes go to the workflow's source."""
+    """Each output file with its key and the results that it uses. Mistakes are reported to `workflow.source`."""
     workflow = graph.workflow
     outputs: dict[OutputFile, tuple[str, list[Dependency]]] = {}
     taken: dict[str, bool] = {}
@@ -94,9 +101,10 @@ def expand_outputs(graph: SweepGraph, out: Path, store: Store) -> dict[OutputFil
 
 
 def _inside(name: str, out: Path, store: Store, taken: dict[str, bool], written: Callable[[], Collection[str]]) -> str:
-    """The name in its normal form. `taken` says of each earlier one, and of its folders, whether it is a file.
+    """Check that an output's name stays inside --out and replaces nothing of value, and return it normalised.
 
-    `written` gives the outputs of the last run, which may be folders.
+    `taken` maps each earlier output to True and each of their folders to False, and gains this one. `written` gives the
+    outputs of the last run, which may be replaced even if they are folders.
     """
     path = PurePosixPath(os.path.normpath(name))
     if re.search("[\0\ud800-\udfff]", name) or any(len(part.encode()) > 200 for part in path.parts):
@@ -119,7 +127,7 @@ def _inside(name: str, out: Path, store: Store, taken: dict[str, bool], written:
 
 
 def exporter(output: OutputFile, graph: SweepGraph) -> type[Op] | None:
-    """The op whose whole result an output holds, which may know more formats."""
+    """If the output is the whole result of one step, that step's op, which may offer formats of its own."""
     template = output.template.value if isinstance(output.template, Pick) else output.template
     step = graph.workflow.steps.get(template.name) if isinstance(template, Reference) and not template.parts else None
     return step.op if step else None

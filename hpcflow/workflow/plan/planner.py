@@ -25,14 +25,18 @@ from hpcflow.workflow.plan.sweep_graph import SweepGraph
 from hpcflow.workflow.records.summary import last_summary
 
 _SAMPLES = 16
-"""The points of a step whose costs stand for all."""
+"""How many points of a step are sampled to estimate the cost of all."""
 
 PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
 class StepPlan:
-    """`reasons` counts the points that would run by cause. `seconds` is their guessed sum on one core, if any."""
+    """One row of `hpcflow plan`.
+
+    `reasons` counts the points that would run, by the cause. `seconds` is an estimate of their total time on one core,
+    or None if there is none.
+    """
 
     name: str
     op: str
@@ -48,7 +52,7 @@ class StepPlan:
 
 
 class Plan:
-    """A checked workflow, set against a store. It raises `WorkflowError` with every mistake at once."""
+    """A checked workflow, compared with what a store holds. Making one raises `WorkflowError` with every mistake."""
 
     def __init__(self, workflow: Workflow, out: PathLike | None = None, store: PathLike | None = None) -> None:
         self.workflow, self.started = workflow, time.time()
@@ -69,10 +73,11 @@ class Plan:
 
     @property
     def unread_bytes(self) -> int:
+        """The size of the input files that `hash_inputs` has yet to read."""
         return sum(path.stat().st_size for path in self._hashes.deferred or ())
 
     def hash_inputs(self) -> None:
-        """Read the input files that are new or changed, which checking alone does not, and make the keys final."""
+        """Hash the input files that are new or changed, which makes the keys final. A mere check never needs to."""
         unread, self._hashes.deferred = self._hashes.deferred, None
         if unread:
             from multiprocessing.pool import ThreadPool  # Unlike an executor's, its threads do not delay Ctrl-C.
@@ -85,13 +90,14 @@ class Plan:
 
     @cached_property
     def queue(self) -> StepQueue:
+        """What is left to run. Without a store that is everything, so the input files need not be hashed yet."""
         if self.store.base.is_dir():
             self.hash_inputs()
         return StepQueue(self.graph, self.store, [use for _, uses in self.outputs.values() for use in uses])
 
     def steps(self, workers: int | None = None) -> list[StepPlan]:
         before, plans = self.store.recall_run(self.out), []
-        # The agenda's graph, as making the agenda hashes changed files, and that replaces `self.graph`.
+        # Not `self.graph`: making the queue may hash changed files, and that replaces the graph.
         for name, nodes in self.queue.graph.nodes.items():
             step, todo = self.workflow.steps[name], [node for node in nodes if node in self.queue.todo]
             costs = self.costs(name, workers or usable_cores())
@@ -114,6 +120,7 @@ class Plan:
         return plans
 
     def costs(self, name: str, workers: int) -> list[Cost]:
+        """The estimated costs of a sample of the step's points that are left to run."""
         todo = [node for node in self.queue.graph.nodes[name] if node in self.queue.todo]
         samples = [*todo[:: max(1, len(todo) // _SAMPLES)], *todo[-1:]]
         ops = (self.graph.instantiate(node, self.graph.sketch_resolver([])).op for node in dict.fromkeys(samples))
@@ -150,6 +157,7 @@ class Plan:
         ]
 
     def _reason(self, node: StepNode, before: Mapping[str, str] | None) -> str:
+        """Why a node must run, in words. `before` has the step's key at each point of the last run."""
         if node in self.queue.results:
             return "its fields were freed, and are needed again"
         if self.store.path(node.key).exists():
@@ -175,6 +183,7 @@ class Plan:
 
 
 def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """The differences between the arguments of two recipes, in words."""
     changes = []
     for name in {**old, **new}:
         was, now = old.get(name), new.get(name)
@@ -192,7 +201,7 @@ def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
 
 
 def signature(path: Path) -> str:
-    """Changes when someone else replaces or edits an output."""
+    """An output's size and time, which change when someone else replaces or edits it."""
     try:
         found = [file.stat() for file in (path.rglob("*") if path.is_dir() else [path])]
     except OSError:

@@ -16,18 +16,21 @@ from hpcflow.workflow.records.codec import leaves_of
 from hpcflow.workflow.records.leaves import KeepPolicy
 
 QueuedNode: TypeAlias = tuple[tuple[int, ...], StepNode]
-"""A ready node, after its place in the order."""
+"""A ready node, preceded by its sort key."""
 
 
 @dataclass(slots=True, eq=False)
 class StepResult:
-    """`held` has the fields that are in memory, by leaf. They go when the last of their `holders` has finished."""
+    """A node's entry in the store, with those of its fields that are in memory."""
 
     entry: Entry
     held: dict[int, Any] = field(default_factory=dict)
+    """The fields that are in memory, by their leaves' numbers."""
     holders: dict[StepNode, None] = field(default_factory=dict)
+    """The unfinished nodes that need those fields. The fields are freed when the last of these has finished."""
 
     def has(self, parts: tuple[str, ...], stored: bool = False) -> bool:
+        """Whether every leaf of a part is in the store or in memory. With `stored`, only the store counts."""
         numbers = (leaf["leaf"] for leaf in leaves_of(self.entry.tree, parts))
         return all(number in self.entry.files or (number in self.held and not stored) for number in numbers)
 
@@ -41,10 +44,14 @@ class Unavailable(Exception):
 
 
 class StepQueue:
-    """Works back from the outputs and the steps that nothing uses, and stops wherever the store has the answer.
+    """The nodes that must still run, and the results that they wait for.
 
-    `todo` counts the results that each unfinished node waits for. Nodes become ready in the order of the sweep, with
-    the axes of bulky steps outermost, so that all that needs a field runs soon after it is made.
+    It works back from the outputs and from the steps that nothing uses, and stops wherever the store has the result.
+    `todo` maps each unfinished node to the number of results that it waits for. At zero, the node moves to `ready`.
+
+    Ready nodes sort in the order of the sweep, with the axes of bulky steps outermost. So everything that needs a field
+    runs soon after the field is made, and the field can be freed early. `holding` has, for each step, the nodes whose
+    fields are waiting in memory.
     """
 
     def __init__(self, graph: SweepGraph, store: Store, outputs: Sequence[Dependency]) -> None:
@@ -68,7 +75,7 @@ class StepQueue:
         for use in outputs:
             self._kept[use.node].add(use.parts)
         used = {use.node for node in graph for use in node.uses}.union(self._kept)
-        # Where others pick some points of a bulky step, the rest would be computed only to be freed.
+        # If only some points of a bulky step are used, the others are skipped: their fields would be freed at once.
         picked = {node.step for node in used if node.step.bulky}
         for node in graph:
             if node.step.settings.keep:
@@ -77,7 +84,7 @@ class StepQueue:
                 self.demand(node)
 
     def demand(self, node: StepNode) -> None:
-        """See that a node's result will be in the store, with the fields that outputs hold."""
+        """Schedule a node, unless the store already has its result with every field that outputs need."""
         result = self.find(node)
         if node not in self.todo and not (result and self._is_kept(node, result)):
             self._schedule(node)
@@ -93,7 +100,11 @@ class StepQueue:
         return self._is_kept(node, result) and all(map(result.has, wanted))
 
     def points_left(self, node: StepNode) -> tuple[list[tuple[int, ...]] | None, list[str]] | None:
-        """The points of `over` that are left, or None for all, and the labels of the others. None if it cannot run."""
+        """Which points a node can gather, given the failures so far. None means that the node cannot run at all.
+
+        Otherwise the result is the points of `over` that are left, or None if all are, and the labels of those that
+        dropped out.
+        """
         lost = {use.gather_index for use in node.uses if use.node in self.failed or use.node in self.blocked}
         if None in lost or len(lost) > node.step.settings.allow_missing:
             return None
@@ -105,10 +116,11 @@ class StepQueue:
         return (left, [f"{node}: {label}" for label in labels]) if left else None
 
     def may_be_missing(self, node: StepNode) -> bool:
-        """Whether a node without a result was only wanted by other steps, which then either dropped it or failed."""
+        """Whether a node without a result has users, which then either let it drop out or failed in their turn."""
         return bool(self._users.get(node))
 
     def finish(self, node: StepNode, result: StepResult, made: bool) -> None:
+        """Record a node's result. `made` says that it was computed, and not found in the store."""
         self.results[node] = result
         for user, use in self._users.get(node, ()):
             if user in self.todo:
@@ -117,7 +129,7 @@ class StepQueue:
         self._end(node, "ran" if made else "reused")
 
     def fail(self, node: StepNode, message: str | None) -> None:
-        """With no message, the node is blocked by another's failure."""
+        """Record a failure. With no message, the node did not run, because something that it uses has failed."""
         self.results.pop(node, None)
         if message is None:
             self.blocked.add(node)
@@ -126,7 +138,7 @@ class StepQueue:
         self._end(node, "blocked" if message is None else "failed")
 
     def lose(self, node: StepNode, corrupt: bool) -> None:
-        """Forget a result's fields in memory, or with `corrupt` the whole of it."""
+        """Forget a result's fields in memory. If it is `corrupt`, also remove it from the store."""
         self.holding[node.step].discard(node)
         if result := self.results.get(node):
             result.held.clear()
@@ -134,16 +146,18 @@ class StepQueue:
                 self.store.remove(self.results.pop(node).entry)
 
     def requeue(self, node: StepNode) -> None:
-        """Put back a node that was started, after whatever it uses that is no longer there."""
+        """Schedule a started node again, together with whichever of its inputs have been lost."""
         del self.todo[node]
         self._schedule(node)
 
     def push(self, node: StepNode) -> None:
+        """Mark a node as ready."""
         point = node.point
         order = (*(point.get(axis, -1) for axis in self._axes), self._rank[node.step])
         self.ready.append((order, node))
 
     def find(self, node: StepNode) -> StepResult | None:
+        """A node's result, if it has one. The store is asked only about nodes that have no state yet."""
         if node not in self._states and node not in self.todo and (entry := self.store.read(node.key)):
             self.results[node] = StepResult(replace(entry, provenance={"missing": entry.provenance["missing"]}))
             self._mark(node, "reused")
@@ -160,6 +174,7 @@ class StepQueue:
         return all(result.has(parts, stored=True) for parts in self._kept.get(node, ()))
 
     def _schedule(self, first: StepNode) -> None:
+        """Add a node to `todo`, and with it every node upstream whose result is needed and missing."""
         self.todo[first], stack = 0, [first]
         while stack:
             node = stack.pop()
@@ -181,12 +196,17 @@ class StepQueue:
 
     @staticmethod
     def _hold(result: StepResult, user: StepNode, use: Dependency) -> None:
+        """Keep a result's fields in memory for a user, unless that user can just as well read them from the store."""
         fields = [leaf["leaf"] for leaf in leaves_of(result.entry.tree, use.parts) if leaf["is"] == "field"]
         if any(not use.local or number not in result.entry.files for number in fields):
             result.holders[user] = None
 
     def _free_unneeded(self, node: StepNode, result: StepResult) -> None:
-        """Free what nothing needs. A field that only waits to be gathered holds up no other point of its step."""
+        """Free a result's fields if no node needs them, and bring `holding` up to date.
+
+        A field that only waits to be gathered does not count in `holding`: the gather needs the step's other points
+        too, so they must not be held back.
+        """
         if not result.holders:
             result.held.clear()
         if result.held and any(not holder.step.over for holder in result.holders):

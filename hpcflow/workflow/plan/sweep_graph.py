@@ -16,12 +16,12 @@ from hpcflow.ops import Op, Sketch
 from hpcflow.ops.core.arguments import ValidationContext
 from hpcflow.ops.core.planner_hooks import HasPlannerHooks, Lineage, TakesSamples
 from hpcflow.store import UndeclaredInputs, digest
+from hpcflow.workflow.parse.argument_mistakes import validation_mistakes
 from hpcflow.workflow.parse.file_keys import StepSettings
 from hpcflow.workflow.parse.structure import Step, Workflow
 from hpcflow.workflow.parse.sweeps import grid_indices
 from hpcflow.workflow.parse.template_values import Point, Resolver, Unresolved, part_of
 from hpcflow.workflow.parse.templates import Reference, Template
-from hpcflow.workflow.parse.validation_messages import validation_mistakes
 from hpcflow.workflow.plan.keys import KeyHasher
 from hpcflow.workflow.plan.lineage import lineage_of, lineages_of_samples
 from hpcflow.workflow.plan.nodes import NO_LINEAGE, Dependency, StepNode
@@ -29,10 +29,12 @@ from hpcflow.workflow.plan.nodes import NO_LINEAGE, Dependency, StepNode
 
 @dataclass
 class OpInstance:
-    """A node's arguments, checked. `op` is None if there are `mistakes`, or if a plain argument waits for a step."""
+    """A node's op with its arguments, as far as they are known and valid."""
 
     op: Op | None
+    """None if there are mistakes, or if an argument that must be a plain value is the result of an unfinished step."""
     given: dict[str, Any]
+    """The arguments before validation."""
     scope: dict[str, Any]
     files: list[Path]
     code: list[str]
@@ -42,7 +44,7 @@ class OpInstance:
 
 @dataclass(frozen=True)
 class Recipe:
-    """`text` is the JSON that `key` is the hash of."""
+    """Everything that decides a node's result. `text` is its canonical JSON, and `key` is the hash of that."""
 
     key: str
     text: str
@@ -56,7 +58,10 @@ class Recipe:
 
 
 class SweepGraph:
-    """Mistakes go to the workflow's source: of each one, only the first point that has it."""
+    """The nodes of every step, each with its key.
+
+    Mistakes are reported to `workflow.source`. One that recurs at many points is reported once, for the first of them.
+    """
 
     def __init__(self, workflow: Workflow, hash_file: Callable[[Path], str], reads: UndeclaredInputs) -> None:
         self.workflow, self.hasher, self.reads = workflow, KeyHasher(hash_file), reads
@@ -78,6 +83,8 @@ class SweepGraph:
         return self.nodes[name][offset]
 
     def resolver(self, fetch: Callable[[Dependency], Any], kept: Sequence[tuple[int, ...]] | None = None) -> Resolver:
+        """A resolver that gets steps' results from `fetch`. `kept` lists the points to gather, if not all."""
+
         def fetch_reference(reference: Reference, point: Point, resolver: Resolver) -> Any:
             return fetch(
                 Dependency(self.node(reference.name, point), reference.parts, resolver.local, resolver.gather_index)
@@ -86,7 +93,7 @@ class SweepGraph:
         return Resolver(self.workflow.params, self.workflow.axes, fetch_reference, self.hasher, kept)
 
     def sketch_resolver(self, uses: list[Dependency], kept: Sequence[tuple[int, ...]] | None = None) -> Resolver:
-        """A resolver that gives sketches for steps' results, and notes which it was asked for."""
+        """A resolver that gives sketches for steps' results, and appends each result that it is asked for to `uses`."""
 
         def fetch(use: Dependency) -> Sketch:
             uses.append(use)
@@ -97,12 +104,16 @@ class SweepGraph:
 
     @staticmethod
     def gathered(node: StepNode, kept: Sequence[tuple[int, ...]] | None) -> Sequence[tuple[int, ...]] | None:
-        """Points cannot drop out of a grid, so with `allow_missing` several axes always make one dimension."""
+        """The points that a node gathers as a flat list, or None if it gathers the whole grid of its `over` axes.
+
+        A grid cannot have holes. So with `allow_missing` several axes always make one list, even if no point is
+        missing.
+        """
         flat = kept is None and node.step.settings.allow_missing and len(node.step.over) > 1
         return list(grid_indices(node.step.over)) if flat else kept
 
     def recipe(self, node: StepNode, kept: Sequence[tuple[int, ...]] | None = None) -> Recipe:
-        """From the present keys of the nodes that it uses, and the present contents of its files."""
+        """A node's recipe, from the present keys of the nodes that it uses and the present contents of its files."""
         step, uses = node.step, list[Dependency]()
         assert step.op
         instance = self.instantiate(node, self.sketch_resolver(uses, self.gathered(node, kept)))
@@ -165,6 +176,7 @@ class SweepGraph:
         return lineages_of_samples(samples, uses_of)
 
     def _expand(self, step: Step) -> None:
+        """Make a step's nodes, and report their mistakes."""
         nodes = self.nodes[step.name] = [StepNode(step, index) for index in grid_indices(step.axes)]
         first: dict[tuple[Any, ...], tuple[Mistake, StepNode, int]] = {}
         sketch, failures = Sketch(), 0
@@ -194,11 +206,14 @@ class SweepGraph:
 
 
 _ENOUGH = 200
-"""So many points with mistakes end the checking of a step."""
+"""The checking of a step stops once this many of its points have mistakes."""
 
 
 def _arguments(op: Op | None, given: dict[str, Any]) -> dict[str, Any]:
-    """By the names that users write: checked and with defaults, or as they were given while one waits for a step."""
+    """An op's arguments, under the names that users write.
+
+    They are validated and include the defaults. If `op` is None, they can only be returned as they were given.
+    """
     return {f.alias or name: getattr(op, name) for name, f in type(op).model_fields.items()} if op else given
 
 

@@ -27,7 +27,10 @@ _PLAIN = (type(None), bool, int, float, str)
 
 
 def encode(value: Any, sketch: Sketch) -> tuple[Any, list[Any]]:
-    """The tree and its leaves. The sketch gives the names of axes, and the properties that count as parts."""
+    """A result's tree and its leaves.
+
+    The sketch supplies the names of axes, and says which properties of a record are stored as parts.
+    """
     leaves: list[Any] = []
     numbers: dict[int, int] = {}
 
@@ -40,7 +43,11 @@ def encode(value: Any, sketch: Sketch) -> tuple[Any, list[Any]]:
 
 
 def _tree(leaf: Callable[..., Any], value: Any, sketch: Sketch | None, path: tuple[Any, ...]) -> Any:
-    """A closure that called itself would be a cycle, and keep whole fields alive until the next garbage collection."""
+    """Encode one value.
+
+    This is not nested in `encode`, because a closure that calls itself is a reference cycle, which would keep whole
+    fields alive until the next garbage collection.
+    """
     if type(value) in _PLAIN:
         return value
     import numpy as np
@@ -109,7 +116,11 @@ def _tree(leaf: Callable[..., Any], value: Any, sketch: Sketch | None, path: tup
 
 
 def decode(tree: Any, leaf: Callable[[Any], Any], labelled: Callable[[Any, Any], None] | None = None) -> Any:
-    """`leaf` makes a leaf's value of its facts. `labelled` hears of each value whose axes have names, with its tree."""
+    """Rebuild a value from its tree.
+
+    `leaf` is given each leaf's mapping, and returns its array, field or path. `labelled` is called with each value
+    whose axes have names, and with that value's tree.
+    """
     value_of = partial(decode, leaf=leaf, labelled=labelled)
     if isinstance(tree, list):
         return list(map(value_of, tree))
@@ -140,12 +151,16 @@ def decode(tree: Any, leaf: Callable[[Any], Any], labelled: Callable[[Any, Any],
 
 
 def _is_trusted(module: str) -> bool:
+    """Whether a store may name a class of this module: only hpcflow and the packages that add ops are imported."""
     package = module.partition(".")[0]
     return package == "hpcflow" or package in {name.partition(".")[0] for name in outside_families().values()}
 
 
 def _home(module: str) -> str:
-    """Where a stored class is looked up. Ours are found among their package's public names, so that files can move."""
+    """The module in which a stored class is looked up.
+
+    For hpcflow's own classes it is the public package, so that stored results outlive the moving of a file.
+    """
     return ".".join(module.split(".")[:2]) if module.startswith("hpcflow.") else module
 
 
@@ -158,6 +173,7 @@ def _class(path: str) -> type[Any]:
 
 
 def subtree(tree: Any, words: tuple[str, ...], owner: str) -> Any:
+    """The tree of the part that `words` name. `owner` names the result in the error if there is no such part."""
     while words:
         parts = {}
         if isinstance(tree, list) or (isinstance(tree, dict) and tree["is"] == "tuple"):
@@ -169,7 +185,7 @@ def subtree(tree: Any, words: tuple[str, ...], owner: str) -> Any:
 
 
 def leaves_of(tree: Any, words: tuple[str, ...] = ()) -> Iterator[Mapping[str, Any]]:
-    """The leaves under a part. One that is not there has none: whoever reads it gets the error."""
+    """The leaves under a part. A part that does not exist has none, and the error is left to whoever reads it."""
     try:
         stack = [subtree(tree, words, "")]
     except InputError:

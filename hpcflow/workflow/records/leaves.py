@@ -1,4 +1,7 @@
-"""A result's arrays, fields and files, to and from the store. The blocks of a field stay on their workers."""
+"""Writes and reads the leaves of a result: its arrays, fields, files and folders.
+
+A field whose blocks are on workers is written and read by those workers, and never passes through the command.
+"""
 
 from __future__ import annotations
 
@@ -15,16 +18,19 @@ if TYPE_CHECKING:
     from hpcflow.program import Block, Job
 
 SMALL_FIELD = 64 << 10
-"""In bytes. A smaller field is never bulky."""
+"""A field of fewer bytes than this is always stored, even if its step is bulky."""
 
 
 @dataclass(frozen=True)
 class KeepPolicy:
-    """Which leaves to store: all but a bulky result's large fields, and of those the ones under `parts`."""
+    """Which leaves of a result go to the store."""
 
     bulky: bool = False
+    """Whether large fields are left out, apart from those that `parts` and `numbers` ask for."""
     parts: tuple[tuple[str, ...], ...] = ()
+    """The parts that an output or `keep: true` needs in the store."""
     numbers: frozenset[int] = frozenset()
+    """The leaves that the store already had, which the new entry must not lose."""
 
     def choose(self, tree: Any) -> set[int]:
         small = {leaf["leaf"] for leaf in leaves_of(tree) if not self.bulky or leaf.get("bytes", 0) < SMALL_FIELD}
@@ -33,6 +39,7 @@ class KeepPolicy:
 
 
 def is_remote(leaf: Any) -> bool:
+    """Whether a leaf is a field with blocks on workers."""
     return any(hasattr(block, "result") for block in getattr(leaf, "blocks", ()))
 
 
@@ -59,6 +66,7 @@ def read_leaf(folder: Path, facts: Mapping[str, Any], checksums: Sequence[Checks
 
 
 def write_field(folder: Path, number: int, field: Field) -> Job[tuple[Checksum, ...]]:
+    """A job in which each worker writes its own blocks."""
     from hpcflow.program import Program, Run, read
 
     phase = Run(_write_phase, read("block"), folder, number, makes="check", label="store")
@@ -69,6 +77,7 @@ def write_field(folder: Path, number: int, field: Field) -> Job[tuple[Checksum, 
 
 
 def read_field(folder: Path, facts: Mapping[str, Any], checksums: Sequence[Checksum]) -> Job[Field]:
+    """A job in which each worker reads its own blocks."""
     from hpcflow.program import Program, Run
 
     phase = Run(_read_phase, folder, list(checksums), makes="block", label="recall")

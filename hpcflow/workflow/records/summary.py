@@ -20,7 +20,7 @@ RECORD = ".hpcflow"
 
 @dataclass
 class StepState:
-    """How many of a step's points `ran`, were `reused` from the store, and so on. The rest were `spared`."""
+    """How many of a step's points are in each state. A point is `spared` if nothing needed its result."""
 
     op: str
     points: int
@@ -48,36 +48,38 @@ class OutputState:
 
 @dataclass
 class Summary:
-    """`state` is "running", "done", "failed", "interrupted" or "killed". `store` starts at `out`.
-
-    A run is done, too, if its only failures are points that `allow_missing` let drop out.
-
-    `running` has a step, a point and progress values for each job under way, and `failures` a step, a point and a
-    message for each failure. `error` is what ended the whole run early, if anything did.
-
-    `waits` says what each step that is not running waits for now, and `troubles` what is wrong with the cluster.
-    `waited` has a step, a reason and the seconds for each wait that took one or more. `incidents` has the seconds into
-    the run and a text for each lost worker, retry and trouble.
-    """
+    """The state of one run."""
 
     workflow: str
     out: str
     store: str
+    """The store's folder, relative to `out` if it lies inside."""
     state: str = "running"
+    """One of "running", "done", "failed", "interrupted" and "killed".
+
+    A run is also "done" if its only failures are points that `allow_missing` let drop out.
+    """
     started: float = field(default_factory=time.time)
     seconds: float = 0.0
     cluster: str = ""
     dashboard: str | None = None
     steps: dict[str, StepState] = field(default_factory=dict)
     running: list[dict[str, Any]] = field(default_factory=list)
+    """The step, the point and the progress values of each job that is under way."""
     failures: list[dict[str, str]] = field(default_factory=list)
+    """The step, the point and the message of each failure."""
     warnings: list[str] = field(default_factory=list)
     outputs: dict[str, OutputState] = field(default_factory=dict)
     error: str = ""
+    """What ended the whole run early, if anything did."""
     waits: dict[str, str] = field(default_factory=dict)
+    """For each step that is not running, what it is waiting for now."""
     troubles: list[str] = field(default_factory=list)
+    """What is wrong with the cluster now."""
     waited: list[dict[str, Any]] = field(default_factory=list)
+    """The step, the reason and the seconds of each wait that has lasted a second or more."""
     incidents: list[dict[str, Any]] = field(default_factory=list)
+    """Each lost worker, retry and trouble, as a text with the seconds since the start of the run."""
     lost_workers: int = 0
 
     @property
@@ -85,7 +87,7 @@ class Summary:
         return Path(self.out) / self.store
 
     def save(self) -> None:
-        """The dashboard's address is a secret, so it is not kept."""
+        """Write the summary under --out. The dashboard's address is a secret, so it is left out."""
         write_record(Path(self.out), "run.json", asdict(self) | {"dashboard": None})
 
 
@@ -107,6 +109,7 @@ def read_record(out: Path, name: str) -> Any:
 
 
 def last_summary(out: Path) -> Summary | None:
+    """The summary as it was last saved, or None if it is missing or damaged."""
     try:
         content = read_record(out, "run.json")
         steps = {name: StepState(**step) for name, step in content["steps"].items()}
@@ -117,7 +120,10 @@ def last_summary(out: Path) -> Summary | None:
 
 
 def read_summary(out: str | os.PathLike[str]) -> Summary:
-    """The state of the last run into a folder, which may still be going on."""
+    """The state of the last run into a folder, which may still be going on.
+
+    A run that says it is running, but no longer holds its lock, was killed.
+    """
     if (summary := last_summary(Path(out))) is None:
         raise InputError(f"'{out}' holds no run; give the folder that --out named, such as results/pion")
     if summary.state == "running" and os.access(lock := Path(out) / RECORD / "lock", os.W_OK):

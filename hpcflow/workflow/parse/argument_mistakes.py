@@ -16,7 +16,7 @@ from hpcflow.validation import explain
 def validation_mistakes(
     error: ValidationError, model: type[BaseModel], data: Any, also: tuple[str, ...] = ()
 ) -> list[Mistake]:
-    """One mistake for each wrong value. A value that waits for a step, and could turn out right, is not wrong.
+    """One mistake for each wrong value. A step's result that could still turn out to be valid is not reported.
 
     `also` lists keys that are valid beside the model's own.
     """
@@ -24,6 +24,7 @@ def validation_mistakes(
 
 
 def _may_be_valid_later(details: ErrorDetails) -> bool:
+    """Whether the error arose only because a sketch stands in for a result that is not yet computed."""
     given, kind = details["input"], details["type"]
     if kind in ("missing", "extra_forbidden", "kind"):
         return False
