@@ -18,12 +18,7 @@ from hpcflow.workflow.parse.file_keys import Sections, StepSettings
 from hpcflow.workflow.parse.size_limit import limit_size
 from hpcflow.workflow.parse.structure import Step, Workflow, WorkflowError
 from hpcflow.workflow.parse.sweeps import Axis, make_axis
-from hpcflow.workflow.parse.templates import (
-    Broken,
-    Reference,
-    Spelling,
-    children,
-)
+from hpcflow.workflow.parse.templates import Broken, Reference, Spelling, children
 from hpcflow.workflow.parse.toposort import order_steps
 from hpcflow.yaml_document import Spelled, YamlDocument, unspelled
 
