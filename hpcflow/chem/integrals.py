@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from hpcflow.chem.arguments import HubbardChain, ReferenceOptions
 from hpcflow.chem.canonical import OrbitalSpace
 from hpcflow.chem.conventions import ROUNDING
 from hpcflow.chem.fcidump_file import TRANSFORM_NOISE, Hamiltonian, pair, read_hamiltonian
@@ -19,9 +20,9 @@ from hpcflow.errors import InputError
 from hpcflow.field import Field
 from hpcflow.field.field import array_of
 from hpcflow.tensor import contract
+from hpcflow.validation import validated
 
 BLOCKS = ("oooo", "ooov", "oovv", "ovov", "ovvv", "vvvv")
-MAX_SITES = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,17 +54,9 @@ def _block(two: Reals, p: Orbitals, q: Orbitals, r: Orbitals, s: Orbitals) -> Re
     return two[pair(p[:, None], q)[:, :, None, None], pair(r[:, None], s)]  # type: ignore[no-any-return]
 
 
-def check_reference(orbitals: int, electrons: int, frozen: int, occupied: Sequence[int] | None) -> None:
-    if not (isinstance(frozen, Integral) and 0 <= frozen <= electrons // 2):
-        raise InputError(f"frozen is {frozen}, but there are {electrons // 2} occupied orbitals to count")
-    listed = np.ravel(np.array(occupied, object)).tolist()
-    if occupied is not None and not len(listed) == len({*listed} & {*range(1, orbitals + 1)}) == electrons // 2:
-        wanted = f"{electrons // 2} different orbitals from 1 to {orbitals}"
-        raise InputError(f"occupied must list {wanted}, but it is {occupied!r:.200}")
-
-
-def _integrals(hamiltonian: Hamiltonian, frozen: int, occupied: Sequence[int] | None) -> Integrals:
-    check_reference(len(hamiltonian.one), hamiltonian.electrons, frozen, occupied)
+def _integrals(hamiltonian: Hamiltonian, options: ReferenceOptions) -> Integrals:
+    options.check_against(len(hamiltonian.one), hamiltonian.electrons)
+    frozen, occupied = options.frozen, options.occupied
     reference = (
         hartree_fock_reference(hamiltonian)
         if occupied is None
@@ -102,9 +95,8 @@ def fcidump(
     `occupied` lists the reference's orbitals, counted from 1. By default they are those of the Hartree-Fock solution
     that the file was written from. `core` is the core energy, for a file that has no line for it.
     """
-    if core is not None and not (isinstance(core, Real) and np.isfinite(core)):
-        raise InputError(f"core must be a finite number, but it is {core!r:.60}")
-    return _integrals(read_hamiltonian(Path(path), core), frozen, occupied)
+    options = validated(ReferenceOptions, {"frozen": frozen, "occupied": occupied, "core": core})
+    return _integrals(read_hamiltonian(Path(path), options.core), options)
 
 
 def molecular_orbitals(
@@ -116,6 +108,7 @@ def molecular_orbitals(
     occupied: Sequence[int] | None = None,
 ) -> Integrals:
     """As `fcidump`, from h[p,q] and (pq|rs) in real orthonormal orbitals."""
+    options = validated(ReferenceOptions, {"frozen": frozen, "occupied": occupied, "core": core})
     one, two = array_of(one), array_of(two)
     if one.ndim != 2 or one.shape + two.shape != one.shape[:1] * 6 or "c" in (one.dtype.kind, two.dtype.kind):
         raise InputError(
@@ -123,7 +116,7 @@ def molecular_orbitals(
         )
     if not isinstance(electrons, Integral) or electrons % 2 or not 0 < electrons <= 2 * len(one):
         raise InputError(f"expected an even number of electrons from 2 to {2 * len(one)}, but found {electrons}")
-    if not all(np.isfinite(each).all() for each in (one, two, core)):
+    if not all(np.isfinite(each).all() for each in (one, two)):
         raise InputError("expected finite integrals, but found a NaN or an infinity")
     p, q = np.tril_indices(len(one))
     packed = two[p[:, None], q[:, None], p, q].astype(float)
@@ -136,22 +129,15 @@ def molecular_orbitals(
         raise InputError(
             "expected symmetric h[p,q], and (pq|rs) in chemists' order with the eightfold symmetry of real orbitals"
         )
-    return _integrals(Hamiltonian(electrons, core, one.astype(float), packed), frozen, occupied)
-
-
-def check_sites(sites: int) -> None:
-    if not isinstance(sites, Integral) or sites % 2 or not 2 <= sites <= MAX_SITES:
-        raise InputError(f"a half-filled closed shell needs an even number of sites from 2 to {MAX_SITES}, not {sites}")
+    return _integrals(Hamiltonian(electrons, core, one.astype(float), packed), options)
 
 
 def hubbard(sites: int, u: float, t: float = 1.0) -> Integrals:
     """The half-filled Hubbard chain with open ends. Its hopping's orbitals are Hartree-Fock orbitals."""
-    check_sites(sites)
-    if not (np.isfinite([u, t]).all() and t):
-        raise InputError(f"u and t must be finite, and t must not be 0, but they are {u} and {t}")
+    chain = validated(HubbardChain, {"sites": sites, "u": u, "t": t})
+    sites, u, t = chain.sites, chain.u, chain.t
     energies, orbitals = np.linalg.eigh(-t * (np.eye(sites, k=1) + np.eye(sites, k=-1)))
     p, q = np.tril_indices(sites)
     densities = orbitals[:, p] * orbitals[:, q]
-    return _integrals(
-        Hamiltonian(sites, 0.0, np.diag(energies), u * densities.T @ densities), 0, range(1, sites // 2 + 1)
-    )
+    hamiltonian = Hamiltonian(sites, 0.0, np.diag(energies), u * densities.T @ densities)
+    return _integrals(hamiltonian, ReferenceOptions(occupied=list(range(1, sites // 2 + 1))))

@@ -7,18 +7,19 @@ from collections.abc import Mapping
 from copy import deepcopy
 from functools import cache
 from importlib.resources import files
-from numbers import Real
 from typing import Any
 
 import numpy as np
 from ruamel.yaml import YAML
 
+from hpcflow.chem.arguments import CcsdOptions
 from hpcflow.chem.ground_state import require_ground_state
 from hpcflow.chem.integrals import Integrals
 from hpcflow.errors import InputError
 from hpcflow.formula import suggest
 from hpcflow.program import Job, job
 from hpcflow.tensor import equations
+from hpcflow.validation import validated
 
 METHODS = ("mp2", "ccsd")
 
@@ -64,8 +65,7 @@ def ccsd(
     The loop ends when a pass changes the amplitudes by less than `tolerance`, in the 2-norm. A solution
     with a lower state below it is an error, unless `excited` accepts it.
     """
-    if not (isinstance(tolerance, Real) and tolerance > 0):
-        raise InputError(f"tolerance must be a positive number, but it is {tolerance!r:.60}")
+    tolerance = validated(CcsdOptions, {"tolerance": tolerance}).tolerance
     system: dict[str, Any] = equations_of("ccsd") | {
         "max_iterations": max_iterations,
         "scope": {"tolerance": tolerance},

@@ -1,10 +1,6 @@
 """Tensor contraction in any semiring, by SUMMA and 2.5D plans, and equations in index notation."""
 
-from hpcflow.tensor.api import contract, contraction, plan
-from hpcflow.tensor.equation_systems.solving import equations
-from hpcflow.tensor.execution.plans import Plan
-from hpcflow.tensor.planning.calibration import Machine, Rates, calibrate
-from hpcflow.tensor.planning.cost_model import Level
-from hpcflow.tensor.semiring import Semiring
+import lazy_loader
 
-__all__ = ["Level", "Machine", "Plan", "Rates", "Semiring", "calibrate", "contract", "contraction", "equations", "plan"]
+# The public names are in __init__.pyi. Each loads on first use, so that a contraction does not wait for pydantic.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

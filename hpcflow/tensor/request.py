@@ -22,9 +22,18 @@ SemiringLike = str | Semiring | Mapping[str, Any]
 OPTIONS = ("semiring", "alpha", "beta", "dtype", "optimize")
 
 
+def check_factor(name: str, shape: Sequence[int]) -> None:
+    """Refuse an array as `alpha` or `beta`."""
+    if shape:
+        raise InputError(f"{name} must be a number, but it is an array of the shape {list(shape)}")
+
+
 def _number(name: str, value: Any) -> Any:
     value = to_host(value) if on_gpu(value) else value
-    if value is not None and (np.ndim(value) or np.asarray(value).dtype.kind not in "biufc"):
+    if value is None:
+        return None
+    check_factor(name, np.shape(value))
+    if np.asarray(value).dtype.kind not in "biufc":
         raise InputError(f"{name} must be a number, but it is {value!r:.60}")
     return value[()] if isinstance(value, np.ndarray) else value
 

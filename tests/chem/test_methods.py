@@ -93,9 +93,9 @@ def test_a_strong_repulsion_never_gives_an_excited_state(u):
         (lambda: chem.ccsd("water.fcidump"), "expected integrals"),
         (lambda: chem.hubbard(4, np.nan), "finite"),
         (lambda: chem.hubbard(4, 1, t=0), "not be 0"),
-        (lambda: chem.hubbard(4.0, 1), "even number"),
+        (lambda: chem.hubbard(5, 1), "even number"),
         (lambda: chem.molecular_orbitals([[np.inf]], [[[[1]]]], 2), "finite"),
-        (lambda: chem.molecular_orbitals([[1]], [[[[1]]]], 2, frozen=0.5), "frozen is 0.5"),
+        (lambda: chem.molecular_orbitals([[1]], [[[[1]]]], 2, frozen=0.5), "frozen: expected a whole number"),
     ],
 )
 def test_mistakes(call, message):

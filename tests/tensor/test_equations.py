@@ -167,7 +167,7 @@ def test_a_constant_operand_travels_once():
 
 
 def test_equations_that_cannot_fit_are_refused():
-    system = System(["R[a,b,c] = x[a] * x[b] * x[c]"])
+    system = System(statements=["R[a,b,c] = x[a] * x[b] * x[c]"])
     with pytest.raises(DeviceError, match="bytes"):
         solving.estimate(system, system.compile(outlines(x=(1000,)), {}), tensor.Machine(2, 10**9))
 
@@ -200,10 +200,12 @@ def test_equations_that_cannot_fit_are_refused():
         ({"repeat": ["x = 2 * x"], "until": "x[i] < 1"}, "one number"),
         ({"repeat": ["z = 2 * x"], "times": 2, "diis": ["z"]}, "before the loop"),
         ({"statements": ["z = x"], "results": ["q"]}, "no statement assigns 'q'"),
-        ({"statements": [3]}, "found 3 in it"),
+        ({"statements": [3]}, r"statements\[0\]: expected text, but found 3"),
         ({"repeat": ["x = y"], "times": 2.5}, "times: expected a whole number"),
-        ({"repeat": ["x = y"], "until": True}, "condition as text"),
-        ({"statements": ["z = x"], "workers": -1}, "positive integer"),
+        ({"repeat": ["x = y"], "until": True}, "until: expected text"),
+        ({"statements": ["z = x"], "workers": -1}, "workers: expected a number of at least 1"),
+        ({"statements": ["z = x"], "history": 1}, "history: expected a number of at least 2"),
+        ({"statements": ["z = x"], "history": 65}, "history: expected a number of at most 64"),
         ({"statements": "z = x"}, "expected a list"),
         ({"statements": None}, "expected a list"),
         ({"statments": ["z = x"]}, "did you mean 'statements'"),
@@ -224,7 +226,7 @@ def test_large_tensors_on_worker_processes(client, way):
     np.testing.assert_allclose(found["X"], np.linalg.solve(np.eye(400) - matrix.T, matrix), atol=1e-9)
 
 
-class Keeper(Observer):
+class CheckpointRecorder(Observer):
     def __init__(self, state=None):
         self.state, self.kept, self.teams = state, [], []
 
@@ -249,7 +251,7 @@ def set_burst(seconds):
 def test_a_loop_pauses_and_resumes_on_another_number_of_workers(client, monkeypatch):
     monkeypatch.setattr(program_builder, "SMALL_BYTES", 16)
     tensors, system, _ = jacobi(diis=["x"], finish=["total = x[i]"])
-    expected, first = run_inline(tensor.equations.job(tensors, workers=2, **system)), Keeper()
+    expected, first = run_inline(tensor.equations.job(tensors, workers=2, **system)), CheckpointRecorder()
     usual = max(client.run(set_burst, 1e-3).values())
     try:
         paused = client.sync(
@@ -259,7 +261,7 @@ def test_a_loop_pauses_and_resumes_on_another_number_of_workers(client, monkeypa
         client.run(set_burst, usual)
     assert (paused["total"], paused["iterations"], len(first.kept)) == (expected["total"], expected["iterations"], 3)
     # From this start, only the checkpoint leads to the answer.
-    second, system["statements"] = Keeper(first.kept[-1]), ["x = b * inf"]
+    second, system["statements"] = CheckpointRecorder(first.kept[-1]), ["x = b * inf"]
     resumed = client.sync(Driver(client).run, partial(tensor.equations.job, tensors, **system), observer=second)
     assert resumed["total"] == pytest.approx(expected["total"], abs=1e-8)
     assert second.teams == [1]

@@ -9,15 +9,16 @@ from typing import Annotated, Any
 from pydantic import StrictBool
 
 from hpcflow.chem import equations_of
+from hpcflow.chem.arguments import CcsdOptions, HubbardChain, ReferenceOptions
 from hpcflow.chem.fcidump_file import read_header
-from hpcflow.chem.integrals import BLOCKS, check_reference, check_sites
+from hpcflow.chem.integrals import BLOCKS
 from hpcflow.ops.builtin.tensor import cost_of, results_of
 from hpcflow.ops.core.arguments import InputPath, Takes, Unkeyed
 from hpcflow.ops.core.declaration import Cost, Op
 from hpcflow.ops.core.planner_hooks import HasPlannerHooks
 from hpcflow.ops.core.sketch import Sketch
 from hpcflow.tensor.equation_systems.system import System
-from hpcflow.validation import Count, Natural, Positive, Real
+from hpcflow.validation import Count
 
 _TEXT_BYTES_A_SECOND = 5e7
 
@@ -32,7 +33,22 @@ def _integrals(occupied: int, frozen: int, virtual: int, **more: str) -> Sketch:
     )
 
 
-class Fcidump(Op, name="chem.fcidump", runs="hpcflow.chem:fcidump", gives="integrals", version=2, bulky=True):
+class _FromFile(Op):
+    """A base of its own puts `path` first among the arguments, whose order is part of a step's key."""
+
+    path: InputPath
+    """The FCIDUMP file."""
+
+
+class Fcidump(
+    ReferenceOptions,
+    _FromFile,
+    name="chem.fcidump",
+    runs="hpcflow.chem:fcidump",
+    gives="integrals",
+    version=2,
+    bulky=True,
+):
     """Read closed-shell integrals, find the Hartree-Fock reference, and make its orbitals canonical.
 
     `.hf` is the reference's total energy. The other parts are the tensors `eo`, `ev`, `fov`, `oooo`, `ooov`, `oovv`,
@@ -40,18 +56,9 @@ class Fcidump(Op, name="chem.fcidump", runs="hpcflow.chem:fcidump", gives="integ
     `virtual_rotation` from the file's orbitals to the canonical ones.
     """
 
-    path: InputPath
-    """The FCIDUMP file."""
-    frozen: Natural = 0
-    """How many of the occupied orbitals of lowest energy stay uncorrelated. It leaves `.hf` as it is."""
-    occupied: list[Count] | None = None
-    """The reference's orbitals, counted from 1. By default, those of the solution that the file was written from."""
-    core: Real | None = None
-    """The core energy, for a file that has no line for it."""
-
     def sketch(self) -> Sketch:
         header = read_header(self.path)
-        check_reference(header.orbitals, header.electrons, self.frozen, self.occupied)
+        self.check_against(header.orbitals, header.electrons)
         full = header.electrons // 2
         rotations = {"occupied_rotation": "oo", "virtual_rotation": "vv"}
         return _integrals(full, self.frozen, header.orbitals - full, **rotations)
@@ -60,18 +67,10 @@ class Fcidump(Op, name="chem.fcidump", runs="hpcflow.chem:fcidump", gives="integ
         return Cost(self.path.stat().st_size / _TEXT_BYTES_A_SECOND, read_header(self.path).peak_bytes)
 
 
-class Hubbard(Op, name="chem.hubbard", runs="hpcflow.chem:hubbard", gives="integrals", bulky=True):
+class Hubbard(Op, HubbardChain, name="chem.hubbard", runs="hpcflow.chem:hubbard", gives="integrals", bulky=True):
     """The integrals of a half-filled Hubbard chain with open ends, in the form that `chem.fcidump` gives."""
 
-    sites: Count
-    """An even number, which is also that of the electrons."""
-    u: Real
-    """The repulsion on a site."""
-    t: Positive = 1.0
-    """The hopping between neighbours."""
-
     def sketch(self) -> Sketch:
-        check_sites(self.sites)
         return _integrals(self.sites // 2, 0, self.sites // 2)
 
 
@@ -96,14 +95,21 @@ class Mp2(_Method, name="chem.mp2", runs="hpcflow.chem:mp2", gives="record"):
     """Second-order perturbation theory: the correlation `.energy`, and its `.same_spin` and `.opposite_spin` parts."""
 
 
-class Ccsd(_Method, HasPlannerHooks, name="chem.ccsd", runs="hpcflow.chem:ccsd", gives="record", version=2, bulky=True):
+class Ccsd(
+    CcsdOptions,
+    _Method,
+    HasPlannerHooks,
+    name="chem.ccsd",
+    runs="hpcflow.chem:ccsd",
+    gives="record",
+    version=2,
+    bulky=True,
+):
     """Coupled cluster with singles and doubles: the correlation `.energy`, `.t1`, `.t2` and `.iterations`.
 
     The amplitudes are in the orbitals of the FCIDUMP file, in its order.
     """
 
-    tolerance: Positive = 1e-8
-    """The loop ends when a pass changes the amplitudes by less than this, in the 2-norm."""
     max_iterations: Unkeyed[Count] = 100
     """The step fails if it has not converged by then."""
     excited: StrictBool = False

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import fields
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -24,12 +23,13 @@ from hpcflow.tensor.einsum_spec import check_spec
 from hpcflow.tensor.equation_systems.ambiguity import is_clear_for_any_tensors
 from hpcflow.tensor.equation_systems.dataflow import LoopStage
 from hpcflow.tensor.equation_systems.solving import compile_cached, estimate, seconds_of
-from hpcflow.tensor.equation_systems.system import ITERATIONS, CompiledSystem, System, TensorType
+from hpcflow.tensor.equation_systems.system import ITERATIONS, CompiledSystem, History, System, TensorType
 from hpcflow.tensor.operands import DiskArray
 from hpcflow.tensor.planning.placement import Placement
 from hpcflow.tensor.planning.search import Constraints
+from hpcflow.tensor.request import check_factor
 from hpcflow.tensor.semiring import operation_of, semiring_of
-from hpcflow.validation import Arguments, Count, FormulaText
+from hpcflow.validation import Arguments, Count, FormulaText, validated
 
 
 def _checked_operation(text: str) -> str:
@@ -99,8 +99,7 @@ class Contract(Op, name="tensor.contract", runs="hpcflow.tensor:contraction", gi
 
     def mistakes(self) -> Iterator[Mistake]:
         for name, factor in (("alpha", self.alpha), ("beta", self.beta)):
-            if factor and factor.shape:
-                yield Mistake(f"expected a number, but found {factor}", (name,))
+            yield from checked(name, check_factor, name, (factor and factor.shape) or ())
         yield from checked("spec", check_spec, self.spec, len(self.operands))
 
     def sketch(self) -> Sketch:
@@ -112,7 +111,7 @@ class Contract(Op, name="tensor.contract", runs="hpcflow.tensor:contraction", gi
     def cost(self, workers: int) -> Cost:
         if (steps := self._steps()) is None:
             return Cost()
-        placements = [placement for placement in self._layouts() if placement]
+        placements = [placement for placement in self._placements() if placement]
         plan = Plan.of(steps, placements, Machine(workers), Constraints())
         held = sum(placement.nbytes for placement in placements if placement.kind != "on_disk")
         return Cost(plan.seconds * workers, held + self.sketch().nbytes, str(plan), flops=plan.flops)
@@ -123,7 +122,7 @@ class Contract(Op, name="tensor.contract", runs="hpcflow.tensor:contraction", gi
         given |= {name: np.asarray(given[name]).item() for name in ("alpha", "beta") if given[name] is not None}
         return given | {"operands": [each.stored() if isinstance(each, OnDisk) else value for each, value in pairs]}
 
-    def _layouts(self) -> list[Placement | None]:
+    def _placements(self) -> list[Placement | None]:
         def placement(operand: Sketch | OnDisk) -> Placement | None:
             if isinstance(operand, OnDisk):
                 return Placement("on_disk", (stored := operand.stored()).cut, stored.dtype)
@@ -133,7 +132,7 @@ class Contract(Op, name="tensor.contract", runs="hpcflow.tensor:contraction", gi
 
     def _steps(self) -> tuple[PathStep, ...] | None:
         """None while a shape or a type is unknown."""
-        placements, factors = self._layouts(), (self.alpha, self.beta)
+        placements, factors = self._placements(), (self.alpha, self.beta)
         known = [(placement.cut.shape, placement.dtype) for placement in placements if placement]
         if len(known) < len(placements) or any(factor and not factor.dtype for factor in factors):
             return None
@@ -215,7 +214,7 @@ class Equations(
     """The step fails if `until` is still false after this many passes."""
     diis: list[str] = Field(default_factory=list)
     """The tensors to extrapolate after each pass."""
-    history: Count = 8
+    history: History = 8
     """How many passes DIIS keeps."""
     finish: list[str] = Field(default_factory=list)
     """Run after the loop."""
@@ -234,7 +233,7 @@ class Equations(
         return 1 if all(isinstance(text, str) and is_clear_for_any_tensors(text) for text in texts) else 2
 
     def _system(self) -> System:
-        return System(**{each.name: getattr(self, each.name) for each in fields(System)})
+        return validated(System, {name: getattr(self, name) for name in System.model_fields})
 
     def mistakes(self) -> Iterator[Mistake]:
         try:

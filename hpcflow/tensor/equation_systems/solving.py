@@ -20,12 +20,17 @@ from hpcflow.tensor.execution.schedule import DistributedTensor
 from hpcflow.tensor.operands import SMALL_BYTES, default_placement, is_lazy, locate, operand_of
 from hpcflow.tensor.planning.calibration import Machine, Rates, calibrate
 from hpcflow.tensor.request import check_keywords
+from hpcflow.validation import Arguments, Count, validated
 
 _LEAST_SHARED_PASS = 0.02
 """A loop whose pass takes one worker fewer seconds than this runs on one worker."""
 _ROUND_TRIP_SECONDS = 0.02
 """What it takes to send a program to the workers and to hear back, without its data."""
 _USUAL_PASSES = 15
+
+
+class _Sharing(Arguments):
+    workers: Count | None
 
 
 def parts_of(tensors: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -111,10 +116,9 @@ def equations(
     `scope` names numbers, and `workers` overrides how many share the work. Each result is a number, a NumPy array or,
     if large, a `Field`. A loop also gives `iterations`, and raises `ConvergenceError` if it reaches its bound.
     """
-    check_keywords(system, ["scope", "workers", *(each.name for each in dataclasses.fields(System))])
-    if workers is not None and not (isinstance(workers, int | np.integer) and workers > 0):
-        raise InputError(f"workers must be a positive integer, but it is {workers!r}")
-    checked, given = System(**system), {name: operand_of(value) for name, value in parts_of(tensors)}
+    check_keywords(system, ["scope", "workers", *System.model_fields])
+    checked, workers = validated(System, system), validated(_Sharing, {"workers": workers}).workers
+    given = {name: operand_of(value) for name, value in parts_of(tensors)}
     if lazy := [name for name, value in given.items() if is_lazy(value)]:
         raise InputError(
             f"{lazy[0]} is a Dask array: pass Field.from_dask({lazy[0]}), which computes it on the workers"

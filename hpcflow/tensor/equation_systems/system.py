@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
+from pydantic import Field
 
 from hpcflow.errors import InputError, located
 from hpcflow.formula import Statement, names_in, parse, parse_statement, suggest
 from hpcflow.tensor.einsum_spec import Shape
 from hpcflow.tensor.equation_systems.dataflow import Dataflow, LoopStage, TensorNode
 from hpcflow.tensor.equation_systems.statements import StatementCompiler
+from hpcflow.validation import Arguments, Count, FormulaText
 
 ITERATIONS = "iterations"
 MAX_STATEMENTS = 2000
 MAX_HISTORY = 64
+
+History: TypeAlias = Annotated[Count, Field(ge=2, le=MAX_HISTORY)]
+"""How many passes DIIS keeps."""
+_Texts: TypeAlias = Annotated[tuple[str, ...], Field(max_length=MAX_STATEMENTS)]
 
 _parse_statement = lru_cache(4096)(parse_statement)
 
@@ -46,39 +52,21 @@ class CompiledSystem:
     results: Mapping[str, int]
 
 
-@dataclass(frozen=True)
-class System:
+class System(Arguments):
     """`statements` run once. `repeat` then runs until the condition `until` holds after a pass, or else `times` times.
 
     After each pass, the tensors in `diis` are extrapolated from the last `history` passes. `finish` runs last.
     """
 
-    statements: Sequence[str] = ()
-    repeat: Sequence[str] = ()
-    until: str | None = None
-    times: int | None = None
-    max_iterations: int = 100
-    diis: Sequence[str] = ()
-    history: int = 8
-    finish: Sequence[str] = ()
-    results: Sequence[str] | None = None
-
-    def __post_init__(self) -> None:
-        for name in ("statements", "repeat", "diis", "finish", *["results"] * (self.results is not None)):
-            with located(name):
-                texts = getattr(self, name)
-                if isinstance(texts, str) or not isinstance(texts, Collection) or len(texts) > MAX_STATEMENTS:
-                    raise InputError(f"expected a list of at most {MAX_STATEMENTS} texts")
-                if others := [text for text in texts if not isinstance(text, str)]:
-                    raise InputError(f"expected a list of texts, but found {others[0]!r:.60} in it")
-            object.__setattr__(self, name, tuple(texts))
-        for name in ("max_iterations", "history", *["times"] * (self.times is not None)):
-            with located(name):
-                if not isinstance(count := getattr(self, name), int | np.integer):
-                    raise InputError(f"expected a whole number, but found {count!r:.60}")
-        with located("until"):
-            if not isinstance(self.until, str | None):
-                raise InputError(f"expected a condition as text, such as 'change < 1e-8', but found {self.until!r:.60}")
+    statements: _Texts = ()
+    repeat: _Texts = ()
+    until: FormulaText | None = None
+    times: Count | None = None
+    max_iterations: Count = 100
+    diis: _Texts = ()
+    history: History = 8
+    finish: _Texts = ()
+    results: _Texts | None = None
 
     def parsed(self) -> dict[str, list[Statement]]:
         """Also makes every check that needs no shapes."""
@@ -91,11 +79,6 @@ class System:
         with located("repeat"):
             if bool(self.repeat) != (self.until is not None) + (self.times is not None):
                 raise InputError("a loop needs statements in `repeat`, and either `until` or `times`")
-            if min(self.max_iterations, 1 if self.times is None else self.times) < 1:
-                raise InputError("times and max_iterations must be 1 or more")
-        with located("history"):
-            if not 2 <= self.history <= MAX_HISTORY:
-                raise InputError(f"expected 2 to {MAX_HISTORY} passes, but found {self.history}")
         with located("until"):
             parse(self.until or "1")
         return sections

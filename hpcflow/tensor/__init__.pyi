@@ -1,0 +1,10 @@
+from .api import contract as contract
+from .api import contraction as contraction
+from .api import plan as plan
+from .equation_systems.solving import equations as equations
+from .execution.plans import Plan as Plan
+from .planning.calibration import Machine as Machine
+from .planning.calibration import Rates as Rates
+from .planning.calibration import calibrate as calibrate
+from .planning.cost_model import Level as Level
+from .semiring import Semiring as Semiring
