@@ -1,6 +1,6 @@
 """Users' own stencils, stepped through time."""
 
-from hpcflow.stencil.evolution import Stencil, evolve, stencil
-from hpcflow.stencil.frontend.terms import Term, laplace, ricker
+import lazy_loader
 
-__all__ = ["Stencil", "Term", "evolve", "laplace", "ricker", "stencil"]
+# The public names are in __init__.pyi. Each loads on first use, so that a worker imports only what steps its blocks.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,4 +1,4 @@
-"""Random stencils give NumPy's bits, however they are cut into blocks, passes, zones, tiles and bricks."""
+"""Random stencils give NumPy's bits, however they are cut into blocks, passes, trapezoids and tiles."""
 
 import os
 from dataclasses import replace
@@ -43,7 +43,10 @@ def test_any_blocks_depth_threads_and_tiles_give_the_same_bits(seed, monkeypatch
     rank, depth = 1 + seed % 4, int(rng.integers(1, 7))
     tile = (*rng.integers(0, 7, rank - 1).tolist(), 16 * int(rng.integers(3)))
     tiling = Tiling(
-        int(rng.integers(1, 5)), tile, (*rng.integers(1, 3, rank - 1).tolist(), 1), lead=800 * (seed % 3 == 1)
+        int(rng.integers(1, 5)),
+        tile,
+        (*rng.integers(1, 3, rank - 1).tolist(), 1),
+        prefetch_distance=800 * (seed % 3 == 1),
     )
     monkeypatch.setattr(tuning, "_on_cpu", lambda *_: [tiling])
     monkeypatch.setattr(stepper, "threads_for", lambda device, _: device.threads)

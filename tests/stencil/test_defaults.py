@@ -6,7 +6,7 @@ import xarray
 
 from hpcflow.errors import InputError
 from hpcflow.stencil import evolve, laplace
-from hpcflow.stencil.frontend.problem import describe
+from hpcflow.stencil.frontend.problem_builder import describe
 from hpcflow.workflow import run_workflow
 
 RNG = np.random.default_rng(7)
@@ -169,7 +169,9 @@ MINMOD = "slope = max(0, min(u[1] - u, u - u[-1])) + min(0, max(u[1] - u, u - u[
     ],
 )
 def test_fluxes_are_no_stages(update, boundary):
-    scheme = describe(shape=[12], fields={"u": {"boundary": boundary}, "kept": 0}, update=update, steps=1).rules.scheme
+    scheme = describe(
+        shape=[12], fields={"u": {"boundary": boundary}, "kept": 0}, update=update, steps=1
+    ).problem.scheme
     assert len(scheme.stages) == 1
 
 

@@ -7,7 +7,7 @@ import pytest
 from hpcflow.errors import ConvergenceError, DeviceError, InputError
 from hpcflow.program.driver.in_process import run_inline
 from hpcflow.stencil import evolve, laplace, stencil
-from hpcflow.stencil.frontend.problem import describe
+from hpcflow.stencil.frontend.problem_builder import describe
 from hpcflow.stencil.schedule import tuning
 
 RNG = np.random.default_rng(0)
@@ -100,7 +100,7 @@ def test_a_temporary_is_its_formula_in_other_cells_too():
     ],
 )
 def test_statements_fuse_and_share_buffers(fields, update, buffers, stages):
-    scheme = describe(shape=[9], fields=dict.fromkeys(fields, 0), update=update, steps=1).rules.scheme
+    scheme = describe(shape=[9], fields=dict.fromkeys(fields, 0), update=update, steps=1).problem.scheme
     assert (len(scheme.models), len(scheme.stages)) == (buffers, stages)
     assert all(len(stage.writes) == 1 for stage in scheme.stages)
 
@@ -193,7 +193,7 @@ def test_a_run_that_lasts_tries_tilings_once_and_keeps_its_bits(monkeypatch, tmp
     problem = {"fields": {"u": RNG.random((9, 10, 11))}, "update": "u = u + 0.1 * laplace(u)", "steps": 4000}
     untuned, chosen, remember = run_inline(evolve.job(**problem))["u"], [], tuning.remember
     monkeypatch.setenv("HPCFLOW_CACHE", str(tmp_path))
-    monkeypatch.setattr(tuning, "PATIENCE", 0)
+    monkeypatch.setattr(tuning, "SECONDS_BEFORE_TUNING", 0)
     monkeypatch.setattr(tuning, "_MAX_DEPTH", 16)
     monkeypatch.setattr(tuning, "remember", lambda *args: chosen.append(remember(*args)))
     for _ in range(2):
@@ -239,7 +239,7 @@ def test_a_run_that_lasts_tries_tilings_once_and_keeps_its_bits(monkeypatch, tmp
         ({"fields": {"u": {"boundary": ["edge"]}}}, "a list of 2"),
         ({"fields": {"u": 0, "n": 0}}, "already the name of an index"),
         ({"shape": [2] * 5}, "1 to 4"),
-        ({"dtype": "int32"}, "float32 or float64"),
+        ({"dtype": "int32"}, "'float32' or 'float64'"),
         ({"step": 3}, "did you mean 'steps'"),
         ({"blocks": 2}, "a list with a count"),
         ({"interior": "false"}, "true or false"),

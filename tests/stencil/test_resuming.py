@@ -31,7 +31,7 @@ def check(result):
 
 
 def interrupted(job, workers, saved, stop_after=None):
-    """Pause every two looks, with another number of workers each time."""
+    """Pause at every second stop, with another number of workers each time."""
     answer = None
     while len(saved) != stop_after:
         try:
@@ -53,8 +53,8 @@ def interrupted(job, workers, saved, stop_after=None):
 
 @pytest.mark.parametrize("stop_after", [1, 3])
 def test_it_follows_resizes_and_resumes_on_any_number_of_workers(stop_after, monkeypatch):
-    monkeypatch.setattr(tuning, "_CELLS_A_BLOCK", {"cpu": 1})
-    monkeypatch.setattr(tuning, "_UPDATES_A_BLOCK", {"cpu": 1})
+    monkeypatch.setattr(tuning, "_CELLS_PER_BLOCK", {"cpu": 1})
+    monkeypatch.setattr(tuning, "_UPDATES_PER_BLOCK", {"cpu": 1})
     saved, workers = [], [2, 3, 1, 4, 2, 5, 1]
     assert run_inline(interrupted(evolve.job(**PROBLEM), workers, saved, stop_after)) is None
     result = run_inline(interrupted(evolve.job(**PROBLEM), workers, saved))

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 import zarr
 
+from hpcflow.errors import InputError
+from hpcflow.stencil import evolve
 from hpcflow.workflow import WorkflowError, check_workflow, run_workflow
 from tests.conftest import ROOT
 
@@ -105,3 +107,29 @@ def test_checking_imports_neither_dask_nor_llvm():
     code += "; print(*sys.modules)"
     done = subprocess.run([sys.executable, "-c", code, ROOT / "workflows/shots.yaml"], capture_output=True, check=True)
     assert {b"hpcflow.stencil", b"dask", b"llvmlite"} & set(done.stdout.split()) == {b"hpcflow.stencil"}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"every": 0}, "expected a number of at least 1, but found 0"),
+        ({"shape": [4, True]}, "expected a number, but found true"),
+        ({"dtype": "float46"}, "but found \"float46\"; did you mean 'float64'?"),
+        ({"receivers": {"r": {"field": "u"}}}, "'at' is missing"),
+        ({"receivers": {"r": {"at": {"from": [0, 0], "to": [1, 1], "count": 2.5}}}}, "a whole number, but found 2.5"),
+        ({"snapshots": {"s": {"evry": 1}}}, "unknown key 'evry'; did you mean 'every'?"),
+    ],
+)
+def test_a_workflow_and_a_python_caller_get_the_same_message(change, message):
+    arguments = {"shape": [4, 5], "fields": {"u": 0}, "update": "u = u + 1", "steps": 2} | change
+    with pytest.raises(WorkflowError) as in_workflow:
+        check_workflow({"steps": {"a": {"op": "stencil.evolve", **arguments}}})
+    with pytest.raises(InputError) as in_python:
+        evolve(**arguments)
+    assert str(in_workflow.value).endswith(message) and str(in_python.value).endswith(message)
+
+
+def test_python_callers_may_give_numpys_numbers_and_types():
+    shape, start = np.array([3, 2]), {"u": np.float32(1)}
+    result = evolve(shape=shape, dtype=np.float32, fields=start, update="u += 1", steps=np.int8(2), interior=np.False_)
+    np.testing.assert_array_equal(np.asarray(result["u"]), np.full((3, 2), 3, np.float32), strict=True)

@@ -1,7 +1,7 @@
-"""A tape, run over a kernel's traced numbers.
+"""Runs a tape on a kernel's traced numbers.
 
-Arithmetic is in the fields' type, in the order written. What depends only on numbers, indices and the step is in
-float64 until it meets a field, as a Python number would be in NumPy.
+Arithmetic is in the fields' type, and in the order written. What depends only on constants, indices and the step is
+computed in float64 until it meets a field, as Python's numbers are in NumPy.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from hpcflow.kernel import Value, constant, fma, functions, select
 from hpcflow.stencil.frontend.expression_graph import Instruction, Offset, Tape
 
 Known = dict[tuple[int, Offset], Value]
-"""Values by their place on the tape and their cell."""
+"""The values computed so far, by their position on the tape and their cell."""
 
 OPERATIONS: Table = {
     **formula.OPERATORS,
@@ -30,7 +30,7 @@ OPERATIONS: Table = {
 
 
 class _Precision(IntEnum):
-    LOOSE = 0
+    WEAK = 0
     FIELD = 1
     DOUBLE = 2
 
@@ -42,9 +42,10 @@ def evaluate(
     leaf: Callable[[Instruction, Offset], Value | None],
     known: Known | None = None,
 ) -> Known:
-    """Extend `known` by whatever can be computed for some cells from the leaves that `leaf` can give.
+    """The values in `known`, and all others that can be computed for the `cells` from the leaves that `leaf` gives.
 
-    The cells advance together, so that a load which they share is soon done with.
+    Each instruction is emitted for all the cells before the next, so that a load which they share frees its register
+    soon.
     """
     values, precisions = dict(known or {}), list[_Precision]()
     for place, instruction in enumerate(tape.instructions):
@@ -67,7 +68,7 @@ def _precision(instruction: Instruction, earlier: Sequence[_Precision]) -> _Prec
         return _Precision.FIELD
     if instruction.op == "widen":
         return _Precision.DOUBLE
-    return max((earlier[arg] for arg in instruction.args), default=_Precision.LOOSE)
+    return max((earlier[arg] for arg in instruction.args), default=_Precision.WEAK)
 
 
 def _apply(op: str, operands: list[Value], real: np.dtype[Any]) -> Value:

@@ -1,6 +1,6 @@
-"""A stage's update of one brick: the few cells that a thread holds in registers, and whose loads they share.
+"""A stage's update of one register tile: the few cells that a thread holds in registers, so that they share loads.
 
-On a CPU each cell of a brick is a vector along the row. On a GPU a brick's cells in one row are loaded as one.
+On a CPU each cell of a tile is a SIMD vector along the row. On a GPU a tile's cells in one row are one vector load.
 """
 
 from __future__ import annotations
@@ -22,8 +22,8 @@ from hpcflow.stencil.frontend.scheme import Stage
 _FAR = 64
 
 
-class Geometry(NamedTuple):
-    """What a kernel is compiled for. `periods` has the length of each periodic axis, and 0 for the others."""
+class BufferGeometry(NamedTuple):
+    """The buffers that a kernel is compiled for. `periods` has the length of each periodic axis, and 0 for others."""
 
     dtype: np.dtype[Any]
     strides: tuple[int, ...]
@@ -34,17 +34,21 @@ class Geometry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Reader:
-    """The leaves of a tape. `origin` is the place in the whole of the buffers' first cell."""
+class TileReader:
+    """Gives a tape its loads, indices and step. `origin` is the global index of the buffers' first cell."""
 
-    geometry: Geometry
+    geometry: BufferGeometry
     buffers: Mapping[int, Buffer] | Sequence[Buffer]
     origin: Sequence[Value]
     step: Value
 
-    def evaluate(self, tape: Tape, brick: Offset, corner: Sequence[Value], known: Known | None = None) -> Known:
-        """Without a place along the row in `corner`, only what is the same all along it."""
-        whole, run = len(corner) == len(brick), brick[-1]
+    def evaluate(self, tape: Tape, tile: Offset, corner: Sequence[Value], known: Known | None = None) -> Known:
+        """The tape's values in the tile at `corner`.
+
+        If `corner` lacks the last axis, it computes only what is the same along the row, so that can leave the inner
+        loop.
+        """
+        whole, run = len(corner) == len(tile), tile[-1]
         base = self.geometry.position(corner) if whole else 0
 
         @cache
@@ -63,7 +67,7 @@ class Reader:
             distance: int = self.geometry.position(list(map(operator.add, cell, offset)))
             return adjacent(slot, distance - distance % run)[distance % run]
 
-        return evaluate(tape, self.geometry.dtype, list(cells_of(brick)), leaf, known)
+        return evaluate(tape, self.geometry.dtype, list(cells_of(tile)), leaf, known)
 
     def _index(self, axis: int, place: Value) -> Value:
         index, period = (place + self.origin[axis]).astype(np.float64), self.geometry.periods[axis]
@@ -71,50 +75,55 @@ class Reader:
 
 
 @dataclass(frozen=True)
-class Writer:
-    """Stores a stage's results in the box from `lower` to `upper`."""
+class TileWriter:
+    """Computes a stage on register tiles of the shape `tile`, and stores the results from `lower` up to `upper`."""
 
-    reader: Reader
+    reader: TileReader
     stage: Stage
-    brick: Offset
+    tile: Offset
     lower: Sequence[Value]
     upper: Sequence[Value]
 
     def is_whole(self, leading: Sequence[Value]) -> Value:
-        """Whether all the rows of a brick are in the box."""
-        return self._has_row(leading, [size - 1 for size in self.brick])
+        """Whether all the rows of the tile that starts at these leading indices are in the box."""
+        return self._has_row(leading, [size - 1 for size in self.tile])
 
-    def fronts(self, lead: int) -> list[Buffer]:
-        """Each buffer's layers that a brick is the first to touch, `lead` cells on, as views from its corner."""
+    def prefetch_layers(self, prefetch_distance: int) -> list[Buffer]:
+        """Views of the layers of each buffer that a tile is the first to touch, so many cells further along the row."""
         reach = dict.fromkeys((write.slot for write in self.stage.writes), 0)
         for slot, offset in sorted(self.stage.tape.loads):
             reach[slot] = offset[0]
-        layers, stride = range(self.brick[0]), self.reader.geometry.strides[0]
-        return [self.reader.buffers[slot].at((far + k) * stride + lead) for slot, far in reach.items() for k in layers]
+        layers, stride = range(self.tile[0]), self.reader.geometry.strides[0]
+        return [
+            self.reader.buffers[slot].at((far + k) * stride + prefetch_distance)
+            for slot, far in reach.items()
+            for k in layers
+        ]
 
-    def whole(self, corner: Sequence[Value], known: Known | None = None) -> list[list[Value]]:
-        """Update a brick that is all in the box, and give the values of each write."""
+    def update_whole(self, corner: Sequence[Value], known: Known | None = None) -> list[list[Value]]:
+        """Update a tile that lies wholly in the box, and give the values of each write."""
         geometry, results = self.reader.geometry, self._results(corner, known)
         base = geometry.position(corner)
         for buffer, values in results:
-            for row in cells_of(self.brick[:-1]):
-                buffer.store(base + geometry.position([*row, 0]), [values[*row, k] for k in range(self.brick[-1])])
+            for row in cells_of(self.tile[:-1]):
+                buffer.store(base + geometry.position([*row, 0]), [values[*row, k] for k in range(self.tile[-1])])
         return [list(values.values()) for _, values in results]
 
-    def part(
+    def update_part(
         self, corner: Sequence[Value], vector: Thread | None = None, known: Known | None = None
     ) -> list[list[Value]]:
-        """As `whole`, for any brick; cells outside the box give 0.
+        """Update a tile that may stick out of the box, and give the values of each write, with 0 for cells outside.
 
-        A CPU's `vector` starts at `corner`. It writes back what it found there, which is faster than a masked store.
+        On a CPU, `vector` is the SIMD vector that starts at `corner`. Its lanes outside the box write back the values
+        that they found, which is faster than a masked store.
         """
         geometry, (*leading, start), blend = self.reader.geometry, corner, vector is not None
         lane = vector.rank.astype(np.int32) if vector else constant(0, np.int32)
         corner = [*leading, start + vector.rank] if vector else corner
-        places = {cell: geometry.position(corner) + geometry.position(cell) for cell in cells_of(self.brick)}
-        # A row may be longer than 2^31, but narrow comparisons are cheaper, and only what is near matters.
+        places = {cell: geometry.position(corner) + geometry.position(cell) for cell in cells_of(self.tile)}
+        # Comparisons of 32 bits are cheaper. A row may be longer than 2^31, so the distances are clamped first.
         first, end = (_near(bound - start) for bound in (self.lower[-1], self.upper[-1]))
-        in_row = [(lane + k >= first) & (lane + k < end) for k in range(self.brick[-1])]
+        in_row = [(lane + k >= first) & (lane + k < end) for k in range(self.tile[-1])]
         inside = {cell: self._has_row(leading, cell) & in_row[cell[-1]] for cell in places}
         results = self._results(corner, known)
         for buffer, values in results:
@@ -125,8 +134,8 @@ class Writer:
         return [[select(inside[cell], value, 0) for cell, value in values.items()] for _, values in results]
 
     def _results(self, corner: Sequence[Value], known: Known | None) -> list[tuple[Buffer, dict[Offset, Value]]]:
-        reader, cells = self.reader, list(cells_of(self.brick))
-        values = reader.evaluate(self.stage.tape, self.brick, corner, known)
+        reader, cells = self.reader, list(cells_of(self.tile))
+        values = reader.evaluate(self.stage.tape, self.tile, corner, known)
         return [
             (reader.buffers[write.slot], {cell: values[place, cell].astype(reader.geometry.dtype) for cell in cells})
             for write, place in zip(self.stage.writes, self.stage.tape.results, strict=True)
@@ -141,5 +150,5 @@ def _near(distance: Value) -> Value:
     return functions.minimum(functions.maximum(distance, 0), _FAR).astype(np.int32)
 
 
-def cells_of(brick: Sequence[int]) -> Iterator[Offset]:
-    return product(*map(range, brick))
+def cells_of(tile: Sequence[int]) -> Iterator[Offset]:
+    return product(*map(range, tile))

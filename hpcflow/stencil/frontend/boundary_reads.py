@@ -1,8 +1,10 @@
-"""What a step reads outside the grid.
+"""Works out what a step reads outside the grid, to fill in missing boundaries and to refuse wrong schemes.
 
-A field that has no boundary gets one where the others leave no doubt about it. A formula that is read in other cells
-has none: outside the grid it is computed from its fields' values there. That is right for a flux. It is wrong for a
-stage of a time scheme, which must itself obey the wall, so that is refused.
+A field without a boundary gets one if the other fields leave no doubt about it.
+
+A temporary has no boundary: outside the grid it is computed from its fields' values there. That is right for a flux. It
+is wrong for a stage of a time scheme, such as `k1` in Runge-Kutta, which must itself obey the wall. Such a stage is
+recognised by the shape of its formula and by trying it on sample values, and is refused.
 """
 
 from __future__ import annotations
@@ -22,7 +24,7 @@ from hpcflow import formula
 from hpcflow.errors import InputError
 from hpcflow.halo.boundary import Boundary, Rule, image
 from hpcflow.stencil.frontend.expression_graph import Node, Offset, extent, loads, node, ordered, reach, rewrite
-from hpcflow.stencil.frontend.statements import Step, Version
+from hpcflow.stencil.frontend.statements import TracedStep, Version
 from hpcflow.stencil.frontend.terms import FUNCTIONS, OPERATORS
 
 _MIRRORS = {"symmetric", "antisymmetric"}
@@ -43,20 +45,21 @@ _ON_ARRAYS: dict[str, Callable[..., Any]] = {
 
 
 @dataclass(frozen=True)
-class Outside:
-    """`given` has the boundaries that the user wrote, and `varying` the axes along which each field's init may vary.
+class BoundaryAnalysis:
+    """The boundaries of a traced step.
 
-    With `interior`, only the cells that lie `margins` inside the edges are updated.
+    `given` has those that the user wrote, and `varying` the axes along which each field's init may vary. Only the cells
+    that lie `margins` inside the edges are updated; those are 0 without `interior`.
     """
 
-    step: Step
+    step: TracedStep
     shape: Sequence[int]
     given: Sequence[Boundary | None]
     varying: Sequence[Collection[int]]
     margins: Sequence[tuple[int, int]]
 
     def boundary(self, field: int) -> Boundary:
-        """The field's own, or else the one that the other fields imply. Raises if they imply none."""
+        """The field's own boundary, or else the one that the other fields imply. It raises if they imply none."""
         return self.given[field] or tuple(self._implied(field, axis) for axis in range(self.step.rank))
 
     def require_no_stage(self, boundaries: Sequence[Boundary]) -> None:
@@ -76,7 +79,7 @@ class Outside:
                     raise InputError(self._advice(part, axis))
 
     def _parts_of(self, offsets: Mapping[Node, list[Offset]]) -> dict[Node, list[Offset]]:
-        """These formulas with their offsets, and their parts that have a name or are used elsewhere too."""
+        """These formulas, and those of their parts that are named or also used elsewhere, each with its offsets."""
         users: dict[Node, set[Node]] = defaultdict(set)
         for each in (each for root in self.step.assigned for each in ordered([root])):
             for arg in each.args:
@@ -90,7 +93,7 @@ class Outside:
         return found
 
     def _uniform(self, root: Node) -> Node:
-        """A formula of the fields as the step found them, if each is the same in every cell."""
+        """A formula in terms of the fields at the start of the step, supposing that each is the same in every cell."""
         return _without_offsets(root, self._uniform_versions)
 
     @cached_property
@@ -102,10 +105,10 @@ class Outside:
         return found
 
     def _replaces(self, part: Node, field: int) -> bool:
-        """Whether a field's next value is taken from a formula, in whole or in part, instead of from the field.
+        """Whether a field's next value builds on the formula `part`, wholly or partly, instead of on the field.
 
-        Of a flux it takes only differences, which vanish where the fields are uniform. A slow decay beside a small
-        source is no replacement either.
+        This is tried on uniform fields. A flux then has no effect, since only its differences count. A slow decay of
+        the field beside a small source is not taken for a replacement.
         """
         kept = 1 if self._starts(part) else 0.9
         part, new = self._uniform(part), self._uniform_versions[self.step.latest[field]]
@@ -118,7 +121,7 @@ class Outside:
         return bool(((through_part > noise) & (directly < kept * _LEVELS / 10 - noise)).any())
 
     def _shares_a_rate(self, part: Node, field: int) -> bool:
-        """Whether a formula adds a temporary to a field that the update adds to it too, as Heun's `u + k1` does."""
+        """Whether a formula and the update add the same temporary to a field, as in Heun's `u + k1`."""
         if field not in {start.attr[0].field for start in self._starts(part)}:
             return False
         both = self._uniform(part), self._uniform_versions[self.step.latest[field]]
@@ -141,7 +144,7 @@ class Outside:
 
     @cached_property
     def _offsets(self) -> Mapping[int, set[Offset]]:
-        """Where each field is read."""
+        """The offsets at which each field is read."""
         found: dict[int, set[Offset]] = {}
         for version, offset in (load for root in self._roots for load in loads([root])):
             found.setdefault(version.field, set()).add(offset)
@@ -155,12 +158,12 @@ class Outside:
         written = {other: each[axis] for other, each in enumerate(self.given) if each}
         periodic = {other for other, (lower, _) in written.items() if lower == "periodic"}
         if sides and periodic:
-            leaders = (written.keys() & self._changing) or written.keys()
-            if leaders <= periodic and (field not in self._changing or periodic & self._changing):
+            deciding = (written.keys() & self._changing) or written.keys()
+            if deciding <= periodic and (field not in self._changing or periodic & self._changing):
                 return "periodic", "periodic"
-            if field in self._changing or leaders & periodic:
+            if field in self._changing or deciding & periodic:
                 other = self.step.fields[min(periodic)]
-                raise self._doubt(field, axis, sides[0], f"'{other}' is periodic there", "periodic, or 0")
+                raise self._no_default(field, axis, sides[0], f"'{other}' is periodic there", "periodic, or 0")
         at_wall = self._of_changing_field if field in self._changing else self._of_coefficient
         lower, upper = (at_wall(field, axis, side) if side in sides else 0.0 for side in (0, 1))
         return lower, upper
@@ -170,6 +173,7 @@ class Outside:
         return {other: each[axis][side] for other, each in enumerate(self.given) if each and other in self._changing}
 
     def _of_coefficient(self, field: int, axis: int, side: int) -> Rule:
+        """The default rule at a wall, for a field that no statement assigns."""
         walls = set(self._walls(axis, side).values())
         if axis not in self.varying[field] or walls == {"edge"}:
             return "edge"
@@ -177,10 +181,13 @@ class Outside:
             return "symmetric"
         if not self._changing & self._offsets.keys():  # Nothing evolves, so this field is the operand.
             return 0.0
-        raise self._doubt(field, axis, side, "it varies along that axis", "edge to repeat its last cell, or 0")
+        raise self._no_default(field, axis, side, "it varies along that axis", "edge to repeat its last cell, or 0")
 
     def _of_changing_field(self, field: int, axis: int, side: int) -> Rule:
-        """0, unless the field is computed from one that is something else at this wall, or is a coefficient."""
+        """The default rule at a wall, for a field that is assigned. It is 0.
+
+        It raises if the field is computed from one that is not 0 at this wall, or if its formula is not 0 there.
+        """
         for root in (each.definition for each in self.step.versions if each.field == field and each.definition):
             inputs = {version.field for version, _ in loads([root])}
             walls = {other: rule for other, rule in self._walls(axis, side).items() if other in inputs and rule != 0}
@@ -188,28 +195,31 @@ class Outside:
             if len(numbers) < len(walls) or (numbers and _depends_on(root, numbers)):
                 other, rule = min(walls.items())
                 why = f"it is computed from '{self.step.fields[other]}', whose boundary is {rule}"
-                raise self._doubt(field, axis, side, why, f"{rule} too, or 0")
+                raise self._no_default(field, axis, side, why, f"{rule} too, or 0")
             if field not in self.step.carried() and self._stays_away_from_zero(root, field):
-                raise self._doubt(field, axis, side, "its formula is not 0 there", "its value at the wall, or edge")
+                raise self._no_default(
+                    field, axis, side, "its formula is not 0 there", "its value at the wall, or edge"
+                )
         return 0.0
 
     def _stays_away_from_zero(self, root: Node, field: int) -> bool:
-        """Whether a formula of other fields in its own cell is not 0 where those that change are, as 1 + u**2."""
+        """Whether a formula without offsets, such as 1 + u**2, is nonzero where the changing fields are 0."""
         if any(version.field == field or any(offset) for version, offset in loads([root])):
             return False
         at_wall = _Sample.of(root, lambda leaf: float(leaf.op != "load" or leaf.attr[0].field not in self._changing))
         return bool(abs(at_wall.values).max() > at_wall.noise)
 
-    def _doubt(self, field: int, axis: int, side: int, why: str, choices: str) -> InputError:
+    def _no_default(self, field: int, axis: int, side: int, why: str, choices: str) -> InputError:
         return InputError(
             f"'{self.step.fields[field]}' is read beyond the {_SIDES[side]} edge of axis {axis}, and {why}: "
             f"give it a boundary, such as {choices}"
         )
 
     def _is_stage(self, root: Node, axis: int, read: tuple[int, int]) -> bool:
-        """Whether a formula, which is read this far below and above, lives in the cells and not on their faces.
+        """Whether a formula is a stage, whose values belong to the cells, and not a flux, which belongs to their faces.
 
-        A flux is read from one side, or leans as far one way as its readers lean the other.
+        `read` is how far below and above it is read on the axis. A flux is read from one side only, or its own offsets
+        lean as far one way as its readers' lean the other.
         """
         inputs = [(version.field, offset) for version, offset in loads([root]) if version.field in self._changing]
         below, above = extent((offset for _, offset in inputs), self.step.rank)[axis]
@@ -235,7 +245,7 @@ class Outside:
     def _obeys(
         self, root: Node, axis: int, read: tuple[int, int], boundaries: Sequence[Boundary], stage_of: int | None = None
     ) -> bool:
-        """Whether a formula, computed outside the grid, is what a field with such a boundary would be there."""
+        """Whether a formula, computed outside the grid, equals a field that has the same boundary."""
         if any(self.margins[axis]):
             return False
         changing, length = {version.field for version, _ in loads([root])} & self._changing, self.shape[axis]
@@ -271,7 +281,7 @@ class Outside:
 
 
 def _addends(root: Node) -> Iterator[Node]:
-    """The terms that a formula adds with the factor 1. One that it adds more than twice comes only twice."""
+    """The terms that a formula adds with the factor 1. Each comes at most twice, which bounds the work."""
     stack, seen = [root], Counter[Node]()
     while stack:
         seen[each := stack.pop()] += 1
@@ -288,9 +298,9 @@ class _Sample(NamedTuple):
 
     @classmethod
     def of(cls, root: Node, leaf: Callable[[Node], Any], held: Mapping[Node, Any] | None = None) -> _Sample:
-        """The noise is measured, by computing once more with every operation's result slightly disturbed.
+        """Evaluate a formula, with `leaf` giving the leaves' values and `held` overriding those of some parts.
 
-        The parts that are `held` have these values, whatever their formulas give.
+        The noise is measured by computing once more, with every operation's result slightly disturbed.
         """
         values: dict[Node, Any] = {}
         rng = np.random.default_rng(0)
@@ -320,14 +330,14 @@ def _without_offsets(root: Node, versions: Mapping[Version, Node]) -> Node:
 
 
 def _at_level(root: Node, field: int, levels: NDArray[np.float64], held: Mapping[Node, Any] | None = None) -> _Sample:
-    """A formula where one field has these levels, and all that else varies has one value."""
+    """A formula where one field takes these `levels`, and every other field, index and the step has one fixed value."""
     return _Sample.of(
         root, lambda leaf: levels if leaf.op == "load" and leaf.attr[0].field == field else _COEFFICIENT, held
     )
 
 
 def _depends_on(root: Node, walls: Mapping[int, float]) -> bool:
-    """Whether a formula changes with the level of some fields that are uniform. A difference of them does not."""
+    """Whether a formula changes with the value of the uniform fields in `walls`, unlike a difference of cells."""
 
     def at(level: float) -> _Sample:
         levels = {field: level * value for field, value in walls.items()}
@@ -339,7 +349,7 @@ def _depends_on(root: Node, walls: Mapping[int, float]) -> bool:
 def _sample(
     boundaries: Sequence[Boundary], axis: int, length: int, root: Node, cell: int, redrawn: Collection[int] = ()
 ) -> _Sample:
-    """A formula in one cell of an axis, over some random fields. Those that are `redrawn` get other values."""
+    """A formula in one cell of an axis, on reproducible random fields. Those that are `redrawn` get other values."""
 
     def leaf(each: Node) -> Any:
         if each.op == "step":

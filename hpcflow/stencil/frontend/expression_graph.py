@@ -1,13 +1,14 @@
-"""The graph of what a stencil computes in one cell, and its flat form.
+"""The graph of what a stencil computes in one cell, and the same as a flat list of instructions.
 
-op                      attr
-number                  the number
-load                    (array, offset): a version of a field or, once those have buffers, a slot
-index                   (axis, offset)
-step
-widen, narrow           to float64, and to the fields' type
-laplace                 marks its argument as one
-an operator's symbol, a function's name, "if" or "fma"
+A node's `op` is an operator's symbol, a formula function's name, "fma", or one of these:
+
+    op              meaning                                   attr
+    number          a constant                                the number
+    load            a field's value in some cell              (the field's version or, later, its slot; the offset)
+    index           the cell's index on an axis               (the axis, an offset)
+    step            the number of steps already taken
+    widen, narrow   to float64, and to the fields' type
+    laplace         its argument, marked as a Laplacian
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ Offset: TypeAlias = tuple[int, ...]
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """Made by `node`, so that equal formulas are one object and are computed once."""
+    """Make nodes with `node`, which gives one object for equal formulas, so that they are computed once."""
 
     op: str
     args: tuple[Node, ...]
@@ -42,7 +43,7 @@ def node(op: str, *args: Node, attr: Any = None) -> Node:
 
 
 def ordered(roots: Iterable[Node]) -> list[Node]:
-    """Each node once, after its arguments."""
+    """Each node under the roots once, in an order in which it comes after its arguments."""
     done: dict[Node, None] = {}
     stack = list(roots)[::-1]
     while stack:
@@ -59,7 +60,7 @@ def ordered(roots: Iterable[Node]) -> list[Node]:
 
 
 def rewrite(roots: Sequence[Node], leaf: Callable[[Node], Node]) -> list[Node]:
-    """The same formulas over other leaves."""
+    """The same formulas, with each leaf replaced by what `leaf` gives for it."""
     new: dict[Node, Node] = {}
     for old in ordered(roots):
         new[old] = node(old.op, *(new[arg] for arg in old.args)) if old.args else leaf(old)
@@ -67,7 +68,7 @@ def rewrite(roots: Sequence[Node], leaf: Callable[[Node], Node]) -> list[Node]:
 
 
 def shifted(root: Node, by: Offset) -> Node:
-    """A formula as another cell computes it."""
+    """The formula as it is computed in the cell at the offset `by`."""
 
     def move(leaf: Node) -> Node:
         if leaf.op == "load":
@@ -82,11 +83,12 @@ def loads(roots: Iterable[Node]) -> Iterator[tuple[Any, Offset]]:
 
 
 def extent(offsets: Iterable[Offset], rank: int) -> tuple[tuple[int, int], ...]:
-    """How far some offsets go, below and above on each axis."""
+    """For each axis, how far some offsets go below and above the cell."""
     return tuple((-min(along), max(along)) for along in zip((0,) * rank, *offsets, strict=True))
 
 
 def reach(roots: Iterable[Node], rank: int) -> tuple[tuple[int, int], ...]:
+    """For each axis, how far some formulas read below and above the cell."""
     return extent((offset for root in roots for _, offset in loads([root])), rank)
 
 
@@ -97,7 +99,10 @@ class Instruction(NamedTuple):
 
 
 class Tape(NamedTuple):
-    """Formulas as a list whose arguments are places in it. Unlike a graph, it hashes and pickles without recursion."""
+    """Formulas as a list of instructions, whose arguments are the positions of earlier instructions.
+
+    Unlike a graph, it can be hashed and pickled without recursion.
+    """
 
     instructions: tuple[Instruction, ...]
     results: tuple[int, ...]
@@ -105,7 +110,7 @@ class Tape(NamedTuple):
     @classmethod
     def of(cls, roots: Sequence[Node]) -> Tape:
         places = {each: place for place, each in enumerate(ordered(roots))}
-        # As text, 0.0 and -0.0 differ.
+        # Numbers are kept as text, since 0.0 == -0.0 would make two different tapes equal.
         instructions = (
             Instruction(n.op, tuple(places[arg] for arg in n.args), repr(n.attr) if n.op == "number" else n.attr)
             for n in places

@@ -1,7 +1,7 @@
-"""From a step's versions to stages, each one sweep over the cells, and to the buffers that they share.
+"""Groups a traced step into stages, each one sweep over the cells, and gives the fields' versions their buffers.
 
-Statements fuse into one stage until one reads a new version in another cell. A field that only takes another's
-values takes its buffer, and a version that is read only in its own cell is overwritten in place.
+Statements fuse into one stage until one of them reads a new version in another cell. A copy such as `old = u` takes
+over the other field's buffer, and a version that is read only in its own cell is overwritten in place.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from hpcflow.halo.boundary import Boundary, Rule
 from hpcflow.stencil.frontend.expression_graph import Node, Tape, extent, loads, node, rewrite
-from hpcflow.stencil.frontend.statements import Step, Version
+from hpcflow.stencil.frontend.statements import TracedStep, Version
 
 
 class Write(NamedTuple):
@@ -23,7 +23,7 @@ class Write(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """The tape has a result for each write."""
+    """One sweep over the cells. The tape has a result for each of the writes."""
 
     tape: Tape
     writes: tuple[Write, ...]
@@ -31,10 +31,11 @@ class Stage(NamedTuple):
 
 @dataclass(frozen=True)
 class Scheme:
-    """A step over numbered slots. Slot `f` holds field `f` between steps, and the later slots are spare.
+    """A time step as stages that read and write numbered slots, each of which holds a buffer.
 
-    After a step, slot `s` takes the buffer of slot `rotation[s]`. `models[s]` is a field whose boundary and fixed
-    cells a slot shares. The reductions' tape reads the slots after the rotation. `wraps` marks periodic axes.
+    Slot `f` holds field `f` between steps, and the later slots are scratch space. After a step, slot `s` takes the
+    buffer of slot `rotation[s]`. `models[s]` is the field whose boundary and fixed cells slot `s` shares. `reduced`
+    computes the operands of the `reductions`, from the slots after the rotation. `wraps` marks the periodic axes.
     """
 
     stages: tuple[Stage, ...]
@@ -62,22 +63,22 @@ class Scheme:
     def boundary(self, slot: int) -> Boundary:
         return self.boundaries[self.models[slot]]
 
-    def frame(self, steps: int) -> tuple[int, ...]:
-        """After some steps, which slot's first buffer each slot holds."""
-        return self._frames[steps % len(self._frames)]
+    def buffer_order(self, steps: int) -> tuple[int, ...]:
+        """For each slot, the number of the buffer that it holds after so many steps."""
+        return self._buffer_orders[steps % len(self._buffer_orders)]
 
     @cached_property
-    def _frames(self) -> list[tuple[int, ...]]:
-        frames = [tuple(range(len(self.rotation)))]
-        while (following := tuple(frames[-1][source] for source in self.rotation)) != frames[0]:
-            frames.append(following)
-        return frames
+    def _buffer_orders(self) -> list[tuple[int, ...]]:
+        orders = [tuple(range(len(self.rotation)))]
+        while (following := tuple(orders[-1][source] for source in self.rotation)) != orders[0]:
+            orders.append(following)
+        return orders
 
 
-def compile_scheme(step: Step, declared: Sequence[Boundary], rims: Sequence[Hashable]) -> Scheme:
-    """Fields may share buffers only if their `rims` are equal: those stand for the cells that no step updates."""
+def compile_scheme(step: TracedStep, declared: Sequence[Boundary], fixed_cells: Sequence[Hashable]) -> Scheme:
+    """`fixed_cells` stands for each field's cells that no step updates. Only equal ones can share a buffer."""
     boundaries, wraps = _effective(step, declared)
-    pools = list(zip(boundaries, rims, strict=True))
+    pools = list(zip(boundaries, fixed_cells, strict=True))
     definitions, finals, reduced = _without_copies(step, pools)
     stages, formulas = _fused(definitions, step.versions)
     stored = _needed(formulas, finals, reduced)
@@ -89,9 +90,9 @@ def compile_scheme(step: Step, declared: Sequence[Boundary], rims: Sequence[Hash
     for model in models[len(finals) :]:
         rotation.append(next(s for s, m in enumerate(models) if s not in rotation and pools[m] == pools[model]))
 
-    def tape(roots: Sequence[Node], frame: Sequence[int]) -> Tape:
+    def tape(roots: Sequence[Node], order: Sequence[int]) -> Tape:
         def placed(leaf: Node) -> Node:
-            return node("load", attr=(frame.index(slots[leaf.attr[0]]), leaf.attr[1])) if leaf.op == "load" else leaf
+            return node("load", attr=(order.index(slots[leaf.attr[0]]), leaf.attr[1])) if leaf.op == "load" else leaf
 
         return Tape.of(rewrite(roots, placed))
 
@@ -105,8 +106,12 @@ def compile_scheme(step: Step, declared: Sequence[Boundary], rims: Sequence[Hash
     )
 
 
-def _effective(step: Step, declared: Sequence[Boundary]) -> tuple[tuple[Boundary, ...], tuple[bool, ...]]:
-    """Where nothing reads a field along an axis, it takes the rule of one that is read, and can share its buffers."""
+def _effective(step: TracedStep, declared: Sequence[Boundary]) -> tuple[tuple[Boundary, ...], tuple[bool, ...]]:
+    """Each field's boundary, and which axes are periodic.
+
+    Along an axis where nothing reads a field, it takes the rule of a field that is read, so that they can share
+    buffers.
+    """
     roots = [version.definition for version in step.versions if version.definition] + [r for _, r in step.reduced]
     reads = {(version.field, offset) for root in roots for version, offset in loads([root])}
     assigned = {version.field for version in step.versions if version.definition}
@@ -119,8 +124,10 @@ def _effective(step: Step, declared: Sequence[Boundary]) -> tuple[tuple[Boundary
     return tuple(zip(*by_axis, strict=True)), wraps
 
 
-def _without_copies(step: Step, pools: Sequence[Hashable]) -> tuple[dict[Version, Node], list[Version], list[Node]]:
-    """The definitions, each field's final version and the reductions, where `old = u` is only another name."""
+def _without_copies(
+    step: TracedStep, pools: Sequence[Hashable]
+) -> tuple[dict[Version, Node], list[Version], list[Node]]:
+    """The definitions, each field's final version and the reductions, with copies such as `old = u` made aliases."""
     same: dict[Version, Version] = {}
     definitions: dict[Version, Node] = {}
 
@@ -146,7 +153,7 @@ def _without_copies(step: Step, pools: Sequence[Hashable]) -> tuple[dict[Version
 def _fused(
     definitions: dict[Version, Node], versions: Sequence[Version]
 ) -> tuple[dict[Version, int], dict[Version, Node]]:
-    """Each version's earliest stage, and its formula with the versions of that same stage written out."""
+    """Each version's earliest stage, and its formula with the versions of the same stage inlined."""
     stages = {version: -1 for version in versions if not version.definition}
     formulas: dict[Version, Node] = {}
     for version, root in definitions.items():
@@ -161,6 +168,7 @@ def _fused(
 
 
 def _needed(formulas: dict[Version, Node], finals: Sequence[Version], reduced: Sequence[Node]) -> set[Version]:
+    """The versions that must be stored, because the end of the step or a later stage reads them."""
     needed = {*finals, *(version for version, _ in loads(reduced))}
     for version in reversed(formulas):
         if version in needed:
@@ -175,7 +183,7 @@ def _allocate(
     kept: set[Version],
     pools: Sequence[Hashable],
 ) -> tuple[dict[Version, int], list[int]]:
-    """Each stored version's slot, and each slot's model. The `kept` versions outlast the step."""
+    """Each stored version's slot, and each slot's model field. The `kept` versions must outlast the step."""
     reads = [list(loads(formulas[version] for version in versions)) for versions in by_stage]
     slots, holders, models = {v: v.field for v in initial}, list(initial), [v.field for v in initial]
     for stage, versions in enumerate(by_stage):

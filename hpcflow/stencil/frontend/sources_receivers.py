@@ -1,99 +1,29 @@
-"""Sources, receivers and snapshots: what goes into the fields at some cells, and what is taken from them."""
+"""Checks the arguments of sources, receivers and snapshots against the fields."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from itertools import product
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hpcflow.errors import InputError
+from hpcflow.errors import InputError, located
 from hpcflow.field import Region
 from hpcflow.field.field import require_unmasked
 from hpcflow.field.file_conventions import decoded
-from hpcflow.formula import Expression, parse, suggest
-from hpcflow.kernel import to_host
-from hpcflow.stencil.frontend.mistakes import settings, whole
-from hpcflow.stencil.frontend.statements import STEP, Step
+from hpcflow.formula import parse, suggest
+from hpcflow.stencil.frontend.arguments import LineArguments, ReceiverArguments, SnapshotArguments, SourceArguments
+from hpcflow.stencil.frontend.points import Points, PointSource, Snapshot
+from hpcflow.stencil.frontend.statements import STEP, TracedStep
 from hpcflow.stencil.frontend.terms import value_of
+from hpcflow.validation import validated
 
 MAX_POINTS = 1_000_000
-_ON_CELL = 1e-9
 
 
-@dataclass(frozen=True, eq=False)
-class Points:
-    """Positions in a field. Point `owners[c]` has the share `weights[c]` of the cell `cells[c]`.
-
-    `shape` is () for a single point, and else their number.
-    """
-
-    field: int
-    shape: tuple[int, ...]
-    cells: NDArray[np.int64]
-    weights: NDArray[np.float64]
-    owners: NDArray[np.int64]
-
-    @classmethod
-    def between_cells(cls, field: int, at: object, updated: Region) -> Points:
-        """Interpolate linearly along each axis. `at` is a position, a list of them, or {from, to, count}."""
-        positions = _positions(at, len(updated))
-        rows = positions.reshape(-1, len(updated))
-        rows = np.where(abs(rows - rows.round()) < _ON_CELL, rows.round(), rows)
-        first, last = ([span.start for span in updated], [span.stop - 1 for span in updated])
-        if len(outside := rows[~((rows >= first) & (rows <= last)).all(axis=1)]):
-            raise InputError(
-                f"the position {outside[0].tolist()} is outside the updated cells, which run from {first} to {last}"
-            )
-        corners = np.array(list(product((0, 1), repeat=len(updated))))
-        cells = np.floor(rows)[:, None] + corners
-        weights = (1 - abs(cells - rows[:, None])).prod(axis=2)
-        used = weights > 0
-        return cls(field, positions.shape[:-1], cells[used].astype(np.int64), weights[used], used.nonzero()[0])
-
-    def interpolate(self, samples: NDArray[Any]) -> NDArray[Any]:
-        """The points' values at each step, from their cells'."""
-        starts = np.searchsorted(self.owners, np.arange(math.prod(self.shape)))
-        values = np.add.reduceat(samples * self.weights, starts, axis=1)
-        return values.astype(samples.dtype).reshape(len(samples), *self.shape)
-
-
-@dataclass(frozen=True, eq=False)
-class PointSource:
-    """`signal` is a formula of the step number, a number, or an array by step and perhaps by point."""
-
-    points: Points
-    signal: Any
-
-    def amounts(self, steps: int, scope: Mapping[str, Any]) -> NDArray[np.float64]:
-        """What each cell gains in each step."""
-        signal = self.signal
-        if isinstance(signal, Expression):
-            signal = value_of(signal, {**scope, STEP: np.arange(float(steps))})
-        by_step = np.atleast_1d(np.asarray(to_host(signal), np.float64))[:steps]
-        by_point = np.broadcast_to(by_step.reshape(len(by_step), -1), (steps, math.prod(self.points.shape)))
-        return by_point[:, self.points.owners] * self.points.weights
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """A field, or its slice where `at` has indices: after each `every` steps, or else at the end."""
-
-    field: int
-    every: int | None
-    at: tuple[int | None, ...]
-
-    def shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        return tuple(length for length, index in zip(shape, self.at, strict=True) if index is None)
-
-
-def source(given: object, step: Step, updated: Region, steps: int) -> PointSource:
-    found = settings(given, field=None, at=None, signal=None)
-    points, signal = Points.between_cells(_field(found, step), found["at"], updated), decoded(found["signal"])
+def source(given: SourceArguments, step: TracedStep, updated: Region, steps: int) -> PointSource:
+    points, signal = receiver(given, step, updated), decoded(given.signal)
     if isinstance(signal, str):
         signal = parse(signal)
         shape = real_shape(value_of(signal, {**step.scope, STEP: np.zeros(1)}))
@@ -107,25 +37,23 @@ def source(given: object, step: Step, updated: Region, steps: int) -> PointSourc
     return PointSource(points, signal)
 
 
-def receiver(given: object, step: Step, updated: Region) -> Points:
-    found = settings(given, field=None, at=None)
-    return Points.between_cells(_field(found, step), found["at"], updated)
+def receiver(given: ReceiverArguments, step: TracedStep, updated: Region) -> Points:
+    return Points.between_cells(_field(given.field, step), _positions(given.at, len(updated)), updated)
 
 
-def snapshot(given: object, step: Step, shape: Sequence[int], steps: int | None) -> Snapshot:
-    found = settings(given, field=None, every=None, at=[None] * len(shape))
-    every, at = found["every"], found["at"]
-    if every is not None and whole(every, 1) > (steps or 0):
+def snapshot(given: SnapshotArguments, step: TracedStep, shape: Sequence[int], steps: int | None) -> Snapshot:
+    every, at = given.every, [None] * len(shape) if given.at is None else given.at
+    if every is not None and every > (steps or 0):
         raise InputError(f"a snapshot every {every} steps needs 'steps' to be given, as at least that")
-    if not isinstance(at, Sequence) or len(at) != len(shape) or None not in at:
+    if len(at) != len(shape) or None not in at:
         raise InputError(f"'at' needs an index or null for each of the {len(shape)} axes, with one null or more")
-    if any(index is not None and whole(index, 0) >= length for index, length in zip(at, shape, strict=True)):
+    if any(index is not None and index >= length for index, length in zip(at, shape, strict=True)):
         raise InputError(f"the slice at {list(at)} is outside the shape {list(shape)}")
-    return Snapshot(_field(found, step), every, tuple(at))
+    return Snapshot(_field(given.field, step), every, tuple(at))
 
 
 def real_shape(value: Any) -> tuple[int, ...] | None:
-    """The shape of a real number or array. What stands for an array that is still to come may have none."""
+    """The shape of a real number or array. It is None for the sketch of an array whose shape is not known yet."""
     require_unmasked(value)
     try:
         array = value if hasattr(value, "dtype") else np.asarray(value)
@@ -137,24 +65,27 @@ def real_shape(value: Any) -> tuple[int, ...] | None:
     return None if array.shape is None else tuple(array.shape)
 
 
-def _field(found: Mapping[str, Any], step: Step) -> int:
+def _field(name: str | None, step: TracedStep) -> int:
+    """The number of the field with this name, or by default of the one that evolves."""
     fields = step.fields
-    if found["field"] is None:
+    if name is None:
         if (main := step.main_field()) is None:
             raise InputError(f"say which 'field' is meant: {', '.join(fields)}")
         return main
-    if found["field"] not in fields:
-        raise InputError(f"unknown field '{found['field']}'{suggest(found['field'], fields)}")
-    return fields.index(found["field"])
+    if name not in fields:
+        raise InputError(f"unknown field '{name}'{suggest(name, fields)}")
+    return fields.index(name)
 
 
 def _positions(at: object, rank: int) -> NDArray[np.float64]:
+    """The positions that `at` gives as one position, a list of them, or a line {from, to, count}."""
     if isinstance(at, Mapping):
-        line = settings(at, **dict.fromkeys(("from", "to", "count")))
-        if whole(line["count"], 1) > MAX_POINTS:
+        with located("at"):
+            line = validated(LineArguments, at)
+        if line.count > MAX_POINTS:
             raise InputError(f"a line has at most {MAX_POINTS:,} points: take snapshots of a slice instead")
-        first, last = _positions([line["from"], line["to"]], rank).reshape(2, rank)
-        return np.linspace(first, last, line["count"])
+        first, last = _positions([line.first, line.last], rank).reshape(2, rank)
+        return np.linspace(first, last, line.count)
     try:
         positions = np.asarray(at, np.float64)
     except (TypeError, ValueError):

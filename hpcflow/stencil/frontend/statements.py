@@ -1,8 +1,9 @@
-"""Running a step's statements once, over terms. Each assignment to a field makes a new version of it."""
+"""Traces a step's statements, by running them once on terms. Each assignment to a field makes a new version of it."""
 
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,24 +18,32 @@ from hpcflow.stencil.frontend.terms import FUNCTIONS, Term, as_node, value_of
 
 INDICES = "ijkl"
 STEP = "n"
-REDUCTIONS = ("sum", "mean", "max", "min")
+REDUCTIONS = {"sum": ("+", 0.0), "mean": ("+", 0.0), "max": ("max", -math.inf), "min": ("min", math.inf)}
+"""For each reduction over the cells, the formula function that combines two values, and its identity."""
 
 Update = str | Callable[..., Any]
 
 
 @dataclass(frozen=True, eq=False)
 class Version:
-    """A field's values: as the step found them, or as `definition` gives them, and then with its sources added."""
+    """A field's values at one moment of a step.
+
+    Without a `definition` they are those at the start of the step. With `has_sources`, the sources have been added to
+    them.
+    """
 
     field: int
     definition: Node | None = None
     has_sources: bool = False
 
 
-class Step:
-    """`versions` are in the order of their making, and `latest` has each field's last.
+class TracedStep:
+    """What the statements of one time step compute.
 
-    `shifts` has the formulas that are read in other cells, with the offsets, and `temporaries` the names of formulas.
+    `versions` are in the order in which they were made, and `latest` has the last one of each field. `assigned` has the
+    formula of each assignment, and `reduced` the kind and the formula of each reduction. `shifts` has the formulas that
+    are read in other cells, with their offsets. `temporaries` gives the names of formulas, and `unread` the statement
+    and the text offset of each temporary that nothing has read yet.
     """
 
     def __init__(self, fields: Sequence[str], rank: int, scope: Mapping[str, Any]) -> None:
@@ -66,7 +75,8 @@ class Step:
             expressions = (formula.Operation(statement.operator, (*statement.targets, *expressions)),)
         try:
             values = [self._value(expression) for expression in expressions]
-        except InputError:  # Later statements that read these names are not at fault.
+        except InputError:
+            # The targets get a value all the same, so that later statements are not blamed for reading them.
             self.names = {target.name: self._term(self.latest[0]) for target in statement.targets} | self.names
             raise
         for target, value in zip(statement.targets, values, strict=True):
@@ -80,9 +90,9 @@ class Step:
     def main_field(self) -> int | None:
         """The field that the statements evolve, or None if that is in doubt.
 
-        It is the first whose new value follows from the step before, and so is no coefficient, no stage that each
-        step computes afresh, and no mere copy as `old` is. If that one stays in its cells, as a running sum does,
-        while another propagates, either may be meant.
+        It is the first field whose new value depends on the step before. That leaves out coefficients, stages that each
+        step computes afresh, and copies such as `old`. There is doubt if that field stays in its cells, as a running
+        sum does, while another field propagates.
         """
         computed = [v for v in self.versions if v.definition and not v.has_sources and not _is_earlier_value(v)]
         assigned = list(dict.fromkeys(version.field for version in computed))
@@ -118,7 +128,7 @@ class Step:
         return [version.field for version in self.versions if version.definition and not version.has_sources]
 
     def reduction(self, text: str) -> formula.Expression:
-        """Note each `sum(...)` and the like in `reduced`, and give the formula with a name in its place."""
+        """Parse a formula of `reduce` or `until`. Each reduction in it goes to `reduced`, and becomes a name."""
 
         def replace(found: formula.Expression) -> formula.Expression:
             match found:
@@ -198,7 +208,7 @@ class Step:
 
 
 def _is_earlier_value(version: Version) -> bool:
-    """Whether a version only keeps what another field was when the step began."""
+    """Whether a version is only a copy of another field as it was at the start of the step."""
     root = version.definition
     return bool(root and root.op == "load" and not root.attr[0].definition and not any(root.attr[1]))
 

@@ -1,4 +1,4 @@
-"""What users compute with, in formulas and in Python: values in a cell, which record what is done to them."""
+"""The symbolic values on which users' formulas and functions run. They record what is done to them, as a graph."""
 
 from __future__ import annotations
 
@@ -43,7 +43,10 @@ def apply(op: str, *operands: object) -> Term:
 
 
 def _fused(op: str, *args: Node) -> Node:
-    """A sum takes in a product where no written rounding is lost: one by 2 or 4, or one of a Laplacian."""
+    """The node of an operation. A sum with a product becomes a fused multiply-add in two cases.
+
+    A product by 2 or 4 is exact, so fusing it changes no bit. A Laplacian's rounding is ours to choose.
+    """
     for side, product in list(enumerate(args))[::-1] if op in ("+", "-") else ():
         if product.op == "*" and any(x.op == "laplace" or x.attr in (2.0, 4.0) for x in product.args):
             terms = [*product.args, args[1 - side]]
@@ -65,7 +68,7 @@ class _NoAttribute(InputError, AttributeError):
 class Term:
     """A value in each cell. `term[1, 0]` is its value in a neighbour. NumPy's element-wise functions take it.
 
-    `shifts` has each formula in it that is read in another cell, with the offset.
+    `shifts` lists the parts of its formula that are read in another cell, each with its offset.
     """
 
     node: Node
@@ -176,6 +179,8 @@ def ricker(t: Any, frequency: Any) -> Any:
 
 
 def _on_terms(op: str, on_numbers: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that records `op` if an operand is a term, and otherwise computes it at once."""
+
     def call(*operands: object) -> Any:
         return apply(op, *operands) if any(isinstance(x, Term) for x in operands) else on_numbers(*operands)
 
@@ -195,7 +200,7 @@ def _extreme(name: str) -> Callable[..., Any]:
 
 
 def _counting(symbol: str) -> Callable[..., Any]:
-    """True is 1 and false is 0, whereas NumPy's sum of two truths is their `or`."""
+    """A comparison or a logical operator that gives 1 or 0, since NumPy's sum of two booleans would be their `or`."""
     return _on_terms(symbol, lambda *operands: formula.OPERATORS[symbol](*operands) * 1)
 
 
@@ -213,7 +218,7 @@ FUNCTIONS: Table = {
 
 
 def value_of(expression: formula.Expression, names: dict[str, Any], functions: Table = FUNCTIONS) -> Any:
-    """A formula over terms, arrays or numbers."""
+    """Evaluate a formula over terms, arrays or numbers. An index on a term is an offset."""
 
     def offset(found: formula.Expression) -> Any:
         if isinstance(found, formula.Index):

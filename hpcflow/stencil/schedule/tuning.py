@@ -1,6 +1,6 @@
-"""Choosing blocks, the depth of a pass and the tiling. None of them changes a field's bits.
+"""Chooses the blocks, the depth of a pass and the tiling. None of them changes a field's bits.
 
-Rules give a good start. A run that lasts then tries other tilings on its own passes, so that no work is thrown away.
+Rules of thumb give a good start. A long run then times other tilings on its own passes, so that no work is wasted.
 """
 
 from __future__ import annotations
@@ -13,106 +13,125 @@ from hpcflow.field import Distribution
 from hpcflow.kernel import Device
 from hpcflow.kernel.tuner import remember, remembered, winner
 from hpcflow.program import Block, Resources
-from hpcflow.stencil.frontend.problem import Rules
-from hpcflow.stencil.schedule.padding import Padding, round_up
+from hpcflow.stencil.frontend.problem import Problem
+from hpcflow.stencil.schedule.halo_layout import HaloLayout, round_up
 from hpcflow.stencil.schedule.work_table import Tiling
 
-PATIENCE = 1.5
+SECONDS_BEFORE_TUNING = 1.5
 """The seconds that a run computes before it tries other tilings."""
 _REMATCHES = 2
-_CELLS_A_BLOCK = {"cpu": 2**16, "gpu": 2**24}
-_UPDATES_A_BLOCK = {"cpu": 2**25, "gpu": 2**32}
-_CELLS_A_PASS = {"cpu": 2**19, "gpu": 2**25}
-_UPDATES_A_THREAD = 2**19
+_CELLS_PER_BLOCK = {"cpu": 2**16, "gpu": 2**24}
+_UPDATES_PER_BLOCK = {"cpu": 2**25, "gpu": 2**32}
+_CELLS_PER_PASS = {"cpu": 2**19, "gpu": 2**25}
+_UPDATES_PER_THREAD = 2**19
 _LAYER_BYTES, _ROW_BYTES, _SHORT_ROW_BYTES, _BOX_CELLS = 48 * 1024, 4096, 512, 8000
-_IN_CACHE, _LEAD_BYTES = 2**22, 3200
-_MAX_DEPTH, _POINTS_A_PASS = 64, 2**18
+_IN_CACHE, _PREFETCH_BYTES = 2**22, 3200
+_MAX_DEPTH, _POINTS_PER_PASS = 64, 2**18
 
 
-def choose_blocks(rules: Rules, resources: Resources) -> Distribution:
-    """As many blocks as have enough to do, or as memory needs. Rows stay whole if they can."""
-    cells = math.prod(rules.shape)
-    busy = min(cells // _CELLS_A_BLOCK[resources.device], cells * rules.steps // _UPDATES_A_BLOCK[resources.device])
-    count = min(resources.workers, max(busy, 1 + 2 * rules.nbytes // resources.memory))
-    *leading, row = rules.shape
+def choose_blocks(problem: Problem, resources: Resources) -> Distribution:
+    """As many blocks as have enough work each, or as memory requires. Rows are not cut if that can be avoided."""
+    cells = math.prod(problem.shape)
+    busy = min(
+        cells // _CELLS_PER_BLOCK[resources.device], cells * problem.steps // _UPDATES_PER_BLOCK[resources.device]
+    )
+    count = min(resources.workers, max(busy, 1 + 2 * problem.nbytes // resources.memory))
+    *leading, row = problem.shape
     if math.prod(leading) < 8 * count:
-        return Distribution.balanced(rules.shape, count)
+        return Distribution.balanced(problem.shape, count)
     return Distribution((*Distribution.balanced(leading, count).chunks, (row,)))
 
 
-def choose_layout(rules: Rules, distribution: Distribution, resources: Resources, points: int) -> Padding:
-    """A deeper pass spreads its fixed cost over more steps, but computes more of the shadow.
+def choose_layout(problem: Problem, distribution: Distribution, resources: Resources, points: int) -> HaloLayout:
+    """Choose the depth of a pass. A deeper one spreads its fixed cost over more steps, but computes more halo cells.
 
-    Each of the `points` of sources and receivers is a row of its table in each step.
+    `points` counts the cells of sources and receivers. Each adds a row to the work table in each step, which limits the
+    depth.
     """
-    vector = resources.vector_bytes // rules.dtype.itemsize
+    vector = resources.vector_bytes // problem.dtype.itemsize
     lengths = [max(chunks) for chunks in distribution.chunks]
-    sides = zip(Padding(rules, distribution, 1, vector).exchanged, rules.scheme.radius, lengths, strict=True)
-    waste = len(rules.scheme.stages) * sum(radius / length for far, radius, length in sides if far)
-    # In steps: a pass's Python and, on a CPU, its one trip to memory, which a wide stencil hardly notices.
-    cost, cells = max(1, *rules.scheme.radius), max(1, math.prod(lengths))
-    python = _CELLS_A_PASS[resources.device] / (cost * cells)
+    sides = zip(HaloLayout(problem, distribution, 1, vector).exchanged, problem.scheme.radius, lengths, strict=True)
+    waste = len(problem.scheme.stages) * sum(radius / length for far, radius, length in sides if far)
+    # A pass's fixed cost, counted in steps, is its time in Python and, on a CPU, its one trip to memory.
+    # A wide stencil computes so much in each step that it hardly notices either.
+    cost, cells = max(1, *problem.scheme.radius), max(1, math.prod(lengths))
+    python = _CELLS_PER_PASS[resources.device] / (cost * cells)
     fixed = python + (resources.device == "cpu") * 1.3 / cost**2
     depth = round(math.sqrt(fixed / waste) if waste else max(16, 32 * python))
-    depth = min(depth, _MAX_DEPTH, _POINTS_A_PASS // max(points, 1), rules.steps, *rules.intervals)
-    return Padding(rules, distribution, max(depth, 1), vector)
+    depth = min(depth, _MAX_DEPTH, _POINTS_PER_PASS // max(points, 1), problem.steps, *problem.intervals)
+    return HaloLayout(problem, distribution, max(depth, 1), vector)
 
 
 def threads_for(device: Device, updates: int) -> int:
-    return min(device.threads, 1 + updates // _UPDATES_A_THREAD)
+    return min(device.threads, 1 + updates // _UPDATES_PER_THREAD)
 
 
-def tilings(layout: Padding, block: int, kind: str) -> list[Tiling]:
-    """The candidates, with the likeliest first."""
+def tilings(layout: HaloLayout, block: int, kind: str) -> list[Tiling]:
+    """The tilings to try, with the one most likely to win first."""
     found = _on_cpu(layout, block) if kind == "cpu" else _on_gpu(layout)
-    room = [*layout.largest_brick(block), layout.vector]
-    return list(dict.fromkeys(each._replace(brick=tuple(map(min, each.brick, room))) for each in found))
+    room = [*layout.largest_register_tile(block), layout.vector]
+    return list(dict.fromkeys(each._replace(register_tile=tuple(map(min, each.register_tile, room))) for each in found))
 
 
-def _on_cpu(layout: Padding, block: int) -> Iterator[Tiling]:
-    """A tile is a thin layer of long rows, so wide that the layers which its steps have in hand stay in cache.
+def _on_cpu(layout: HaloLayout, block: int) -> Iterator[Tiling]:
+    """A time tile is a thin layer of long rows, as wide as lets the layers that its steps work on stay in cache.
 
     A wide stencil's layers outgrow the nearest caches anyway, so it takes few steps at once and prefetches just ahead.
     """
     *leading, row = (max(length, 1) for length in layout.distribution.block_shape(block))
-    size, radius = layout.rules.dtype.itemsize, max(1, *layout.rules.scheme.radius)
+    size, radius = layout.problem.dtype.itemsize, max(1, *layout.problem.scheme.radius)
     if not leading:
         yield from (Tiling(layout.depth, (factor * _LAYER_BYTES // size,), (1,)) for factor in (2, 1, 4))
         return
     flat = len(leading) == 1
     longest = (4 * _ROW_BYTES if flat else _ROW_BYTES) // size
     piece = longest if row > 2 * longest else 0
-    bricks = [(2, 1), (4, 1), (2, 2), (3, 1), (1, 1)]
-    usual = bricks[1 if flat else 0 if row * size > _SHORT_ROW_BYTES else 2 if radius == 1 else 1]
+    register_tiles = [(2, 1), (4, 1), (2, 2), (3, 1), (1, 1)]
+    usual = register_tiles[1 if flat else 0 if row * size > _SHORT_ROW_BYTES else 2 if radius == 1 else 1]
     streams = not flat and radius > 1 and math.prod(leading) * row * size > _IN_CACHE
-    deep, lead = (2, _LEAD_BYTES // size) if streams else (16 // (1 if flat else radius), 0)
+    deep, prefetch_distance = (2, _PREFETCH_BYTES // size) if streams else (16 // (1 if flat else radius), 0)
     variants = [(usual, 1, deep), (usual, 1, max(deep // 2, 4)), (usual, 2, deep), (usual, 0.5, deep)]
-    for brick, wider, depth in variants + [(other, 1, deep) for other in bricks]:
+    for register_tile, wider, depth in variants + [(other, 1, deep) for other in register_tiles]:
         rows = round_up(max(4 * radius, int(wider * radius * _LAYER_BYTES) // ((piece or row) * size)), 2)
         across = [min(rows if len(leading) == 2 else max(4 * radius, math.isqrt(rows)), n) for n in leading[1:]]
-        thickness = round_up(1 + int(wider * _BOX_CELLS) // (math.prod(across) * (piece or row)), brick[0])
+        thickness = round_up(1 + int(wider * _BOX_CELLS) // (math.prod(across) * (piece or row)), register_tile[0])
         across = [width * (4 * width < 3 * length) for width, length in zip(across, leading[1:], strict=True)]
         depth = -(-layout.depth // -(-layout.depth // max(depth, 1)))
-        yield Tiling(depth, (thickness, *across, piece), (*(*brick, 1)[: len(leading)], 1), lead=lead)
+        yield Tiling(
+            depth,
+            (thickness, *across, piece),
+            (*(*register_tile, 1)[: len(leading)], 1),
+            prefetch_distance=prefetch_distance,
+        )
 
 
-def _on_gpu(layout: Padding) -> Iterator[Tiling]:
-    rank, run = len(layout.rules.shape), 16 // layout.rules.dtype.itemsize
+def _on_gpu(layout: HaloLayout) -> Iterator[Tiling]:
+    rank, run = len(layout.problem.shape), 16 // layout.problem.dtype.itemsize
     shapes = [(4, 1, (8, 32)), (2, 1, (8, 32)), (2, 2, (4, 32)), (8, 1, (4, 32)), (1, 1, (4, 64))]
-    # A wide stencil has too many loads in flight for a deep brick.
-    for planes, rows, team in [shapes[max(layout.rules.scheme.radius) > 1], *shapes]:
-        brick = (1, planes, rows, run) if rank > 2 else (planes, run)
-        yield Tiling(layout.depth, (0,) * rank, brick[-rank:], team if rank > 1 else (1, math.prod(team)))
+    # A wide stencil has too many loads in flight for a deep register tile.
+    for planes, rows, thread_block in [shapes[max(layout.problem.scheme.radius) > 1], *shapes]:
+        register_tile = (1, planes, rows, run) if rank > 2 else (planes, run)
+        yield Tiling(
+            layout.depth, (0,) * rank, register_tile[-rank:], thread_block if rank > 1 else (1, math.prod(thread_block))
+        )
 
 
 class Trials:
     """The tiling for a block's next pass."""
 
-    def __init__(self, layout: Padding, block: Block) -> None:
-        rules, device = layout.rules, block.device
+    def __init__(self, layout: HaloLayout, block: Block) -> None:
+        problem, device = layout.problem, block.device
         self._candidates, self._depth = tilings(layout, block.index, device.kind), layout.depth
-        loads = [stage.tape.loads for stage in rules.scheme.stages]
-        self._key = device.name, device.threads, "stencil", loads, rules.dtype, layout.shape(block.index), layout.depth
+        loads = [stage.tape.loads for stage in problem.scheme.stages]
+        self._key = (
+            device.name,
+            device.threads,
+            "stencil",
+            loads,
+            problem.dtype,
+            layout.shape(block.index),
+            layout.depth,
+        )
         self._queue, self._times = self._candidates.copy(), dict[Tiling, list[float]]()
         self._started, self._seconds, self._trying = time.monotonic(), 0.0, False
         if choice := remembered(self._key, self._candidates):
@@ -143,6 +162,6 @@ class Trials:
                     remember(self._key, self._candidates, self.tiling)
         elif not self._times and remaining < self._depth * (len(self._queue) + 2 * _REMATCHES):
             self._queue = []
-        self._trying = bool(self._queue) and time.monotonic() - self._started > PATIENCE
+        self._trying = bool(self._queue) and time.monotonic() - self._started > SECONDS_BEFORE_TUNING
         if self._trying:
             self.tiling = self._queue[-1]

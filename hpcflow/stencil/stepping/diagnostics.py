@@ -1,4 +1,4 @@
-"""Between passes, the blocks stop for a **look**: at the reductions, the snapshots and whether to go on."""
+"""The phases of the stops between passes: they take the reductions and the snapshots, and decide whether to go on."""
 
 from __future__ import annotations
 
@@ -9,23 +9,28 @@ from typing import Any
 import numpy as np
 
 from hpcflow.field import Distribution, Region
+from hpcflow.formula.functions import ENTRIES
 from hpcflow.kernel import Array, to_host
 from hpcflow.program import Block
-from hpcflow.stencil.frontend.problem import Rules
-from hpcflow.stencil.frontend.sources_receivers import Snapshot
-from hpcflow.stencil.frontend.statements import STEP
+from hpcflow.stencil.frontend.points import Snapshot
+from hpcflow.stencil.frontend.problem import Problem
+from hpcflow.stencil.frontend.statements import REDUCTIONS, STEP
 from hpcflow.stencil.frontend.terms import value_of
-from hpcflow.stencil.schedule.padding import Padding
+from hpcflow.stencil.schedule.halo_layout import HaloLayout
 from hpcflow.stencil.stepping.stepper import NEVER, Stepper
 
-_UPDATES_A_LOOK = {"cpu": 2**27, "gpu": 2**34}
-_CELLS_A_STEP_COSTS = 2**11
-_COMBINE = {"sum": np.add, "mean": np.add, "max": np.maximum, "min": np.minimum}
+_UPDATES_BETWEEN_STOPS = {"cpu": 2**27, "gpu": 2**34}
+_STEP_OVERHEAD_IN_CELLS = 2**11
+_COMBINE = {kind: getattr(np, ENTRIES[op].numpy_name) for kind, (op, _) in REDUCTIONS.items()}
 
 
 @dataclass(frozen=True)
-class Verdict:
-    """The same on every block, and true at the end. `failure` is a step and a field that was not finite."""
+class Diagnostics:
+    """What a stop found, which is the same on every block. It is true if the evolution has ended.
+
+    `met` says whether `until` holds. `failure` is the first step in which a field was not finite, and that field's
+    name.
+    """
 
     step: int
     ended: bool = False
@@ -37,55 +42,63 @@ class Verdict:
         return self.ended
 
 
-def set_goal(block: Block, stepper: Stepper) -> bool:
-    """Fix the step of the next look, which is never so far off that a pause would have to wait. Gives False."""
+def set_next_stop(block: Block, stepper: Stepper) -> bool:
+    """Choose the step of the next stop, soon enough that a request to pause never waits long.
+
+    It returns False, as the first value of the flag that says whether that step has been reached.
+    """
     layout, step = stepper.layout, stepper.step
-    updates = layout.depth * (math.prod(layout.rules.shape) // len(layout.distribution) + _CELLS_A_STEP_COSTS)
-    stretch = layout.depth * (1 + _UPDATES_A_LOOK[block.device.kind] // updates)
-    stepper.goal = min(step + stretch, layout.rules.steps, *(step + n - step % n for n in layout.rules.intervals))
+    updates = layout.depth * (math.prod(layout.problem.shape) // len(layout.distribution) + _STEP_OVERHEAD_IN_CELLS)
+    stretch = layout.depth * (1 + _UPDATES_BETWEEN_STOPS[block.device.kind] // updates)
+    stepper.next_stop = min(
+        step + stretch, layout.problem.steps, *(step + n - step % n for n in layout.problem.intervals)
+    )
     return False
 
 
 def measure(block: Block, stepper: Stepper, buffers: tuple[Array, ...]) -> Array:
-    """A row for each block, all zeros but for this block's first failures and its reductions."""
-    rules = stepper.layout.rules
+    """This block's first failures and its reductions, as its row of a table whose other rows are zero.
+
+    The sum of those tables over the blocks gives every block all the rows.
+    """
+    problem = stepper.layout.problem
     row = list(to_host(stepper.failures).min(axis=0))
-    if rules.scheme.reductions and _reduces(rules, stepper.step):
+    if problem.scheme.reductions and _reduces(problem, stepper.step):
         partials = stepper.reduce(block.device, buffers).T
-        row += [_COMBINE[kind].reduce(each) for kind, each in zip(rules.scheme.reductions, partials, strict=True)]
-    rows = np.zeros((len(stepper.layout.distribution), len(rules.names) + len(rules.scheme.reductions)))
+        row += [_COMBINE[kind].reduce(each) for kind, each in zip(problem.scheme.reductions, partials, strict=True)]
+    rows = np.zeros((len(stepper.layout.distribution), len(problem.names) + len(problem.scheme.reductions)))
     rows[block.index, : len(row)] = row
     return block.device.asarray(rows)
 
 
-def judge(block: Block, stepper: Stepper, measures: Array) -> tuple[Verdict, int]:
-    """From the sum of all blocks' measures, the verdict and the step."""
-    rules, step, rows = stepper.layout.rules, stepper.step, to_host(measures)
-    failures = rows[:, : len(rules.names)].min(axis=0)
+def combine(block: Block, stepper: Stepper, measures: Array) -> tuple[Diagnostics, int]:
+    """The diagnostics and the step, from the table with every block's measures."""
+    problem, step, rows = stepper.layout.problem, stepper.step, to_host(measures)
+    failures = rows[:, : len(problem.names)].min(axis=0)
     if failures.min() < NEVER:
-        return Verdict(step, True, failure=(int(failures.min()), rules.names[failures.argmin()])), step
-    names: dict[str, Any] = {**rules.scope, STEP: step}
-    if not _reduces(rules, step):
-        return Verdict(step), step
-    cells = math.prod(span.stop - span.start for span in rules.updated)
-    for number, kind in enumerate(rules.scheme.reductions):
-        names[str(number)] = _COMBINE[kind].reduce(rows[:, len(rules.names) + number]) / (
+        return Diagnostics(step, True, failure=(int(failures.min()), problem.names[failures.argmin()])), step
+    names: dict[str, Any] = {**problem.scope, STEP: step}
+    if not _reduces(problem, step):
+        return Diagnostics(step), step
+    cells = math.prod(span.stop - span.start for span in problem.updated)
+    for number, kind in enumerate(problem.scheme.reductions):
+        names[str(number)] = _COMBINE[kind].reduce(rows[:, len(problem.names) + number]) / (
             cells if kind == "mean" else 1
         )
-    for name, expression in rules.reduce.items():
+    for name, expression in problem.reduce.items():
         names[name] = np.float64(value_of(expression, names))
-    met = rules.until is not None and bool(value_of(rules.until, names))
-    reductions = {name: float(names[name]) for name in rules.reduce}
-    hopeless = any(map(math.isnan, reductions.values()))
-    return Verdict(step, met or hopeless or step == rules.steps, met, reductions), step
+    met = problem.until is not None and bool(value_of(problem.until, names))
+    reductions = {name: float(names[name]) for name in problem.reduce}
+    is_undefined = any(map(math.isnan, reductions.values()))
+    return Diagnostics(step, met or is_undefined or step == problem.steps, met, reductions), step
 
 
-def _reduces(rules: Rules, step: int) -> bool:
-    return step == rules.steps or (rules.until is not None and step % rules.every == 0)
+def _reduces(problem: Problem, step: int) -> bool:
+    return step == problem.steps or (problem.until is not None and step % problem.every == 0)
 
 
 def slice_in(snapshot: Snapshot, region: Region) -> tuple[int | slice, ...] | None:
-    """The index of a snapshot in the block that holds `region`, or None if that has no part of it."""
+    """The index that takes a snapshot from the block that holds `region`, or None if that block has no part of it."""
     pairs = list(zip(snapshot.at, region, strict=True))
     if all(index is None or span.start <= index < span.stop for index, span in pairs):
         return tuple(slice(None) if index is None else index - span.start for index, span in pairs)
@@ -97,20 +110,21 @@ def blocks_in(snapshot: Snapshot, distribution: Distribution) -> list[int]:
     return [block for block in range(len(distribution)) if slice_in(snapshot, distribution.region(block))]
 
 
-def new_film(block: Block, layout: Padding, snapshot: Snapshot, every: int, first: int) -> Array:
-    """Room for a block's frames from step `first` on."""
-    frames = layout.rules.steps // every - first // every
+def allocate_frames(block: Block, layout: HaloLayout, snapshot: Snapshot, every: int, first: int) -> Array:
+    """An array for a block's frames of a snapshot, from step `first` on."""
+    count = layout.problem.steps // every - first // every
     return block.device.empty(
-        (frames, *snapshot.shape(layout.distribution.block_shape(block.index))), layout.rules.dtype
+        (count, *snapshot.shape(layout.distribution.block_shape(block.index))), layout.problem.dtype
     )
 
 
-def expose(block: Block, stepper: Stepper, snapshot: Snapshot, every: int, film: Array, buffer: Array) -> None:
+def take_snapshot(block: Block, stepper: Stepper, snapshot: Snapshot, every: int, frames: Array, buffer: Array) -> None:
     if stepper.step % every == 0:
         index = slice_in(snapshot, stepper.layout.distribution.region(block.index))
         frame = stepper.step // every - stepper.first // every - 1
-        film[frame] = buffer[stepper.layout.shadow.owned(block.index)][index]
+        frames[frame] = buffer[stepper.layout.shadow.owned(block.index)][index]
 
 
-def wind_up(block: Block, stepper: Stepper, every: int, film: Array) -> Array:
-    return film[: stepper.step // every - stepper.first // every]
+def frames_taken(block: Block, stepper: Stepper, every: int, frames: Array) -> Array:
+    """The frames that are filled, which are not all if the loop stopped early."""
+    return frames[: stepper.step // every - stepper.first // every]
