@@ -31,7 +31,7 @@ def case(name):
 def test_on_arrays_and_in_equations(name):
     text, expected = case(name)
     np.testing.assert_allclose(evaluate(parse(text), {"a": X}), expected, rtol=1e-14)
-    np.testing.assert_allclose(equations({"a": X}, [f"y = {text}"])["y"], expected, rtol=1e-14)
+    np.testing.assert_allclose(equations({"a": X}, statements=[f"y = {text}"])["y"], expected, rtol=1e-14)
 
 
 def test_in_a_stencil():
