@@ -14,7 +14,7 @@ from hpcflow.program.observer import Observer
 from hpcflow.qcd.fermions.dslash import schur
 from hpcflow.qcd.fermions.dslash.simd_layout import EVEN, ODD, SimdLayout
 from hpcflow.qcd.fermions.dslash_policy import with_policy
-from hpcflow.qcd.fermions.operator import Operator, decompose, inner_precision
+from hpcflow.qcd.fermions.operator import DiracOperator, decompose, sloppy_precision
 from hpcflow.qcd.fermions.preparation import prepare
 
 HOP_FLOPS = 1320
@@ -40,38 +40,38 @@ def _randomise(block, field) -> None:
     field[...] = block.device.xp.random.random(field.shape[1:])
 
 
-def hop_rate(gauge: qcd.Gauge, columns: int):
-    """A job that gives the GFlop/s of the solver's own hop, with its exchange, alternating between two fields."""
+def hop_rate(gauge: qcd.Gauge, rhs_count: int):
+    """A job that gives the GFlop/s of the solver's own Dslash, with its exchange, alternating between two fields."""
     resources = yield Survey()
-    distribution = decompose(gauge.dims, None, resources, columns)
-    inner = inner_precision(distribution, columns, resources)
-    operator = Operator(distribution, SimdLayout.choose(distribution, columns, resources), WILSON, inner)
+    distribution = decompose(gauge.dims, None, resources, rhs_count)
+    sloppy = sloppy_precision(distribution, rhs_count, resources)
+    operator = DiracOperator(distribution, SimdLayout.choose(distribution, rhs_count, resources), WILSON, sloppy)
     operator, transport = yield from with_policy(operator, "auto", resources)
-    factor = operator.half_inverse(inner)
+    factor = operator.half_inverse(sloppy)
     pair = [
-        *operator.hop(schur.eliminate, ODD, "x", inner, update("t"), factor, None),
-        *operator.hop(schur.eliminate, EVEN, "t", inner, update("x"), factor, None),
+        *operator.dslash(schur.eliminate_odd, ODD, "x", sloppy, update("t"), factor, None),
+        *operator.dslash(schur.eliminate_odd, EVEN, "t", sloppy, update("x"), factor, None),
     ]
-    pairs = (4 if columns == 12 else 20) * (10 if resources.device == "gpu" else 1)
+    pairs = (4 if rhs_count == 12 else 20) * (10 if resources.device == "gpu" else 1)
     loop = Repeat(pair, limit=pairs, replayable=True)
-    fields = zeros(operator.spinor("x", inner, EVEN), operator.spinor("t", inner, ODD))
-    phases = [*operator.faces(inner).make(), fields, Run(_randomise, update("x")), *pair, *timed([loop])]
-    prepared = yield from prepare(operator, gauge, inner)
+    fields = zeros(operator.spinor("x", sloppy, EVEN), operator.spinor("t", sloppy, ODD))
+    phases = [*operator.halo(sloppy).make(), fields, Run(_randomise, update("x")), *pair, *timed([loop])]
+    prepared = yield from prepare(operator, gauge, sloppy)
     outcome = yield prepared.once_before(
         Program("hop", len(distribution), phases, scalars=["seconds"], transport=transport)
     )
-    return 1e-9 * HOP_FLOPS * math.prod(gauge.dims) * columns * pairs / max(outcome.scalars["seconds"])
+    return 1e-9 * HOP_FLOPS * math.prod(gauge.dims) * rhs_count * pairs / max(outcome.scalars["seconds"])
 
 
 def hop(device: str) -> Iterator[Row]:
     with cluster(device):
         for dims in SIZES[device]:
             gauge = qcd.generate(dims, seed=1, start="hot")
-            rates = {str(columns): partial(run, partial(hop_rate, gauge, columns)) for columns in (12, 1)}
+            rates = {str(rhs_count): partial(run, partial(hop_rate, gauge, rhs_count)) for rhs_count in (12, 1)}
             measured = interleaved({"B": copy_bandwidth, **rates})
-            for columns in (12, 1):
+            for rhs_count in (12, 1):
                 yield from _rows(
-                    f"hop, {columns} columns, {_name(dims)}", measured, str(columns), TARGETS[device][columns]
+                    f"Dslash, {rhs_count} rhs, {_name(dims)}", measured, str(rhs_count), TARGETS[device][rhs_count]
                 )
 
 

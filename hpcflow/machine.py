@@ -1,4 +1,7 @@
-"""How much of this machine a process may use. Dask knows too, but commands that only plan must not wait for it."""
+"""How many cores and how much memory this process may use.
+
+Dask can tell too, but commands that only plan must not pay for importing it.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +25,7 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 @cache
 def _least_quota(root: Path) -> int:
-    """Read once, since every call without a cluster asks."""
+    """The tightest CPU quota, or 0. It is cached, because every call that runs without a cluster needs it."""
     return min(_quotas(root), default=0)
 
 
@@ -34,7 +37,7 @@ def usable_memory(root: Path = Path("/")) -> int:
 
 
 def _quotas(root: Path) -> Iterator[int]:
-    """In cores, rounded up."""
+    """The CPU quota of each control group that has one, in cores, rounded up."""
     for quota, period in _limits(root, "cpu", ("cpu.cfs_quota_us", "cpu.cfs_period_us"), ("cpu.max",)):
         yield math.ceil(int(quota) / int(period))
 
@@ -42,7 +45,7 @@ def _quotas(root: Path) -> Iterator[int]:
 def _limits(root: Path, controller: str, version_1: tuple[str, ...], version_2: tuple[str, ...]) -> Iterator[list[str]]:
     """The words in the files that hold a limit, for each control group that sets it.
 
-    A group is bound by those above it, and a container sees its own as the top one.
+    The groups above this process's own limit it too. Inside a container, the container's group is the top one.
     """
     membership = root / "proc/self/cgroup"
     for line in membership.read_text().splitlines() if membership.exists() else ():

@@ -2,8 +2,9 @@
 
 from hpcflow.kernel import functions
 from hpcflow.kernel.arrays import Array, to_host
+from hpcflow.kernel.backends import get_device
 from hpcflow.kernel.checked_launch import OutOfBounds, launch
-from hpcflow.kernel.device import Device, get_device
+from hpcflow.kernel.device import Device
 from hpcflow.kernel.ir.hierarchy import Spec, con, hw_scope, mem, par
 from hpcflow.kernel.ir.recorder import TraceError
 from hpcflow.kernel.ir.values import Value, constant, fma, select

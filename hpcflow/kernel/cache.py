@@ -1,4 +1,4 @@
-"""What is remembered between runs, in the user's cache directory or in HPCFLOW_CACHE. Any of it may be deleted."""
+"""The cache of compiled kernels and tuning, in the user's cache directory or HPCFLOW_CACHE. It may be deleted."""
 
 import hashlib
 import os
@@ -25,7 +25,7 @@ def recall(section: str, key: str) -> bytes | None:
 
 
 def keep(section: str, key: str, data: bytes) -> None:
-    """Keep data if there is room: a full or read-only cache only costs time."""
+    """Store data under a key. A failure is ignored, because a full or read-only cache only costs time."""
     path = _path(section, key)
     with suppress(OSError):
         path.parent.mkdir(0o700, parents=True, exist_ok=True)

@@ -13,8 +13,9 @@ from numpy.typing import DTypeLike
 
 from hpcflow.errors import HpcflowError, InputError
 from hpcflow.kernel.arrays import is_array, on_gpu, to_host
-from hpcflow.kernel.device import Device, get_device
-from hpcflow.kernel.ir.form import Op
+from hpcflow.kernel.backends import get_device
+from hpcflow.kernel.device import Device
+from hpcflow.kernel.ir.form import Instruction
 from hpcflow.kernel.ir.hierarchy import Spec
 from hpcflow.kernel.ir.recorder import TraceError
 from hpcflow.kernel.ir.values import Operand, Value, as_index, constant, select
@@ -36,13 +37,16 @@ class OutOfBounds(HpcflowError, IndexError):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _Guarded(Buffer):
-    """Touches only positions from `start` to `stop`. Otherwise it notes the index in its own word of `faults`."""
+    """A buffer that touches only the positions from `start` to `stop`.
+
+    An access outside them is skipped, and sets this array's pair in `faults` to 1 and the index.
+    """
 
     start: Value | int
     stop: Value | int
     faults: Buffer
-    others: tuple[tuple[Value, Op], ...] = ()
-    """After a `pick`, the arrays that stand in for this one, each where its condition holds."""
+    others: tuple[tuple[Value, Instruction], ...] = ()
+    """After a `pick`, the other arrays that may have been chosen, each with the condition under which it was."""
 
     def load(self, index: Operand, length: int) -> list[Value]:
         return self._guard(index, length, lambda array: Buffer.load(array, index, length))
@@ -58,7 +62,7 @@ class _Guarded(Buffer):
         return self._guard(index, 1, lambda array: [Buffer.atomic_add(array, index, value)])[0]
 
     def _among(self, buffers: Sequence[Any], index: Value) -> Buffer:
-        own = Value(index.op.args[0])  # Not the first lane's: each thread may choose for itself.
+        own = Value(index.op.args[0])  # The index before it was made uniform, as each thread may have its own.
         stop = sum(select(own == k, buffer.stop, 0) for k, buffer in enumerate(buffers))
         return replace(self, stop=stop, others=tuple((own == k, b.op) for k, b in enumerate(buffers) if k))
 
@@ -71,7 +75,7 @@ class _Guarded(Buffer):
             self.faults[0], self.faults[1] = 1, (position - self.start) // (1 + self.is_complex)
             return [constant(0, self.dtype)] * (length if gives is None else gives)
 
-        def among(others: Sequence[tuple[Value, Op]]) -> list[Value]:
+        def among(others: Sequence[tuple[Value, Instruction]]) -> list[Value]:
             if not others:
                 return access(self)
             (chosen, op), *rest = others
@@ -120,7 +124,11 @@ def _array_names(kernel: Kernel, args: Sequence[Any]) -> list[str]:
 
 @lru_cache(256)
 def _checking(kernel: Kernel, _outer: Hashable) -> Kernel:
-    """A new function for each state of what the kernel reads from outside, so that it is traced again."""
+    """The kernel with guarded arrays and loop steps.
+
+    `_outer` has the globals and closure values that the kernel reads. When they change, this gives a new function,
+    which is traced again.
+    """
 
     @wraps(kernel)
     def checked(thread: Thread, faults: Buffer, sizes: Sequence[Value], /, *args: Any, **static: Hashable) -> None:
@@ -131,7 +139,7 @@ def _checking(kernel: Kernel, _outer: Hashable) -> Kernel:
             return _guarded(buffer, size * (1 + buffer.is_complex), faults.at(2 * number))
 
         def positive(step: Value) -> Value:
-            """A step that would never end its loop is noted, and ends it at once."""
+            """Record a step below 1 as a fault, and replace it by one so large that the loop ends at once."""
             note, step = faults.at(2 * (1 + len(sizes))), as_index(step)
             with when(step < 1):
                 note[0], note[1] = 1, step

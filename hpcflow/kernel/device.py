@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import lru_cache
 from types import ModuleType
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from hpcflow.errors import InputError
 from hpcflow.kernel.arrays import Array
 from hpcflow.kernel.ir.form import Form
-from hpcflow.kernel.ir.hardware_mapping import Mapping, map_levels
+from hpcflow.kernel.ir.hardware_mapping import HardwareMapping, map_levels
 from hpcflow.kernel.ir.hierarchy import Spec
 from hpcflow.kernel.ir.recorder import TraceError
 from hpcflow.kernel.language.thread import BARRIER_BYTES
@@ -27,10 +25,10 @@ from hpcflow.kernel.language.tracer import Kernel, Signature, flatten, trace
 _recording: ContextVar[list[Callable[[], None]] | None] = ContextVar("recording", default=None)
 
 
-class Compiled(Protocol):
+class CompiledKernel(Protocol):
     @property
     def resident_groups(self) -> int:
-        """How many groups fill the device."""
+        """How many groups of threads can run on the device at once."""
 
     def __call__(self, groups: int, arguments: Sequence[Any]) -> None:
         """Run, given an address for each buffer and a number for each scalar."""
@@ -40,14 +38,14 @@ class Compiled(Protocol):
 class _Traced:
     form: Form
     buffers: list[int]
-    compiled: dict[bool, Compiled]
+    compiled: dict[bool, CompiledKernel]
 
 
 class Device(ABC):
-    """A team of cores or a GPU.
+    """The cores that a worker may use, or a GPU.
 
-    `kind` is "cpu" or "gpu", `xp` is NumPy or CuPy, and `name` tells models apart. `vector_bytes` is the
-    width of a SIMD register, or what a warp loads at once.
+    `kind` is "cpu" or "gpu", `xp` is NumPy or CuPy, and `name` tells models apart. `vector_bytes` is the width of a
+    SIMD register, or what a warp loads at once.
     """
 
     kind: str
@@ -89,21 +87,21 @@ class Device(ABC):
 
     @abstractmethod
     def aside(self, launches: Callable[[], None]) -> Callable[[], object]:
-        """Start launches on another thread or stream. Those made after calling the result come after them."""
+        """Start `launches` on another thread or stream. Call the result before any work that must follow them."""
 
     @abstractmethod
     def memory(self) -> int:
         """The device's memory in bytes."""
 
     def reach(self) -> tuple[str, frozenset[str]]:
-        """A card's bus address, and those of the cards whose memory this process could map. A CPU has neither."""
+        """A card's PCI address, and those of the cards whose memory this process could map. A CPU has neither."""
         return "", frozenset()
 
     @abstractmethod
     def _address(self, array: Array) -> int: ...
 
     @abstractmethod
-    def _compile(self, form: Form, disjoint: bool, cooperative: bool) -> Compiled: ...
+    def _compile(self, form: Form, disjoint: bool, cooperative: bool) -> CompiledKernel: ...
 
     def launch(self, kernel: Kernel, spec: Spec, /, *args: Any, **static: Hashable) -> None:
         """Run `kernel(thread, *args, **static)` in every thread of a hierarchy.
@@ -146,7 +144,7 @@ class Device(ABC):
             _recording.reset(token)
 
     def replayer(self, launches: Sequence[Callable[[], None]]) -> Callable[[], None]:
-        """The cheapest way to make the same launches again."""
+        """A function that makes the recorded launches again, as cheaply as this device can."""
 
         def replay() -> None:
             for launch in launches:
@@ -154,7 +152,9 @@ class Device(ABC):
 
         return replay
 
-    def _trace_anew(self, kernel: Kernel, mapping: Mapping, signature: Signature, keywords: tuple[Any, ...]) -> _Traced:
+    def _trace_anew(
+        self, kernel: Kernel, mapping: HardwareMapping, signature: Signature, keywords: tuple[Any, ...]
+    ) -> _Traced:
         form = trace(kernel, mapping, self.kind == "cpu", signature, {name: value for name, _, value in keywords})
         return _Traced(form, [k for k, parameter in enumerate(form.parameters[:-1]) if parameter.is_buffer], {})
 
@@ -176,17 +176,3 @@ class Device(ABC):
                 if other != k and arguments[other] < stop and start < arguments[other] + leaves[other].nbytes:
                     disjoint = False
         return arguments, disjoint
-
-
-@cache
-def get_device(kind: str = "cpu", threads: int | None = None) -> Device:
-    """This process's "cpu" or "gpu". A CPU's team has `threads`, by default HPCFLOW_THREADS or else one."""
-    if kind == "gpu":
-        from hpcflow.kernel.cuda.gpu import Gpu
-
-        return Gpu()
-    if kind != "cpu":
-        raise InputError(f"a device is 'cpu' or 'gpu', not {kind!r}")
-    from hpcflow.kernel.llvm.cpu import Cpu
-
-    return Cpu(threads or int(os.environ.get("HPCFLOW_THREADS", "1")))

@@ -1,4 +1,4 @@
-"""A small trial of what every run asks of a device."""
+"""A quick test that a device can compile and run kernels."""
 
 from typing import Any
 

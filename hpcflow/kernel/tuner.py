@@ -32,7 +32,7 @@ def winner(default: T, timings: Mapping[T, Sequence[float]]) -> T:
 
 
 def remembered(key: object, candidates: Sequence[T]) -> T | None:
-    """The earlier choice among these candidates. They and the key are told apart by their `repr`."""
+    """The earlier choice among these candidates, or None. The candidates and the key are compared by their `repr`."""
     choice = recall("tuning", repr((key, candidates)))
     return None if choice is None else candidates[int(choice)]
 

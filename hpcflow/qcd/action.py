@@ -1,25 +1,22 @@
-"""The parameters of a quark action, and what a solve with it costs."""
+"""The parameters of a Wilson-type quark action."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import get_args
 
 from hpcflow.errors import InputError
-from hpcflow.qcd.fields import TIME_BOUNDARIES
+from hpcflow.qcd.argument_rules import KAPPA, NU, XI, TimeBoundary, check_choice
 
-OVERLAPS = ("fused", "threaded", "by-dimension", "blocking")
-TRANSPORTS = ("shared-memory", "cuda-ipc", "connections")
-POLICIES = ("auto", *OVERLAPS, *(f"{overlap}/{transport}" for overlap in OVERLAPS for transport in TRANSPORTS))
-SOLVERS = ("auto", "cg", "bicgstab")
-BATCHES = (12, 6, 4, 3, 2, 1)
-"""How many columns may be solved at once."""
+BOUNDARY_FACTORS = {"antiperiodic": -1, "periodic": 1, "open": 0}
+"""The factor on a hop across the time boundary."""
 
 
 @dataclass(frozen=True)
 class Action:
-    """M = A - D / 2, with A the mass, twisted mass and clover terms, and D the hop.
+    """M = A - D / 2, with A the mass, twisted mass and clover terms, and D the Wilson Dslash.
 
     Give `kappa` or `mass`. `csw` is one coefficient or (spatial, temporal), and `anisotropy` is (xi, nu);
     either pair may be a dict, as in a workflow.
@@ -41,11 +38,12 @@ class Action:
                 object.__setattr__(self, name, pair)
         if (self.kappa is None) == (self.mass is None):
             raise InputError("an action needs either kappa or mass, and not both")
-        if self.time_boundary not in TIME_BOUNDARIES:
-            raise InputError(f"time_boundary is one of {', '.join(TIME_BOUNDARIES)}, not {self.time_boundary!r}")
-        positive = [*(self.anisotropy or ()), *([] if self.kappa is None else [self.kappa])]
-        if not all(0 < number < math.inf for number in positive):
-            raise InputError(f"kappa, xi and nu must be positive, but the action is {self}")
+        check_choice("time_boundary", self.time_boundary, get_args(TimeBoundary))
+        if self.kappa is not None:
+            KAPPA.check(self.kappa)
+        if self.anisotropy:
+            XI.check(self.anisotropy[0])
+            NU.check(self.anisotropy[1])
         if not all(map(math.isfinite, (self.diagonal, self.twisted_mass, *self.clover))):
             raise InputError(f"the parameters of an action must be finite, but it is {self}")
         if self.diagonal == self.twisted_mass == 0:
@@ -59,6 +57,7 @@ class Action:
 
     @property
     def diagonal(self) -> float:
+        """The real number on the diagonal of M, which is 4 + m without anisotropy."""
         mass = 1 / (2 * self.kappa) - 4 if self.kappa else self.mass
         assert mass is not None
         return 1 + 3 * self.spatial_hop + mass

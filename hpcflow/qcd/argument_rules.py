@@ -1,4 +1,7 @@
-"""Which arguments make sense. Both the jobs and the workflow checker ask here, so this imports little."""
+"""The rules for the arguments of the lattice functions.
+
+Each stands here once, and serves both a call from Python and the check of a workflow. So this imports no kernel.
+"""
 
 from __future__ import annotations
 
@@ -6,10 +9,12 @@ import math
 import re
 import sys
 from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import reduce
 from numbers import Integral, Real
-from operator import xor
-from typing import Any
+from operator import ge, gt, le, lt, xor
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -19,11 +24,51 @@ from hpcflow.formula import suggest
 from hpcflow.qcd.gamma import CHANNELS
 
 STARTS = ("cold", "hot", "weak")
-SOURCES = ("point", "wall", "z2")
 AXES = ("x", "y", "z", "t")
 MOST_SITES = 2**36
 TWISTED = "twisted_"
 """Before a channel's name, it says that the name is meant in the twisted basis."""
+
+OVERLAPS = ("fused", "threaded", "by-dimension", "blocking")
+TRANSPORTS = ("shared-memory", "cuda-ipc", "connections")
+POLICIES = ("auto", *OVERLAPS, *(f"{overlap}/{transport}" for overlap in OVERLAPS for transport in TRANSPORTS))
+
+SourceKind = Literal["point", "wall", "z2"]
+Solver = Literal["auto", "cg", "bicgstab"]
+TimeBoundary = Literal["antiperiodic", "periodic", "open"]
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """The finite numbers that an argument may be. A job calls `check`, and an op declares the same limits."""
+
+    name: str
+    ge: float | None = None
+    gt: float | None = None
+    le: float | None = None
+    lt: float | None = None
+    usual: float | None = None
+
+    def check(self, given: Any) -> None:
+        every = {"at least": (ge, self.ge), "above": (gt, self.gt), "at most": (le, self.le), "below": (lt, self.lt)}
+        limits = {words: (holds, limit) for words, (holds, limit) in every.items() if limit is not None}
+        with suppress(TypeError):  # It is no number.
+            if math.isfinite(given) and all(holds(given, limit) for holds, limit in limits.values()):
+                return
+        wanted = " and ".join(f"{words} {limit}" for words, (_, limit) in limits.items())
+        advice = f", and usually near {self.usual}" if self.usual else ""
+        raise InputError(f"{self.name} is a finite number that is {wanted}{advice}, but got {given!r:.60}")
+
+
+KAPPA, XI, NU = (Bounds(name, gt=0) for name in ("kappa", "xi", "nu"))
+TOLERANCE, MAX_ITERATIONS = Bounds("tolerance", gt=0, lt=1), Bounds("max_iterations", ge=1)
+RHO, ALPHA = Bounds("rho", ge=0, le=1, usual=0.1), Bounds("alpha", ge=0, le=1, usual=0.5)
+WIDTH = Bounds("width", ge=0)
+
+
+def check_choice(name: str, given: object, choices: Collection[str]) -> None:
+    if given not in choices:
+        raise InputError(f"unknown {name} {given!r:.60}{suggest(given, choices)}")
 
 
 def are_four_integers(given: object) -> bool:
@@ -38,7 +83,7 @@ def check_dims(dims: Sequence[int]) -> tuple[int, ...]:
     return extents
 
 
-def is_within(given: Any, least: float, most: float) -> bool:
+def _is_within(given: Any, least: float, most: float) -> bool:
     return isinstance(given, Real) and least <= float(given) <= most
 
 
@@ -66,7 +111,10 @@ def check_generation(
     sweeps: int | None,
     overrelaxation: int,
 ) -> tuple[int, ...]:
-    """The extents of the new field. `start` is a name, or the extents of a field."""
+    """Check the arguments of `generate`, and return the new field's extents.
+
+    `start` is the name of a start, or the extents of the field to go on from.
+    """
     if not isinstance(start, str):
         if dims is not None and tuple(dims) != tuple(start):
             raise InputError(f"dims is {list(dims)}, but the start has {list(start)}: leave dims out")
@@ -81,7 +129,7 @@ def check_generation(
     check_counts(sweeps=sweeps or 0, overrelaxation=overrelaxation, seed=0 if seed is None else seed)
     if seed is None and (sweeps or start in ("hot", "weak")):
         raise InputError("a random field needs a seed: give each configuration its own")
-    if sweeps and not is_within(beta, 0, sys.float_info.max):
+    if sweeps and not _is_within(beta, 0, sys.float_info.max):
         raise InputError(f"sweeps need a beta of 0 or more, such as 5.7, but got {'none' if beta is None else beta}")
     if sweeps:
         check_even(extents, "the heatbath")
@@ -89,7 +137,7 @@ def check_generation(
 
 
 def smeared_axes(directions: str | Sequence[str | int]) -> tuple[int, ...]:
-    """From "all", "spatial", letters such as "xyz", or a list of letters or of numbers from 0 to 3."""
+    """The directions to smear, given as "all", "spatial", letters such as "xyz", or a list of letters or numbers."""
     named = {"all": "xyzt", "spatial": "xyz"}.get(directions, directions) if isinstance(directions, str) else directions
     named = named if isinstance(named, Collection) else ()
     axes = [AXES.index(axis) if isinstance(axis, str) and axis in AXES else axis for axis in named]
@@ -99,11 +147,12 @@ def smeared_axes(directions: str | Sequence[str | int]) -> tuple[int, ...]:
 
 
 def check_smearing(width: float, steps: int | None = None) -> None:
-    """Each step multiplies the shortest wave by 1 - 3 width^2 / steps. A width of 0 smears nothing."""
-    if is_within(width, 0, 0):
+    """Refuse a Gaussian smearing that is unstable: each step multiplies the shortest wave by 1 - 3 width^2 / steps."""
+    WIDTH.check(width)
+    if width == 0:
         check_counts(steps=steps or 0)
         return
-    if not is_within(width, 1e-6, 1e6):
+    if not _is_within(width, 1e-6, 1e6):
         raise InputError(f"smearing needs a width of 0, or from 1e-6 to 1e6, but got {width!r}")
     if not steps:
         raise InputError(f"smearing of width {width:g} needs steps: take at least {math.ceil(1.5 * width**2)}")
@@ -117,15 +166,14 @@ def check_smearing(width: float, steps: int | None = None) -> None:
 
 
 def check_source(kind: str, seed: int | None) -> None:
-    if kind not in SOURCES:
-        raise InputError(f"a source's kind is point, wall or z2, not {kind!r}{suggest(kind, SOURCES)}")
+    check_choice("kind of source", kind, get_args(SourceKind))
     if (seed is None) == (kind == "z2"):
         raise InputError("a z2 source needs a seed" if seed is None else f"a {kind} source takes no seed: leave it out")
     check_counts(seed=0 if seed is None else seed)
 
 
 def source_name(kind: str, seed: int | None) -> str:
-    """Sources of one name and origin differ at most by their smearing."""
+    """How a propagator records its source. Sources with one name and origin differ at most by their smearing."""
     return kind if seed is None else f"{kind} seed {seed}"
 
 
@@ -136,6 +184,8 @@ def check_same_lattice(**dims: Sequence[int] | None) -> None:
         raise InputError(f"{found}, but they must be on one lattice")
 
 
+_GAMMA_BITS = {"x": 1, "y": 2, "z": 4, "t": 8, "1": 1, "2": 2, "3": 4, "4": 8, "5": 1 | 2 | 4 | 8}
+"""The n of Chroma's Gamma(n) for the letter or digit that follows a g."""
 _MEANS = {"gi": "gx gy gz", "gig5": "gxg5 gyg5 gzg5", "gigt": "gxgt gygt gzgt", "gigj": "gxgy gxgz gygz"}
 
 
@@ -150,6 +200,7 @@ def meson_channels(gamma: object) -> list[tuple[str, tuple[int, ...]]]:
 
 
 def _members(name: object) -> tuple[int, ...]:
+    """The n of each of Chroma's Gamma(n) that a channel averages."""
     if isinstance(name, int) and 0 <= name < 16:
         raise InputError(f"channels go by name: Chroma's Gamma({name}) is {CHANNELS[name]}, the unit matrix identity")
     name = name.removeprefix(TWISTED) if isinstance(name, str) else name
@@ -158,8 +209,8 @@ def _members(name: object) -> tuple[int, ...]:
     if isinstance(name, str) and name in _MEANS:
         return tuple(map(CHANNELS.index, _MEANS[name].split()))
     if isinstance(name, str) and re.fullmatch("(g[xyzt1-5])+", name):
-        bits = dict(zip("xyzt12345", (1, 2, 4, 8, 1, 2, 4, 8, 15), strict=True))
-        return (reduce(xor, (bits[letter] for letter in name[1::2])),)
+        # Each matrix squares to one, so up to a sign a product keeps those that occur an odd number of times.
+        return (reduce(xor, (_GAMMA_BITS[letter] for letter in name[1::2])),)
     raise InputError(f"unknown gamma {name!r}{suggest(name, (*CHANNELS, *_MEANS))}")
 
 

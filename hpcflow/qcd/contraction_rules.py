@@ -1,4 +1,4 @@
-"""Which quarks make a hadron. Both the jobs and the workflow checker ask here."""
+"""The rules for which propagators may be contracted. They serve both calls from Python and the check of a workflow."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from hpcflow.errors import InputError
 from hpcflow.qcd.argument_rules import TWISTED, meson_channels, momenta
 
 _SAME_LINKS = 1e-4
-"""How far the marks of one configuration may differ, as they do after a file in single precision."""
+"""How far two fingerprints of one configuration may differ, as they do after a file in single precision."""
 
 
 @dataclass(frozen=True)
 class QuarkFacts:
-    """What a contraction needs to know of a propagator. None is not known, and is not checked.
+    """What a contraction needs to know of a propagator. A fact that is None is unknown, and is not checked.
 
-    `configuration` is a field's mark, or while planning the key of the step that makes the field.
+    `configuration` is the gauge field's fingerprint. While planning, it is the key of the step that makes the field.
     """
 
     origin: tuple[int, ...] | None = None
@@ -59,7 +59,7 @@ def check_pair(quark: QuarkFacts, antiquark: QuarkFacts) -> None:
 
 
 def check_momentum(momentum: ArrayLike, *quarks: QuarkFacts) -> None:
-    """Sources that fill their time slice carry no momentum, so the sink can take none."""
+    """Refuse a momentum at the sink if all the sources fill their time slice, because those carry none."""
     if momenta(momentum).any() and all(quark.source == "wall" or _is_noise(quark.source) for quark in quarks):
         raise InputError(
             f"a {str(quarks[0].source).split()[0]} source has zero momentum, so a correlator at any other would "

@@ -1,7 +1,7 @@
-"""How a job takes a field as its argument.
+"""Checking and converting the fields that a job gets as arguments.
 
-A `Gauge` or a `Propagator` may be made inside a job, where nothing can wait for a cluster. So one that was made of
-blocks on workers keeps them as they were cut, and the job that uses it converts, checks and marks them where they lie.
+A `Gauge` or a `Propagator` may be made inside a job, where its constructor cannot wait for a cluster. So blocks that
+are on workers are taken unchecked. The job that uses the field then converts, checks and fingerprints them in place.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from hpcflow.qcd.fields import (
     Gauge,
     Propagator,
     Source,
-    configuration_mark,
+    configuration_fingerprint,
     is_cut_by_site,
     require,
     require_finite,
@@ -32,6 +32,7 @@ AnyQuark = TypeVar("AnyQuark", bound=Source | Propagator)
 
 
 def accept_gauge(gauge: Gauge, name: str = "gauge") -> Job[Gauge]:
+    """The gauge field in complex128 and cut by site, with its links checked and its fingerprint known."""
     require(Gauge, **{name: gauge})
     if not is_cut_by_site(gauge.links, GAUGE_CELL):
         links, worst = yield from _converted(gauge.links, GAUGE_CELL)
@@ -39,12 +40,15 @@ def accept_gauge(gauge: Gauge, name: str = "gauge") -> Job[Gauge]:
         gauge = replace(gauge, links=links)
     if gauge.configuration is not None:
         return gauge
-    phases, blocks = [Run(_mark, read("links"), makes="mark")], gauge.links.blocks
-    outcome = yield Program("mark", len(blocks), phases, {"links": blocks}, [], ["mark"])
-    return replace(gauge, configuration=next(float(mark) for mark in outcome.scalars["mark"] if not np.isnan(mark)))
+    phases, blocks = [Run(block_fingerprint, read("links"), makes="fingerprint")], gauge.links.blocks
+    outcome = yield Program("fingerprint", len(blocks), phases, {"links": blocks}, [], ["fingerprint"])
+    return replace(
+        gauge, configuration=next(float(value) for value in outcome.scalars["fingerprint"] if not np.isnan(value))
+    )
 
 
 def accept_propagator(quark: Propagator, name: str = "quark") -> Job[Propagator]:
+    """The propagator in complex128 and cut by site, once its numbers are known to be finite."""
     require(Propagator, **{name: quark})
     if is_cut_by_site(quark.values, QUARK_CELL):
         return quark
@@ -54,14 +58,17 @@ def accept_propagator(quark: Propagator, name: str = "quark") -> Job[Propagator]
 
 
 def accept_quark(quark: AnyQuark) -> Job[AnyQuark]:
-    """A source or a propagator."""
+    """As `accept_propagator`, for an argument that may also be a source."""
     if isinstance(quark, Source):
         return quark
     return (yield from accept_propagator(quark))  # type: ignore[return-value]
 
 
 def _converted(field: Field, cell: tuple[int, ...]) -> Job[tuple[Field, float]]:
-    """The field in complex128 with whole cells, and its worst link's distance from SU(3) or its largest entry."""
+    """The field in complex128 and cut by site, and a number to check it by.
+
+    For a gauge field that is the worst link's distance from SU(3), and for a propagator the largest entry.
+    """
     sites = Distribution(tuple(tuple(filter(None, lengths)) for lengths in field.full_cut.chunks[:4]))
     wanted = Field(sites, (), COMPLEX, cell)
     moved = yield from redistribute.job(Field(field.full_cut, field.blocks, field.dtype), wanted.full_cut)
@@ -70,8 +77,9 @@ def _converted(field: Field, cell: tuple[int, ...]) -> Job[tuple[Field, float]]:
     return replace(wanted, blocks=outcome.outputs["converted"]), float(np.max(outcome.scalars["worst"]))
 
 
-def _mark(block: Block, links: Array) -> float:
-    return configuration_mark(links) if links.size else np.nan
+def block_fingerprint(block: Block, links: Array) -> float:
+    """A phase that gives a block's `configuration_fingerprint`, or NaN for an empty block."""
+    return configuration_fingerprint(links) if links.size else np.nan
 
 
 def _convert(block: Block, given: Array, is_gauge: bool) -> tuple[Array, float]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -14,12 +14,11 @@ from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Field
 from hpcflow.field.field import array_of, is_dask_array
 from hpcflow.kernel import Array, get_device, to_host
-from hpcflow.qcd.argument_rules import are_four_integers
+from hpcflow.qcd.action import Action
+from hpcflow.qcd.argument_rules import TimeBoundary, are_four_integers, check_choice
 from hpcflow.qcd.contraction_rules import QuarkFacts
+from hpcflow.qcd.propagator_attributes import facts_in
 from hpcflow.qcd.quark_arrays import QuarkArray
-
-if TYPE_CHECKING:
-    from hpcflow.qcd.action import Action
 
 Coordinates: TypeAlias = tuple[int, ...]
 """Four integers in the order x, y, z, t."""
@@ -29,8 +28,6 @@ GAUGE_CELL = (4, 3, 3)
 """Direction (x, y, z, t), row, column."""
 QUARK_CELL = (4, 4, 3, 3)
 """Sink spin, source spin, sink colour, source colour."""
-TIME_BOUNDARIES = {"antiperiodic": -1, "periodic": 1, "open": 0}
-"""The factor on a hop across the time boundary."""
 
 
 def is_cut_by_site(values: object, cell: tuple[int, ...]) -> bool:
@@ -48,7 +45,7 @@ def _is_remote(values: object) -> bool:
 
 
 def _as_field(values: Any, cell: tuple[int, ...], name: str) -> Field:
-    """Blocks that are on workers stay there as they are: field_arguments.py says why."""
+    """A user's array or field as a `Field`. Blocks on workers stay there unchecked: field_arguments.py says why."""
     if isinstance(values, str | Path):
         reader = "qcd.load reads a gauge file" if cell == GAUGE_CELL else "open the file with h5py or xarray"
         raise InputError(f"a {name} is made of an array, and not of '{values}': {reader}")
@@ -68,13 +65,13 @@ def _as_field(values: Any, cell: tuple[int, ...], name: str) -> Field:
     return Field.from_numpy(values, Distribution.even(values.shape[:4]))
 
 
-def configuration_mark(links: Array) -> float:
+def configuration_fingerprint(links: Array) -> float:
     """A number that tells configurations apart, from the block of links that holds the site (0, 0, 0, 0)."""
     return float(links[0, 0, 0, 0].real.sum())
 
 
 class _Dense:
-    """A field on every site, which stands for its array."""
+    """A field with a value on every site. NumPy takes it as an array."""
 
     dtype = COMPLEX
 
@@ -98,8 +95,8 @@ class _Dense:
 class Gauge(_Dense):
     """SU(3) links U_mu(x), from a field or an array of shape [t, z, y, x, mu, 3, 3].
 
-    `configuration` is the mark of the field that it is, or is a smeared copy of. By default an array is a configuration
-    of its own.
+    `configuration` is a fingerprint of the unsmeared links, which smeared copies inherit. By default an array is a
+    configuration of its own.
     """
 
     links: Field
@@ -108,12 +105,13 @@ class Gauge(_Dense):
     def __init__(self, links: Field | ArrayLike, configuration: float | None = None) -> None:
         vars(self).update(links=(field := _as_field(links, GAUGE_CELL, "gauge field")), configuration=configuration)
         if field is not links and not _is_remote(field):
+            # Checking a workflow imports this module, and must not load the kernels.
             from hpcflow.qcd.unitarity import ARRAY_ADVICE, distance, require_unitary
 
             worst = max(distance(get_device(), to_host(block)) for block in field.blocks if block.size)
             require_unitary(worst, "this array", ARRAY_ADVICE)
             if configuration is None:
-                vars(self).update(configuration=configuration_mark(next(b for b in field.blocks if b.size)))
+                vars(self).update(configuration=configuration_fingerprint(next(b for b in field.blocks if b.size)))
 
     @property
     def _field(self) -> Field:
@@ -125,7 +123,7 @@ class Propagator(_Dense):
     """Twelve quark fields, from a field or an array of shape [t, z, y, x, 4, 4, 3, 3].
 
     `origin` is where the source stood, and `source` what it was: "point", "wall" or such as "z2 seed 7".
-    `configuration` is the gauge field's. `iterations` and `residual` are the largest over the columns.
+    `configuration` is the gauge field's. `iterations` and `residual` are the largest of the twelve solves.
 
     What is not given is taken from `values`, if that is a quark field, the array that a `python` step got for one, or
     a dataset of an output. Otherwise it is None, and a contraction that needs it is refused.
@@ -151,9 +149,6 @@ class Propagator(_Dense):
         source: str | None = None,
         configuration: float | None = None,
     ) -> None:
-        from hpcflow.qcd.action import Action
-        from hpcflow.qcd.propagator_attributes import facts_in
-
         given: dict[str, Any] = {"origin": origin, "time_boundary": time_boundary, "action": action}
         given |= {"source": source, "configuration": configuration}
         carried = values.facts if isinstance(values, QuarkArray | Propagator | Source) else facts_in(values)
@@ -163,8 +158,8 @@ class Propagator(_Dense):
         vars(self).update(residual=float(residual or carried.get("residual") or 0))
         if self.origin is not None:
             vars(self).update(origin=site(self.origin, self.dims))
-        if self.time_boundary not in (None, *TIME_BOUNDARIES):
-            raise InputError(f"time_boundary is one of {', '.join(TIME_BOUNDARIES)}, not {self.time_boundary!r}")
+        if self.time_boundary is not None:
+            check_choice("time_boundary", self.time_boundary, get_args(TimeBoundary))
         if self.action is not None:
             require(Action, action=self.action)
             if time_boundary not in (None, self.action.time_boundary):
@@ -176,7 +171,7 @@ class Propagator(_Dense):
 
     @property
     def facts(self) -> dict[str, Any]:
-        """What travels with its array."""
+        """What its NumPy array remembers of it, as keywords of `Propagator`."""
         return {name: getattr(self, name) for name in ("origin", "time_boundary", "action", "source", "configuration")}
 
     @property
@@ -196,7 +191,7 @@ class Propagator(_Dense):
 class Source:
     """Twelve spin-colour sources, stored by time slice: `values[k]` is the slice `times[k]`, and the rest is zero.
 
-    `source` says which they are, as a `Propagator`'s does.
+    `source` names their kind, as it does in a `Propagator`.
     """
 
     values: Field
@@ -213,7 +208,7 @@ class Source:
 
     @property
     def facts(self) -> dict[str, Any]:
-        """What travels with its array. Arithmetic on that makes another kind of source, such as one with momentum."""
+        """Its NumPy array remembers only the origin, because arithmetic on the array makes another kind of source."""
         return {"origin": self.origin}
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
@@ -223,7 +218,7 @@ class Source:
 
 
 def require(kind: type, **arguments: object) -> None:
-    """Refuse arguments that are not of a kind of field."""
+    """Refuse arguments that are not instances of `kind`, such as `Gauge`."""
     for name, value in arguments.items():
         if not isinstance(value, kind):
             wanted = f"qcd.{kind.__name__}"
@@ -232,7 +227,7 @@ def require(kind: type, **arguments: object) -> None:
 
 
 def site(at: Sequence[int], dims: Sequence[int]) -> Coordinates:
-    """The coordinates of a site that is on the lattice."""
+    """The coordinates `at` as integers, if they are those of a site of the lattice."""
     if not are_four_integers(at) or any(not 0 <= k < length for k, length in zip(at, dims, strict=True)):
         raise InputError(
             f"{at!r:.60} is no site of the lattice {list(dims)}: give x, y, z and t, each from 0 to its extent less one"

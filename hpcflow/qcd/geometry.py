@@ -1,4 +1,7 @@
-"""How a lattice is cut, and how a kernel finds a site's neighbours and links."""
+"""How a lattice is cut into blocks, and how a kernel finds a site's neighbours and links in the plain layout.
+
+The plain layout is that of the fields' own arrays, with x running fastest. The solver has another: see simd_layout.py.
+"""
 
 from __future__ import annotations
 
@@ -6,32 +9,44 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import combinations
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from hpcflow.field import Distribution
 from hpcflow.halo import Schedule, Shadow
-from hpcflow.kernel import Array, Buffer, Device, Thread, Value, con, loop, par, select, when
+from hpcflow.kernel import Array, Buffer, Device, Thread, Value, con, constant, loop, par, select, when
 from hpcflow.kernel.language.tracer import Kernel
 from hpcflow.program import Block, Job, Part, Phase, Run, Survey, read
 from hpcflow.qcd import su3
 from hpcflow.qcd.argument_rules import check_blocks
 
 SMALLEST_BLOCK = 8**4
-_ROW = 10
+"""A block with fewer sites than this would spend more time on its halo than another worker saves."""
+PLANES = tuple(combinations(range(4), 2))
+"""The directions (mu, nu) of the planes xy, xz, xt, yz, yt and zt."""
+
+# A row of the site table has four steps to the neighbours above, four to those below, the site's position in the
+# padded block, and its number in the whole lattice.
+_UP, _DOWN, _POSITION, _NUMBER, _ROW = 0, 4, 8, 9, 10
 
 Factors: TypeAlias = tuple[su3.Matrix, su3.Matrix]
 
 
 def cut(dims: Sequence[int], blocks: Sequence[int] | None = None) -> Job[Distribution]:
     """A new field's distribution: `blocks` along x, y, z and t, or else a block for each worker that it keeps busy."""
+    workers = (yield Survey()).workers if blocks is None else 1
+    return distribute(dims, blocks, min(workers, math.prod(dims) // SMALLEST_BLOCK))
+
+
+def distribute(dims: Sequence[int], blocks: Sequence[int] | None, count: int) -> Distribution:
+    """`blocks` along x, y, z and t if they are given, or else `count` blocks, with even extents where possible."""
     shape = tuple(dims)[::-1]
-    if blocks is not None:
-        check_blocks(blocks, dims)
-        return Distribution.even(shape, tuple(blocks)[::-1], unit=2)
-    workers = (yield Survey()).workers
-    return Distribution.balanced(shape, max(1, min(workers, math.prod(shape) // SMALLEST_BLOCK)), unit=2)
+    if blocks is None:
+        return Distribution.balanced(shape, max(1, count), unit=2)
+    check_blocks(blocks, dims)
+    return Distribution.even(shape, tuple(blocks)[::-1], unit=2)
 
 
 def launch_on_sites(device: Device, kernel: Kernel, count: int, *args: Any, **static: Hashable) -> None:
@@ -42,10 +57,10 @@ def launch_on_sites(device: Device, kernel: Kernel, count: int, *args: Any, **st
 
 
 def each_site(thread: Thread, count: Value) -> Iterator[tuple[Value, Value]]:
-    """Each index below `count`, and whether it is this thread's own.
+    """Yield each index below `count`, with whether this thread owns it.
 
-    Spare lanes repeat the last index, which spares a masked copy of the kernel. So a kernel that updates in place
-    must store only at its own indices.
+    Lanes that are left over at the end repeat the last index, so that no masked copy of the kernel has to be compiled.
+    A kernel that updates in place must therefore store only at the indices that it owns.
     """
     lanes = thread.innermost
     for tile in thread.tiles((count + (lanes.size - 1)) // lanes.size):
@@ -78,21 +93,21 @@ class Lattice:
         return [Run(self.sites, makes="sites"), padding, *self.reflect("padded")]
 
     def sites(self, block: Block) -> Array:
-        """A phase that makes a row for each of a block's own sites, in order. `Site` reads it."""
+        """A phase that makes the site table: a row for each of a block's own sites, which `PlainSite` reads."""
         xp, padded = block.device.xp, self.shadow.shape(block.index)
         table = block.device.zeros((*self.distribution.block_shape(block.index), _ROW), np.int64)
         for axis, (own, start) in enumerate(zip(self.shadow.owned(block.index), self.origin(block), strict=True)):
             k, stride, mu = np.arange(own.start, own.stop), math.prod(padded[axis + 1 :]), 3 - axis
             along = np.zeros((len(k), _ROW), np.int64)
-            along[:, mu] = ((k + 1) % padded[axis] - k) * stride
-            along[:, mu + 4] = ((k - 1) % padded[axis] - k) * stride
-            along[:, 8] = k * stride
-            along[:, 9] = (k - own.start + start) * math.prod(self.distribution.shape[axis + 1 :])
+            along[:, _UP + mu] = ((k + 1) % padded[axis] - k) * stride
+            along[:, _DOWN + mu] = ((k - 1) % padded[axis] - k) * stride
+            along[:, _POSITION] = k * stride
+            along[:, _NUMBER] = (k - own.start + start) * math.prod(self.distribution.shape[axis + 1 :])
             table += xp.asarray(along).reshape(len(k), *[1] * mu, _ROW)
         return table.reshape(-1, _ROW)
 
     def checkerboard(self, block: Block) -> tuple[Array, Array]:
-        """A phase that makes the rows of the even sites, and those of the odd ones."""
+        """A phase that makes the site table's rows for the even sites, and those for the odd ones."""
         table, axes = self.sites(block), np.indices(self.distribution.block_shape(block.index), sparse=True)
         odd = block.device.asarray(np.ravel(sum(axes, sum(self.origin(block))) % 2 == 1))
         return table[~odd], table[odd]
@@ -109,48 +124,53 @@ def _same(block: Block, array: Array) -> Array:
     return array
 
 
-class Site:
-    """A site inside a kernel. Its neighbours are found by adding steps, along different axes, to its position."""
+class PlainSite:
+    """A site in the plain layout, inside a kernel.
+
+    `position` is its index in the padded block. Add `up(mu)` or `down(mu)` to reach a neighbour. Steps along different
+    axes may be added together.
+    """
 
     def __init__(self, sites: Buffer, index: Value) -> None:
         self._row = sites.at(index * _ROW)
-        self.position: Value = self._row[8]
+        self.position: Value = self._row[_POSITION]
 
     @property
     def number(self) -> Value:
         """The site's place in the whole lattice, with x running fastest."""
-        return self._row[9]  # type: ignore[no-any-return]
+        return self._row[_NUMBER]  # type: ignore[no-any-return]
 
     def up(self, mu: Value) -> Value:
-        return self._row[mu]  # type: ignore[no-any-return]
+        return self._row[mu + _UP]  # type: ignore[no-any-return]
 
     def down(self, mu: Value) -> Value:
-        return self._row[mu + 4]  # type: ignore[no-any-return]
+        return self._row[mu + _DOWN]  # type: ignore[no-any-return]
 
 
 def link_at(links: Buffer, position: Value, mu: Value | int) -> Buffer:
-    return links.at(position * 36 + mu * 9)
+    """Where the link U_mu of the site at `position` is stored."""
+    return links.at(position * (4 * su3.ELEMENTS) + mu * su3.ELEMENTS)
 
 
 def link(links: Buffer, position: Value, mu: Value | int) -> su3.Matrix:
     return su3.load(link_at(links, position, mu))
 
 
-def staple_above(links: Buffer, site: Site, ends: tuple[Value, Value], mu: Value, nu: Value) -> Factors:
-    """The path nu, mu, -nu between the two ends of a link U_mu that touches the site."""
+def staple_above(links: Buffer, site: PlainSite, ends: tuple[Value, Value], mu: Value, nu: Value) -> Factors:
+    """The path nu, mu, -nu between the two `ends` of a link U_mu that touches the site, as two factors."""
     first_two = su3.multiply(link(links, ends[0], nu), link(links, ends[0] + site.up(nu), mu))
     return first_two, su3.dagger(link(links, ends[1], nu))
 
 
-def staple_below(links: Buffer, site: Site, ends: tuple[Value, Value], mu: Value, nu: Value) -> Factors:
-    """The path -nu, mu, nu."""
+def staple_below(links: Buffer, site: PlainSite, ends: tuple[Value, Value], mu: Value, nu: Value) -> Factors:
+    """The path -nu, mu, nu between the same ends, as two factors."""
     start, end = (position + site.down(nu) for position in ends)
     return su3.multiply(su3.dagger(link(links, start, nu)), link(links, start, mu)), link(links, end, nu)
 
 
-def staples(links: Buffer, site: Site, mu: Value, axes: Value | int = 0b1111) -> su3.Matrix:
+def staples(links: Buffer, site: PlainSite, mu: Value, axes: Value | int = 0b1111) -> su3.Matrix:
     """The sum of the staples of a site's U_mu, along the other axes whose bit is set in `axes`."""
-    total, ends = su3.MatrixCell(), (site.position, site.position + site.up(mu))
+    total, ends = su3.MatrixVar(), (site.position, site.position + site.up(mu))
     for nu in loop(4):
         with when((nu != mu) & ((axes >> nu) & 1 == 1)):
             total.add_product(*staple_above(links, site, ends, mu, nu))
@@ -159,5 +179,8 @@ def staples(links: Buffer, site: Site, mu: Value, axes: Value | int = 0b1111) ->
 
 
 def plane_axes(plane: Value) -> tuple[Value, Value]:
-    """The axes of the planes xy, xz, xt, yz, yt and zt, which the digits below list from the right."""
-    return (0x211000 >> plane * 4) & 3, (0x332321 >> plane * 4) & 3
+    """`PLANES[plane]`, for a plane that is only known as the kernel runs."""
+    mu, nu = (constant(axis, np.int64) for axis in PLANES[0])
+    for k, axes in enumerate(PLANES[1:], 1):
+        mu, nu = select(plane == k, axes[0], mu), select(plane == k, axes[1], nu)
+    return mu, nu

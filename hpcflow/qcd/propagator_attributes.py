@@ -1,4 +1,4 @@
-"""What an .h5 or .zarr output says of a propagator, beside its array."""
+"""Reading a propagator's origin, action and so on from the attributes that an .h5 or .zarr output stores with it."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def facts_in(array: Any) -> dict[str, Any]:
 
 
 def _read(stated: Mapping[str, Any], name: str) -> Any:
-    """Over a sweep, whatever is not a number or text at every point is written as JSON."""
+    """One attribute's value, or None. An output over a sweep holds JSON where the points differ in type."""
     value = np.asarray(stated.get(name)).tolist()
     if not isinstance(value, str) or (name in _TEXTS and value != "null"):
         return value

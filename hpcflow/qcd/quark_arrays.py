@@ -1,4 +1,4 @@
-"""A quark field as a NumPy array that still knows what it is, so that `Propagator(array)` need guess nothing."""
+"""A NumPy array that remembers its quark field's origin and action, so that `Propagator(array)` need guess nothing."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 
 class QuarkArray(np.ndarray[Any, Any]):
-    """`facts` are keywords of `Propagator`.
+    """An array with `facts`, which are keywords of `Propagator`.
 
-    They survive what leaves each site in its place: copies, arithmetic and `@`. Anything else, such as a slice or
-    `numpy.roll`, may have moved the source, and gives an array without them.
+    They survive the operations that leave each site in its place: copies, arithmetic and `@`. Anything else, such as a
+    slice or `numpy.roll`, may have moved the source, and gives an array without them.
     """
 
     _facts: Mapping[str, Any] = MappingProxyType({})
@@ -28,7 +28,7 @@ class QuarkArray(np.ndarray[Any, Any]):
 
     @property
     def facts(self) -> Mapping[str, Any]:
-        """NumPy permutes a view's axes only after it has made the view, so its place is compared again here."""
+        """NumPy transposes a view only after `__array_finalize__`, so its strides are compared again here."""
         return self._facts if self._described == _place(self) else {}
 
     @facts.setter

@@ -12,6 +12,9 @@ from hpcflow.kernel.ir.values import Operand
 Vector: TypeAlias = Sequence[Complex]
 Matrix: TypeAlias = Sequence[Vector]
 
+ELEMENTS = 9
+"""The complex numbers of a stored matrix, which lie row by row."""
+
 
 def load(buffer: Buffer) -> Matrix:
     """The matrix at the start of a complex buffer."""
@@ -109,7 +112,7 @@ def shifted(m: Matrix, z: Complex) -> Matrix:
     return [[m[a][b] + z if a == b else m[a][b] for b in range(3)] for a in range(3)]
 
 
-class Cell:
+class ComplexVar:
     """A complex number that is carried through loops and conditions, as a real one is by a `Var`."""
 
     def __init__(self, initial: Complex | complex = 0j) -> None:
@@ -123,22 +126,22 @@ class Cell:
         self._im.set(z.im)
 
 
-class MatrixCell:
-    """The same for a matrix, which starts as zero unless it is given."""
+class MatrixVar:
+    """A matrix that is carried through loops and conditions. It starts as zero unless it is given."""
 
     def __init__(self, initial: Matrix | None = None) -> None:
-        self._cells = [[Cell(initial[a][b] if initial else 0j) for b in range(3)] for a in range(3)]
+        self._elements = [[ComplexVar(initial[a][b] if initial else 0j) for b in range(3)] for a in range(3)]
 
     def get(self) -> Matrix:
-        return [[cell.get() for cell in row] for row in self._cells]
+        return [[element.get() for element in row] for row in self._elements]
 
     def set(self, m: Matrix) -> None:
-        for cells, row in zip(self._cells, m, strict=True):
-            for cell, z in zip(cells, row, strict=True):
-                cell.set(z)
+        for elements, row in zip(self._elements, m, strict=True):
+            for element, z in zip(elements, row, strict=True):
+                element.set(z)
 
     def add_product(self, a: Matrix, b: Matrix) -> None:
         columns = list(zip(*b, strict=True))
-        for cells, row in zip(self._cells, a, strict=True):
-            for cell, column in zip(cells, columns, strict=True):
-                cell.set(dot(row, column, cell.get()))
+        for elements, row in zip(self._elements, a, strict=True):
+            for element, column in zip(elements, columns, strict=True):
+                element.set(dot(row, column, element.get()))

@@ -18,6 +18,7 @@ ARRAY_ADVICE = "each of its 3x3 matrices must be unitary, with determinant 1"
 def complete_links(
     thread: Thread, count: Value, links: Buffer | None, errors: Buffer, stored: Buffer, rows: int
 ) -> None:
+    """Store each matrix's distance from SU(3) in `errors`, and the matrix with all three rows in `links`."""
     for index, _ in each_site(thread, count):
         given = stored.at(index * (3 * rows))
         u = [[given[3 * a + b].astype(np.float64) for b in range(3)] for a in range(rows)]
@@ -28,11 +29,14 @@ def complete_links(
             error += su3.norm2([a - b for a, b in zip(u[2], third, strict=True)])
         errors[index] = sqrt(error)
         if links is not None:
-            su3.store(links.at(index * 9), [*u, third][:3])
+            su3.store(links.at(index * su3.ELEMENTS), [*u, third][:3])
 
 
 def distance(device: Device, stored: Array, links: Array | None = None) -> float:
-    """How far the worst of some matrices of two or three rows is from SU(3). `links` gets them whole, in fp64."""
+    """The largest distance from SU(3) among matrices that are stored with two or three rows.
+
+    If `links` is given, it gets the matrices with all three rows, in double precision.
+    """
     errors = device.empty(stored.shape[:-2], np.float64)
     launch_on_sites(device, complete_links, errors.size, links, errors, stored, rows=stored.shape[-2])
     return float(errors.max())

@@ -8,7 +8,7 @@ from itertools import count
 
 import numpy as np
 
-from hpcflow.kernel.ir.form import BOOL, F16, F32, Form, Op, Type, walk
+from hpcflow.kernel.ir.form import BOOL, F16, F32, Form, Instruction, Type, walk
 from hpcflow.kernel.ir.recorder import TraceError
 
 WARP = 32
@@ -20,7 +20,7 @@ __device__ inline unsigned short narrow(float f) {
   unsigned short h; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(f)); return h;
 }
 """
-"""What only a GPU's compiler understands."""
+"""The part of the source that only a GPU's compiler understands."""
 
 _TEMPLATES = """\
 template <class T, int N> struct alignas(sizeof(T) * N) Pack { T item[N]; };
@@ -45,19 +45,19 @@ def entry(form: Form) -> str:
 
 
 def options(form: Form) -> tuple[str, ...]:
-    """Compiler options: only what the form fuses is fused."""
+    """The compiler's options. It must not fuse operations by itself, so that results have the same bits as on a CPU."""
     return ("--std=c++17", "--fmad=false", f"--ftz={str(form.flush_denormals).lower()}")
 
 
 def shared_bytes(form: Form) -> int:
-    """A block's scratch memory, with a word for each thread where a permute has to go through it."""
+    """A block's shared memory: its scratch, plus a word a thread if a permute reaches beyond a warp."""
     staged = not _in_warp(form) and any(op.name == "permute" for op in walk(form.body))
     return form.scratch_bytes + 8 * form.slots * form.lanes * staged
 
 
 def cuda_source(form: Form, disjoint: bool = True) -> str:
     """The kernel, to follow `PRELUDE`. `disjoint` says that no written buffer overlaps another."""
-    writer = _Writer(form)
+    writer = _CudaWriter(form)
     writer.region(form.body, "  ")
     # Threads that synchronise see each other's stores, which `restrict` would deny.
     alone = disjoint and not any(op.name in ("sync", "atomic") for op in walk(form.body))
@@ -86,20 +86,20 @@ def _literal(number: float, dtype: Type) -> str:
     return f"({number.hex()}{'f' * (dtype == F32)})"
 
 
-class _Writer:
+class _CudaWriter:
     def __init__(self, form: Form) -> None:
         self.form, self.serial = form, count()
         self.lines: list[str] = []
-        self.names: dict[Op, str] = {}
+        self.names: dict[Instruction, str] = {}
 
-    def name(self, op: Op) -> str:
+    def name(self, op: Instruction) -> str:
         if op.name == "const":
             return _literal(op.attr, op.type)
         if op.name == "scratch":
             return f"(scratch + {op.attr})"
         return f"p{op.attr}" if op.name == "param" else self.names[op]
 
-    def region(self, ops: Sequence[Op], indent: str) -> None:
+    def region(self, ops: Sequence[Instruction], indent: str) -> None:
         for op in ops:
             self.names[op] = name = f"v{next(self.serial)}"
             if op.name in ("if", "for", "while"):
@@ -134,7 +134,7 @@ class _Writer:
                     line = f"const {c_type(op.type)} {name} = {self.expression(op, args)};"
             self.lines.append(indent + line)
 
-    def control(self, op: Op, indent: str) -> None:
+    def control(self, op: Instruction, indent: str) -> None:
         inside = indent + "  "
         if op.name == "while":
             self.lines.append(f"{indent}while (true) {{")
@@ -151,7 +151,7 @@ class _Writer:
             self.region(op.other, inside)
         self.lines.append(f"{indent}}}")
 
-    def place(self, op: Op, const: str) -> str:
+    def place(self, op: Instruction, const: str) -> str:
         element = c_type(op.type)
         address = f"(({const}{element}*){self.name(op.args[0])} + {self.name(op.args[1])} + {op.attr.offset})"
         return f"*{address}" if op.attr.length == 1 else f"*({const}Pack<{element}, {op.attr.length}>*){address}"
@@ -169,7 +169,7 @@ class _Writer:
             )
         return "__syncthreads();"
 
-    def expression(self, op: Op, args: list[str]) -> str:
+    def expression(self, op: Instruction, args: list[str]) -> str:
         kind, lanes = c_type(op.type), self.form.lanes
         if op.name in ("add", "sub", "mul", "shl") and op.type.kind == "i" and op.type.itemsize == 4:
             return f"(int)((unsigned){args[0]} {_OPERATORS[op.name]} (unsigned){args[1]})"  # Wraps, as on a CPU.

@@ -14,7 +14,7 @@ from hpcflow.errors import DeviceError
 from hpcflow.kernel.arrays import Array, on_gpu
 from hpcflow.kernel.cache import cached
 from hpcflow.kernel.cuda.codegen import PRELUDE, cuda_source, entry, options, shared_bytes
-from hpcflow.kernel.device import Compiled, Device
+from hpcflow.kernel.device import CompiledKernel, Device
 from hpcflow.kernel.ir.form import Form
 from hpcflow.kernel.ir.recorder import TraceError
 
@@ -30,7 +30,7 @@ _GREEN_CONTEXTS_SINCE = 12040  # A driver for less than CUDA 12.4 lacks even the
 
 
 def checked(answer: tuple[Any, ...]) -> Any:
-    """The value that a call of the CUDA driver gave."""
+    """The value that a call of the CUDA driver returned, unless its status is an error."""
     if answer[0] != driver.CUresult.CUDA_SUCCESS:
         raise DeviceError(f"the CUDA driver reports {answer[0].name}")
     return answer[-1]
@@ -66,7 +66,7 @@ def supported_card(number: int) -> dict[str, Any]:
     )
 
 
-class _Function:
+class _GpuKernel:
     def __init__(self, form: Form, disjoint: bool, cooperative: bool, gpu: Gpu) -> None:
         self._threads, self._shared = form.slots * form.lanes, shared_bytes(form)
         if self._shared > gpu.shared_limit:
@@ -172,5 +172,5 @@ class Gpu(Device):
             raise TraceError("a kernel on the GPU was given a NumPy array: move it with device.asarray")
         return int(array.data.ptr)
 
-    def _compile(self, form: Form, disjoint: bool, cooperative: bool) -> Compiled:
-        return _Function(form, disjoint, cooperative, self)
+    def _compile(self, form: Form, disjoint: bool, cooperative: bool) -> CompiledKernel:
+        return _GpuKernel(form, disjoint, cooperative, self)

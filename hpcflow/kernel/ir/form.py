@@ -45,13 +45,13 @@ F16, F32, F64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
 
 
 @dataclass(slots=True, eq=False)
-class Op:
+class Instruction:
     name: str
     type: Type
-    args: tuple[Op, ...] = ()
+    args: tuple[Instruction, ...] = ()
     attr: Any = None
-    body: Sequence[Op] = ()
-    other: Sequence[Op] = ()
+    body: Sequence[Instruction] = ()
+    other: Sequence[Instruction] = ()
 
 
 class Access(NamedTuple):
@@ -73,7 +73,7 @@ class Form:
     slots: int
     lanes: int
     parameters: list[Parameter] = field(default_factory=list)
-    body: list[Op] = field(default_factory=list)
+    body: list[Instruction] = field(default_factory=list)
     written: set[int] = field(default_factory=set)
     streamed: set[int] = field(default_factory=set)
     scratch_bytes: int = 0
@@ -81,7 +81,7 @@ class Form:
     registers: int = 0
 
 
-def walk(ops: Sequence[Op]) -> Iterator[Op]:
+def walk(ops: Sequence[Instruction]) -> Iterator[Instruction]:
     for op in ops:
         yield op
         yield from walk(op.other)

@@ -16,8 +16,11 @@ _SCOPES = {"device": hw_scope.device, "groups": hw_scope.block, "slots": hw_scop
 
 
 @dataclass(frozen=True)
-class Level:
-    """A "flat" level is a lone `par`, spread over groups and lanes. It and "groups" get their width at launch."""
+class MappedLevel:
+    """A level of a hierarchy, and the `role` of the hardware that runs it.
+
+    A "flat" level is a lone `par`, spread over both groups and lanes. It and "groups" get their width at launch.
+    """
 
     role: Role
     width: int
@@ -26,10 +29,10 @@ class Level:
 
 
 @dataclass(frozen=True)
-class Mapping:
-    """All that compiled code depends on. Launches that differ only in their outer width share one."""
+class HardwareMapping:
+    """All that compiled code depends on in a hierarchy. Launches that differ only in their outer width share one."""
 
-    levels: tuple[Level, ...]
+    levels: tuple[MappedLevel, ...]
     slots: int
     lanes: int
 
@@ -49,10 +52,10 @@ class Mapping:
         return [-(-level.memory // 64) * 64 * (level.role not in ("slots", "lanes")) for level in self.levels]
 
 
-def map_levels(spec: Spec, default_lanes: int, lockstep: bool) -> tuple[Mapping, int]:
+def map_levels(spec: Spec, default_lanes: int, lockstep: bool) -> tuple[HardwareMapping, int]:
     """A hierarchy's mapping, and its outer width, which is 0 if the device should choose.
 
-    With `lockstep`, only lanes run together, so a middle `con` level joins them.
+    With `lockstep`, as on a CPU, only the lanes of a vector run at once. So a middle `con` level is merged into them.
     """
     specs = spec.levels
     roles: list[Role] = []
@@ -79,7 +82,7 @@ def map_levels(spec: Spec, default_lanes: int, lockstep: bool) -> tuple[Mapping,
             outer, width = level.width, 0
         else:
             width = level.width or (default_lanes if role == "lanes" else 1)
-        levels.append(Level(role, width, level.synchronizable, level.memory))
+        levels.append(MappedLevel(role, width, level.synchronizable, level.memory))
     widths = {level.role: level.width for level in levels}
     slots, lanes = widths.get("slots", 1), default_lanes if "flat" in widths else widths.get("lanes", 1)
     if slots * lanes > MAX_GROUP:
@@ -88,4 +91,4 @@ def map_levels(spec: Spec, default_lanes: int, lockstep: bool) -> tuple[Mapping,
         )
     if lockstep and any(level.role == "slots" and level.synchronizable for level in levels):
         slots, lanes = 1, math.prod((slots, lanes))
-    return Mapping(tuple(levels), slots, lanes), outer
+    return HardwareMapping(tuple(levels), slots, lanes), outer

@@ -4,41 +4,47 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hpcflow.kernel.ir.form import I32, I64, Form, Op
+from hpcflow.kernel.ir.form import I32, I64, Form, Instruction
 
 Stride = int | None
-"""Lane k holds lane 0's value plus k times this: 0 is uniform, and None is no such pattern."""
+"""Lane k holds lane 0's value plus k times this. 0 means that all lanes agree, and None that there is no pattern."""
 
 
 class Strides:
-    """Variables start out as regular as their initial values, and the form is swept until none gets worse."""
+    """The stride of every instruction, found as a fixed point.
+
+    A variable starts with the stride of its initial value, and loses it if it is assigned another or under a condition
+    on which lanes differ. The form is scanned until nothing changes.
+    """
 
     def __init__(self, form: Form) -> None:
-        self._found: dict[Op, Stride] = {}
-        self._depth: dict[Op, int] = {}
+        self._found: dict[Instruction, Stride] = {}
+        self._depth: dict[Instruction, int] = {}
         self._vector = form.lanes > 1
         self._changed = self._vector
         while self._changed:
             self._changed = False
             self._sweep(form.body, 0)
 
-    def __getitem__(self, op: Op) -> Stride:
+    def __getitem__(self, op: Instruction) -> Stride:
         return self._found.get(op, 0)
 
-    def diverges(self, op: Op) -> bool:
+    def diverges(self, op: Instruction) -> bool:
         """Whether lanes may part ways in this loop or condition."""
         return any(self[arg] != 0 for arg in op.args)
 
-    def period(self, op: Op) -> int:
-        """n if a value is a uniform one plus `lane & (n - 1)`, so that the lanes repeat one short run, and else 0."""
+    def period(self, op: Instruction) -> int:
+        """n if the value is a uniform one plus `lane & (n - 1)`, so that the lanes repeat a short run, or else 0."""
         match op.name, op.args:
-            case "and", (Op(name="lane"), Op(name="const", attr=mask)) if mask >= 0 and (mask + 1).bit_count() == 1:
+            case "and", (Instruction(name="lane"), Instruction(name="const", attr=mask)) if (
+                mask >= 0 and (mask + 1).bit_count() == 1
+            ):
                 return int(mask) + 1
             case "add", (a, b) if 0 in (self[a], self[b]):
                 return self.period(b if self[a] == 0 else a)
         return 0
 
-    def _sweep(self, ops: Sequence[Op], depth: int) -> None:
+    def _sweep(self, ops: Sequence[Instruction], depth: int) -> None:
         for op in ops:
             if op.name == "var":
                 self._depth[op] = depth
@@ -54,11 +60,11 @@ class Strides:
                 self._sweep(op.body, depth + diverges)
                 self._changed |= diverges != self.diverges(op)
 
-    def _assign(self, var: Op, value: Op, depth: int) -> None:
+    def _assign(self, var: Instruction, value: Instruction, depth: int) -> None:
         if self[var] is not None and (self[value] != self[var] or depth > self._depth[var]):
             self._found[var], self._changed = None, True
 
-    def _stride(self, op: Op) -> Stride:
+    def _stride(self, op: Instruction) -> Stride:
         strides = [self[arg] for arg in op.args]
         match op.name, strides:
             case "lane", _:

@@ -1,4 +1,4 @@
-"""The form that is being recorded on this thread."""
+"""The SSA form that this thread is recording, to which each operation on a traced value appends an instruction."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hpcflow.errors import HpcflowError
-from hpcflow.kernel.ir.form import BOOL, Form, Op, Type
+from hpcflow.kernel.ir.form import BOOL, Form, Instruction, Type
 
 
 class TraceError(HpcflowError, TypeError):
@@ -19,8 +19,8 @@ class TraceError(HpcflowError, TypeError):
 @dataclass
 class _Recorder:
     form: Form
-    regions: list[list[Op]]
-    ended: set[Op] = field(default_factory=set)
+    regions: list[list[Instruction]]
+    ended: set[Instruction] = field(default_factory=set)
 
 
 _current: ContextVar[_Recorder] = ContextVar("recorder")
@@ -51,25 +51,25 @@ def current_form() -> Form:
     return _recorder().form
 
 
-def last_op() -> Op | None:
+def last_op() -> Instruction | None:
     return next(reversed(_recorder().regions[-1]), None)
 
 
-def emit(name: str, type: Type = BOOL, *args: Op, attr: Any = None) -> Op:
+def emit(name: str, type: Type = BOOL, *args: Instruction, attr: Any = None) -> Instruction:
     recorder = _recorder()
     if not recorder.ended.isdisjoint(args):
         raise TraceError("a value was made inside a loop or a condition and used after it: carry it out in a Var")
-    recorder.regions[-1].append(op := Op(name, type, args, attr))
+    recorder.regions[-1].append(op := Instruction(name, type, args, attr))
     return op
 
 
-def begin() -> list[Op]:
+def begin() -> list[Instruction]:
     """Open a nested region."""
     _recorder().regions.append(region := [])  # type: ignore[var-annotated]
     return region
 
 
-def end(region: list[Op], *also: Op) -> None:
+def end(region: list[Instruction], *also: Instruction) -> None:
     """Close a region, whose values go out of scope."""
     recorder = _recorder()
     if recorder.regions.pop() is not region:

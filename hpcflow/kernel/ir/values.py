@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from hpcflow.kernel.ir.form import BOOL, F16, F32, F64, I64, Op, Type
+from hpcflow.kernel.ir.form import BOOL, F16, F32, F64, I64, Instruction, Type
 from hpcflow.kernel.ir.recorder import TraceError, emit
 
 Operand: TypeAlias = "Value | float | np.number[Any] | np.bool_"
@@ -44,7 +44,7 @@ def _divide(a: Value, b: Value) -> Value:
 
 def _floor_divide(a: Value, b: Value) -> Value:
     if a.dtype.kind == "f":
-        # a / b may round up to a whole number, as 1 / 0.1 does, so the remainder goes first.
+        # a / b may round up to a whole number, as 1 / 0.1 does, so the remainder is subtracted first.
         rest = call("fmod", a, b)
         whole = Value(emit("rint", a.dtype, ((a - rest) / b).op))
         return select(b == 0, a / b, whole - ((rest != 0) & ((rest < 0) != (b < 0))))
@@ -68,7 +68,7 @@ def _modulo(a: Value, b: Value) -> Value:
 
 
 def _shift(left: bool) -> Callable[[Value, Value], Value]:
-    """A shift by the whole width or more moves every bit out, where the instructions leave it undefined."""
+    """NumPy's shift, where a count of the whole width or more moves every bit out. Processors leave that undefined."""
 
     def apply(a: Value, b: Value) -> Value:
         bits, move = 8 * a.dtype.itemsize, _shl if left else _shr
@@ -86,11 +86,11 @@ class Value:
     __slots__ = ("_op",)
     __array_ufunc__ = None
 
-    def __init__(self, op: Op) -> None:
+    def __init__(self, op: Instruction) -> None:
         self._op = op
 
     @property
-    def op(self) -> Op:
+    def op(self) -> Instruction:
         return self._op
 
     @property
@@ -163,7 +163,7 @@ def constant(number: Any, dtype: DTypeLike) -> Value:
     if np.dtype(dtype).kind == "c":
         raise TraceError("a traced value is real: write Complex(re, im), and give each part its own Var")
     try:
-        return Value(Op("const", np.dtype(dtype), attr=np.dtype(dtype).type(number).item()))
+        return Value(Instruction("const", np.dtype(dtype), attr=np.dtype(dtype).type(number).item()))
     except OverflowError:
         raise TraceError(f"{number} does not fit in the {np.dtype(dtype)} that it meets: use .astype") from None
 

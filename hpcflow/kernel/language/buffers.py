@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from hpcflow.kernel.ir.form import I64, Access, Op, Type
+from hpcflow.kernel.ir.form import I64, Access, Instruction, Type
 from hpcflow.kernel.ir.recorder import TraceError, current_form, emit
 from hpcflow.kernel.ir.values import Operand, Value, as_index, as_value, constant
 from hpcflow.kernel.language.complex import Complex
@@ -18,10 +18,10 @@ class Buffer:
 
     A complex array gives and takes `Complex` values. On a CPU an access is one vector instruction when
     consecutive lanes touch consecutive reals, so build such an index from ranks with +, - and constant factors.
-    So is a load in which they repeat a short run, as with `start + (rank & 3)`.
+    A load is also one when the lanes repeat a short run, as with `start + (rank & 3)`.
     """
 
-    op: Op
+    op: Instruction
     is_complex: bool = False
     base: Value | None = None
 
@@ -30,17 +30,12 @@ class Buffer:
         """The type of the stored reals or integers."""
         return self.op.type
 
-    @property
-    def reals(self) -> Buffer:
-        """A complex array as real and imaginary parts in turn."""
-        return replace(self, is_complex=False)
-
     def at(self, index: Operand) -> Buffer:
         """The view that starts at `index`."""
         return replace(self, base=self._position(index))
 
     def afresh(self) -> Buffer:
-        """The same view, whose values a CPU loads again rather than keeping earlier loads in its few registers."""
+        """The same view, hidden from a CPU's optimiser, so that values are loaded again and not held in registers."""
         return self.at(Value(emit("opaque", I64, constant(0, I64).op)))
 
     def __getitem__(self, index: Operand) -> Any:
@@ -92,7 +87,7 @@ class Buffer:
         position = as_index(index * 2 if self.is_complex else index)
         return position if self.base is None else self.base + position
 
-    def _split(self, index: Operand) -> tuple[Op, int]:
+    def _split(self, index: Operand) -> tuple[Instruction, int]:
         """A position as a traced part and a constant, so that neighbouring accesses share one address."""
         if isinstance(index, int) and self.base is not None:
             position, offset = self.base.op, index * (1 + self.is_complex)

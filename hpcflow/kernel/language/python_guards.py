@@ -1,4 +1,4 @@
-"""What tracing alone would not see of a user's Python: changed globals, and jumps and assignments in traced blocks.
+"""Checks for what tracing cannot see in a user's Python: changed globals, and jumps and assignments in traced blocks.
 
 The body of a traced loop or condition runs once while tracing, whatever the threads will do. So a `return` in it
 would end the kernel for all threads, and a plain assignment would hold for all of them and for no later pass.
@@ -24,7 +24,7 @@ _parse = lru_cache(16)(ast.parse)
 
 @contextmanager
 def guarding(frame: FrameType) -> Iterator[None]:
-    """Check the `with` or `for` statement at which a user's function stands, while its body is traced."""
+    """Check the traced `with` or `for` that `frame` is executing: refuse jumps, and assignments that escape it."""
     if not (found := _statement(frame)):
         yield
         return
@@ -80,7 +80,7 @@ def _is_ours(namespace: dict[str, object]) -> bool:
 
 
 def _statement(frame: FrameType) -> tuple[ast.With | ast.For, ast.AST] | None:
-    """The statement and its function, unless the code is hpcflow's own or has no source."""
+    """The `with` or `for` that a frame is executing, and its function. None for our own code, or without source."""
     if _is_ours(frame.f_globals):
         return None
     try:
@@ -97,7 +97,7 @@ def _statement(frame: FrameType) -> tuple[ast.With | ast.For, ast.AST] | None:
 
 
 def _jumps(nodes: Sequence[ast.AST], kinds: tuple[type[ast.stmt], ...]) -> Iterator[ast.stmt]:
-    """The jumps out of some statements. Those under Python's own `if` are decided while tracing, as they say."""
+    """The jumps out of some statements. Those under a plain Python `if` are allowed, as tracing decides them."""
     for node in nodes:
         if isinstance(node, kinds):
             yield node

@@ -16,7 +16,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from hpcflow.kernel.ir.form import BOOL, I64, Op
+from hpcflow.kernel.ir.form import BOOL, I64, Instruction
 from hpcflow.kernel.ir.recorder import TraceError, begin, current_form, emit, end, last_op
 from hpcflow.kernel.ir.values import Operand, Value, as_index, as_value
 from hpcflow.kernel.language.complex import Complex
@@ -25,7 +25,7 @@ from hpcflow.kernel.language.python_guards import guarding
 N = TypeVar("N", Value, Complex)
 
 step_check: ContextVar[Callable[[Value], Value] | None] = ContextVar("step_check", default=None)
-"""Replaces the step of each loop that has a traced one."""
+"""If it is set, each traced step of a loop is passed through this. A checked launch refuses steps below 1 with it."""
 
 
 def _in_place(function: Callable[[Value, Operand], Value]) -> Callable[[Var, Operand], Var]:
@@ -45,7 +45,7 @@ class Var(Value):
         super().__init__(emit("var", value.dtype, value.op))
 
     @property
-    def op(self) -> Op:
+    def op(self) -> Instruction:
         return emit("get", self.dtype, self._op)
 
     def get(self) -> Value:
@@ -93,7 +93,7 @@ def choose(condition: Operand, if_true: Callable[[], Sequence[N]], if_false: Cal
     def reals(numbers: Sequence[N]) -> list[Value]:
         return [x for z in numbers for x in ((z.re, z.im) if isinstance(z, Complex) else (z,))]
 
-    def record(side: Callable[[], Sequence[N]]) -> tuple[list[Op], Sequence[N], list[Op]]:
+    def record(side: Callable[[], Sequence[N]]) -> tuple[list[Instruction], Sequence[N], list[Instruction]]:
         region = begin()
         numbers = side()
         ops = [x.op for x in reals(numbers)]
@@ -106,8 +106,8 @@ def choose(condition: Operand, if_true: Callable[[], Sequence[N]], if_false: Cal
     for var, a, b in zip(results, first, second, strict=True):
         if a.type != b.type:
             raise TraceError(f"both sides of a choice must give one type, but they give {a.type} and {b.type}")
-        body.append(Op("set", a.type, (var._op, a)))
-        other.append(Op("set", b.type, (var._op, b)))
+        body.append(Instruction("set", a.type, (var._op, a)))
+        other.append(Instruction("set", b.type, (var._op, b)))
     branch = emit("if", BOOL, holds)
     branch.body, branch.other = body, other
     values = (var.get() for var in results)

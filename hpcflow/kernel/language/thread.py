@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from hpcflow.kernel.functions import minimum
-from hpcflow.kernel.ir.form import BOOL, I32, I64, Op
-from hpcflow.kernel.ir.hardware_mapping import Level, Mapping
+from hpcflow.kernel.ir.form import BOOL, I32, I64, Instruction
+from hpcflow.kernel.ir.hardware_mapping import HardwareMapping, MappedLevel
 from hpcflow.kernel.ir.recorder import TraceError, current_form, emit
 from hpcflow.kernel.ir.values import Operand, Value, as_index, as_value, constant
 from hpcflow.kernel.language.buffers import Buffer
@@ -23,17 +23,17 @@ BARRIER_BYTES = 64
 
 @dataclass(frozen=True, eq=False)
 class Thread:
-    """Ranks, sizes and levels count from this level inwards, and `inner` drops the outermost one."""
+    """One thread of a kernel. Ranks, sizes and levels count from its outermost level, which `inner` drops."""
 
-    _mapping: Mapping
+    _mapping: HardwareMapping
     _ranks: tuple[Value, ...]
     _widths: tuple[Value | int, ...]
-    _storage: tuple[tuple[Op, Value | int], ...]
+    _storage: tuple[tuple[Instruction, Value | int], ...]
     _lockstep: bool
     _first: int = 0
 
     @classmethod
-    def begin(cls, mapping: Mapping, outer: Value, scratch: Op, lockstep: bool) -> Thread:
+    def begin(cls, mapping: HardwareMapping, outer: Value, scratch: Instruction, lockstep: bool) -> Thread:
         """The thread at the start of a kernel. `scratch` holds the barrier's counter, then the outer levels' memory."""
         group, slot, lane = (
             Value(emit(name, I64)) if width != 1 else constant(0, I64)
@@ -44,11 +44,11 @@ class Thread:
         rank = {"device": constant(0, I64), "groups": group, "slots": slot, "lanes": lane}
         rank["flat"] = group * mapping.lanes + lane
         form, offset, rows = current_form(), BARRIER_BYTES, 1
-        storage: list[tuple[Op, Value | int]] = []
+        storage: list[tuple[Instruction, Value | int]] = []
         for level, size in zip(mapping.levels, mapping.global_memory(), strict=True):
             if level.role in ("slots", "lanes"):
                 size = -(-level.memory // 16) * 16
-                storage.append((Op("scratch", BOOL, attr=form.scratch_bytes), slot * size if rows > 1 else 0))
+                storage.append((Instruction("scratch", BOOL, attr=form.scratch_bytes), slot * size if rows > 1 else 0))
                 form.scratch_bytes += size * rows
                 rows = level.width
             else:
@@ -153,7 +153,7 @@ class Thread:
             raise TraceError("threads can exchange values only in an innermost con level")
         return level.width
 
-    def _level(self, level: int) -> Level:
+    def _level(self, level: int) -> MappedLevel:
         if not 0 <= level < self.depth:
             raise TraceError(f"this thread has levels 0 to {self.depth - 1}, and no level {level}")
         return self._mapping.levels[self._first + level]
@@ -168,7 +168,7 @@ class Thread:
         return rank
 
     def _sync_groups(self) -> None:
-        """A counter that only grows: each group adds one, and waits for the next multiple of the number of groups."""
+        """A barrier over all groups. Each adds one to a counter, and waits for the next multiple of their number."""
         if self._mapping.per_group > 1 or (self._lockstep and self._mapping.slots > 1):
             raise TraceError(
                 "to sync across blocks, give the hierarchy a level for blocks and make any middle level con"
@@ -183,5 +183,5 @@ class Thread:
         emit("sync", attr="group")
 
 
-def _typed(owner: Op, dtype: np.dtype[np.generic]) -> Buffer:
-    return Buffer(Op(owner.name, np.zeros((), dtype).real.dtype, attr=owner.attr), dtype.kind == "c")
+def _typed(owner: Instruction, dtype: np.dtype[np.generic]) -> Buffer:
+    return Buffer(Instruction(owner.name, np.zeros((), dtype).real.dtype, attr=owner.attr), dtype.kind == "c")

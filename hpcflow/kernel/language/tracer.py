@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from hpcflow.kernel.arrays import is_array
-from hpcflow.kernel.ir.form import I64, Form, Op, Parameter, Type
-from hpcflow.kernel.ir.hardware_mapping import Mapping
+from hpcflow.kernel.ir.form import I64, Form, Instruction, Parameter, Type
+from hpcflow.kernel.ir.hardware_mapping import HardwareMapping
 from hpcflow.kernel.ir.recorder import TraceError, recording
 from hpcflow.kernel.ir.values import Value, as_value
 from hpcflow.kernel.language.buffers import Buffer
@@ -47,15 +47,17 @@ def flatten(args: Sequence[Any], leaves: list[Any]) -> Signature:
     return tuple(signature)
 
 
-def trace(kernel: Kernel, mapping: Mapping, lockstep: bool, signature: Signature, static: dict[str, Any]) -> Form:
+def trace(
+    kernel: Kernel, mapping: HardwareMapping, lockstep: bool, signature: Signature, static: dict[str, Any]
+) -> Form:
     """Record `kernel(thread, *args, **static)`. The form's last two parameters are the outer width and scratch."""
     form = Form(re.sub(r"\W", "_", getattr(kernel, "__name__", "kernel"), flags=re.ASCII), mapping.slots, mapping.lanes)
 
-    def parameter(dtype: Type, is_buffer: bool) -> Op:
+    def parameter(dtype: Type, is_buffer: bool) -> Instruction:
         if dtype.kind not in "biuf" or dtype.itemsize > 8 or not dtype.isnative or (dtype == "f2" and not is_buffer):
             raise TraceError(f"a kernel cannot take an argument of type {dtype}")
         form.parameters.append(Parameter(dtype, is_buffer))
-        return Op("param", dtype, attr=len(form.parameters) - 1)
+        return Instruction("param", dtype, attr=len(form.parameters) - 1)
 
     def arguments(types: Signature) -> Iterator[Any]:
         for item in types:
@@ -80,4 +82,4 @@ def trace(kernel: Kernel, mapping: Mapping, lockstep: bool, signature: Signature
 def result_of(function: Callable[..., Any], *types: Type) -> Type:
     """The type that a function of traced numbers gives."""
     with recording(Form("result", 1, 1)):
-        return as_value(function(*(Value(Op("param", dtype, attr=k)) for k, dtype in enumerate(types)))).dtype
+        return as_value(function(*(Value(Instruction("param", dtype, attr=k)) for k, dtype in enumerate(types)))).dtype

@@ -1,4 +1,7 @@
-"""The arithmetic of a form, as LLVM IR text. A value is a vector only if its lanes follow no pattern."""
+"""The arithmetic of a form, as LLVM IR text.
+
+A value whose lanes are equal or evenly spaced is held as one scalar. Any other is "wide", and is held as a vector.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from itertools import count
 
 import numpy as np
 
-from hpcflow.kernel.ir.form import BOOL, F16, F32, I32, Form, Op, Type
+from hpcflow.kernel.ir.form import BOOL, F16, F32, I32, Form, Instruction, Type
 from hpcflow.kernel.ir.lane_strides import Strides
 
 # By the operands' kind: real, signed, unsigned.
@@ -59,7 +62,7 @@ class ValueWriter:
         self.lanes, self.strides = form.lanes, Strides(form)
         self.lines: list[str] = []
         self.declarations: dict[str, str] = {}
-        self.names: dict[Op, str] = {}
+        self.names: dict[Instruction, str] = {}
         self.serial = count()
 
     def emit(self, instruction: str) -> str:
@@ -84,16 +87,16 @@ class ValueWriter:
         """How an intrinsic's name spells a type."""
         return f"v{self.lanes}" * wide + (f"f{8 * dtype.itemsize}" if dtype.kind == "f" else scalar_type(dtype))
 
-    def is_wide(self, op: Op) -> bool:
+    def is_wide(self, op: Instruction) -> bool:
         return self.strides[op] is None
 
-    def name(self, op: Op) -> str:
+    def name(self, op: Instruction) -> str:
         """A value as it is held: a vector if it is wide, or else the first lane's."""
         if op.name == "const":
             return _literal(op.attr, op.type)
         return f"%p{op.attr}" if op.name == "param" else self.names[op]
 
-    def vector(self, op: Op) -> str:
+    def vector(self, op: Instruction) -> str:
         stride, wide, narrow = self.strides[op], self.type(op.type), scalar_type(op.type)
         if stride is None:
             return self.name(op)
@@ -102,13 +105,13 @@ class ValueWriter:
         steps = ", ".join(f"{narrow} {lane * stride}" for lane in range(self.lanes if stride else 0))
         return self.emit(f"add {wide} {same}, <{steps}>") if stride else same
 
-    def operand(self, op: Op, wide: bool) -> str:
+    def operand(self, op: Instruction, wide: bool) -> str:
         return self.vector(op) if wide else self.name(op)
 
-    def typed(self, op: Op, wide: bool) -> str:
+    def typed(self, op: Instruction, wide: bool) -> str:
         return f"{self.type(op.type, wide)} {self.operand(op, wide)}"
 
-    def in_lane(self, op: Op, lane: int) -> str:
+    def in_lane(self, op: Instruction, lane: int) -> str:
         stride = self.strides[op]
         if period := self.strides.period(op):
             if op.name == "and":
@@ -125,7 +128,7 @@ class ValueWriter:
             vector = self.emit(f"insertelement {self.type(dtype)} {vector}, {value}, i32 {lane}")
         return vector
 
-    def arithmetic(self, op: Op) -> str:
+    def arithmetic(self, op: Instruction) -> str:
         wide, args = self.is_wide(op), op.args
         result = self.type(op.type, wide)
         if op.name in _BINARY:
@@ -169,5 +172,5 @@ class ValueWriter:
                 )
         raise AssertionError(op.name)
 
-    def _each(self, op: Op, element: Callable[[int], str]) -> str:
+    def _each(self, op: Instruction, element: Callable[[int], str]) -> str:
         return self.by_lane(op.type, element) if self.is_wide(op) else element(0)

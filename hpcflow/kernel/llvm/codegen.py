@@ -5,17 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from hpcflow.kernel.ir.form import BOOL, Form, Op
+from hpcflow.kernel.ir.form import BOOL, Form, Instruction
 from hpcflow.kernel.llvm.arithmetic import scalar_type
 from hpcflow.kernel.llvm.memory import MemoryWriter
 
 ENTRY = "kernel"
 _X86_FLUSH, _ARM_FLUSH = 0x8040, 1 << 24
+"""The bits that flush subnormals to zero: FTZ and DAZ in x86's MXCSR, and FZ in Arm's FPCR."""
 
 
 def llvm_source(form: Form, triple: str, disjoint: bool = True) -> str:
     """`void kernel(parameters..., first group, last group)`. `disjoint` means no written buffer has an alias."""
-    writer = _Writer(form)
+    writer = _LlvmWriter(form)
     with writer.flushing(triple if form.flush_denormals else ""):
         writer.count("%group", "%first", "%last", lambda: writer.count("%slot", "0", str(form.slots), writer.whole))
     if form.streamed:
@@ -37,7 +38,7 @@ def llvm_source(form: Form, triple: str, disjoint: bool = True) -> str:
     ])  # fmt: skip
 
 
-class _Writer(MemoryWriter):
+class _LlvmWriter(MemoryWriter):
     """Variables, counters and masks live on the stack, and LLVM lifts them into registers."""
 
     def __init__(self, form: Form) -> None:
@@ -48,7 +49,7 @@ class _Writer(MemoryWriter):
     def whole(self) -> None:
         self.region(self.form.body)
 
-    def region(self, ops: Sequence[Op]) -> None:
+    def region(self, ops: Sequence[Instruction]) -> None:
         for op in ops:
             match op.name:
                 case "load":
@@ -80,7 +81,7 @@ class _Writer(MemoryWriter):
                 case _:
                     self.names[op] = self.arithmetic(op)
 
-    def held(self, op: Op) -> str:
+    def held(self, op: Instruction) -> str:
         return self.type(op.type, self.is_wide(op))
 
     def allocate(self, initial: str, kind: str) -> str:
@@ -89,7 +90,7 @@ class _Writer(MemoryWriter):
         self.lines.append(f"  store {initial}, ptr {cell}")
         return cell
 
-    def assign(self, var: Op, value: Op) -> None:
+    def assign(self, var: Instruction, value: Instruction) -> None:
         kind, cell, new = self.held(var), self.names[var], self.operand(value, self.is_wide(var))
         if self.mask and self.is_wide(var):
             new = self.emit(f"select {self.mask}, {kind} {new}, {kind} {self.emit(f'load {kind}, ptr {cell}')}")
@@ -111,15 +112,15 @@ class _Writer(MemoryWriter):
 
     @contextmanager
     def masked(self, condition: str, again: str | None = None) -> Iterator[None]:
-        """As `branch`, for the active lanes where a vector holds. With none, nothing runs."""
+        """As `branch`, but for the active lanes in which a vector of conditions holds. If none does, nothing runs."""
         kind = self.type(BOOL)
-        # A select, and not an and, as the condition may be undefined in idle lanes.
+        # The condition may be poison in inactive lanes. A `select` hides that, and an `and` would not.
         mask = f"{kind} " + self.emit(f"select {self.active()}, {kind} {condition}, {kind} zeroinitializer")
         with self.branch(self.call("i1", f"llvm.vector.reduce.or.{self.suffix(BOOL)}", mask), again):
             self.mask = mask
             yield
 
-    def condition(self, op: Op) -> None:
+    def condition(self, op: Instruction) -> None:
         diverges, holds = self.strides.diverges(op), self.name(op.args[0])
         if not diverges:
             label = f"b{next(self.serial)}"
@@ -144,8 +145,8 @@ class _Writer(MemoryWriter):
             body()
             self.lines.append(f"  store i64 {self.emit(f'add i64 {name}, 1')}, ptr {cell}")
 
-    def counted(self, op: Op) -> None:
-        """Whole vectors first, where the bounds allow it, and then the rest under a mask."""
+    def counted(self, op: Instruction) -> None:
+        """A `for` loop. It takes whole vectors first, where the bounds allow it, and then the rest under a mask."""
         start, stop, step = op.args
         stride, wide, kind = self.strides[op], self.is_wide(op), self.held(op)
         cell = self.allocate(self.typed(start, wide), kind)
@@ -169,7 +170,7 @@ class _Writer(MemoryWriter):
             with self.masked(self.emit(f"icmp slt {self.typed(op, True)}, {self.vector(stop)}"), top):
                 advance()
 
-    def conditional(self, op: Op) -> None:
+    def conditional(self, op: Instruction) -> None:
         if not self.strides.diverges(op):
             top = self.label()
             self.region(op.other)

@@ -1,4 +1,4 @@
-"""A team of cores, which runs forms compiled by LLVM with the GIL released."""
+"""The CPU as a device: it compiles forms with LLVM, and runs them on a pool of threads with the GIL released."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from numpy.typing import DTypeLike
 
 from hpcflow.kernel.arrays import Array, to_host
 from hpcflow.kernel.cache import cached
-from hpcflow.kernel.device import Compiled, Device
+from hpcflow.kernel.device import CompiledKernel, Device
 from hpcflow.kernel.ir.form import Form
 from hpcflow.kernel.ir.recorder import TraceError
 from hpcflow.kernel.llvm.codegen import ENTRY, llvm_source
@@ -41,7 +41,7 @@ class Processor:
         return llvm.Target.from_triple(self.triple).create_target_machine(self.model, self.features, opt=3, jit=True)
 
     def optimise(self, source: str) -> Any:
-        """The module of some IR. It is already vectorised, and unrolled as far as its author wanted."""
+        """The optimised module. LLVM's vectoriser and unroller are off, because the IR has had both already."""
         module, tuning = llvm.parse_assembly(source), llvm.create_pipeline_tuning_options(speed_level=2)
         module.verify()
         machine = self.machine()
@@ -60,7 +60,7 @@ def host() -> Processor:
     return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
 
 
-class _Function:
+class _CpuKernel:
     def __init__(self, form: Form, disjoint: bool, cooperative: bool, cpu: Cpu) -> None:
         source, processor = llvm_source(form, host().triple, disjoint), host()
         with _llvm_lock:
@@ -126,7 +126,7 @@ class Cpu(Device):
             raise TraceError("a kernel on the CPU was given a GPU array: move it with device.asarray")
         return array.ctypes.data
 
-    def _compile(self, form: Form, disjoint: bool, cooperative: bool) -> Compiled:
+    def _compile(self, form: Form, disjoint: bool, cooperative: bool) -> CompiledKernel:
         if form.scratch_bytes > _MAX_SCRATCH:
             raise TraceError(f"a block has {_MAX_SCRATCH} bytes of scratch memory, but asks for {form.scratch_bytes}")
-        return _Function(form, disjoint and not cooperative, cooperative, self)
+        return _CpuKernel(form, disjoint and not cooperative, cooperative, self)

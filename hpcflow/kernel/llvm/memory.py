@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hpcflow.kernel.ir.form import BOOL, Form, Op, Type
+from hpcflow.kernel.ir.form import BOOL, Form, Instruction, Type
 from hpcflow.kernel.llvm.arithmetic import ValueWriter, scalar_type
 
 _BYTE = np.dtype(np.uint8)
@@ -23,12 +23,12 @@ class MemoryWriter(ValueWriter):
     def __init__(self, form: Form) -> None:
         super().__init__(form)
         self.mask: str | None = None
-        self.loaded: dict[Op, list[str]] = {}
+        self.loaded: dict[Instruction, list[str]] = {}
 
     def active(self) -> str:
         return self.mask or f"{self.type(BOOL)} splat (i1 true)"
 
-    def load(self, op: Op) -> str:
+    def load(self, op: Instruction) -> str:
         if self._is_scattered_pair(op):
             self.loaded[op] = self._load_pairs(op)
         else:
@@ -38,7 +38,7 @@ class MemoryWriter(ValueWriter):
             self.loaded[op] = [self.emit(f"icmp ne {stored} {raw}, zeroinitializer") for raw in self.loaded[op]]
         return self.loaded[op][0]
 
-    def _load(self, op: Op, offset: int) -> str:
+    def _load(self, op: Instruction, offset: int) -> str:
         dtype, stride = _stored(op.type), self.strides[op.args[1]]
         narrow, wide, size = scalar_type(dtype), self.type(dtype), dtype.itemsize
         if stride == 0 or (stride == 1 and not self.mask):
@@ -53,7 +53,7 @@ class MemoryWriter(ValueWriter):
         function, where = self._masked(op, offset, "load" if stride == 1 else "gather")
         return self.call(wide, function, where, f"i32 {size}", self.active(), f"{wide} zeroinitializer")
 
-    def _is_scattered_pair(self, op: Op) -> bool:
+    def _is_scattered_pair(self, op: Instruction) -> bool:
         """Whether each lane has a complex number of its own, which one instruction can move."""
         whole = not self.mask and self.lanes in (2, 4, 8, 16) and self.strides[op.args[1]] not in (0, 1)
         return whole and op.attr.length == 2 and op.type == np.float64
@@ -67,7 +67,7 @@ class MemoryWriter(ValueWriter):
         n = self.lanes
         return [self._shuffle(a, b, n, [k - k % 2 + part + k % 2 * n for k in range(n)]) for part in (0, 1)]
 
-    def _load_pairs(self, op: Op) -> list[str]:
+    def _load_pairs(self, op: Instruction) -> list[str]:
         def joined(lanes: range) -> str:
             if (n := len(lanes)) == 1:
                 return self.emit(f"load <2 x double>, {self._address(op, op.attr.offset, lanes[0])}, align 8")
@@ -75,20 +75,20 @@ class MemoryWriter(ValueWriter):
 
         return self._unpack(joined(range(0, self.lanes, 2)), joined(range(1, self.lanes, 2)))
 
-    def _store_pairs(self, op: Op) -> None:
+    def _store_pairs(self, op: Instruction) -> None:
         halves = self._unpack(*map(self.vector, op.args[2:]))
         for lane in range(self.lanes):
             pair = self._shuffle(halves[lane % 2], "poison", self.lanes, [lane & ~1, lane | 1])
             self.lines.append(f"  store <2 x double> {pair}, {self._address(op, op.attr.offset, lane)}, align 8")
 
-    def store(self, op: Op) -> None:
+    def store(self, op: Instruction) -> None:
         if self._is_scattered_pair(op):
             self._store_pairs(op)
             return
         for k, value in enumerate(op.args[2:]):
             self._store(op, value, op.attr.offset + k)
 
-    def _store(self, op: Op, value: Op, offset: int) -> None:
+    def _store(self, op: Instruction, value: Instruction, offset: int) -> None:
         dtype, stride = _stored(op.type), self.strides[op.args[1]]
         is_wide, size = stride != 0 or self.strides[value] != 0, dtype.itemsize
         typed = self.typed(value, is_wide)
@@ -106,11 +106,11 @@ class MemoryWriter(ValueWriter):
             function, where = self._masked(op, offset, "store" if stride == 1 else "scatter")
             self.call("void", function, typed, where, f"i32 {size}", self.active())
 
-    def prefetch(self, op: Op) -> None:
+    def prefetch(self, op: Instruction) -> None:
         self.call("void", "llvm.prefetch.p0", self._address(op, op.attr.offset), "i32 0", "i32 3", "i32 1")
 
-    def atomic(self, op: Op) -> str:
-        """Idle lanes add to a spare word."""
+    def atomic(self, op: Instruction) -> str:
+        """An atomic add, lane by lane. Inactive lanes add to a spare word, which saves a branch for each."""
         narrow, instruction = scalar_type(op.type), "fadd" if op.type.kind == "f" else "add"
 
         def add(lane: int) -> str:
@@ -122,19 +122,19 @@ class MemoryWriter(ValueWriter):
 
         return self._each(op, add)
 
-    def _base(self, buffer: Op) -> str:
+    def _base(self, buffer: Instruction) -> str:
         return (
             self.emit(f"getelementptr i8, ptr %scratch, i64 {buffer.attr}")
             if buffer.name == "scratch"
             else self.name(buffer)
         )
 
-    def _address(self, op: Op, offset: int, lane: int = 0) -> str:
+    def _address(self, op: Instruction, offset: int, lane: int = 0) -> str:
         element, (buffer, index) = scalar_type(_stored(op.type)), op.args[:2]
         where = self.emit(f"getelementptr {element}, ptr {self._base(buffer)}, i64 {self.in_lane(index, lane)}")
         return "ptr " + (self.emit(f"getelementptr {element}, ptr {where}, i64 {offset}") if offset else where)
 
-    def _masked(self, op: Op, offset: int, access: str) -> tuple[str, str]:
+    def _masked(self, op: Instruction, offset: int, access: str) -> tuple[str, str]:
         """The intrinsic for a masked access, and its address."""
         dtype, (buffer, index) = _stored(op.type), op.args[:2]
         function = f"llvm.masked.{access}.{self.suffix(dtype)}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 from pydantic import Field
 
@@ -25,6 +25,7 @@ from hpcflow.ops.builtin.qcd_arguments import (
     quark_facts,
     quark_sketch,
     sites_of,
+    within,
 )
 from hpcflow.ops.core.arguments import InputPath, Takes, Unkeyed
 from hpcflow.ops.core.declaration import Cost, Op
@@ -32,12 +33,13 @@ from hpcflow.ops.core.library_checks import checked
 from hpcflow.ops.core.planner_hooks import HasPlannerHooks
 from hpcflow.ops.core.sketch import Sketch
 from hpcflow.qcd import argument_rules, contraction_rules
+from hpcflow.qcd.argument_rules import ALPHA, MAX_ITERATIONS, RHO, TOLERANCE, WIDTH, Solver, SourceKind
 from hpcflow.qcd.fields import site
 from hpcflow.qcd.io.format_detection import read_header
-from hpcflow.validation import Arguments, Count, Integer, Natural, Positive, Real
+from hpcflow.validation import Arguments, Integer, Natural, Real
 
 
-class Load(GivesGauge, name="qcd.load", runs="hpcflow.qcd:load", gives="gauge", bulky=True, exports=GAUGE_FILES):
+class LoadGauge(GivesGauge, name="qcd.load", runs="hpcflow.qcd:load", gives="gauge", bulky=True, exports=GAUGE_FILES):
     """Read an ILDG, SciDAC, MILC or NERSC gauge file, and verify its checksum and its links."""
 
     path: InputPath
@@ -95,7 +97,7 @@ class Generate(GivesGauge, name="qcd.generate", runs="hpcflow.qcd:generate", giv
         return Cost(sites_of(field) * (2 + 0.7 * sweeps) * 1e-6, field.nbytes * (3 if sweeps else 1))
 
 
-class Plaquette(Op, name="qcd.plaquette", runs="hpcflow.qcd:plaquette", gives="plaquette"):
+class MeasurePlaquette(Op, name="qcd.plaquette", runs="hpcflow.qcd:plaquette", gives="plaquette"):
     """The averages of Re tr / 3: the plaquette's `.mean`, `.spatial` and `.temporal`, and the `.link_trace`."""
 
     gauge: GaugeField
@@ -131,18 +133,18 @@ class _SmearsLinks(GivesGauge):
 class Stout(_SmearsLinks, name="qcd.stout", runs="hpcflow.qcd:stout", gives="gauge", bulky=True, exports=GAUGE_FILES):
     """Smear the links as Morningstar and Peardon do."""
 
-    rho: Annotated[Real, Field(ge=0, le=1)]
+    rho: Annotated[float, within(RHO)]
     """The weight of each staple, usually near 0.1."""
 
 
 class Ape(_SmearsLinks, name="qcd.ape", runs="hpcflow.qcd:ape", gives="gauge", bulky=True, exports=GAUGE_FILES):
     """Replace each link U by (1 - alpha) U plus alpha times the mean of its staples, projected to SU(3)."""
 
-    alpha: Annotated[Real, Field(ge=0, le=1)]
+    alpha: Annotated[float, within(ALPHA)]
     """The weight of all the staples together, usually near 0.5."""
 
 
-Width: TypeAlias = Annotated[Real, Field(ge=0)]
+Width: TypeAlias = Annotated[float, within(WIDTH)]
 
 
 class Smearing(Arguments):
@@ -158,7 +160,7 @@ class MakeSource(HasPlannerHooks, name="qcd.source", runs="hpcflow.qcd:source", 
     """The site x, y, z, t. Correlators count their time and their phases from it."""
     smear: Smearing | None = None
     """`{width, steps}` of Gaussian smearing. Take at least 1.5 width^2 steps. A width of 0 smears nothing."""
-    kind: Literal["point", "wall", "z2"] = "point"
+    kind: SourceKind = "point"
     """A `wall` fills the time slice, and `z2` gives each of its sites a random sign."""
     seed: Natural | None = None
     """Of the `z2` noise."""
@@ -185,17 +187,17 @@ class MakeSource(HasPlannerHooks, name="qcd.source", runs="hpcflow.qcd:source", 
         )
 
 
-class Propagator(
+class SolvePropagator(
     WithAction, name="qcd.propagator", runs="hpcflow.qcd:propagator", gives="propagator", bulky=True, version=2
 ):
     """Solve the Dirac equation for twelve sources. `.iterations` and `.residual` are the largest over them."""
 
     source: QuarkOrSource
-    tolerance: Annotated[Positive, Field(lt=1)] = 1e-10
-    """Bounds the true |M x - b| / |b| of every column, in double precision."""
-    solver: Literal["auto", "cg", "bicgstab"] = "auto"
+    tolerance: Annotated[float, within(TOLERANCE)] = 1e-10
+    """Bounds the true |M x - b| / |b| of every right-hand side, in double precision."""
+    solver: Solver = "auto"
     """`auto` takes BiCGStab, and CG where that does not converge."""
-    max_iterations: Unkeyed[Count] = 10_000
+    max_iterations: Unkeyed[Annotated[int, within(MAX_ITERATIONS, Integer)]] = 10_000
     """A solve that needs more fails."""
 
     def mistakes(self) -> Iterator[Mistake]:
@@ -210,7 +212,7 @@ class Propagator(
 
 
 class Dslash(WithAction, name="qcd.dslash", runs="hpcflow.qcd:dslash", gives="propagator", bulky=True, version=2):
-    """Apply the Dirac operator M to each column of a source or a propagator."""
+    """Apply the Dirac operator M to each of the twelve fields of a source or a propagator."""
 
     quark: QuarkOrSource
 

@@ -1,4 +1,4 @@
-"""What the lattice ops share."""
+"""The argument types, sketches and base classes that the lattice ops share."""
 
 from __future__ import annotations
 
@@ -6,22 +6,20 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, TypeAlias, get_args
 
-from pydantic import Field
+from pydantic import Field, GetPydanticSchema
 
 from hpcflow.errors import Mistake
-from hpcflow.formula import suggest
 from hpcflow.ops.core.arguments import Takes, Unkeyed
 from hpcflow.ops.core.library_checks import checked
 from hpcflow.ops.core.planner_hooks import HasPlannerHooks
 from hpcflow.ops.core.sketch import Sketch
 from hpcflow.qcd import argument_rules
+from hpcflow.qcd.action import Action
+from hpcflow.qcd.argument_rules import KAPPA, NU, POLICIES, XI, Bounds, TimeBoundary
 from hpcflow.qcd.contraction_rules import QuarkFacts
-from hpcflow.validation import Arguments, Count, Positive, Real
-
-if TYPE_CHECKING:
-    from hpcflow.qcd.action import Action
+from hpcflow.validation import Arguments, Count, Real
 
 GaugeField: TypeAlias = Annotated[Sketch, Takes("gauge")]
 Quark: TypeAlias = Annotated[Sketch, Takes("propagator")]
@@ -29,6 +27,16 @@ QuarkOrSource: TypeAlias = Annotated[Sketch, Takes("source", "propagator")]
 Four: TypeAlias = Annotated[list[Count], Field(min_length=4, max_length=4)]
 
 GAUGE_FILES = (".ildg", ".lime", ".nersc")
+
+
+def within(bounds: Bounds, number: Any = Real) -> GetPydanticSchema:
+    """Makes an argument a `number` within the library's bounds.
+
+    The bounds go before the number's own validators, because only there does pydantic put them in the JSON schema.
+    """
+    base, *validators = get_args(number)
+    bounded = Annotated[base, Field(ge=bounds.ge, gt=bounds.gt, le=bounds.le, lt=bounds.lt), *validators]  # type: ignore[valid-type]
+    return GetPydanticSchema(lambda _, handler: handler.generate_schema(bounded))
 
 
 def dims_of(field: Sketch) -> tuple[int, ...] | None:
@@ -57,7 +65,11 @@ def known(argument: Any) -> Any:
 
 
 def gauge_facts(gauge: Sketch) -> Mapping[str, Any]:
-    """`links` stands for the unsmeared field. It is a `configuration` too, unless a user's own code made it."""
+    """What the planner knows of which configuration a gauge field is.
+
+    `links` is the key of the step that made the unsmeared field. `configuration` is the same, or None if a user's own
+    code made the field, which may be a copy of another.
+    """
     return gauge.facts or {"links": gauge.origin, "configuration": gauge.origin if gauge.kind == "gauge" else None}
 
 
@@ -66,6 +78,8 @@ def quark_facts(quark: Sketch) -> QuarkFacts:
 
 
 class GivesGauge(HasPlannerHooks):
+    """An op whose result is a gauge field, which an output can write as a gauge file."""
+
     @classmethod
     def export(cls, result: Any, path: Path, extension: str) -> None:
         from hpcflow.program.driver.in_process import run_inline
@@ -80,13 +94,13 @@ class Clover(Arguments):
 
 
 class Anisotropy(Arguments):
-    xi: Positive
-    nu: Positive
+    xi: Annotated[float, within(XI)]
+    nu: Annotated[float, within(NU)]
 
 
 class WithAction(HasPlannerHooks):
     gauge: GaugeField
-    kappa: Positive | None = None
+    kappa: Annotated[float, within(KAPPA)] | None = None
     """The hopping parameter. Give this or `mass`."""
     mass: Real | None = None
     """The bare mass, 1/(2 kappa) - 4."""
@@ -96,12 +110,12 @@ class WithAction(HasPlannerHooks):
     """Adds i twisted_mass g5."""
     anisotropy: Anisotropy | None = None
     """`{xi, nu}`: the bare anisotropy and the speed of light."""
-    time_boundary: Literal["antiperiodic", "periodic", "open"] = "antiperiodic"
+    time_boundary: TimeBoundary = "antiperiodic"
     """The hop across it is multiplied by -1, 1 or 0."""
     blocks: Unkeyed[Four | None] = None
     """How many blocks to cut x, y, z and t into."""
     policy: Unkeyed[str] = "auto"
-    """How faces are exchanged: `fused`, `by-dimension` or `blocking`, with an optional `/TRANSPORT`."""
+    """How the halo is exchanged: `fused`, `threaded`, `by-dimension` or `blocking`, with an optional `/TRANSPORT`."""
 
     @classmethod
     def facts_for(cls, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -121,19 +135,14 @@ class WithAction(HasPlannerHooks):
         return arguments.get(name, cls.model_fields[name].default)
 
     def action(self) -> Action:
-        from hpcflow.qcd.action import Action
-
         csw = (self.csw.spatial, self.csw.temporal) if isinstance(self.csw, Clover) else self.csw
         anisotropy = (self.anisotropy.xi, self.anisotropy.nu) if self.anisotropy else None
         return Action(self.kappa, self.mass, csw, self.twisted_mass, anisotropy, self.time_boundary)
 
     def _mistakes(self, name: str, quark: Sketch) -> Iterator[Mistake]:
-        from hpcflow.qcd.action import POLICIES
-
         yield from checked("mass" if self.mass is not None else None, self.action)
         yield from checked(name, argument_rules.check_same_lattice, gauge=dims_of(self.gauge), **{name: dims_of(quark)})
-        if self.policy not in POLICIES:
-            yield Mistake(f"unknown policy '{self.policy}'{suggest(self.policy, POLICIES)}", ("policy",))
+        yield from checked("policy", argument_rules.check_choice, "policy", self.policy, POLICIES)
         if dims := dims_of(self.gauge):
             yield from checked("gauge", argument_rules.check_even, dims, "the Dirac operator")
             yield from checked("blocks", argument_rules.check_blocks, self.blocks or [1] * 4, dims)
@@ -143,6 +152,5 @@ class WithAction(HasPlannerHooks):
 
     def arguments(self) -> dict[str, Any]:
         action = self.action()
-        return {name: value for name, value in super().arguments().items() if name not in vars(action)} | {
-            "action": action
-        }
+        others = {name: value for name, value in super().arguments().items() if name not in vars(action)}
+        return others | {"action": action}

@@ -1,4 +1,4 @@
-"""The Dirac operator alone, in double precision."""
+"""Applying the Dirac operator M once, in double precision: `qcd.dslash` and `qcd.linear_operator`."""
 
 from __future__ import annotations
 
@@ -9,18 +9,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hpcflow.errors import InputError
 from hpcflow.field import Field
 from hpcflow.kernel import to_host
 from hpcflow.program import Job, Phase, Prepared, Program, Survey, create_field, footprint, job, read, update, zeros
 from hpcflow.program.driver.in_process import run_inline
-from hpcflow.qcd.action import POLICIES, Action
-from hpcflow.qcd.argument_rules import check_same_lattice
+from hpcflow.qcd.action import Action
+from hpcflow.qcd.argument_rules import POLICIES, check_choice, check_same_lattice
 from hpcflow.qcd.fermions.dslash import schur
 from hpcflow.qcd.fermions.dslash.layout_conversion import Cell, from_plain, to_plain
 from hpcflow.qcd.fermions.dslash.simd_layout import DOUBLE, EVEN, ODD, SimdLayout
 from hpcflow.qcd.fermions.dslash_policy import with_policy
-from hpcflow.qcd.fermions.operator import Operator, decompose
+from hpcflow.qcd.fermions.operator import DiracOperator, decompose
 from hpcflow.qcd.fermions.preparation import prepare, prepared_from
 from hpcflow.qcd.fermions.source_slices import dense
 from hpcflow.qcd.field_arguments import accept_gauge, accept_quark
@@ -35,27 +34,26 @@ def check_arguments(gauge: Gauge, quark: Source | Propagator | None, action: Act
     require(Action, action=action)
     if quark is not None:
         check_same_lattice(gauge=gauge.dims, quark=quark.dims)
-    if policy not in POLICIES:
-        raise InputError(f"a policy is one of {', '.join(POLICIES)}, not {policy!r}")
+    check_choice("policy", policy, POLICIES)
 
 
-def _applying(operator: Operator, cell: Cell, dagger: bool) -> list[Phase]:
-    """From the plain field "quark" to the plain field "result"."""
-    phases = list(operator.faces(DOUBLE).make())
+def _apply_phases(operator: DiracOperator, cell: Cell, dagger: bool) -> list[Phase]:
+    """Phases that apply M to the value "quark" and make the value "result", both in the plain layout."""
+    phases = list(operator.halo(DOUBLE).make())
     for parity in (EVEN, ODD):
         phases.append(from_plain(operator.spinor(f"in {parity}", DOUBLE, parity), parity, "quark", 0, cell))
     for parity in (EVEN, ODD):
         args = update(f"out {parity}"), read(f"in {parity}"), operator.diagonal(DOUBLE, parity)
         phases.append(zeros(operator.spinor(f"out {parity}", DOUBLE, parity)))
-        phases += operator.hop(schur.apply, parity, f"in {1 - parity}", DOUBLE, *args, dagger=dagger)
+        phases += operator.dslash(schur.apply_dirac, parity, f"in {1 - parity}", DOUBLE, *args, dagger=dagger)
     result = create_field("result", operator.distribution, COMPLEX, cell)
     return [*phases, to_plain(result, ["out 0", "out 1"], 0, cell)]
 
 
 def dslash_bytes(dims: Sequence[int], action: Action) -> int:
-    """The most that `dslash` holds at once, beyond its inputs."""
-    operator = Operator.for_planning(dims, action, 12)
-    program = Program("dslash", 1, _applying(operator, QUARK_CELL, dagger=False), outputs=["result"])
+    """The most memory that `dslash` holds at once, beyond its inputs."""
+    operator = DiracOperator.for_planning(dims, action, 12)
+    program = Program("dslash", 1, _apply_phases(operator, QUARK_CELL, dagger=False), outputs=["result"])
     return footprint(prepared_from(operator, (), [DOUBLE]).once_before(program)).peak
 
 
@@ -68,16 +66,16 @@ def dslash(
     blocks: Sequence[int] | None = None,
     policy: str = "auto",
 ) -> Job[Propagator]:
-    """M times each of a quark field's twelve columns."""
+    """M times each of the twelve fields of a source or a propagator."""
     gauge, quark = (yield from accept_gauge(gauge)), (yield from accept_quark(quark))
     check_arguments(gauge, quark, action, policy)
     resources = yield Survey()
     distribution = decompose(gauge.dims, blocks, resources, 12)
-    operator = Operator(distribution, SimdLayout.choose(distribution, 12, resources), action)
+    operator = DiracOperator(distribution, SimdLayout.choose(distribution, 12, resources), action)
     operator, transport = yield from with_policy(operator, "fused" if policy == "auto" else policy, resources)
     prepared = yield from prepare(operator, gauge, DOUBLE)
     inputs = {"quark": (yield from dense(quark, distribution)).blocks}
-    phases = _applying(operator, QUARK_CELL, dagger=False)
+    phases = _apply_phases(operator, QUARK_CELL, dagger=False)
     outcome = yield prepared.once_before(
         Program("dslash", len(distribution), phases, inputs, ["result"], transport=transport)
     )
@@ -92,10 +90,10 @@ def linear_operator(gauge: Gauge, action: Action) -> LinearOperator:
     check_arguments(gauge, None, action)
     cell = (4, 1, 3, 1)
 
-    def set_up() -> Job[tuple[Operator, Prepared]]:
+    def set_up() -> Job[tuple[DiracOperator, Prepared]]:
         resources = yield Survey()
         distribution = decompose(gauge.dims, (1, 1, 1, 1), resources, 1)
-        operator = Operator(distribution, SimdLayout.choose(distribution, 1, resources), action)
+        operator = DiracOperator(distribution, SimdLayout.choose(distribution, 1, resources), action)
         prepared = yield from prepare(operator, (yield from accept_gauge(gauge)), DOUBLE)
         yield from prepared.run(Program("prepare", 1, []))
         return operator, prepared
@@ -104,7 +102,7 @@ def linear_operator(gauge: Gauge, action: Action) -> LinearOperator:
 
     def multiply(vector: NDArray[Any], dagger: bool) -> Job[NDArray[Any]]:
         quark = np.asarray(vector, COMPLEX).reshape(operator.distribution.shape + cell)
-        program = Program("dslash", 1, _applying(operator, cell, dagger), {"quark": [quark]}, ["result"])
+        program = Program("dslash", 1, _apply_phases(operator, cell, dagger), {"quark": [quark]}, ["result"])
         outcome = yield from prepared.run(program)
         return to_host(outcome.outputs["result"][0]).ravel()
 

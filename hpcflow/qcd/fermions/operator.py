@@ -12,82 +12,91 @@ import numpy as np
 from hpcflow.field import Distribution
 from hpcflow.program import Create, Phase, Resources, Run, create, read
 from hpcflow.qcd.action import Action
-from hpcflow.qcd.argument_rules import check_blocks, check_even
-from hpcflow.qcd.fermions.dslash.halo_faces import Faces
+from hpcflow.qcd.argument_rules import check_even
+from hpcflow.qcd.fermions.dslash.halo import Halo
 from hpcflow.qcd.fermions.dslash.links import Links
 from hpcflow.qcd.fermions.dslash.simd_layout import DOUBLE, HALF, SINGLE, SPINOR, SimdLayout
-from hpcflow.qcd.fermions.dslash.site_kernel import SITES, SiteFunction, sweep
+from hpcflow.qcd.fermions.dslash.site_kernel import SITES, SiteFunction, launch_site_kernel
 from hpcflow.qcd.fermions.dslash.site_tables import count_sites
 from hpcflow.qcd.fermions.dslash.tuning import tuned_sites
+from hpcflow.qcd.geometry import distribute
 
-_SMALLEST_SHARE = 8**4 * 6
-"""Sites times columns below which a worker would spend more on exchanges than it saves."""
+_SMALLEST_BLOCK = 8**4 * 6
+"""With fewer sites times right-hand sides than this, a block's halo costs more than another worker saves."""
 _SMALLEST_IN_HALF = 2**18
-"""Sites times columns from which a block's fields no longer fit in the cache. The links count as six columns."""
+"""From this many sites times right-hand sides on, a block no longer fits in the cache. Its links count as six more."""
 
 
-def decompose(dims: Sequence[int], blocks: Sequence[int] | None, resources: Resources, columns: int) -> Distribution:
+def decompose(dims: Sequence[int], blocks: Sequence[int] | None, resources: Resources, rhs_count: int) -> Distribution:
     """The blocks that were asked for, as counts along x, y, z and t, or as many as are worth having."""
     check_even(dims, "the Dirac operator")
-    if blocks is None:
-        worthwhile = int(np.prod(dims)) * columns // (_SMALLEST_SHARE * (64 if resources.device == "gpu" else 1))
-        return Distribution.balanced(dims[::-1], max(1, min(resources.workers, worthwhile)), unit=2)
-    check_blocks(blocks, dims)
-    return Distribution.even(dims[::-1], blocks[::-1], unit=2)
+    worthwhile = int(np.prod(dims)) * rhs_count // (_SMALLEST_BLOCK * (64 if resources.device == "gpu" else 1))
+    return distribute(dims, blocks, min(resources.workers, worthwhile))
 
 
-def inner_precision(distribution: Distribution, columns: int, resources: Resources) -> str:
-    """16 bits pay once fields leave the cache, on CPUs whose vectors convert them as they load."""
-    large = np.prod(distribution.block_shape(0)) * (columns + 6) >= _SMALLEST_IN_HALF
+def sloppy_precision(distribution: Distribution, rhs_count: int, resources: Resources) -> str:
+    """How a Krylov method stores its vectors.
+
+    16 bits pay once the fields no longer fit in the cache, on CPUs whose vector loads can convert them.
+    """
+    large = np.prod(distribution.block_shape(0)) * (rhs_count + 6) >= _SMALLEST_IN_HALF
     return HALF if large and resources.device == "cpu" and resources.vector_bytes >= 32 else SINGLE
 
 
 @dataclass(frozen=True)
-class Operator:
-    """`inner` is how a Krylov method stores its fields, and `overlap` is how a hop waits for its faces."""
+class DiracOperator:
+    """An action on a cut lattice. Its methods give the buffers and the phases from which solvers are built.
+
+    `sloppy` is the precision in which a Krylov method stores its vectors, and `overlap` is the order of the halo
+    exchange and the kernels within a Dslash.
+    """
 
     distribution: Distribution
     layout: SimdLayout
     action: Action
-    inner: str = SINGLE
+    sloppy: str = SINGLE
     overlap: str = "fused"
 
     @classmethod
-    def for_planning(cls, dims: Sequence[int], action: Action, columns: int) -> Operator:
-        """The operator on one block of a plain CPU, whose buffers stand for those of any other before a run."""
+    def for_planning(cls, dims: Sequence[int], action: Action, rhs_count: int) -> DiracOperator:
+        """The operator on one block of a typical CPU, by which a plan estimates memory before there is a cluster."""
         distribution, resources = Distribution.even(dims[::-1]), Resources(1, "cpu", 1, 0, vector_bytes=32)
-        return cls(distribution, SimdLayout.choose(distribution, columns, resources), action)
+        return cls(distribution, SimdLayout.choose(distribution, rhs_count, resources), action)
 
-    def shared(self, precision: str) -> str:
-        """How links and clover terms are stored. Where many columns share them, 16 bits would save little."""
-        return SINGLE if precision == HALF and self.layout.columns > 2 else precision
+    def shared_precision(self, precision: str) -> str:
+        """How links and clover terms are stored. Where many right-hand sides share them, 16 bits would save little."""
+        return SINGLE if precision == HALF and self.layout.rhs_count > 2 else precision
 
     def links(self, precision: str) -> Links:
-        """Rebuilding the third row pays where few columns share it.
+        """The format of the links. Reconstructing the third row pays where few right-hand sides share each link.
 
-        Double precision keeps it, and the gauge too, so that the true residual is that of the field as it was given.
+        Double precision stores all three rows and keeps the original gauge, so that the true residual is that of the
+        field as it was given.
         """
-        rebuilds = self.shared(precision) == SINGLE and (self.layout.columns <= 2 or self.layout.interleaved)
-        framed = precision != DOUBLE and not self.layout.interleaved
-        return Links(2 if rebuilds else 3, self.action.spatial_hop, framed)
+        rebuilds = self.shared_precision(precision) == SINGLE and (
+            self.layout.rhs_count <= 2 or self.layout.interleaved
+        )
+        in_temporal_gauge = precision != DOUBLE and not self.layout.interleaved
+        return Links(2 if rebuilds else 3, self.action.spatial_hop, in_temporal_gauge)
 
-    def frames(self, parity: int) -> object:
-        """The frames of the Krylov method's gauge, or None, as an argument of a phase."""
-        return read(f"frames {parity}") if self.links(self.inner).framed else None
+    def transform(self, parity: int) -> object:
+        """The temporal gauge transform as an argument of a phase, or None if the Krylov method uses none."""
+        return read(f"transform {parity}") if self.links(self.sloppy).in_temporal_gauge else None
 
     def find_sites(self) -> Phase:
-        stored = self.links(self.inner), self.inner, self.shared(self.inner)
+        """The phase that makes the value "sites": each block's tuned site tables."""
+        stored = self.links(self.sloppy), self.sloppy, self.shared_precision(self.sloppy)
         return Run(tuned_sites, self.distribution, self.layout, *stored, makes="sites", label="prepare")
 
-    def faces(self, precision: str) -> Faces:
-        return Faces(self.distribution, self.layout, precision)
+    def halo(self, precision: str) -> Halo:
+        return Halo(self.distribution, self.layout, precision)
 
     def spinor(self, name: str, precision: str, parity: int) -> Create:
         """The buffer for a quark field on one parity."""
-        return self.per_site(name, self.layout.columns * self.layout.reals(SPINOR), precision, parity)
+        return self.per_site(name, self.layout.rhs_count * self.layout.reals(SPINOR), precision, parity)
 
     def shared_field(self, name: str, components: int, precision: str, parity: int) -> Create:
-        """The buffer for a field that all columns share, with this many complex components."""
+        """The buffer for a field that all right-hand sides share, with this many complex components."""
         return self.per_site(name, self.layout.reals(components), precision, parity)
 
     def per_site(self, name: str, reals: int, precision: str, parity: int) -> Create:
@@ -95,17 +104,17 @@ class Operator:
 
     def link_fields(self, precision: str, parity: int) -> tuple[Create, ...]:
         pairs = zip(link_names(precision, parity), self.links(precision).components, strict=True)
-        return tuple(self.shared_field(name, count, self.shared(precision), parity) for name, count in pairs)
+        return tuple(self.shared_field(name, count, self.shared_precision(precision), parity) for name, count in pairs)
 
     def diagonal(self, precision: str, parity: int) -> object:
         """A, as an argument of a phase."""
         return read(f"diagonal {parity} {precision}") if any(self.action.clover) else self._number(precision, 1, 1)
 
     def half_inverse(self, precision: str) -> object:
-        """A^-1 / 2 on the odd sites."""
+        """A^-1 / 2 on the odd sites, as an argument of a phase."""
         return read(f"half inverse {precision}") if any(self.action.clover) else self._number(precision, 0.5, -1)
 
-    def hop(
+    def dslash(
         self,
         at_site: SiteFunction,
         parity: int,
@@ -115,16 +124,20 @@ class Operator:
         dagger: bool = False,
         **more: Any,
     ) -> list[Phase]:
-        """Run `at_site(site, inputs, *args)` on one parity, where `inputs` let it hop from `psi`, on the other."""
-        faces = self.faces(precision)
-        inputs = tuple(map(read, (*link_names(precision, parity), psi, *map(faces.ghosts, faces.axes))))
+        """The phases of one Dslash: exchange the halo of `psi`, and run `at_site(site, inputs, *args)` on one parity.
+
+        `psi` names a field on the other parity. `inputs` are the links, `psi` and its ghosts, as `wilson_dslash` takes
+        them.
+        """
+        halo = self.halo(precision)
+        inputs = tuple(map(read, (*link_names(precision, parity), psi, *map(halo.ghosts, halo.axes))))
         common = {"at_site": at_site, "parity": parity, "links": self.links(precision), "dagger": dagger, **more}
         common["precision"] = precision
 
-        def on(part: Hashable, label: str, aside: bool = False) -> Run:
-            return Run(sweep, SITES, inputs, *args, part=part, label=label, aside=aside, **common)
+        def on_sites(part: Hashable, label: str, aside: bool = False) -> Run:
+            return Run(launch_site_kernel, SITES, inputs, *args, part=part, label=label, aside=aside, **common)
 
-        return faces.around(on, self.overlap, psi, 1 - parity, dagger)
+        return halo.overlapped(on_sites, self.overlap, psi, 1 - parity, dagger)
 
     @property
     def mass(self) -> complex:

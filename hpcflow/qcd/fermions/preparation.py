@@ -1,4 +1,4 @@
-"""Preparing a Dirac operator: its links and its clover term, in the layout that the hop reads."""
+"""Preparing a Dirac operator: its links and its clover term, in the layout that the Dslash reads."""
 
 from __future__ import annotations
 
@@ -8,23 +8,25 @@ from typing import Any
 from hpcflow.halo import Schedule, Shadow
 from hpcflow.kernel import Array
 from hpcflow.program import Block, Create, Job, Phase, Prepared, Run, create_field, read, redistribute, scope
+from hpcflow.qcd import su3
+from hpcflow.qcd.action import BOUNDARY_FACTORS
 from hpcflow.qcd.fermions.dslash import clover_term, temporal_gauge
-from hpcflow.qcd.fermions.dslash.links import FRAME_SHADOW, GAUGE_SHADOW, read_links
+from hpcflow.qcd.fermions.dslash.links import GAUGE_SHADOW, TRANSFORM_SHADOW, read_links
 from hpcflow.qcd.fermions.dslash.simd_layout import DOUBLE, EVEN, ODD, SINGLE
-from hpcflow.qcd.fermions.dslash.site_kernel import SITES, SiteFunction, sweep
-from hpcflow.qcd.fermions.dslash.site_tables import Sites
-from hpcflow.qcd.fermions.operator import Operator
-from hpcflow.qcd.fields import COMPLEX, GAUGE_CELL, TIME_BOUNDARIES, Gauge
+from hpcflow.qcd.fermions.dslash.site_kernel import SITES, SiteFunction, launch_site_kernel
+from hpcflow.qcd.fermions.dslash.site_tables import SiteTables
+from hpcflow.qcd.fermions.operator import DiracOperator
+from hpcflow.qcd.fields import COMPLEX, GAUGE_CELL, Gauge
 from hpcflow.qcd.gauge.field_strength import strength_phases
 
 
-def prepare(operator: Operator, gauge: Gauge, *precisions: str) -> Job[Prepared]:
-    """The values that the operator's hops read in these precisions. The first program that uses them makes them."""
+def prepare(operator: DiracOperator, gauge: Gauge, *precisions: str) -> Job[Prepared]:
+    """The values that the Dslash reads in these precisions. The first program that uses them makes them."""
     links = yield from redistribute.job(gauge.links, operator.distribution)
     return prepared_from(operator, links.blocks, precisions)
 
 
-def prepared_from(operator: Operator, links: Sequence[Any], precisions: Sequence[str]) -> Prepared:
+def prepared_from(operator: DiracOperator, links: Sequence[Any], precisions: Sequence[str]) -> Prepared:
     """As `prepare`, from the blocks of a gauge field that is cut as the operator is."""
     phases = [operator.find_sites(), *_links(operator, precisions), *_clover(operator, precisions)]
     laid_out = [run for run in phases if isinstance(run, Run) and "sites" in run.needs]
@@ -32,22 +34,26 @@ def prepared_from(operator: Operator, links: Sequence[Any], precisions: Sequence
     return Prepared("operator", phases, {"gauge": links}, names)
 
 
-def _links(operator: Operator, precisions: Sequence[str]) -> Iterator[Phase]:
+def _links(operator: DiracOperator, precisions: Sequence[str]) -> Iterator[Phase]:
     yield from _padded(operator, "gauge", GAUGE_SHADOW, GAUGE_CELL)
-    if any(operator.links(precision).framed for precision in precisions):
-        yield Run(temporal_gauge.find, create_field("frames", operator.distribution, COMPLEX, (3, 3)), read("gauge"))
-        yield from _padded(operator, "frames", FRAME_SHADOW, (3, 3))
+    if any(operator.links(precision).in_temporal_gauge for precision in precisions):
+        yield Run(
+            temporal_gauge.compute_transform,
+            create_field("transform", operator.distribution, COMPLEX, (3, 3)),
+            read("gauge"),
+        )
+        yield from _padded(operator, "transform", TRANSFORM_SHADOW, (3, 3))
         for parity in (EVEN, ODD):
-            field = operator.shared_field(f"frames {parity}", temporal_gauge.FRAME, SINGLE, parity)
-            yield _filling(field, parity, temporal_gauge.lay_out, read("frames"))
+            field = operator.shared_field(f"transform {parity}", su3.ELEMENTS, SINGLE, parity)
+            yield _filling(field, parity, temporal_gauge.lay_out, read("transform"))
     for precision in precisions:
-        padded = read("padded gauge"), read("padded frames") if operator.links(precision).framed else None
+        padded = read("padded gauge"), read("padded transform") if operator.links(precision).in_temporal_gauge else None
         for parity in (EVEN, ODD):
             fields = operator.link_fields(precision, parity)
             yield Run(_lay_out_links, SITES, fields, *padded, operator, precision, parity, label="links")
 
 
-def _padded(operator: Operator, name: str, widths: tuple[int, int], cell: tuple[int, ...]) -> Iterator[Phase]:
+def _padded(operator: DiracOperator, name: str, widths: tuple[int, int], cell: tuple[int, ...]) -> Iterator[Phase]:
     shadow = Shadow(operator.distribution, [widths] * 4)
     yield shadow.padding(f"padded {name}", name, COMPLEX, cell)
     yield from Schedule(shadow, boundary="periodic", orthogonal=True).phases(f"padded {name}")
@@ -55,27 +61,31 @@ def _padded(operator: Operator, name: str, widths: tuple[int, int], cell: tuple[
 
 def _lay_out_links(
     block: Block,
-    sites: Sites,
+    sites: SiteTables,
     fields: tuple[Array, ...],
     gauge: Array,
-    frames: Array | None,
-    operator: Operator,
+    transform: Array | None,
+    operator: DiracOperator,
     precision: str,
     parity: int,
 ) -> None:
     first = sites.origin[0]
     ends = operator.distribution.shape[0] - 1 - first, -first
-    args = fields, gauge, frames, sites.shape, ends, float(TIME_BOUNDARIES[operator.action.time_boundary])
-    sweep(block, sites, *args, at_site=read_links, parity=parity, precision=None, links=operator.links(precision))
+    args = fields, gauge, transform, sites.shape, ends, float(BOUNDARY_FACTORS[operator.action.time_boundary])
+    launch_site_kernel(
+        block, sites, *args, at_site=read_links, parity=parity, precision=None, links=operator.links(precision)
+    )
 
 
-def _clover(operator: Operator, precisions: Sequence[str]) -> Iterator[Phase]:
-    action, inner = operator.action, operator.inner
+def _clover(operator: DiracOperator, precisions: Sequence[str]) -> Iterator[Phase]:
+    action, sloppy = operator.action, operator.sloppy
     if not any(action.clover):
         return
 
     def matrices(name: str, precision: str, parity: int, *how: Any, **static: Any) -> Phase:
-        field = operator.shared_field(f"{name} {precision}", clover_term.MATRICES, operator.shared(precision), parity)
+        field = operator.shared_field(
+            f"{name} {precision}", clover_term.MATRICES, operator.shared_precision(precision), parity
+        )
         return _filling(field, parity, *how, **static)
 
     strength = strength_phases(operator.distribution, open_in_time=action.time_boundary == "open")
@@ -83,12 +93,27 @@ def _clover(operator: Operator, precisions: Sequence[str]) -> Iterator[Phase]:
     terms = read("F"), operator.mass, tuple(map(float, action.clover))
     yield from (matrices(f"diagonal {parity}", DOUBLE, parity, clover_term.clover, *terms) for parity in (EVEN, ODD))
     yield matrices("half inverse", DOUBLE, ODD, clover_term.invert, read(f"diagonal 1 {DOUBLE}"), scale=0.5)
-    for name, parity in (("diagonal 0", EVEN), ("half inverse", ODD)) if inner in precisions else ():
+    for name, parity in (("diagonal 0", EVEN), ("half inverse", ODD)) if sloppy in precisions else ():
         yield matrices(
-            name, inner, parity, temporal_gauge.turn_diagonal, read(f"{name} {DOUBLE}"), operator.frames(parity)
+            name,
+            sloppy,
+            parity,
+            temporal_gauge.transform_diagonal,
+            read(f"{name} {DOUBLE}"),
+            operator.transform(parity),
         )
 
 
 def _filling(field: Create, parity: int, at_site: SiteFunction, *args: Any, **static: Any) -> Run:
-    """A phase in which `at_site(site, field, *args)` fills a field that all columns share."""
-    return Run(sweep, SITES, field, *args, at_site=at_site, parity=parity, precision=None, label="prepare", **static)
+    """A phase in which `at_site(site, field, *args)` fills a field that all right-hand sides share."""
+    return Run(
+        launch_site_kernel,
+        SITES,
+        field,
+        *args,
+        at_site=at_site,
+        parity=parity,
+        precision=None,
+        label="prepare",
+        **static,
+    )

@@ -1,4 +1,7 @@
-"""Gaussian smearing of quark fields. It mixes neither time slices nor spins, so a few of each stay in the cache."""
+"""Gaussian smearing of quark fields.
+
+It mixes neither time slices nor spins. So all its steps run on a few spins of one slice, which stay in the cache.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from hpcflow.qcd import su3
 from hpcflow.qcd.argument_rules import check_same_lattice, check_smearing
 from hpcflow.qcd.field_arguments import accept_gauge, accept_propagator
 from hpcflow.qcd.fields import Gauge, Propagator
-from hpcflow.qcd.geometry import Lattice, Site, link
+from hpcflow.qcd.geometry import Lattice, PlainSite, link
 
 
 class _Matrices:
@@ -23,7 +26,7 @@ class _Matrices:
         self._reals, self._lane, self._lanes = reals, thread.innermost.rank, thread.innermost.size
 
     def _at(self, site: Value) -> Buffer:
-        return self._reals.at(site * (18 * self._lanes) + self._lane)
+        return self._reals.at(site * (2 * su3.ELEMENTS * self._lanes) + self._lane)
 
     def __getitem__(self, site: Value) -> su3.Matrix:
         here, n = self._at(site), self._lanes
@@ -41,7 +44,7 @@ def laplace_step(
     """new = (1 + weight L) old."""
     before, after = _Matrices(thread, old), _Matrices(thread, new)
     for index in thread.tiles(count):
-        site, around = Site(sites, index), su3.MatrixCell(su3.each(lambda z: z * (1 / weight - 6), before[index]))
+        site, around = PlainSite(sites, index), su3.MatrixVar(su3.each(lambda z: z * (1 / weight - 6), before[index]))
         for mu in loop(3):
             ahead, behind = index + site.up(mu), index + site.down(mu)
             around.add_product(link(links, index, mu), before[ahead])
@@ -52,10 +55,10 @@ def laplace_step(
 def move_matrices(
     thread: Thread, count: Value, plain: Buffer, work: Buffer, cell: Value, first: Value, back: bool
 ) -> None:
-    """Copy matrices `first` and on, of the `cell` that each site has, to the lanes or `back` from them."""
+    """Copy one matrix a lane from the plain layout into `work`, or `back`. Of a site's `cell`, start at `first`."""
     matrices = _Matrices(thread, work)
     for index in thread.tiles(count):
-        place = plain.at((index * cell + first + thread.innermost.rank) * 9)
+        place = plain.at((index * cell + first + thread.innermost.rank) * su3.ELEMENTS)
         if back:
             su3.store(place, matrices[index])
         else:
@@ -66,10 +69,10 @@ def smear_slices(device: Device, values: Array, links: Array, width: float, step
     """(1 + width^2/(4 steps) L)^steps on whole time slices, [t, z, y, x, ..., 3, 3], given their links."""
     sites = Lattice(Distribution.even((1, *values.shape[1:4]))).sites(Block(0, device))
     count, smeared = len(sites), device.empty(values.shape, values.dtype)
-    cell = values[0].size // (9 * count)
+    cell = values[0].size // (su3.ELEMENTS * count)
     lanes = min(cell, device.lanes(np.float64))
     spec = par(0, par(1 if device.kind == "cpu" else 128 // lanes, con(lanes)))
-    old, new = (device.empty(count * 18 * lanes, np.float64) for _ in range(2))
+    old, new = (device.empty(count * 2 * su3.ELEMENTS * lanes, np.float64) for _ in range(2))
     for t in range(len(values)):
         for first in range(0, cell, lanes):
             device.launch(move_matrices, spec, count, values[t], old, cell, first, back=False)

@@ -1,4 +1,4 @@
-"""Sources as the solver takes them: each block with the time slices that it has a source on."""
+"""A source as the solver reads it: each block holds only those of its time slices on which the source is not zero."""
 
 from __future__ import annotations
 
@@ -21,7 +21,11 @@ def _times(source: Source | Propagator) -> Sequence[int]:
 
 
 def source_inputs(source: Source | Propagator, distribution: Distribution) -> Job[dict[str, Sequence[Any]]]:
-    """Each block's "slices", and its "shifts": for each time, how much earlier its sites come in the slices, or -1."""
+    """The inputs "slices" and "shifts" of a program.
+
+    "slices" has a block's stored time slices. "shifts" has a number for each time of the block: what to subtract from a
+    site's plain index to find it in the slices, or -1 if the source is zero at that time.
+    """
     times = _times(source)
     cuts = [bisect_left(times, edge) for edge in distribution.edges[0]]
     sliced = Distribution((tuple(high - low for low, high in pairwise(cuts)), *distribution.chunks[1:]))
@@ -35,7 +39,7 @@ def source_inputs(source: Source | Propagator, distribution: Distribution) -> Jo
 
 
 def dense(quark: Source | Propagator, distribution: Distribution) -> Job[Field]:
-    """The field on every site."""
+    """The field with all its time slices stored, cut as `distribution` is."""
     if isinstance(quark, Propagator):
         return (yield from redistribute.job(quark.values, distribution))
     inputs = yield from source_inputs(quark, distribution)

@@ -1,4 +1,4 @@
-"""Quenched gauge fields."""
+"""Generating quenched gauge fields by heatbath and overrelaxation, with checkpoints."""
 
 from __future__ import annotations
 
@@ -26,13 +26,14 @@ from hpcflow.program import (
     update,
 )
 from hpcflow.qcd.argument_rules import check_generation
-from hpcflow.qcd.field_arguments import accept_gauge
-from hpcflow.qcd.fields import COMPLEX, GAUGE_CELL, Gauge, configuration_mark
+from hpcflow.qcd.field_arguments import accept_gauge, block_fingerprint
+from hpcflow.qcd.fields import COMPLEX, GAUGE_CELL, Gauge, configuration_fingerprint
 from hpcflow.qcd.gauge.heatbath import random_links, update_links
 from hpcflow.qcd.geometry import Lattice, cut, launch_on_sites
 from hpcflow.qcd.philox import key_for
 
 _CENTRES = {"hot": 0.0, "weak": 10.0}
+"""The multiple of the identity to which a random start adds Gaussian noise."""
 
 
 @job
@@ -59,9 +60,9 @@ def generate(
         gauge = yield from _start((yield from cut(dims, blocks)), start, key_for("start", str(seed)))
         key, done = key_for("sweeps", str(seed), start), 0
     else:
-        # A chain that went on with the random numbers that it had already used would be no Markov chain.
+        # The start's bits enter the key, so that a chain that goes on with its seed does not reuse random numbers.
         gauge = yield from accept_gauge(start, "start")
-        key, done = key_for("sweeps", str(seed), (yield from _fingerprint(gauge.links))), 0
+        key, done = key_for("sweeps", str(seed), (yield from _checksum(gauge.links))), 0
     while sweeps and done < sweeps:
         links = yield from redistribute.job(gauge.links, (yield from cut(dims, blocks)))
         gauge, done = yield from _sweep(links, float(beta or 0), overrelaxation, key, done, sweeps)
@@ -77,69 +78,74 @@ def _start_links(block: Block, distribution: Distribution, start: str, key: int)
     else:
         sites = Lattice(distribution).sites(block)
         launch_on_sites(block.device, random_links, len(sites), links, sites, key, _CENTRES[start])
-    return links, configuration_mark(links)
+    return links, configuration_fingerprint(links)
 
 
 def _start(distribution: Distribution, start: str, key: int) -> Job[Gauge]:
-    phases = [Run(_start_links, distribution, start, key, makes=("links", "mark"))]
-    outcome = yield Program("start", len(distribution), phases, outputs=["links"], scalars=["mark"])
-    return Gauge(Field(distribution, outcome.outputs["links"], COMPLEX, GAUGE_CELL), float(outcome.scalars["mark"][0]))
-
-
-def _mark(block: Block, links: Array) -> float:
-    return configuration_mark(links)
+    phases = [Run(_start_links, distribution, start, key, makes=("links", "fingerprint"))]
+    outcome = yield Program("start", len(distribution), phases, outputs=["links"], scalars=["fingerprint"])
+    return Gauge(
+        Field(distribution, outcome.outputs["links"], COMPLEX, GAUGE_CELL), float(outcome.scalars["fingerprint"][0])
+    )
 
 
 def _sum_of_bits(block: Block, links: Array) -> int:
     return int(links.view(np.uint64).sum())
 
 
-def _fingerprint(links: Field) -> Job[int]:
+def _checksum(links: Field) -> Job[int]:
+    """The sum of the links' bits, which does not depend on how they are cut."""
     phases = [Run(_sum_of_bits, read("links"), makes="sum")]
-    outcome = yield Program("fingerprint", len(links.blocks), phases, {"links": links.blocks}, scalars=["sum"])
+    outcome = yield Program("checksum", len(links.blocks), phases, {"links": links.blocks}, scalars=["sum"])
     return int(sum(outcome.scalars["sum"]) % 2**64)
 
 
-def _clock(block: Block, key: int, done: int) -> Array:
+def _random_state(block: Block, key: int, done: int) -> Array:
+    """The random key and the number of the sweep, as an array that the loop advances on the device."""
     return block.device.asarray(np.array([key, done]))
 
 
-def _tick(block: Block, clock: Array) -> int:
-    clock[1] += 1
-    return int(clock[1])
+def _count_sweep(block: Block, random_state: Array) -> int:
+    random_state[1] += 1
+    return int(random_state[1])
 
 
 def _update(
     block: Block,
     links: Array,
     sites: tuple[Array, Array],
-    clock: Array,
+    random_state: Array,
     beta: float,
-    turns: list[tuple[bool, int, int]],
+    updates: list[tuple[bool, int, int]],
 ) -> None:
-    for heat, mu, parity in turns:
-        launch_on_sites(block.device, update_links, len(sites[parity]), links, sites[parity], mu, beta, clock, heat)
+    """Each of the `updates` says whether it is a heatbath step, and gives the direction and the parity of its links."""
+    for heat, mu, parity in updates:
+        launch_on_sites(
+            block.device, update_links, len(sites[parity]), links, sites[parity], mu, beta, random_state, heat
+        )
 
 
 def _sweep(links: Field, beta: float, reflections: int, key: int, done: int, sweeps: int) -> Job[tuple[Gauge, int]]:
     """Go on until `sweeps` are done or the driver asks for a pause."""
     lattice = Lattice(links.distribution)
     reflect, along = lattice.reflect("padded"), [lattice.reflect("padded", mu) for mu in range(4)]
-    turns = [(k == 0, mu, parity) for k in range(1 + reflections) for mu in range(4) for parity in range(2)]
+    updates = [(k == 0, mu, parity) for k in range(1 + reflections) for mu in range(4) for parity in range(2)]
     body: list[Phase] = []
-    for together in [[turn] for turn in turns] if reflect else [turns]:
-        body.append(Run(_update, update("padded"), (read("even"), read("odd")), read("clock"), beta, together))
-        body += along[together[0][1]]
+    for group in [[step] for step in updates] if reflect else [updates]:
+        body.append(Run(_update, update("padded"), (read("even"), read("odd")), read("random state"), beta, group))
+        body += along[group[0][1]]
     phases = [
         Run(lattice.checkerboard, makes=("even", "odd")),
         Run(lattice.shadow.pad, read("links"), makes="padded"),
-        Run(_clock, key, done, makes="clock"),
+        Run(_random_state, key, done, makes="random state"),
         *reflect,
-        Repeat([*body, Run(_tick, update("clock"), makes="sweep")], limit=sweeps - done, pausable=True),
+        Repeat([*body, Run(_count_sweep, update("random state"), makes="sweep")], limit=sweeps - done, pausable=True),
         Run(lattice.shadow.crop, read("padded"), makes="new"),
-        Run(_mark, read("new"), makes="mark"),
+        Run(block_fingerprint, read("new"), makes="fingerprint"),
     ]
     inputs = {"links": links.blocks}
-    outcome = yield Program("heatbath", len(links.blocks), phases, inputs, ["new"], ["clock", "mark"], watch=["sweep"])
-    gauge = Gauge(replace(links, blocks=outcome.outputs["new"]), float(outcome.scalars["mark"][0]))
-    return gauge, int(outcome.scalars["clock"][0][1])
+    outcome = yield Program(
+        "heatbath", len(links.blocks), phases, inputs, ["new"], ["random state", "fingerprint"], watch=["sweep"]
+    )
+    gauge = Gauge(replace(links, blocks=outcome.outputs["new"]), float(outcome.scalars["fingerprint"][0]))
+    return gauge, int(outcome.scalars["random state"][0][1])

@@ -12,7 +12,7 @@ from typing import TypeAlias
 from hpcflow.kernel import Buffer, Complex, Thread, Value, Var, loop, loop_while, otherwise, select, when
 from hpcflow.kernel.functions import cos, expm1, log, log1p, maximum, sin, sqrt
 from hpcflow.qcd import su3
-from hpcflow.qcd.geometry import Site, each_site, link_at, staples
+from hpcflow.qcd.geometry import PlainSite, each_site, link_at, staples
 from hpcflow.qcd.philox import Stream
 
 Pair: TypeAlias = tuple[Complex, Complex]
@@ -42,30 +42,37 @@ def _draw(stream: Stream, subgroup: Value, alpha: Value) -> Pair:
 
 
 def update_links(
-    thread: Thread, count: Value, links: Buffer, sites: Buffer, mu: Value, beta: Value, clock: Buffer, heat: Value
+    thread: Thread,
+    count: Value,
+    links: Buffer,
+    sites: Buffer,
+    mu: Value,
+    beta: Value,
+    random_state: Buffer,
+    heat: Value,
 ) -> None:
     """A heatbath step if `heat` holds, or else overrelaxation, for U_mu on sites of one parity.
 
-    `clock` holds the random key and the number of the sweep.
+    `random_state` holds the random key and the number of the sweep.
     """
     for index, own in each_site(thread, count):
-        site = Site(sites, index)
+        site = PlainSite(sites, index)
         sides, here = (
-            su3.MatrixCell(su3.each(Complex.conj, staples(links, site, mu))),
+            su3.MatrixVar(su3.each(Complex.conj, staples(links, site, mu))),
             link_at(links, site.position, mu),
         )
-        link = su3.MatrixCell(su3.load(here))
+        link = su3.MatrixVar(su3.load(here))
         for subgroup in loop(3):
-            # The subgroup is always that of the first two rows, and the rows move round.
+            # The code always updates the first two rows. The rows are rotated after each subgroup.
             u, s = link.get(), sides.get()
             w = [[su3.dot(u[i], s[j]) for j in range(2)] for i in range(2)]
             a, b = w[0][0].conj() + w[1][1], w[1][0].conj() - w[0][1]
             size = sqrt(a.norm2() + b.norm2())
             scale = select(size > 0, 1 / size, 0)
             best = (a * scale + select(size > 0, 0.0, 1.0), b * scale)
-            first = su3.Cell(best[0]), su3.Cell(best[1])
+            first = su3.ComplexVar(best[0]), su3.ComplexVar(best[1])
             with when(heat):
-                stream = Stream(clock[0], site.number * 4 + mu, clock[1])
+                stream = Stream(random_state[0], site.number * 4 + mu, random_state[1])
                 for cell, z in zip(first, _draw(stream, subgroup, maximum(beta * size / 3, 1e-30)), strict=True):
                     cell.set(z)
             a, b = _times((first[0].get(), first[1].get()), best)
@@ -81,9 +88,9 @@ def update_links(
 def random_links(thread: Thread, count: Value, links: Buffer, sites: Buffer, key: Value, centre: Value) -> None:
     """Links from `centre` times the identity plus Gaussian noise, which for 0 gives the Haar measure."""
     for index, _ in each_site(thread, count):
-        number = Site(sites, index).number
+        number = PlainSite(sites, index).number
         for mu in loop(4):
-            stream, rows = Stream(key, number * 4 + mu), su3.MatrixCell()
+            stream, rows = Stream(key, number * 4 + mu), su3.MatrixVar()
             for draw in loop(3):
                 u, drawn = stream.uniform(draw), rows.get()
                 normal = [Complex(cos(tau * v), sin(tau * v)) * sqrt(-log(r)) for r, v in (u[:2], u[2:])]

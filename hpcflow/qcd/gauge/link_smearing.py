@@ -7,15 +7,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import count as naturals
 
-from hpcflow.errors import InputError
 from hpcflow.kernel import Array, Buffer, Complex, Thread, Value, Var, loop, loop_while, when
 from hpcflow.kernel.functions import arctan2, cbrt, cos, sin, sqrt
 from hpcflow.program import Block, Job, Phase, Program, Rename, Repeat, Run, job, read, update
 from hpcflow.qcd import su3
-from hpcflow.qcd.argument_rules import check_counts, is_within, smeared_axes
+from hpcflow.qcd.argument_rules import ALPHA, RHO, check_counts, smeared_axes
 from hpcflow.qcd.field_arguments import accept_gauge
 from hpcflow.qcd.fields import Gauge
-from hpcflow.qcd.geometry import Lattice, Site, each_site, launch_on_sites, link, link_at, staples
+from hpcflow.qcd.geometry import Lattice, PlainSite, each_site, launch_on_sites, link, link_at, staples
 
 Rule = Callable[..., su3.Matrix]
 
@@ -29,7 +28,7 @@ def _stout(u: su3.Matrix, around: su3.Matrix, rho: Value, terms: Value) -> su3.M
     x = su3.shifted(x, su3.trace(x) * (-1 / 3))
     square = su3.multiply(x, x)
     p, q = su3.trace(square).re / 2, su3.inner(x, square) * (-1 / 3)
-    factors = su3.Cell(1 + 0j), su3.Cell(), su3.Cell()
+    factors = su3.ComplexVar(1 + 0j), su3.ComplexVar(), su3.ComplexVar()
     for k in loop(terms):
         (f0, f1, f2), weight = (cell.get() for cell in factors), 1 / (terms - k)
         for cell, z in zip(factors, (q * f2 * weight + 1, f0.plus(p, f2) * weight, f1 * weight), strict=True):
@@ -39,9 +38,12 @@ def _stout(u: su3.Matrix, around: su3.Matrix, rho: Value, terms: Value) -> su3.M
 
 
 def _ape(u: su3.Matrix, around: su3.Matrix, own: Value, each: Value) -> su3.Matrix:
-    """The unitary factor of own U + each staples, by Newton's scaled iteration, less the phase of its determinant."""
-    unitary = su3.MatrixCell(su3.each(lambda z, s: (z * own).plus(each, s), u, around))
-    change, determinant = Var(1.0), su3.Cell()
+    """Project `own` U + `each` times the staples to SU(3).
+
+    Newton's scaled iteration gives the unitary factor, and the phase of its determinant is then divided out.
+    """
+    unitary = su3.MatrixVar(su3.each(lambda z, s: (z * own).plus(each, s), u, around))
+    change, determinant = Var(1.0), su3.ComplexVar()
     for _ in loop_while(lambda: change > 1e-20):
         old = unitary.get()
         cofactors = su3.cofactors(old)
@@ -67,7 +69,7 @@ def smear_links(
     rule: Rule,
 ) -> None:
     for index, _ in each_site(thread, count):
-        site = Site(sites, index)
+        site = PlainSite(sites, index)
         for mu in loop(4):
             with when((axes >> mu) & 1):
                 around = staples(old, site, mu, axes)
@@ -99,8 +101,7 @@ def _smeared(gauge: Gauge, steps: int, axes: Sequence[int], rule: Rule, *weights
 @job
 def stout(gauge: Gauge, rho: float, steps: int = 1, directions: str | Sequence[str | int] = "all") -> Job[Gauge]:
     """Morningstar and Peardon's smearing. Links and staples outside `directions` take no part."""
-    if not is_within(rho, 0, 1):
-        raise InputError(f"rho is from 0 to 1, and usually near 0.1, but got {rho!r}")
+    RHO.check(rho)
     # Each of at most six staples adds at most 2/sqrt(3) to the norm of the exponent.
     terms = next(n for n in naturals(1) if (7 * rho) ** n / math.factorial(n) < 1e-17)
     return (yield from _smeared(gauge, steps, smeared_axes(directions), _stout, float(rho), terms))
@@ -109,7 +110,6 @@ def stout(gauge: Gauge, rho: float, steps: int = 1, directions: str | Sequence[s
 @job
 def ape(gauge: Gauge, alpha: float, steps: int = 1, directions: str | Sequence[str | int] = "all") -> Job[Gauge]:
     """Replace U by (1 - alpha) U plus alpha times the mean of its staples, projected to SU(3)."""
-    if not is_within(alpha, 0, 1):
-        raise InputError(f"alpha is from 0 to 1, and usually near 0.5, but got {alpha!r}")
+    ALPHA.check(alpha)
     axes = smeared_axes(directions)
     return (yield from _smeared(gauge, steps, axes, _ape, 1.0 - alpha, alpha / (2 * len(axes) - 2)))

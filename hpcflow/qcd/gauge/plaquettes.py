@@ -12,7 +12,17 @@ from hpcflow.program import Block, Job, Program, Run, job, read
 from hpcflow.qcd import su3
 from hpcflow.qcd.field_arguments import accept_gauge
 from hpcflow.qcd.fields import Gauge
-from hpcflow.qcd.geometry import Lattice, Site, each_site, launch_on_sites, link, plane_axes, staple_above
+from hpcflow.qcd.geometry import (
+    PLANES,
+    Lattice,
+    PlainSite,
+    each_site,
+    launch_on_sites,
+    link,
+    link_at,
+    plane_axes,
+    staple_above,
+)
 
 
 @dataclass(frozen=True)
@@ -27,16 +37,16 @@ class Plaquette:
 
 def plaquette_traces(thread: Thread, count: Value, traces: Buffer, links: Buffer, sites: Buffer) -> None:
     for index, _ in each_site(thread, count):
-        site, spatial, temporal = Site(sites, index), Var(0.0), Var(0.0)
-        for plane in loop(6):
+        site, spatial, temporal = PlainSite(sites, index), Var(0.0), Var(0.0)
+        for plane in loop(len(PLANES)):
             mu, nu = plane_axes(plane)
             staple = su3.multiply(*staple_above(links, site, (site.position, site.position + site.up(mu)), mu, nu))
             trace = su3.real_inner(link(links, site.position, mu), staple)
             spatial += select(nu == 3, 0.0, trace)
             temporal += select(nu == 3, trace, 0.0)
-        own = links.at(site.position * 36)
+        own = link_at(links, site.position, 0)
         traces[index], traces[count + index] = spatial, temporal
-        traces[2 * count + index] = sum(own[9 * mu + 4 * a].re for mu in range(4) for a in range(3))
+        traces[2 * count + index] = sum(own[su3.ELEMENTS * mu + 3 * a + a].re for mu in range(4) for a in range(3))
 
 
 def _plaquette(block: Block, links: Array, sites: Array) -> Array:

@@ -48,7 +48,7 @@ def read_header(file: BinaryIO, size: int, dims: tuple[int, ...] | None) -> Link
     records = _records(file, size)
 
     def tag(record: str, name: str) -> str | None:
-        """Files in use have ill-formed XML, which a parser would refuse."""
+        """The text of an XML element. Real files have ill-formed XML, which a parser would refuse."""
         if record not in records:
             return None
         offset, length = records[record][-1]
@@ -80,13 +80,13 @@ def read_header(file: BinaryIO, size: int, dims: tuple[int, ...] | None) -> Link
     single = precision in ("32", "F") if precision else length / (32 * math.prod(dims)) in (3 * rows, 2 * 2)
     checksum = tuple(integers("scidac-checksum", "suma", "sumb", base=16)) if "scidac-checksum" in records else None
     name = "ILDG" if kind == _LINKS[0] else "SciDAC"
-    layout = LinkStorage(name, dims, np.dtype(">c8" if single else ">c16"), rows, offset, checksum)
-    layout.require_size(length, is_whole=True)
-    return layout
+    storage = LinkStorage(name, dims, np.dtype(">c8" if single else ">c16"), rows, offset, checksum)
+    storage.require_size(length, is_whole=True)
+    return storage
 
 
 def _require_su3_links(content: str) -> None:
-    """From ILDG's name for a field, or from the datatype of a SciDAC record, which each program spells its own way."""
+    """`content` is ILDG's name for the field, or a SciDAC record's datatype, which each program spells its own way."""
     if not _GAUGE_FIELD.search(content) or "spin" in content.lower():
         raise InputError(f"it holds a {content[:40]!r}, but expected an SU(3) gauge field")
     if (colours := _COLOURS.search(content)) and colours[1] != "3":
@@ -107,17 +107,17 @@ def _xml(name: str, root: str, flags: int = 0, attributes: str = "", **tags: obj
     return _text(name, f'<?xml version="1.0" encoding="UTF-8"?><{root}{attributes}>{body}</{root}>', flags)
 
 
-def frame(layout: LinkStorage) -> tuple[bytes, bytes]:
-    """What stands before the links and after them: the records that Grid and QIO, and so Chroma and MILC, expect.
+def header_and_trailer(storage: LinkStorage) -> tuple[bytes, bytes]:
+    """The bytes before the links and after them: the records that Grid and QIO, and so Chroma and MILC, expect.
 
-    Its length depends on no checksum. The logical file name is made of the checksum, since the file is in no catalogue.
+    Their length does not depend on the checksum. The file is in no catalogue, so its logical name is made from that.
     """
-    assert layout.checksum is not None
-    letter, (x, y, z, t) = "F" if layout.dtype.itemsize == 8 else "D", layout.dims
+    assert storage.checksum is not None
+    letter, (x, y, z, t) = "F" if storage.dtype.itemsize == 8 else "D", storage.dims
     record = {"version": "1.1", "date": "", "recordtype": 0, "datatype": f"QDP_{letter}3_ColorMatrix"}
-    record |= {"precision": letter, "colors": 3, "spins": 1, "typesize": layout.site_bytes // 4, "datacount": 4}
-    ildg = {"version": "1.0", "field": "su3gauge", "precision": 4 * layout.dtype.itemsize}
-    suma, sumb = (f"{word:08x}" for word in layout.checksum)
+    record |= {"precision": letter, "colors": 3, "spins": 1, "typesize": storage.site_bytes // 4, "datacount": 4}
+    ildg = {"version": "1.0", "field": "su3gauge", "precision": 4 * storage.dtype.itemsize}
+    suma, sumb = (f"{word:08x}" for word in storage.checksum)
     before = [
         _xml(
             "scidac-private-file-xml",
@@ -130,9 +130,9 @@ def frame(layout: LinkStorage) -> tuple[bytes, bytes]:
         ),
         _xml("scidac-file-xml", "info", _ENDS, creator="hpcflow"),
         _xml("scidac-private-record-xml", "scidacRecord", _BEGINS, "", **record),
-        _xml("scidac-record-xml", "info", plaquette=f"{layout.plaquette:.15f}"),
+        _xml("scidac-record-xml", "info", plaquette=f"{storage.plaquette:.15f}"),
         _xml("ildg-format", "ildgFormat", 0, ' xmlns="http://www.lqcd.org/ildg"', **ildg, lx=x, ly=y, lz=z, lt=t),
         _text("ildg-data-lfn", f"lfn://hpcflow/{suma}{sumb}"),
-        _header(_LINKS[0], layout.nbytes),
+        _header(_LINKS[0], storage.nbytes),
     ]
     return b"".join(before), _xml("scidac-checksum", "scidacChecksum", _ENDS, version="1.0", suma=suma, sumb=sumb)

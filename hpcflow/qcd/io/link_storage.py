@@ -45,7 +45,7 @@ class LinkStorage:
         return math.prod(self.dims) * self.site_bytes
 
     def require_size(self, found: int, is_whole: bool = False) -> None:
-        """`is_whole` says that the file itself vouches for the length of its data."""
+        """Refuse links of the wrong length. With `is_whole`, the file is known not to be truncated."""
         if found == self.nbytes:
             return
         cause = "it is truncated, so copy it again"
@@ -60,7 +60,10 @@ class LinkStorage:
         )
 
     def runs(self, region: Region) -> Iterator[tuple[int, slice]]:
-        """Short stretches of the file that make up a block: the number of the first site, and the block's own sites."""
+        """The short contiguous stretches of the file that make up a block.
+
+        Each is the number of its first site in the file, and the slice of the block's own sites that it fills.
+        """
         shape = self.dims[::-1]
         last_cut = max((axis for axis in range(4) if region[axis] != slice(0, shape[axis])), default=0)
         length = (region[last_cut].stop - region[last_cut].start) * math.prod(shape[last_cut + 1 :])
@@ -71,7 +74,7 @@ class LinkStorage:
                 yield first + done, slice(k * length + done, k * length + min(done + step, length))
 
     def checksum_of(self, stored: NDArray[Any], first: int) -> Checksum:
-        """The share of some sites, as the file holds them, in its checksum."""
+        """What some sites, from the number `first` on and as the file holds them, contribute to its checksum."""
         words = stored.reshape(-1).view(np.dtype(np.uint32).newbyteorder(self.dtype.byteorder))
         if self.format == "NERSC":
             return (int(words.sum(dtype=np.uint32)),)
@@ -86,7 +89,7 @@ class LinkStorage:
 
 
 def _rotated(words: NDArray[Any], first: int) -> Checksum:
-    """The XOR of the words, each rotated left by its number mod 29, and that with 31."""
+    """The two sums of SciDAC and MILC: the XOR of the words, each rotated left by its number mod 29, and mod 31."""
     period = 29 * 31
     whole = len(words) // period * period
     folded = np.bitwise_xor.reduce(words[:whole].reshape(-1, period), axis=0).astype(np.uint64)
@@ -100,5 +103,5 @@ def other_group(colours: int | str) -> str:
     return f"it holds SU({colours}) links, but expected an SU(3) gauge field"
 
 
-def spelt(checksum: Sequence[int]) -> str:
+def hex_words(checksum: Sequence[int]) -> str:
     return " ".join(f"{word:08x}" for word in checksum)

@@ -11,7 +11,8 @@ from hpcflow.errors import InputError
 from hpcflow.qcd.argument_rules import check_dims
 from hpcflow.qcd.io.link_storage import LinkStorage
 
-BYTE_ORDERS = {struct.pack(f"{order}i", 20103): order for order in "<>"}
+_MAGIC = 20103
+BYTE_ORDERS = {struct.pack(f"{order}i", _MAGIC): order for order in "<>"}
 _HEADER_BYTES = 96
 
 
@@ -23,6 +24,6 @@ def read_header(file: BinaryIO, size: int) -> LinkStorage:
     *dims, site_list, sum29, sum31 = struct.unpack(f"{order}4x4i64xi2I", header)
     if site_list:
         raise InputError("its sites are in MILC's checkpoint order: write it again with save_serial or save_parallel")
-    layout = LinkStorage("MILC", check_dims(dims), np.dtype(f"{order}c8"), 3, _HEADER_BYTES, (sum29, sum31))
-    layout.require_size(size - _HEADER_BYTES)
-    return layout
+    storage = LinkStorage("MILC", check_dims(dims), np.dtype(f"{order}c8"), 3, _HEADER_BYTES, (sum29, sum31))
+    storage.require_size(size - _HEADER_BYTES)
+    return storage

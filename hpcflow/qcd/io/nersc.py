@@ -51,27 +51,27 @@ def read_header(file: BinaryIO, size: int) -> LinkStorage:
         row = np.frombuffer(file.read(3 * dtype.itemsize).ljust(3 * dtype.itemsize), dtype)
         if not abs(math.hypot(*row.view(row.real.dtype).tolist()) - 1) < 1e-3:
             dtype = dtype.newbyteorder()
-    layout = LinkStorage("NERSC", dims, dtype, entry("DATATYPE", _ROWS.__getitem__), end.end(), checksum, *claims)
-    layout.require_size(size - layout.offset)
-    return layout
+    storage = LinkStorage("NERSC", dims, dtype, entry("DATATYPE", _ROWS.__getitem__), end.end(), checksum, *claims)
+    storage.require_size(size - storage.offset)
+    return storage
 
 
-def frame(layout: LinkStorage) -> tuple[bytes, bytes]:
-    """What stands before the links and after them. Its length depends on no checksum."""
-    assert layout.checksum is not None
+def header_and_trailer(storage: LinkStorage) -> tuple[bytes, bytes]:
+    """The bytes before the links and after them. Their length does not depend on the checksum."""
+    assert storage.checksum is not None
     entries = {
         "HDR_VERSION": "1.0",
-        "DATATYPE": "4D_SU3_GAUGE" + "_3x3" * (layout.rows == 3),
+        "DATATYPE": "4D_SU3_GAUGE" + "_3x3" * (storage.rows == 3),
         "STORAGE_FORMAT": "1.0",
-        **{f"DIMENSION_{axis}": length for axis, length in enumerate(layout.dims, 1)},
-        "LINK_TRACE": f"{layout.link_trace:.15f}",
-        "PLAQUETTE": f"{layout.plaquette:.15f}",
+        **{f"DIMENSION_{axis}": length for axis, length in enumerate(storage.dims, 1)},
+        "LINK_TRACE": f"{storage.link_trace:.15f}",
+        "PLAQUETTE": f"{storage.plaquette:.15f}",
         **{f"BOUNDARY_{axis}": "PERIODIC" for axis in range(1, 5)},
-        "CHECKSUM": f"{layout.checksum[0]:08x}",
+        "CHECKSUM": f"{storage.checksum[0]:08x}",
         "ENSEMBLE_ID": "hpcflow",
         "SEQUENCE_NUMBER": 0,
         "CREATOR": "hpcflow",
-        "FLOATING_POINT": f"IEEE{4 * layout.dtype.itemsize}{'BIG' if layout.dtype.str[0] == '>' else 'LITTLE'}",
+        "FLOATING_POINT": f"IEEE{4 * storage.dtype.itemsize}{'BIG' if storage.dtype.str[0] == '>' else 'LITTLE'}",
     }
     lines = "".join(f"{key} = {value}\n" for key, value in entries.items())
     return f"BEGIN_HEADER\n{lines}END_HEADER\n".encode(), b""

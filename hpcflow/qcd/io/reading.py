@@ -12,11 +12,11 @@ from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Field
 from hpcflow.kernel import Array
 from hpcflow.program import Block, Job, Program, Run, allocate, job
-from hpcflow.qcd.fields import COMPLEX, GAUGE_CELL, Gauge, configuration_mark
+from hpcflow.qcd.fields import COMPLEX, GAUGE_CELL, Gauge, configuration_fingerprint
 from hpcflow.qcd.gauge.plaquettes import plaquette
 from hpcflow.qcd.geometry import cut
 from hpcflow.qcd.io.format_detection import read_header
-from hpcflow.qcd.io.link_storage import Checksum, LinkStorage, spelt
+from hpcflow.qcd.io.link_storage import Checksum, LinkStorage, hex_words
 from hpcflow.qcd.unitarity import distance, require_unitary
 
 _log = logging.getLogger("hpcflow.qcd")
@@ -24,24 +24,24 @@ _HEADER_TOLERANCE = 1e-4
 
 
 def _read(
-    block: Block, path: Path, layout: LinkStorage, distribution: Distribution
+    block: Block, path: Path, storage: LinkStorage, distribution: Distribution
 ) -> tuple[Array, Checksum, float, float]:
-    """A block's links, its share of the checksum, its worst link's distance from SU(3), and its mark."""
+    """A block's links, its share of the checksum, its worst link's distance from SU(3), and its fingerprint."""
     links = allocate(block, distribution, COMPLEX, GAUGE_CELL)
     by_site, shares, distances = links.reshape(-1, *GAUGE_CELL), [], []
     try:
         with path.open("rb") as file:
-            for first, sites in layout.runs(distribution.region(block.index)):
-                stored = np.empty((sites.stop - sites.start, 4, layout.rows, 3), layout.dtype)
-                file.seek(layout.offset + first * layout.site_bytes)
+            for first, sites in storage.runs(distribution.region(block.index)):
+                stored = np.empty((sites.stop - sites.start, 4, storage.rows, 3), storage.dtype)
+                file.seek(storage.offset + first * storage.site_bytes)
                 if file.readinto(stored.view(np.uint8).data) != stored.nbytes:
                     raise InputError(f"'{path}' became shorter while it was read: wait until it is written")
-                shares.append(layout.checksum_of(stored, first))
-                native = block.device.asarray(stored.astype(layout.dtype.newbyteorder("="), copy=False))
+                shares.append(storage.checksum_of(stored, first))
+                native = block.device.asarray(stored.astype(storage.dtype.newbyteorder("="), copy=False))
                 distances.append(distance(block.device, native, by_site[sites]))
     except OSError as error:
         raise InputError(f"a worker cannot read '{path}': {error.strerror}; all workers must see the file") from None
-    return links, layout.combine(shares), float(np.max(distances)), configuration_mark(links)
+    return links, storage.combine(shares), float(np.max(distances)), configuration_fingerprint(links)
 
 
 @job
@@ -50,30 +50,32 @@ def load(path: str | Path, dims: Sequence[int] | None = None, blocks: Sequence[i
 
     `dims` is for a file that does not state them.
     """
-    layout = read_header(path, dims)
-    distribution = yield from cut(layout.dims, blocks)
-    scalars = ["checksum", "distance", "mark"]
-    phases = [Run(_read, Path(path).absolute(), layout, distribution, makes=("links", *scalars))]
+    storage = read_header(path, dims)
+    distribution = yield from cut(storage.dims, blocks)
+    scalars = ["checksum", "distance", "fingerprint"]
+    phases = [Run(_read, Path(path).absolute(), storage, distribution, makes=("links", *scalars))]
     outcome = yield Program("read", len(distribution), phases, outputs=["links"], scalars=scalars)
-    if layout.checksum not in (None, found := layout.combine(outcome.scalars["checksum"])):
+    if storage.checksum not in (None, found := storage.combine(outcome.scalars["checksum"])):
         raise InputError(
-            f"the links of '{path}' have the {layout.format} checksum {spelt(found)}, but it states "
-            f"{spelt(layout.checksum or ())}: it is damaged, so copy it again"
+            f"the links of '{path}' have the {storage.format} checksum {hex_words(found)}, but it states "
+            f"{hex_words(storage.checksum or ())}: it is damaged, so copy it again"
         )
     require_unitary(np.max(outcome.scalars["distance"]), f"'{path}'", "it is damaged, or holds no SU(3) gauge field")
-    gauge = Gauge(Field(distribution, outcome.outputs["links"], COMPLEX, GAUGE_CELL), float(outcome.scalars["mark"][0]))
-    if layout.plaquette is not None or layout.link_trace is not None:
+    gauge = Gauge(
+        Field(distribution, outcome.outputs["links"], COMPLEX, GAUGE_CELL), float(outcome.scalars["fingerprint"][0])
+    )
+    if storage.plaquette is not None or storage.link_trace is not None:
         # NERSC's checksum is a plain sum, which sees neither swapped sites nor swapped extents.
         measured = yield from plaquette.job(gauge)
         for name, stated, value in (
-            ("plaquette", layout.plaquette, measured.mean),
-            ("link trace", layout.link_trace, measured.link_trace),
+            ("plaquette", storage.plaquette, measured.mean),
+            ("link trace", storage.link_trace, measured.link_trace),
         ):
             if stated is not None and not abs(stated - value) <= _HEADER_TOLERANCE:
                 raise InputError(
                     f"the links of '{path}' have the {name} {value:.8f}, but it states {stated:.8f}: "
                     "its header does not belong to its links"
                 )
-    if layout.checksum is None:
+    if storage.checksum is None:
         _log.warning("'%s' has no checksum, so only the unitarity of its links was checked", path)
     return gauge

@@ -19,23 +19,23 @@ from hpcflow.qcd.gauge.plaquettes import plaquette
 from hpcflow.qcd.io import lime, nersc
 from hpcflow.qcd.io.link_storage import Checksum, LinkStorage
 
-_FRAMES = {"ildg": lime.frame, "nersc": nersc.frame}
+_HEADERS_AND_TRAILERS = {"ildg": lime.header_and_trailer, "nersc": nersc.header_and_trailer}
 
 
-def _write(block: Block, links: Array, path: Path, layout: LinkStorage, distribution: Distribution) -> Checksum:
+def _write(block: Block, links: Array, path: Path, storage: LinkStorage, distribution: Distribution) -> Checksum:
     by_site, shares = links.reshape(-1, *GAUGE_CELL), []
     try:
         with path.open("r+b") as file:
-            for first, sites in layout.runs(distribution.region(block.index)):
-                stored = np.ascontiguousarray(to_host(by_site[sites])[:, :, : layout.rows], layout.dtype)
-                file.seek(layout.offset + first * layout.site_bytes)
+            for first, sites in storage.runs(distribution.region(block.index)):
+                stored = np.ascontiguousarray(to_host(by_site[sites])[:, :, : storage.rows], storage.dtype)
+                file.seek(storage.offset + first * storage.site_bytes)
                 file.write(stored.view(np.uint8).data)
-                shares.append(layout.checksum_of(stored, first))
+                shares.append(storage.checksum_of(stored, first))
             file.flush()
             os.fsync(file.fileno())
     except OSError as error:
         raise InputError(f"a worker cannot write in '{path.parent}': {error.strerror}") from None
-    return layout.combine(shares)
+    return storage.combine(shares)
 
 
 @job
@@ -53,7 +53,12 @@ def save(
     """
     target = Path(path).absolute()
     format = format or ("nersc" if target.suffix.lower() == ".nersc" else "ildg")
-    if format not in _FRAMES or precision not in (32, 64) or rows not in (2, 3) or byte_order not in ("big", "little"):
+    if (
+        format not in _HEADERS_AND_TRAILERS
+        or precision not in (32, 64)
+        or rows not in (2, 3)
+        or byte_order not in ("big", "little")
+    ):
         raise InputError(
             "expected the format ildg or nersc, precision 32 or 64, 2 or 3 rows and byte order big or little, "
             f"but got {format}, {precision}, {rows} and {byte_order}"
@@ -63,17 +68,19 @@ def save(
     gauge = yield from accept_gauge(gauge)
     measured, links = (yield from plaquette.job(gauge)), gauge.links
     dtype = np.dtype(f"{'>' if byte_order == 'big' else '<'}c{precision // 4}")
-    layout = LinkStorage(format.upper(), gauge.dims, dtype, rows, 0, (0, 0), measured.mean, measured.link_trace)
-    layout = replace(layout, offset=len(_FRAMES[format](layout)[0]))
+    storage = LinkStorage(format.upper(), gauge.dims, dtype, rows, 0, (0, 0), measured.mean, measured.link_trace)
+    storage = replace(storage, offset=len(_HEADERS_AND_TRAILERS[format](storage)[0]))
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         partial.touch(exist_ok=False)
-        phases = [Run(_write, read("links"), partial, layout, links.distribution, makes="checksum")]
+        phases = [Run(_write, read("links"), partial, storage, links.distribution, makes="checksum")]
         outcome = yield Program("write", len(links.blocks), phases, {"links": links.blocks}, scalars=["checksum"])
-        before, after = _FRAMES[format](replace(layout, checksum=layout.combine(outcome.scalars["checksum"])))
+        before, after = _HEADERS_AND_TRAILERS[format](
+            replace(storage, checksum=storage.combine(outcome.scalars["checksum"]))
+        )
         with partial.open("r+b") as file:
             file.write(before)
-            file.seek(layout.offset + layout.nbytes)
+            file.seek(storage.offset + storage.nbytes)
             file.write(after)
             file.flush()
             os.fsync(file.fileno())

@@ -5,6 +5,7 @@ A kernel contracts spin and colour at each site of a time slice, and a matrix pr
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,11 +22,13 @@ from hpcflow.qcd import su3
 from hpcflow.qcd.argument_rules import check_same_lattice, meson_channels, momenta
 from hpcflow.qcd.contraction_rules import check_basis, check_momentum, check_nucleon, check_pair
 from hpcflow.qcd.field_arguments import accept_propagator
-from hpcflow.qcd.fields import COMPLEX, Coordinates, Propagator
+from hpcflow.qcd.fields import COMPLEX, QUARK_CELL, Coordinates, Propagator
 from hpcflow.qcd.gamma import GAMMA, GAMMA5, product
 from hpcflow.qcd.geometry import each_site, launch_on_sites
 
 _SITES_AT_ONCE = 2**18
+"""The density is held for about this many sites at a time, to bound its memory."""
+_SITE_ELEMENTS = math.prod(QUARK_CELL)
 
 
 def meson_density(
@@ -36,15 +39,20 @@ def meson_density(
     terms: tuple[Buffer, Buffer],
     rows: Value,
 ) -> None:
-    """Each row is a sum of tr(antiquark[spins]^dagger quark[partner]) times a weight, over the 16 pairs of spins."""
+    """For each channel, sum weight times tr(antiquark[spins]^dagger quark[partner]) over the 16 pairs of spins.
+
+    `terms` has the partner and the weight of each pair, for each of the `rows` channels.
+    """
     partners, weights = terms
     for index, _ in each_site(thread, count):
-        quark, antiquark = (field.at(index * 144) for field in quarks)
+        quark, antiquark = (field.at(index * _SITE_ELEMENTS) for field in quarks)
         for row in loop(rows):
-            total = su3.Cell()
+            total = su3.ComplexVar()
             for spins in loop(16):
                 term = row * 16 + spins
-                colour = su3.inner(su3.load(antiquark.at(spins * 9)), su3.load(quark.at(partners[term] * 9)))
+                colour = su3.inner(
+                    su3.load(antiquark.at(spins * su3.ELEMENTS)), su3.load(quark.at(partners[term] * su3.ELEMENTS))
+                )
                 total.set(total.get().plus(weights[term], colour))
             density[row * count + index] = total.get()
 
@@ -59,17 +67,17 @@ def nucleon_density(
     partners, signs = terms
     for index, _ in each_site(thread, count):
 
-        def quark(sink: Value, source: Value, start: Value = index * 144) -> su3.Matrix:
-            return su3.load(quarks[0].at(start + (sink * 4 + source) * 9))
+        def quark(sink: Value, source: Value, start: Value = index * _SITE_ELEMENTS) -> su3.Matrix:
+            return su3.load(quarks[0].at(start + (sink * 4 + source) * su3.ELEMENTS))
 
         def twice_projected(i: Value, j: Value) -> su3.Matrix:
             return su3.each(Complex.__add__, quark(i, j), quark(i ^ 2, j))
 
-        traced, total = su3.MatrixCell(), su3.Cell()
+        traced, total = su3.MatrixVar(), su3.ComplexVar()
         for i in loop(4):
             traced.set(su3.each(Complex.__add__, traced.get(), twice_projected(i, i)))
         for spins in loop(16):
-            i, j, diquark = spins >> 2, spins & 3, su3.MatrixCell()
+            i, j, diquark = spins >> 2, spins & 3, su3.MatrixVar()
             for k in loop(4):
                 a, b = quark(k, i), su3.each(lambda z, sign=signs[k]: z * sign, quark(partners[k], partners[j]))
                 diquark.set(_add_diquark(diquark.get(), a, b))
@@ -90,7 +98,7 @@ def _add_diquark(start: su3.Matrix, a: su3.Matrix, b: su3.Matrix) -> su3.Matrix:
 
 
 def _entries(matrices: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The column and the value of the one entry in each row."""
+    """The column and the value of the one nonzero entry in each row of some matrices."""
     return abs(matrices).argmax(axis=-1), matrices.sum(axis=-1)
 
 
@@ -152,7 +160,7 @@ def _correlate(
     momentum: ArrayLike,
     quarks: Sequence[Propagator],
 ) -> Job[NDArray[Any]]:
-    """[row, the momenta's axis if they have one, time from the source]."""
+    """The correlators as [row, momentum, time from the source]. A single momentum has no axis."""
     wanted, first = momenta(momentum), quarks[0]
     check_momentum(wanted, *(quark.for_contraction for quark in quarks))
     origin, sign = _origin_and_sign(quarks)

@@ -1,8 +1,8 @@
-"""Time slices on which a solution is too faint for its residual.
+"""The heavy-quark residual: making a solution accurate on the time slices where it is tiny.
 
 A heavy quark falls by many decades along t. A residual that is small beside the source can be as large as the whole
-solution far from it, and a correlator there is then noise. So a solve goes on in further *rounds*, each of which
-looks at the residual on the faint slices alone, where rounding is as small as the solution.
+solution far from it, and a correlator there is then noise. So the solve is restarted until every slice is resolved. A
+restart counts the residual on the unresolved slices alone, where rounding errors are as small as the solution.
 """
 
 from __future__ import annotations
@@ -19,41 +19,49 @@ from hpcflow.program import Block, Job, Program, Run, read
 from hpcflow.qcd.action import Action
 from hpcflow.qcd.fields import QUARK_CELL
 
-LOOSEST = 1e-8
-"""A looser tolerance asks for an approximate solution, and gets no further rounds."""
-CLARITY = 1e3
-"""How far a slice of A x must stand above the residual."""
-_DEEPEST_FALL, _SMALLEST = 1e-10, 1e-125
+LOOSEST_TOLERANCE = 1e-8
+"""A looser tolerance asks for an approximate solution, and gets no restarts."""
+SOLUTION_OVER_RESIDUAL = 1e3
+"""A time slice is resolved once |A x| on it is this many times the residual."""
+_DEEPEST_REDUCTION, _SMALLEST = 1e-10, 1e-125
+"""One restart asks for no deeper reduction than the first, and no residual is taken below the second."""
 _CANCELLED = 0.1
-"""The share of what hops into a slice that counts as its size, however much of that cancels."""
+"""A slice counts as at least this share of what hops into it, however much of that cancels."""
 
 
-class Round(NamedTuple):
-    """`watched` is 1 for the faint slices of each column, and there the residual has to `fall`."""
+class Restart(NamedTuple):
+    """The residual must fall by `reduction` where `slice_mask`, by time and right-hand side, is 1."""
 
-    watched: NDArray[np.float64]
-    fall: float
+    slice_mask: NDArray[np.float64]
+    reduction: float
 
 
-def next_round(solution: Field, action: Action, first: int, residuals: NDArray[Any]) -> Job[Round | None]:
-    """For the columns from `first` on, given the norms of their residuals on the slices that were last watched."""
+def next_restart(solution: Field, action: Action, first: int, residuals: NDArray[Any]) -> Job[Restart | None]:
+    """The restart that the right-hand sides from `first` on need, or None if all their slices are resolved.
+
+    `residuals` has the norm of each one's residual, on the slices that counted in the last run.
+    """
     distribution, measure = solution.distribution, Run(_slice_norms, read("x"), makes="norms")
     outcome = yield Program("slices", len(distribution), [measure], {"x": solution.blocks}, scalars=["norms"])
     squares = np.zeros((distribution.shape[0], 12))
     for block, norms in enumerate(outcome.scalars["norms"]):
         squares[distribution.region(block)[0]] += norms
     sizes = _sizes(np.sqrt(squares[:, first : first + len(residuals)]), action)
-    clarity = sizes / np.maximum(residuals, _SMALLEST)
-    if not (faint := (clarity < CLARITY) & (residuals > _SMALLEST)).any():
+    ratio = sizes / np.maximum(residuals, _SMALLEST)
+    if not (unresolved := (ratio < SOLUTION_OVER_RESIDUAL) & (residuals > _SMALLEST)).any():
         return None
-    return Round(faint.astype(float), max(float(clarity[faint].min()) / (10 * CLARITY), _DEEPEST_FALL))
+    return Restart(
+        unresolved.astype(float),
+        max(float(ratio[unresolved].min()) / (10 * SOLUTION_OVER_RESIDUAL), _DEEPEST_REDUCTION),
+    )
 
 
 def _sizes(norms: NDArray[Any], action: Action) -> NDArray[Any]:
-    """About |A x| by time and column, from |x|.
+    """An estimate of |A x| by time and right-hand side, from |x|.
 
-    Where hops cancel, as behind a projected wall in a free field, x is only their rounding, and no round can get below
-    that. An even site's residual has the rounding of two hops.
+    Where hops cancel, as behind a projected wall in a free field, x is only their rounding error, and no restart can
+    get below that. So a slice also counts what reaches it in two hops, which is the rounding in an even site's
+    residual.
     """
     diagonal, reached = max(math.hypot(action.diagonal, action.twisted_mass), 1), norms
     for _ in range(2):
@@ -63,7 +71,7 @@ def _sizes(norms: NDArray[Any], action: Action) -> NDArray[Any]:
 
 
 def _slice_norms(block: Block, x: Array) -> Array:
-    """|x|^2 by time and column."""
+    """|x|^2 by time and right-hand side."""
     xp = block.device.xp
     slices = (each.view(np.float64).reshape(-1, 2 * math.prod(QUARK_CELL)) for each in x)
     squares = xp.stack([xp.einsum("nk,nk->k", reals, reals) for reals in slices])

@@ -1,8 +1,8 @@
-"""Reliable updates: a Krylov method runs in 16 or 32 bits, between true residuals in double precision.
+"""Reliable updates: a Krylov method runs in sloppy precision, between true residuals in double precision.
 
-Each time its residual has fallen far enough, its solution is added to x and its residual is replaced by
-b - M x. The search direction is kept unless the two residuals have drifted apart. If a cycle gains little while the
-method stores its fields in 16 bits, the loop ends, and the solve goes on in 32.
+Each time the iterated residual has fallen far enough, the method's correction is added to x, and its residual is
+replaced by b - M x. The search direction is kept unless the two residuals have drifted apart. A cycle is the iterations
+between two updates. If a cycle in 16 bits gains little, the loop ends, and the solve goes on in 32.
 """
 
 from __future__ import annotations
@@ -20,44 +20,46 @@ from hpcflow.qcd.fermions.dslash import layout_conversion, schur
 from hpcflow.qcd.fermions.dslash.clover_term import Diagonal
 from hpcflow.qcd.fermions.dslash.links import Links
 from hpcflow.qcd.fermions.dslash.simd_layout import DOUBLE, EVEN, HALF, ODD, SINGLE
-from hpcflow.qcd.fermions.dslash.site_kernel import SITES, Site, Sum, sweep
-from hpcflow.qcd.fermions.dslash.temporal_gauge import turned
-from hpcflow.qcd.fermions.operator import Operator
+from hpcflow.qcd.fermions.dslash.site_kernel import SITES, Site, Sum, launch_site_kernel
+from hpcflow.qcd.fermions.dslash.temporal_gauge import transformed
+from hpcflow.qcd.fermions.operator import DiracOperator
 from hpcflow.qcd.fields import QUARK_CELL
-from hpcflow.qcd.solvers.krylov import PARTIALS, Method, on_even
-from hpcflow.qcd.solvers.solver_scalars import STOP_ALL, Column, entry, new_ledger, settle
+from hpcflow.qcd.solvers.krylov import PARTIALS, KrylovMethod, on_even
+from hpcflow.qcd.solvers.solver_scalars import STOP_ALL, RhsScalars, new_scalars, reduce_and_update, scalar_row
 
-START = 2.0**6
-"""The norm of a cycle's first residual in its own units, which leaves 16-bit reals room both above and below."""
-MARGIN = 0.9
+INITIAL_NORM = 2.0**6
+"""Each cycle scales its first residual to this norm, which leaves 16-bit reals room both above and below."""
+TARGET_SHARE = 0.9
 """The share of the tolerance that the iterated residual aims for."""
-DRIFT = 2.0
-"""The factor between the true and the iterated residual beyond which the method starts afresh."""
-STALLS = 3
-"""Updates in a row without progress, after which the method has failed."""
-SLOW = 0.3
-"""The fall of the true residual that a cycle in 16 bits must at least bring."""
+MAX_DRIFT = 2.0
+"""If the true residual exceeds the iterated one by this factor, the search direction is dropped."""
+MAX_STALLED_UPDATES = 3
+"""After this many updates in a row without progress, the method has failed."""
+LEAST_HALF_REDUCTION = 0.3
+"""A cycle in 16 bits must reduce the true residual by at least this factor."""
 
 
-class Cycle(NamedTuple):
-    """The `fall` of the residual between two updates. Beyond its square, the precision has nothing to add.
+class UpdateCriterion(NamedTuple):
+    """A reliable update is due once the residual has fallen by the factor `reduction`, which is QUDA's delta.
 
-    A long cycle gathers more rounding, and an update costs less beside it. So each iteration asks for less of a
-    fall, by the factor `easing`.
+    A right-hand side that waits for the others stops at the square of that, as the sloppy precision can gain no more. A
+    long cycle gathers more rounding errors, and an update costs less beside it. So each iteration loosens the criterion
+    by the factor `relaxation`.
     """
 
-    fall: float
-    easing: float
+    reduction: float
+    relaxation: float
 
 
-CYCLES = {HALF: Cycle(3e-3, 1.05), SINGLE: Cycle(1e-3, 1.0)}
+UPDATE_CRITERIA = {HALF: UpdateCriterion(3e-3, 1.05), SINGLE: UpdateCriterion(1e-3, 1.0)}
 
 
 def measure_source(first: int) -> Iterator[Phase]:
+    """Phases that add |b|^2 to the solver scalars, for the right-hand sides from `first` on."""
     source = (read("slices"), read("shifts"), first)
     for parity in (EVEN, ODD):
         yield Run(
-            sweep,
+            launch_site_kernel,
             SITES,
             source,
             at_site=layout_conversion.source_norm,
@@ -66,59 +68,75 @@ def measure_source(first: int) -> Iterator[Phase]:
             cell=QUARK_CELL,
             label="layout",
         )
-        yield from settle(_add_to_source, 2, parity)
+        yield from reduce_and_update(_add_to_source, 2, parity)
 
 
-def restarted(iterations: NDArray[Any], norms: NDArray[Any]) -> NDArray[np.float64]:
-    """The ledger of another round, whose residuals are relative to these norms, or to what `measure_source` adds."""
-    ledger = new_ledger()
-    entries = {"iterations": iterations, "source": norms**2, "scale": np.where(norms > 0, norms / START, 1)}
+def scalars_for_restart(iterations: NDArray[Any], norms: NDArray[Any]) -> NDArray[np.float64]:
+    """Fresh solver scalars, whose residuals are relative to `norms`. Pass zeros if `measure_source` will add those."""
+    scalars = new_scalars()
+    entries = {"iterations": iterations, "b2": norms**2, "scale": np.where(norms > 0, norms / INITIAL_NORM, 1)}
     for name, values in entries.items():
-        entry(ledger, name)[: len(values)] = values
-    return ledger
+        scalar_row(scalars, name)[: len(values)] = values
+    return scalars
 
 
 def solve(
-    operator: Operator, method: Method, first: int, tolerance: float, most: int, unrolled: int, partly: bool
+    operator: DiracOperator,
+    method: KrylovMethod,
+    first: int,
+    tolerance: float,
+    max_iterations: int,
+    unrolled: int,
+    masked: bool,
 ) -> Iterator[Phase]:
-    """Improve "x 0" and "x 1" until the ledger's true residuals meet the tolerance, or stop falling.
+    """Phases that improve "x 0" and "x 1", the even and odd solution, until the true residuals converge or stall.
 
-    A pause comes just before a true residual, so the even sites, "p" and the ledger are all that a resumption needs.
-    With `partly`, each column's residual counts only on the time slices that "watched" has a one for.
+    The loop pauses just before a true residual, so "x 0", "p" and the solver scalars are all that it needs to resume.
+    If it is `masked`, a residual counts only on the time slices for which the value "slice_mask" has a one.
     """
-    source, ledger = (read("slices"), read("shifts"), first), read("ledger")
-    watched = read("watched") if partly else None
+    source, scalars = (read("slices"), read("shifts"), first), read("scalars")
+    slice_mask = read("slice_mask") if masked else None
 
     def residual(parity: int, r: Any) -> list[Phase]:
-        frames, x, diagonal = r and operator.frames(parity), read(f"x {parity}"), operator.diagonal(DOUBLE, parity)
-        args = r, frames, x, diagonal, source, watched, ledger
-        return operator.hop(_residual, parity, f"x {1 - parity}", DOUBLE, *args, partials=PARTIALS)
+        transform, x, diagonal = (
+            r and operator.transform(parity),
+            read(f"x {parity}"),
+            operator.diagonal(DOUBLE, parity),
+        )
+        args = r, transform, x, diagonal, source, slice_mask, scalars
+        return operator.dslash(_residual, parity, f"x {1 - parity}", DOUBLE, *args, partials=PARTIALS)
 
     odd = update("x 1"), operator.half_inverse(DOUBLE), source
-    # A residual that has lost its other slices is no longer the one that the search direction was made for.
-    terms = tolerance, most, *CYCLES[operator.inner], 0.0 if partly else DRIFT, operator.inner == HALF
+    # Masking changes the residual that the search direction was built for, so a drift of 0 always drops the direction.
+    terms = (
+        tolerance,
+        max_iterations,
+        *UPDATE_CRITERIA[operator.sloppy],
+        0.0 if masked else MAX_DRIFT,
+        operator.sloppy == HALF,
+    )
     cycle = [
         *method.resume(),
-        Run(_lower, update("done"), label="reduce"),
-        Repeat([*method.iterate(operator, most)] * unrolled, until="done", replayable=True),
-        on_even(_accumulate, update("x 0"), update("e"), operator.frames(EVEN), ledger, precision=DOUBLE),
-        *settle(_rescale, 0, EVEN),
+        Run(_clear_flag, update("done"), label="reduce"),
+        Repeat([*method.iterate(operator, max_iterations)] * unrolled, until="done", replayable=True),
+        on_even(_accumulate, update("x 0"), update("e"), operator.transform(EVEN), scalars, precision=DOUBLE),
+        *reduce_and_update(_rescale, 0, EVEN),
     ]
     yield Repeat(
         [
-            *operator.hop(schur.eliminate, ODD, "x 0", DOUBLE, *odd, cell=QUARK_CELL),
+            *operator.dslash(schur.eliminate_odd, ODD, "x 0", DOUBLE, *odd, cell=QUARK_CELL),
             *residual(EVEN, update("r")),
-            *settle(_judge, 1, EVEN, *terms, flag="finished"),
+            *reduce_and_update(_reliable_update, 1, EVEN, *terms, flag="finished"),
             If("finished", otherwise=cycle),
         ],
         until="finished",
         pausable=True,
     )
     # The odd sites' equations hold by construction, unless A is nearly singular. Convergence is claimed on all sites.
-    yield from (*residual(ODD, None), *settle(_note_odd, 1, ODD))
+    yield from (*residual(ODD, None), *reduce_and_update(_record_odd_residual, 1, ODD))
 
 
-def _lower(block: Block, flag: Array) -> None:
+def _clear_flag(block: Block, flag: Array) -> None:
     flag.fill(False)
 
 
@@ -126,88 +144,93 @@ def _residual(
     site: Site,
     inputs: schur.Inputs,
     r: Buffer | None,
-    frames: Buffer | None,
+    transform: Buffer | None,
     x: Buffer,
     diagonal: Diagonal,
     source: Sequence[Any],
-    watched: Buffer | None,
-    ledger: Buffer,
+    slice_mask: Buffer | None,
+    scalars: Buffer,
     *,
     links: Links,
     dagger: bool,
 ) -> list[Sum]:
-    """r = g (b - M x) / scale."""
-    norm, inverse = Sum(), 1 / Column(ledger, site.column)["scale"]
-    if watched is not None:
-        inverse *= watched[site.time() * site.layout.columns + site.column]
-    applied = schur.applied(site, inputs, x, diagonal, links, dagger)
+    """r = g (b - M x) / scale, where g is the temporal gauge transform, and the sum |r|^2."""
+    norm, inverse = Sum(), 1 / RhsScalars(scalars, site.rhs)["scale"]
+    if slice_mask is not None:
+        inverse *= slice_mask[site.time() * site.layout.rhs_count + site.rhs]
+    mx = schur.dirac_components(site, inputs, x, diagonal, links, dagger)
     values = [
-        (b - z) * inverse for b, z in zip(layout_conversion.read_source(site, source, QUARK_CELL), applied, strict=True)
+        (b - z) * inverse for b, z in zip(layout_conversion.read_source(site, source, QUARK_CELL), mx, strict=True)
     ]
     for value in values:
         norm.add_real_part(value, value)
     if r is not None:
-        site.spinor(r).overwrite(turned(site, frames, values))
+        site.spinor(r).overwrite(transformed(site, transform, values))
     return [norm]
 
 
-def _usable(column: Column) -> Value:
+def _usable(rhs: RhsScalars) -> Value:
     """Whether the last cycle left a correction worth adding. A method that broke down did not."""
-    return column["norm"] < column["start"] * 1e4
+    return rhs["r2"] < rhs["r2_at_update"] * 1e4
 
 
-def _accumulate(site: Site, x: Buffer, e: Buffer, frames: Buffer | None, ledger: Buffer) -> None:
-    column, total, correction = Column(ledger, site.column), site.spinor(x), site.spinor(e)
-    usable, scale, zero = _usable(column), column["scale"], constant(0, e.dtype)
-    for k, z in enumerate(turned(site, frames, correction, back=True)):
-        # A column at rest adds zero times its fields, which is not a number where they have overflowed 16 bits.
+def _accumulate(site: Site, x: Buffer, e: Buffer, transform: Buffer | None, scalars: Buffer) -> None:
+    """x += scale g^dagger e, and then e = 0."""
+    rhs, total, correction = RhsScalars(scalars, site.rhs), site.spinor(x), site.spinor(e)
+    usable, scale, zero = _usable(rhs), rhs["scale"], constant(0, e.dtype)
+    for k, z in enumerate(transformed(site, transform, correction, back=True)):
+        # An inactive right-hand side adds zero times its vectors to e. That is NaN where they overflowed 16 bits.
         sound = usable & isfinite(z.re + z.im)
         total[k] = total[k].plus(scale, Complex(select(sound, z.re, 0), select(sound, z.im, 0)))
         correction[k] = Complex(zero, zero)
 
 
-def _add_to_source(column: Column, sums: Sequence[Value]) -> None:
-    column["source"] += sums[0]
-    column["entries"] += sums[1]
-    column["scale"] = select(column["source"] > 0, sqrt(column["source"]) / START, 1.0)
+def _add_to_source(rhs: RhsScalars, sums: Sequence[Value]) -> None:
+    rhs["b2"] += sums[0]
+    rhs["b_nonzeros"] += sums[1]
+    rhs["scale"] = select(rhs["b2"] > 0, sqrt(rhs["b2"]) / INITIAL_NORM, 1.0)
 
 
-def _rescale(column: Column, sums: Sequence[Value]) -> None:
-    """Choose the next cycle's units, in which its residual is expected to start at `START`."""
-    usable = _usable(column) & (column["norm"] > 0)
-    shrink = select(usable, sqrt(maximum(column["norm"], column["start"] * 1e-24)) / START, 1.0)
-    column["scale"] *= shrink
-    column["keep"] = select(usable & column.moving, 1 / shrink, 0.0)
-    column["norm"] /= shrink * shrink
+def _rescale(rhs: RhsScalars, sums: Sequence[Value]) -> None:
+    """Choose the next cycle's units, in which its residual is expected to start at `INITIAL_NORM`."""
+    usable = _usable(rhs) & (rhs["r2"] > 0)
+    shrink = select(usable, sqrt(maximum(rhs["r2"], rhs["r2_at_update"] * 1e-24)) / INITIAL_NORM, 1.0)
+    rhs["scale"] *= shrink
+    rhs["direction_factor"] = select(usable & rhs.active, 1 / shrink, 0.0)
+    rhs["r2"] /= shrink * shrink
 
 
-def _judge(
-    column: Column,
+def _reliable_update(
+    rhs: RhsScalars,
     sums: Sequence[Value],
     tolerance: Value,
-    most: Value,
-    fall: Value,
-    easing: Value,
+    max_iterations: Value,
+    reduction: Value,
+    relaxation: Value,
     drift: Value,
     half: Value,
 ) -> Value:
-    """Take a true residual, and set the next cycle's goals."""
-    norm, unit = sums[0], column["source"] / (column["scale"] * column["scale"])
+    """Record the true residual, decide whether to go on, and set the thresholds of the next cycle."""
+    norm, unit = sums[0], rhs["b2"] / (rhs["scale"] * rhs["scale"])
     true = select(norm == 0, 0.0, sqrt(norm / unit))
-    column["stalls"] = select(true < MARGIN * column["best"], 0.0, column["stalls"] + 1)
-    slow = ~(true < SLOW * column["best"]) & (~(true < 10 * tolerance) | (column["stalls"] > 0))
-    column["true"], column["best"] = true, minimum(true, column["best"])
-    column["keep"] = select(norm < drift * drift * column["norm"], column["keep"], 0.0)
-    column["final"] = (MARGIN * tolerance) ** 2 * unit
-    column["goal"], column["floor"] = norm * fall**2, maximum(norm * fall**4, column["final"])
-    column["norm"] = column["start"] = column["lowest"] = norm
-    column["idle"], column["easing"] = 0.0, easing * easing
-    column["moving"] = (
-        (true > (1 + MARGIN) / 2 * tolerance) & (column["stalls"] < STALLS) & (column["iterations"] < most)
+    rhs["stalled_updates"] = select(true < TARGET_SHARE * rhs["best_residual"], 0.0, rhs["stalled_updates"] + 1)
+    slow = ~(true < LEAST_HALF_REDUCTION * rhs["best_residual"]) & (
+        ~(true < 10 * tolerance) | (rhs["stalled_updates"] > 0)
     )
-    column["coarse"] = coarse = half & column.moving & slow
-    return select(coarse, STOP_ALL, column.moving)
+    rhs["even_residual"], rhs["best_residual"] = true, minimum(true, rhs["best_residual"])
+    rhs["direction_factor"] = select(norm < drift * drift * rhs["r2"], rhs["direction_factor"], 0.0)
+    rhs["r2_target"] = (TARGET_SHARE * tolerance) ** 2 * unit
+    rhs["r2_next_update"], rhs["r2_floor"] = norm * reduction**2, maximum(norm * reduction**4, rhs["r2_target"])
+    rhs["r2"] = rhs["r2_at_update"] = rhs["r2_lowest"] = norm
+    rhs["stagnation"], rhs["relaxation"] = 0.0, relaxation * relaxation
+    rhs["active"] = (
+        (true > (1 + TARGET_SHARE) / 2 * tolerance)
+        & (rhs["stalled_updates"] < MAX_STALLED_UPDATES)
+        & (rhs["iterations"] < max_iterations)
+    )
+    rhs["half_too_coarse"] = coarse = half & rhs.active & slow
+    return select(coarse, STOP_ALL, rhs.active)
 
 
-def _note_odd(column: Column, sums: Sequence[Value]) -> None:
-    column["odd"] = select(sums[0] == 0, 0.0, sqrt(sums[0] / column["source"]) * column["scale"])
+def _record_odd_residual(rhs: RhsScalars, sums: Sequence[Value]) -> None:
+    rhs["odd_residual"] = select(sums[0] == 0, 0.0, sqrt(sums[0] / rhs["b2"]) * rhs["scale"])

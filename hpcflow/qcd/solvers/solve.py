@@ -1,10 +1,11 @@
-"""The propagator: twelve solves, in batches, with checkpoints and a second method to fall back on."""
+"""`qcd.propagator`: twelve solves, in batches, with checkpoints and a second Krylov method to fall back on."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import get_args
 
 import numpy as np
 
@@ -12,21 +13,26 @@ from hpcflow.errors import ConvergenceError, InputError
 from hpcflow.field import Distribution
 from hpcflow.machine import MEMORY_SHARE
 from hpcflow.program import Checkpoint, Job, Resources, Restore, Survey, job
-from hpcflow.qcd.action import BATCHES, SOLVERS, Action
+from hpcflow.qcd.action import Action
+from hpcflow.qcd.argument_rules import MAX_ITERATIONS, TOLERANCE, Solver, check_choice
 from hpcflow.qcd.fermions.apply import check_arguments
 from hpcflow.qcd.fermions.dslash.simd_layout import DOUBLE, SINGLE, SimdLayout
 from hpcflow.qcd.fermions.dslash_policy import with_policy
-from hpcflow.qcd.fermions.operator import Operator, decompose, inner_precision
+from hpcflow.qcd.fermions.operator import DiracOperator, decompose, sloppy_precision
 from hpcflow.qcd.fermions.preparation import prepare
 from hpcflow.qcd.fermions.source_slices import source_inputs
 from hpcflow.qcd.field_arguments import accept_gauge, accept_quark
 from hpcflow.qcd.fields import COMPLEX, GAUGE_CELL, Gauge, Propagator, Source
 from hpcflow.qcd.solvers import heavy_quark_residual, reliable_updates
+from hpcflow.qcd.solvers.batch import PROPAGATOR_RHS, advance, solve_bytes
 from hpcflow.qcd.solvers.bicgstab import BICGSTAB
 from hpcflow.qcd.solvers.cg import CG
-from hpcflow.qcd.solvers.krylov import Method
-from hpcflow.qcd.solvers.rounds import COLUMNS, Progress, advance, solve_bytes
-from hpcflow.qcd.solvers.solver_scalars import entry
+from hpcflow.qcd.solvers.krylov import KrylovMethod
+from hpcflow.qcd.solvers.progress import Progress
+from hpcflow.qcd.solvers.solver_scalars import scalar_row
+
+BATCHES = (12, 6, 4, 3, 2, 1)
+"""How many right-hand sides may be solved at once."""
 
 
 @job
@@ -41,35 +47,32 @@ def propagator(
     blocks: Sequence[int] | None = None,
     policy: str = "auto",
 ) -> Job[Propagator]:
-    """Solve M x = b until the true |M x - b| / |b| of every column, in double precision, is within `tolerance`.
+    """Solve M x = b until the true |M x - b| / |b| of each right-hand side, in double precision, is within `tolerance`.
 
-    Where a heavy quark is fainter than such a residual, it goes on until each time slice stands well above it.
+    Where a heavy quark is smaller than such a residual, the solve goes on until each time slice stands well above it.
     "auto" takes BiCGStab and falls back on CG, or with a twisted mass takes CG at once.
     """
     gauge, source = (yield from accept_gauge(gauge)), (yield from accept_quark(source))
     check_arguments(gauge, source, action, policy)
-    if solver not in SOLVERS:
-        raise InputError(f"a solver is one of {', '.join(SOLVERS)}, not {solver!r}")
-    if not 0 < tolerance < 1 or max_iterations < 1:
-        raise InputError(
-            f"expected a tolerance between 0 and 1 and some iterations, but got {tolerance} and {max_iterations}"
-        )
-    methods, progress = _methods(solver, action), Progress(**((yield Restore()) or {}))
-    operator: Operator | None = None
-    while progress.first < COLUMNS:
+    check_choice("solver", solver, get_args(Solver))
+    TOLERANCE.check(tolerance)
+    MAX_ITERATIONS.check(max_iterations)
+    methods, progress = _methods(solver, action), Progress.from_checkpoint((yield Restore()) or {})
+    operator: DiracOperator | None = None
+    while progress.first < PROPAGATOR_RHS:
         resources: Resources = yield Survey()
-        distribution, method = decompose(gauge.dims, blocks, resources, COLUMNS), methods[progress.attempt]
+        distribution, method = decompose(gauge.dims, blocks, resources, PROPAGATOR_RHS), methods[progress.attempt]
         if operator is None or operator.distribution != distribution:
             slices = yield from source_inputs(source, distribution)
         if operator != (operator := _operator(action, distribution, resources, method, progress)):
-            prepared = yield from prepare(operator, gauge, DOUBLE, operator.inner)
+            prepared = yield from prepare(operator, gauge, DOUBLE, operator.sloppy)
         tuned, transport = yield from with_policy(operator, policy, resources)
         limits = float(tolerance), int(max_iterations)
         progress = yield from advance(progress, tuned, prepared, method, slices, *limits, transport, resources.device)
         if progress.direction is None:
             progress = yield from _conclude(progress, action, tolerance, max_iterations, methods)
-        if progress.first < COLUMNS:
-            yield Checkpoint({name: value for name, value in vars(progress).items() if value is not None})
+        if progress.first < PROPAGATOR_RHS:
+            yield Checkpoint(progress.to_checkpoint())
     assert progress.solution is not None
     return Propagator(
         progress.solution,
@@ -83,63 +86,74 @@ def propagator(
 
 
 def least_solve_bytes(dims: Sequence[int], action: Action, solver: str) -> int:
-    """The memory that `propagator` needs beyond its inputs, when it takes one column at a time."""
-    return solve_bytes(Operator.for_planning(dims, action, 1), _methods(solver, action)[0])
+    """The memory that `propagator` needs beyond its inputs, when it takes one right-hand side at a time."""
+    return solve_bytes(DiracOperator.for_planning(dims, action, 1), _methods(solver, action)[0])
 
 
-def _methods(solver: str, action: Action) -> list[Method]:
+def _methods(solver: str, action: Action) -> list[KrylovMethod]:
     return {"cg": [CG], "bicgstab": [BICGSTAB], "auto": [CG] if action.twisted_mass else [BICGSTAB, CG]}[solver]
 
 
 def _operator(
-    action: Action, distribution: Distribution, resources: Resources, method: Method, progress: Progress
-) -> Operator:
-    """For the batch in hand, or else for the most columns that fit in a worker's memory beside the gauge field."""
+    action: Action, distribution: Distribution, resources: Resources, method: KrylovMethod, progress: Progress
+) -> DiracOperator:
+    """The operator for the unfinished batch, or else for the largest batch that fits beside the gauge field."""
     blocks_a_worker = -(-len(distribution) // resources.workers)
     gauge_bytes = math.prod(distribution.block_shape(0) + GAUGE_CELL) * COMPLEX.itemsize
     room = MEMORY_SHARE * resources.memory / blocks_a_worker - gauge_bytes
-    for columns in [progress.columns] if progress.columns else [n for n in BATCHES if n <= COLUMNS - progress.first]:
-        inner = SINGLE if progress.needs_single else inner_precision(distribution, columns, resources)
-        operator = Operator(distribution, SimdLayout.choose(distribution, columns, resources), action, inner)
+    for rhs_count in (
+        [progress.rhs_count] if progress.rhs_count else [n for n in BATCHES if n <= PROPAGATOR_RHS - progress.first]
+    ):
+        sloppy = SINGLE if progress.needs_single else sloppy_precision(distribution, rhs_count, resources)
+        operator = DiracOperator(distribution, SimdLayout.choose(distribution, rhs_count, resources), action, sloppy)
         if solve_bytes(operator, method) <= room:
             break
     return operator
 
 
 def _conclude(
-    progress: Progress, action: Action, tolerance: float, most: int, methods: Sequence[Method]
+    progress: Progress, action: Action, tolerance: float, max_iterations: int, methods: Sequence[KrylovMethod]
 ) -> Job[Progress]:
-    """After a round has ended: go on to the next round, batch or method, or fail."""
-    assert progress.ledger is not None and progress.solution is not None
-    names = "true", "odd", "iterations", "source", "entries"
-    even, odd, counts, norms, entries = (entry(progress.ledger, name)[: progress.columns] for name in names)
+    """Decide what follows a finished iteration: a heavy-quark restart, the next batch, the next method, or an error."""
+    assert progress.scalars is not None and progress.solution is not None
+    names = "even_residual", "odd_residual", "iterations", "b2", "b_nonzeros"
+    even, odd, counts, norms, entries = (scalar_row(progress.scalars, name)[: progress.rhs_count] for name in names)
     if not ((entries == 0) | ((norms > 1e-240) & (norms < 1e240))).all():
-        raise InputError("the norm of a source's column must be zero or from 1e-120 to 1e120: rescale the source")
-    residuals, goal = np.hypot(even, odd), progress.fall or tolerance
+        raise InputError(
+            "the norm of each of a source's twelve fields must be zero or from 1e-120 to 1e120: rescale the source"
+        )
+    residuals, goal = np.hypot(even, odd), progress.reduction or tolerance
     residual, iterations = float(residuals.max()), int(counts.max())
-    if residual <= goal and tolerance <= heavy_quark_residual.LOOSEST and not progress.clear:
+    if residual <= goal and tolerance <= heavy_quark_residual.LOOSEST_TOLERANCE and not progress.slices_resolved:
         left = residuals * np.sqrt(norms)
-        if more := (yield from heavy_quark_residual.next_round(progress.solution, action, progress.first, left)):
+        if more := (yield from heavy_quark_residual.next_restart(progress.solution, action, progress.first, left)):
             return replace(
-                progress, ledger=reliable_updates.restarted(counts, left), watched=more.watched, fall=more.fall
+                progress,
+                scalars=reliable_updates.scalars_for_restart(counts, left),
+                slice_mask=more.slice_mask,
+                reduction=more.reduction,
             )
-        if progress.fall:  # Convergence is claimed on all slices, as they are now.
+        if progress.reduction:  # After the restarts, the residual is measured once more on all slices.
             return replace(
-                progress, ledger=reliable_updates.restarted(counts, 0 * left), watched=None, fall=0.0, clear=True
+                progress,
+                scalars=reliable_updates.scalars_for_restart(counts, 0 * left),
+                slice_mask=None,
+                reduction=0.0,
+                slices_resolved=True,
             )
     ended = replace(progress.without_batch(), iterations=max(progress.iterations, iterations))
     if residual <= goal:
         return replace(ended, first=ended.first + len(counts), residual=max(ended.residual, residual))
     if ended.attempt + 1 < len(methods):
         return replace(ended, attempt=ended.attempt + 1, needs_single=True)
-    where = " of its last value on the faintest time slices" if progress.fall else ""
+    where = " of its last value on the time slices where the solution is smallest" if progress.reduction else ""
     raise ConvergenceError(
         f"the solve did not converge: after {iterations} iterations of {methods[-1].name} the residual is "
-        f"{residual:.1e}, not {goal:g}{where}, and {_cause(methods[-1], residual, iterations >= most)}"
+        f"{residual:.1e}, not {goal:g}{where}, and {_cause(methods[-1], residual, iterations >= max_iterations)}"
     )
 
 
-def _cause(method: Method, residual: float, exhausted: bool) -> str:
+def _cause(method: KrylovMethod, residual: float, exhausted: bool) -> str:
     if exhausted:
         return "it ran out of iterations: raise max_iterations, or check that the mass is above its critical value"
     if residual < 1e-12:

@@ -84,7 +84,7 @@ def test_linear_operator_is_g5_hermitian_and_has_its_adjoint():
     [
         ((3, 2, 2, 2), {}, "even extents"),
         ((2, 2, 2, 2), {"blocks": (3, 1, 1, 1)}, "from 1 to each"),
-        ((2, 2, 2, 2), {"policy": "quick"}, "a policy is one of"),
+        ((2, 2, 2, 2), {"policy": "quick"}, "unknown policy 'quick'; expected one of auto, fused"),
     ],
 )
 def test_refusals(shape, options, message):

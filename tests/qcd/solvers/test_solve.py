@@ -16,16 +16,18 @@ from hpcflow.program.driver.in_process import run_inline
 from hpcflow.program.driver.on_cluster import Driver
 from hpcflow.program.lowering import gang_member
 from hpcflow.program.observer import Observer
-from hpcflow.qcd.action import POLICIES, Action
+from hpcflow.qcd.action import Action
+from hpcflow.qcd.argument_rules import POLICIES
 from hpcflow.qcd.fermions import operator
 from hpcflow.qcd.fermions.dslash import tuning
 from hpcflow.qcd.fermions.dslash.simd_layout import SimdLayout
-from hpcflow.qcd.fermions.operator import Operator
+from hpcflow.qcd.fermions.operator import DiracOperator
 from hpcflow.qcd.fields import Gauge, Propagator, Source
 from hpcflow.qcd.gamma import GAMMA
-from hpcflow.qcd.solvers import rounds, solve
+from hpcflow.qcd.solvers import batch, solve
+from hpcflow.qcd.solvers.batch import solve_bytes
 from hpcflow.qcd.solvers.bicgstab import BICGSTAB
-from hpcflow.qcd.solvers.rounds import solve_bytes
+from hpcflow.qcd.solvers.progress import Progress, layout_signature
 from hpcflow.qcd.solvers.solve import least_solve_bytes, propagator
 from tests.qcd.fermions import twin
 from tests.qcd.fermions.test_operator import EVERYTHING, WILSON
@@ -59,18 +61,18 @@ def test_true_residual(device, solver, action):
 @pytest.fixture
 def precisions(monkeypatch):
     """Lets even a tiny lattice start in 16 bits, and lists the storage of each program of a solve."""
-    found, collect = [], rounds._collect
+    found, collect = [], batch._collect
     monkeypatch.setattr(operator, "_SMALLEST_IN_HALF", 0)
-    monkeypatch.setattr(rounds, "_collect", lambda *args: found.append(args[1].inner) or collect(*args))
+    monkeypatch.setattr(batch, "_collect", lambda *args: found.append(args[1].sloppy) or collect(*args))
     monkeypatch.setattr(get_device(), "vector_bytes", 32)
     return found
 
 
 @pytest.mark.parametrize(
-    ("solver", "action", "columns"), [("cg", EVERYTHING, 12), ("bicgstab", WILSON, 2)], ids=["cg", "bicgstab"]
+    ("solver", "action", "rhs_count"), [("cg", EVERYTHING, 12), ("bicgstab", WILSON, 2)], ids=["cg", "bicgstab"]
 )
-def test_16_bits_reach_the_tolerance_in_few_more_iterations(precisions, monkeypatch, solver, action, columns):
-    monkeypatch.setattr(solve, "BATCHES", [columns])
+def test_16_bits_reach_the_tolerance_in_few_more_iterations(precisions, monkeypatch, solver, action, rhs_count):
+    monkeypatch.setattr(solve, "BATCHES", [rhs_count])
     found = run_inline(solving(action=action, solver=solver, blocks=(1, 1, 1, 2)), get_device())
     check(found, point(SHAPE), action)
     assert set(precisions) == {"float16"}
@@ -85,7 +87,7 @@ def test_a_solve_that_overflows_16_bits_goes_on_in_32(precisions, action):
     assert precisions == ["float16", "float32"]
 
 
-def test_a_column_that_is_done_survives_an_overflow_of_its_residual(precisions):
+def test_a_right_hand_side_that_is_done_survives_an_overflow_of_its_residual(precisions):
     shape, action, rng = (32, 2, 2, 2), {"kappa": 0.001}, np.random.default_rng(0)
     links, b = twin.random_su3(rng, (*shape, 4), spread=0.3), np.array(point(shape, 0))
     b[..., 1, :, 1] = twin.random_quark(rng, shape)[..., 1, :, 1]
@@ -100,7 +102,7 @@ def test_links_that_are_barely_unitary_are_solved_as_given():
 
 @pytest.mark.parametrize(("solver", "blocks"), [("bicgstab", None), ("cg", (1, 1, 1, 2))])
 def test_a_heavy_quark_is_right_far_from_its_source(solver, blocks):
-    """The hopping expansion is right to rounding on every slice, however faint."""
+    """The hopping expansion is right to rounding on every slice, however small."""
     shape, action = (48, 2, 2, 2), {"kappa": 0.05}
     links, source = twin.random_su3(np.random.default_rng(3), (*shape, 4), spread=0.3), point(shape, 5)
     expected = np.zeros(source.shape, complex)
@@ -138,7 +140,7 @@ def test_free_field():
 
 
 @pytest.mark.parametrize("solver", ["cg", "bicgstab"])
-def test_columns_of_any_size_and_zero(solver):
+def test_right_hand_sides_of_any_size_and_zero(solver):
     b = twin.random_quark(np.random.default_rng(1), SHAPE) * np.array([1e-60, 1, 1e60])
     check(run_inline(solving(Propagator(b), solver=solver, tolerance=1e-13)), b, tolerance=1e-13)
     b[..., 2, :, 1] = 0
@@ -258,6 +260,22 @@ def test_pauses_change_no_bits_and_a_checkpoint_resumes_on_other_blocks(client, 
     assert resumed.iterations < 1.5 * expected.iterations
 
 
+def test_a_checkpoint_keeps_the_entries_of_release_0_1_0():
+    distribution = Distribution.even(SHAPE, (2, 1, 1, 1))
+    layout = SimdLayout((1, 1, 1, 2), (True, False, False, False), 12, False, 4)
+    stored = {"first": 3, "iterations": 40, "residual": 1e-11, "solution": "x", "attempt": 1, "needs_single": True}
+    stored |= {"columns": 12, "ledger": "scalars", "direction": "p", "watched": "mask", "fall": 1e-3, "clear": True}
+    stored["layout"] = (
+        "(((2, 2), (2,), (2,), (4,)), Layout(lane_grid=(1, 1, 1, 2), split=(True, False, False, False), "
+        "columns=12, interleaved=False, abreast=4))"
+    )
+    progress = Progress.from_checkpoint(stored)
+    assert (progress.rhs_count, progress.scalars, progress.slice_mask) == (12, "scalars", "mask")
+    assert (progress.reduction, progress.slices_resolved) == (1e-3, True)
+    assert progress.layout == layout_signature(DiracOperator(distribution, layout, Action(**WILSON)))
+    assert progress.to_checkpoint() == stored
+
+
 def test_links_and_clover_term_are_prepared_once_for_all_batches():
     programs = []
     check(run_inline(squeezed(solving(action=CLOVER), programs, CLOVER), get_device()), point(SHAPE), CLOVER)
@@ -278,4 +296,6 @@ def test_the_declared_buffers_are_the_memory_that_a_solve_takes(action, monkeypa
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert solve_bytes(Operator.for_planning(dims, Action(**action), 12), BICGSTAB) == pytest.approx(peak, rel=0.05)
+    assert solve_bytes(DiracOperator.for_planning(dims, Action(**action), 12), BICGSTAB) == pytest.approx(
+        peak, rel=0.05
+    )

@@ -1,34 +1,37 @@
-"""The part A of the operator that stays on its site. It never mixes the upper two spins with the lower two.
+"""The site-diagonal part A of the Dirac operator: the mass, the twisted mass and the clover term.
 
-A kernel gets it as a real, as a complex number that the lower spins take conjugated, or as two 6 x 6 matrices.
+A never mixes the upper two spins with the lower two. A kernel gets it in one of three forms: a real mass, a complex
+mass that the lower spins take conjugated, or a field of two 6 x 6 matrices a site.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import reduce
-from itertools import combinations, product
+from itertools import product
 from operator import add
 from typing import TypeAlias
 
 from hpcflow.kernel import Buffer, Complex, Value, loop
 from hpcflow.qcd import su3
-from hpcflow.qcd.fermions.dslash.site_kernel import Components, Lines, Site
+from hpcflow.qcd.fermions.dslash.site_kernel import CacheLines, Components, Site
 from hpcflow.qcd.gamma import GAMMA
+from hpcflow.qcd.geometry import PLANES
 
 Diagonal: TypeAlias = Value | Complex | Buffer
 
 CHIRAL = 6
+"""The components of one chirality: two spins times three colours."""
 MATRICES = 2 * CHIRAL * CHIRAL
-PLANES = tuple(combinations(range(4), 2))
 
 
-def next_lines(site: Site, diagonal: Diagonal) -> Lines:
+def next_lines(site: Site, diagonal: Diagonal) -> CacheLines:
+    """The cache lines of the next site's matrices, if A has any."""
     return site.next_lines(diagonal, MATRICES) if isinstance(diagonal, Buffer) else []
 
 
 def multiply(site: Site, diagonal: Diagonal, psi: Sequence[Complex] | Components, dagger: bool) -> Iterator[Complex]:
-    """The components of A psi, or of its adjoint's, one by one."""
+    """The components of A psi, or of A^dagger psi, one by one."""
     for chirality in range(2):
         half = range(CHIRAL * chirality, CHIRAL * (chirality + 1))
         if isinstance(diagonal, Buffer):
@@ -42,9 +45,11 @@ def multiply(site: Site, diagonal: Diagonal, psi: Sequence[Complex] | Components
 
 def clover(site: Site, out: Buffer, strength: Buffer, mass: Complex, coefficients: tuple[Value, Value]) -> None:
     """A = mass - (csw / 2) sum_{mu < nu} g_mu g_nu F_mu_nu, with the mass's imaginary part times g5."""
-    stored, here = site.shared(out, MATRICES), strength.at(site.plain_index() * (9 * len(PLANES)))
+    stored, here = site.shared(out, MATRICES), strength.at(site.plain_index() * (su3.ELEMENTS * len(PLANES)))
     for a, b in product(range(3), repeat=2):
-        terms = [here[9 * k + 3 * a + b] * (coefficients[nu == 3] * -0.5) for k, (_, nu) in enumerate(PLANES)]
+        terms = [
+            here[su3.ELEMENTS * k + 3 * a + b] * (coefficients[nu == 3] * -0.5) for k, (_, nu) in enumerate(PLANES)
+        ]
         for s, t in product(range(4), repeat=2):
             if s // 2 == t // 2:
                 phases = [complex((GAMMA[mu] @ GAMMA[nu])[s, t]) for mu, nu in PLANES]

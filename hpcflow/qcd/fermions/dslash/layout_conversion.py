@@ -1,4 +1,4 @@
-"""Between the solver's layout and the plain one."""
+"""Converting quark fields between the plain layout and the solver's SIMD layout."""
 
 from __future__ import annotations
 
@@ -10,67 +10,75 @@ import numpy as np
 from hpcflow.kernel import Array, Buffer, Complex, Value, choose, constant, select
 from hpcflow.program import Block, Create, Phase, Run, read
 from hpcflow.qcd.fermions.dslash.simd_layout import SPINOR
-from hpcflow.qcd.fermions.dslash.site_kernel import SITES, Site, Sum, sweep
-from hpcflow.qcd.fermions.dslash.site_tables import Sites
+from hpcflow.qcd.fermions.dslash.site_kernel import SITES, Site, Sum, launch_site_kernel
+from hpcflow.qcd.fermions.dslash.site_tables import SiteTables
 
 Cell = tuple[int, ...]
 """The shape of a quark field at a site: sink spin, source spins, sink colour, source colours."""
 
 
 def from_plain(spinor: Create, parity: int, field: str, first: int, cell: Cell) -> Phase:
-    """A phase that fills a new spinor from one parity of a plain field, and its columns from `first` on."""
+    """A phase that fills a new spinor with one parity of a plain field's right-hand sides, from `first` on."""
     how: dict[str, Any] = {"at_site": _read_spinor, "parity": parity, "precision": spinor.dtype, "cell": cell}
-    return Run(sweep, SITES, spinor, read(field), first, label="layout", **how)
+    return Run(launch_site_kernel, SITES, spinor, read(field), first, label="layout", **how)
 
 
 def to_plain(field: Create, spinors: Sequence[str], first: int, cell: Cell, others: str | None = None) -> Phase:
-    """A phase that fills a new plain field from its even and its odd part. The other columns are `others`', or zero."""
+    """A phase that fills a new plain field from its even and its odd part.
+
+    These become the right-hand sides from `first` on. The rest are copied from the value `others`, or are zero.
+    """
     return Run(_to_plain, SITES, field, tuple(map(read, spinors)), first, cell, others and read(others), label="layout")
 
 
 def _to_plain(
-    block: Block, sites: Sites, out: Array, parities: Sequence[Array], first: int, cell: Cell, others: Array | None
+    block: Block, sites: SiteTables, out: Array, parities: Sequence[Array], first: int, cell: Cell, others: Array | None
 ) -> None:
-    if len(parities) < 2 or sites.layout.columns < cell[1] * cell[3]:
+    if len(parities) < 2 or sites.layout.rhs_count < cell[1] * cell[3]:
         out[...] = 0 if others is None else others
     for parity, field in enumerate(parities):
-        sweep(block, sites, out, field, first, at_site=_write_spinor, parity=parity, precision=field.dtype, cell=cell)
+        launch_site_kernel(
+            block, sites, out, field, first, at_site=_write_spinor, parity=parity, precision=field.dtype, cell=cell
+        )
 
 
-def _column(site: Site, plain: Buffer, index: Value, first: Value, cell: Cell) -> tuple[Buffer, list[int]]:
-    """Where this site's column, counted from `first`, starts in a plain field, and each component's offset."""
+def _rhs_in_plain(site: Site, plain: Buffer, index: Value, first: Value, cell: Cell) -> tuple[Buffer, list[int]]:
+    """Where this lane's right-hand side, counted from `first`, starts in a plain field, and its components' offsets."""
     _, spins, _, colours = cell
-    column = first + site.column
-    start = index * (SPINOR * spins * colours) + (column // colours * (3 * colours) + column % colours)
+    rhs = first + site.rhs
+    start = index * (SPINOR * spins * colours) + (rhs // colours * (3 * colours) + rhs % colours)
     return plain.at(start), [(3 * spins * s + c) * colours for s in range(4) for c in range(3)]
 
 
 def _read_spinor(site: Site, out: Buffer, plain: Buffer, first: Value, *, cell: Cell) -> None:
-    here, offsets = _column(site, plain, site.plain_index(), first, cell)
+    here, offsets = _rhs_in_plain(site, plain, site.plain_index(), first, cell)
     site.spinor(out).overwrite([here[k].astype(out.dtype) for k in offsets])
 
 
 def _write_spinor(site: Site, plain: Buffer, field: Buffer, first: Value, *, cell: Cell) -> None:
-    (here, offsets), spinor = _column(site, plain, site.plain_index(), first, cell), site.spinor(field)
+    (here, offsets), spinor = _rhs_in_plain(site, plain, site.plain_index(), first, cell), site.spinor(field)
     for k, offset in enumerate(offsets):
         here[offset] = spinor[k]
 
 
 def read_source(site: Site, source: Sequence[Any], cell: Cell) -> list[Complex]:
-    """A source is its time slices, how far each time's sites have moved in them or -1, and the first column."""
+    """The components of the source b at this site.
+
+    `source` has the "slices" and the "shifts" that source_slices.py describes, and the batch's first right-hand side.
+    """
     slices, shifts, first = source
     shift = shifts[site.time()]
     present, zero = shift >= 0, constant(0, np.float64)
 
     def load() -> list[Complex]:
-        here, offsets = _column(site, slices, select(present, site.plain_index() - shift, 0), first, cell)
+        here, offsets = _rhs_in_plain(site, slices, select(present, site.plain_index() - shift, 0), first, cell)
         return [Complex(*(select(present, x, zero) for x in here.load(k, 2))) for k in offsets]
 
     return choose(site.thread.reduce(present, lambda a, b: a | b), load, lambda: [Complex(zero, zero)] * SPINOR)
 
 
 def source_norm(site: Site, source: Sequence[Any], *, cell: Cell) -> list[Sum]:
-    """|b|^2, and a count that tells a source of zeros from one whose squares underflow."""
+    """|b|^2, and the number of nonzero components, which tells a source of zeros from one whose squares underflow."""
     norm, nonzero = Sum(), Sum()
     for value in read_source(site, source, cell):
         norm.add_real_part(value, value)

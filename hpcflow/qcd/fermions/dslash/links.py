@@ -1,4 +1,4 @@
-"""The links of a site's eight legs, as the hop reads them."""
+"""The links of a site's eight legs, stored as the Dslash reads them."""
 
 from __future__ import annotations
 
@@ -10,37 +10,45 @@ import numpy as np
 from hpcflow.kernel import Buffer, Complex, Value, constant, select
 from hpcflow.qcd import su3
 from hpcflow.qcd.fermions.dslash.simd_layout import LEGS, Leg
-from hpcflow.qcd.fermions.dslash.site_kernel import Components, Lines, Site
+from hpcflow.qcd.fermions.dslash.site_kernel import CacheLines, Components, Site
+from hpcflow.qcd.geometry import link_at
 
 SPACE, TIME = 0, 1
-GAUGE_SHADOW, FRAME_SHADOW = (1, 0), (1, 1)
+_LEGS_IN_SPACE, _LEGS_IN_TIME = 6, 2
+GAUGE_SHADOW, TRANSFORM_SHADOW = (1, 0), (1, 1)
+"""The widths below and above a block that `read_links` needs. A leg backwards takes the link of the site below."""
 
 
 @dataclass(frozen=True)
 class Links:
-    """Each link is stored times its factor from the action, those in space in one field and those in time in another.
+    """A storage format for links. Those in space are one field, and those in time another.
 
-    With two rows stored the third is rebuilt. A cross product has the factor twice, so it is corrected by
-    `1 / spatial_hop` in space and by the boundary's -1, 0 or 1 in time, which follow the links as one component.
-    Links that are `framed` are in temporal gauge, and those in time are read only where a hop wraps.
+    Each link is stored times its factor from the action. With two `rows`, the third is reconstructed as a cross
+    product, which has that factor twice. It is corrected by 1 / `spatial_hop` in space, and by the boundary's -1, 0 or
+    1 in time. The two boundary factors are stored as one more complex component after the links in time.
+
+    `in_temporal_gauge` says that the links in time are one, except where a hop wraps. They are read only there.
     """
 
     rows: int = 3
     spatial_hop: float = 1.0
-    framed: bool = False
+    in_temporal_gauge: bool = False
 
     @property
     def components(self) -> tuple[int, int]:
-        """In space and in time."""
-        return 6 * 3 * self.rows, 2 * 3 * self.rows + (self.rows == 2)
+        """How many complex numbers a site has in the field for space, and in the field for time."""
+        return _LEGS_IN_SPACE * 3 * self.rows, _LEGS_IN_TIME * 3 * self.rows + (self.rows == 2)
 
-    def next_lines(self, site: Site, fields: Sequence[Buffer]) -> list[Lines]:
-        return [site.next_lines(fields[k], self.components[k]) for k in ([SPACE] if self.framed else [SPACE, TIME])]
+    def next_lines(self, site: Site, fields: Sequence[Buffer]) -> list[CacheLines]:
+        return [
+            site.next_lines(fields[k], self.components[k])
+            for k in ([SPACE] if self.in_temporal_gauge else [SPACE, TIME])
+        ]
 
     def times(
         self, site: Site, fields: Sequence[Buffer], leg: Leg, spins: Sequence[Complex], rebuilt: dict[Leg, su3.Vector]
     ) -> list[Complex]:
-        """A leg's link times the colours of some spins. A third row is rebuilt once, and kept for the other spins."""
+        """A leg's link times the colour vectors of some spins. `rebuilt` keeps third rows for the other spins."""
         stored, first = self._find(site, fields, leg)
         rows: list[su3.Vector] = [[stored[first + 3 * a + b] for b in range(3)] for a in range(self.rows)]
         if self.rows == 2 and leg not in rebuilt:
@@ -59,28 +67,34 @@ class Links:
     def _find(self, site: Site, fields: Sequence[Buffer], leg: Leg) -> tuple[Components, int]:
         """The field that has a leg's link, and the link's first component."""
         which = TIME if leg.axis == 0 else SPACE
-        return site.shared(fields[which].afresh(), self.components[which]), leg.number % 6 * 3 * self.rows
+        place = leg.number - _LEGS_IN_SPACE if which == TIME else leg.number
+        return site.shared(fields[which].afresh(), self.components[which]), place * 3 * self.rows
 
 
 def read_links(
     site: Site,
     out: Sequence[Buffer],
     gauge: Buffer,
-    frames: Buffer | None,
+    transform: Buffer | None,
     shape: Sequence[Value],
     ends: Sequence[Value],
     boundary: Value,
     *,
     links: Links,
 ) -> None:
-    """From a padded gauge field and frames. `ends` are the lattice's last and first time, in the block's."""
+    """Fill in a site's eight links from the padded gauge field, in temporal gauge if a padded `transform` is given.
+
+    `ends` are the lattice's last and first time slice, counted from the start of the block.
+    """
     in_time = [select(site.time() == end, boundary, 1.0) for end in ends]
-    (here, strides), (own, steps) = (_padded(site, shape, widths) for widths in (GAUGE_SHADOW, FRAME_SHADOW))
+    (here, strides), (own, steps) = (_padded(site, shape, widths) for widths in (GAUGE_SHADOW, TRANSFORM_SHADOW))
     for leg in LEGS:
-        matrix = su3.load(gauge.at((here - (strides[leg.axis] if leg.step < 0 else 0)) * 36 + 9 * leg.mu))
+        matrix = su3.load(link_at(gauge, here - (strides[leg.axis] if leg.step < 0 else 0), leg.mu))
         matrix = matrix if leg.step > 0 else su3.dagger(matrix)
-        if frames is not None:
-            near, far = (su3.load(frames.at(9 * index)) for index in (own, own + leg.step * steps[leg.axis]))
+        if transform is not None:
+            near, far = (
+                su3.load(transform.at(su3.ELEMENTS * index)) for index in (own, own + leg.step * steps[leg.axis])
+            )
             matrix = su3.multiply(su3.multiply(near, matrix), su3.dagger(far))
         factor = links.spatial_hop if leg.axis else in_time[leg.step < 0]
         links.store(site, out, leg, [[z * factor for z in row] for row in matrix])

@@ -1,4 +1,4 @@
-"""The two halves of the even-odd operator, at one site.
+"""The two halves of the even-odd Schur complement, at one site.
 
 With x on the even sites, t = A^-1 (b + D x / 2) solves the odd sites' equations, and A x - D t / 2 is then the
 even part of M (x, t). Without b, that is S x for the Schur complement S = A - D A^-1 D / 4.
@@ -11,15 +11,15 @@ from typing import Any
 
 from hpcflow.kernel import Buffer, Complex
 from hpcflow.qcd.fermions.dslash.clover_term import Diagonal, multiply, next_lines
-from hpcflow.qcd.fermions.dslash.hop import hop
 from hpcflow.qcd.fermions.dslash.layout_conversion import Cell, read_source
 from hpcflow.qcd.fermions.dslash.links import Links
 from hpcflow.qcd.fermions.dslash.site_kernel import Components, Site
+from hpcflow.qcd.fermions.dslash.wilson import wilson_dslash
 
 Inputs = Sequence[Buffer]
 
 
-def eliminate(
+def eliminate_odd(
     site: Site,
     inputs: Inputs,
     t: Buffer,
@@ -31,24 +31,33 @@ def eliminate(
     cell: Cell = (),
 ) -> None:
     """t = (A^-1 / 2) (D x + 2 b)."""
-    total = hop(site, inputs, links, dagger, [next_lines(site, half_inverse)])
+    total = wilson_dslash(site, inputs, links, dagger, [next_lines(site, half_inverse)])
     if source is not None:
         total = [z.plus(2, b) for z, b in zip(total, read_source(site, source, cell), strict=True)]
     site.spinor(t).overwrite(multiply(site, half_inverse, total, dagger))
 
 
-def applied(
-    site: Site, inputs: Inputs, x: Buffer, diagonal: Diagonal, links: Links, dagger: bool, *soon: Components
+def dirac_components(
+    site: Site, inputs: Inputs, x: Buffer, diagonal: Diagonal, links: Links, dagger: bool, *prefetched: Components
 ) -> Iterator[Complex]:
-    """The components of A x - D t / 2, one by one, for a caller that uses each as it comes, with those of `soon`."""
+    """The components of A x - D t / 2, where `inputs` has t.
+
+    They come one by one, so that the caller can use each while it is in a register. `prefetched` has the other fields
+    that the caller reads.
+    """
     here = site.spinor(x)
-    total = hop(
-        site, inputs, links, dagger, [next_lines(site, diagonal), *(field.lines(ahead=1) for field in (here, *soon))]
+    total = wilson_dslash(
+        site,
+        inputs,
+        links,
+        dagger,
+        [next_lines(site, diagonal), *(field.lines(ahead=1) for field in (here, *prefetched))],
     )
     return (own.plus(-0.5, z) for own, z in zip(multiply(site, diagonal, here, dagger), total, strict=True))
 
 
-def apply(
+def apply_dirac(
     site: Site, inputs: Inputs, out: Buffer, x: Buffer, diagonal: Diagonal, *, links: Links, dagger: bool
 ) -> None:
-    site.spinor(out).overwrite(applied(site, inputs, x, diagonal, links, dagger))
+    """out = A x - D t / 2."""
+    site.spinor(out).overwrite(dirac_components(site, inputs, x, diagonal, links, dagger))

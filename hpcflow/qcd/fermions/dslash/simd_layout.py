@@ -1,11 +1,12 @@
-"""How the solver's fields lie in memory.
+"""How the solver's fields lie in memory, so that every kernel works on whole SIMD vectors.
 
-A block is cut into equal sub-lattices, so that a *site* here is the same point of all of them and its neighbour is
-another whole site. A vector has a lane for each sub-lattice of each of a *group* of columns. Only a hop that wraps
-around a sub-lattice moves data between lanes. The two parities are separate arrays:
+As in Grid, a block is cut into equal sub-lattices. A site here stands for the same point of all of them, so its
+neighbour is another whole site. The right-hand sides (rhs) are taken in groups, and a vector has one lane for each
+sub-lattice of each rhs of a group. Only a hop that wraps around a sub-lattice moves data between lanes. The two
+parities are separate arrays:
 
-    a quark field                          [site][group][component][column of the group][sub-lattice]
-    a field that all columns share         [site][component][sub-lattice]
+    a quark field                    [site][group][component][rhs of the group][sub-lattice]
+    a field that all rhs share       [site][component][sub-lattice]
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ _GPU_LANES = 16
 
 
 class Leg(NamedTuple):
-    """A step along an axis of a field, which runs t, z, y, x."""
+    """One of the eight legs of the Dslash's stencil: a `step` of 1 or -1 along an array's axis, counted t, z, y, x."""
 
     axis: int
     step: int
@@ -43,32 +44,33 @@ class Leg(NamedTuple):
 
 
 LEGS = tuple(Leg(axis, step) for axis in (3, 2, 1, 0) for step in (1, -1))
-"""In the order that every policy adds them."""
+"""Every exchange policy adds the legs in this order, so that all give the same bits."""
 
 
 @dataclass(frozen=True)
 class SimdLayout:
-    """`lane_grid` counts the sub-lattices along each axis, and `split` says which axes leave the block.
+    """`lane_grid` counts the sub-lattices along each axis, and `split` says which axes are cut into several blocks.
 
-    A group has `abreast` columns. With `interleaved`, a lane's real and imaginary parts are adjacent, so that a GPU
-    thread loads both at once.
+    A field has `rhs_count` right-hand sides, in groups of `rhs_per_vector`. With `interleaved`, a lane's real and
+    imaginary parts are adjacent, so that a GPU thread loads both at once.
     """
 
     lane_grid: tuple[int, ...]
     split: tuple[bool, ...]
-    columns: int
+    rhs_count: int
     interleaved: bool
-    abreast: int = 1
+    rhs_per_vector: int = 1
 
     @classmethod
-    def choose(cls, distribution: Distribution, columns: int, resources: Resources) -> SimdLayout:
+    def choose(cls, distribution: Distribution, rhs_count: int, resources: Resources) -> SimdLayout:
         """The widest vectors that every block can fill, with the fewest hops between lanes.
 
-        A CPU fills them with columns first: a site is then smaller, and more of its neighbours are still in cache.
+        A CPU fills its lanes with right-hand sides first. A site is then smaller, so more of its neighbours are still
+        in the cache.
         """
         on_gpu, split = resources.device == "gpu", tuple(count > 1 for count in distribution.grid)
-        abreast = 1 if on_gpu else math.gcd(columns, resources.vector_bytes // 4)
-        widest = _GPU_LANES if on_gpu else resources.vector_bytes // 4 // abreast
+        rhs_per_vector = 1 if on_gpu else math.gcd(rhs_count, resources.vector_bytes // 4)
+        widest = _GPU_LANES if on_gpu else resources.vector_bytes // 4 // rhs_per_vector
 
         def counts(lengths: tuple[int, ...]) -> list[int]:
             # All lanes of a site must have one parity, so sub-lattices have even extents.
@@ -80,7 +82,7 @@ class SimdLayout:
             return -math.prod(grid), shared, max(grid), wraps
 
         grids = (grid for grid in product(*map(counts, distribution.chunks)) if math.prod(grid) <= widest)
-        return cls(min(grids, key=cost), split, columns, on_gpu, abreast)
+        return cls(min(grids, key=cost), split, rhs_count, on_gpu, rhs_per_vector)
 
     @property
     def sublattices(self) -> int:
@@ -88,23 +90,27 @@ class SimdLayout:
 
     @property
     def lanes(self) -> int:
-        return self.sublattices * self.abreast
+        return self.sublattices * self.rhs_per_vector
 
     @property
     def groups(self) -> int:
-        return self.columns // self.abreast
+        return self.rhs_count // self.rhs_per_vector
 
     @property
     def split_axes(self) -> tuple[int, ...]:
         return tuple(axis for axis, leaves in enumerate(self.split) if leaves)
 
     def reals(self, components: int) -> int:
-        """The reals that this many complex components of one column take at a site."""
+        """How many reals this many complex components of one right-hand side take at a site."""
         return 2 * components * self.sublattices
 
     def of(self, precision: DTypeLike) -> SimdLayout:
-        """The layout of a field, or of a kernel, in some precision: half as many doubles fill a vector."""
-        return replace(self, abreast=max(self.abreast // 2, 1)) if np.dtype(precision) == np.float64 else self
+        """The layout of a field or a kernel in some precision. A vector holds half as many doubles as singles."""
+        return (
+            replace(self, rhs_per_vector=max(self.rhs_per_vector // 2, 1))
+            if np.dtype(precision) == np.float64
+            else self
+        )
 
     def spinor_shape(self, sites: int, components: int = SPINOR) -> tuple[int, ...]:
-        return sites, self.columns * self.reals(components)
+        return sites, self.rhs_count * self.reals(components)

@@ -1,4 +1,4 @@
-"""Running a function at every site and column: the one kernel that all the solver's work goes through."""
+"""The kernel that runs a function at every site and right-hand side. All the solver's field work goes through it."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from hpcflow.kernel import Array, Buffer, Complex, Thread, Value, con, flush_den
 from hpcflow.kernel.ir.values import real
 from hpcflow.program import Block, read
 from hpcflow.qcd.fermions.dslash.simd_layout import SPINOR, SimdLayout
-from hpcflow.qcd.fermions.dslash.site_tables import NEXT, PLAIN, ROW, SITE, TIME, Part, Schedule, Sites
+from hpcflow.qcd.fermions.dslash.site_tables import NEXT, PLAIN, ROW, SITE, TIME, KernelSchedule, SiteSubset, SiteTables
 
 SITES = read("sites")
 _CACHE_LINE = 64
 
-Lines = Sequence[Buffer]
+CacheLines = Sequence[Buffer]
 """Cache lines to prefetch."""
 
 
@@ -54,8 +54,8 @@ class Components:
         for k, value in enumerate(values):
             self.store(k, value, self.site.schedule.stream and self.width == self.site.layout.lanes)
 
-    def lines(self, count: int | None = None, ahead: int = 0) -> Lines:
-        """The cache lines of the first components, or of those that follow in memory `ahead` times."""
+    def lines(self, count: int | None = None, ahead: int = 0) -> CacheLines:
+        """The cache lines of the first `count` components. With `ahead`, those of a spinor that much further on."""
         if not self.site.schedule.prefetch:
             return []
         first, length = (2 * self.width * n for n in (ahead * self.count, self.count if count is None else count))
@@ -64,15 +64,16 @@ class Components:
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    """One row of a table, for one group of columns. Each thread is one lane of it.
+    """What a site function sees: one site of the SIMD layout, for one group of right-hand sides. A thread is a lane.
 
-    `layout` is the kernel's own, in its precision, and `fields` is the one from which each field's follows.
+    `row` is the site's row of its table. `layout` is the layout in the kernel's precision. `fields` is the layout in
+    single precision, from which that of a field in any precision follows.
     """
 
     thread: Thread
     layout: SimdLayout
     fields: SimdLayout
-    schedule: Schedule
+    schedule: KernelSchedule
     number: Value
     row: Buffer
     group: Value
@@ -84,12 +85,16 @@ class Site:
 
     @property
     def sublattice(self) -> Value:
-        return self.lane & (self.layout.sublattices - 1) if self.layout.abreast > 1 else self.lane
+        return self.lane & (self.layout.sublattices - 1) if self.layout.rhs_per_vector > 1 else self.lane
 
     @property
-    def column(self) -> Value:
+    def rhs(self) -> Value:
         layout = self.layout
-        return self.group * layout.abreast + self.lane // layout.sublattices if layout.abreast > 1 else self.group
+        return (
+            self.group * layout.rhs_per_vector + self.lane // layout.sublattices
+            if layout.rhs_per_vector > 1
+            else self.group
+        )
 
     def plain_index(self) -> Value:
         """This lane's site, counted in the block's plain layout."""
@@ -100,21 +105,21 @@ class Site:
         return self.row[TIME] + self.lane_offsets[self.layout.sublattices + self.sublattice]  # type: ignore[no-any-return]
 
     def shared(self, field: Buffer, count: int, index: Value | None = None) -> Components:
-        """A field that all columns share, by default at this site."""
+        """The components of a field that all right-hand sides share, by default at this site."""
         index = self.row[SITE] if index is None else index
         return self._components(field, count, index, self.sublattice, self.layout.sublattices)
 
-    def next_lines(self, field: Buffer, count: int) -> Lines:
-        """This group's share of what the next site has of a field that all columns share."""
+    def next_lines(self, field: Buffer, count: int) -> CacheLines:
+        """The cache lines of a shared field at the next site. Each group of right-hand sides prefetches a part."""
         share = -(-count // self.layout.groups)
         return self.shared(field.at(self.group * self.layout.reals(share)), count, self.row[NEXT]).lines(share)
 
     def spinor(
         self, field: Buffer, count: int = SPINOR, index: Value | None = None, lane: Value | None = None
     ) -> Components:
-        """This column of a field, by default at this site."""
+        """The components of this lane's right-hand side of a quark field, by default at this site."""
         stored, lane = self.fields.of(field.dtype), self.lane if lane is None else lane
-        parts = stored.abreast // self.layout.abreast
+        parts = stored.rhs_per_vector // self.layout.rhs_per_vector
         index = (self.row[SITE] if index is None else index).astype(np.int64) * stored.groups + self.group // parts
         return self._components(field, count, index, lane + self.group % parts * self.layout.lanes, stored.lanes)
 
@@ -124,7 +129,7 @@ class Site:
 
 
 class Sum:
-    """A sum of products, in a few chains so that no addition waits for the one before."""
+    """A sum of products. It is kept in two chains, so that no addition waits for the one just before it."""
 
     def __init__(self) -> None:
         self._chains: list[Value] = []
@@ -148,26 +153,27 @@ class Sum:
 SiteFunction = Callable[..., Sequence[Sum] | None]
 
 
-def sweep(
+def launch_site_kernel(
     block: Block,
-    sites: Sites,
+    sites: SiteTables,
     *args: Any,
     at_site: SiteFunction,
     parity: int,
-    part: Part = "all",
+    part: SiteSubset = "all",
     partials: Array | None = None,
     precision: DTypeLike | None = np.float32,
     **static: Hashable,
 ) -> None:
-    """Run `at_site(site, *args, **static)` on some sites of one parity.
+    """Run `at_site(site, *args, **static)` on the sites of one `parity` that are in the subset `part`.
 
-    `precision` is that of the widest quark field that it touches. With none, it runs once for all columns.
-    The sums that it returns go to `partials` as [site][column][sum], so they do not depend on the schedule.
+    `precision` is that of the widest quark field that the function touches. None says that it touches no quark field,
+    and it then runs once for all right-hand sides. The sums that it returns go to `partials` as [site][rhs][sum], so
+    that their total does not depend on the schedule.
     """
     table, layout, schedule = sites.tables[parity, part], sites.layout, sites.schedule
     if len(table):
-        layout = replace(layout, columns=1, abreast=1) if precision is None else layout.of(precision)
-        items = -(-len(table) // schedule.together) * schedule.together * layout.groups
+        layout = replace(layout, rhs_count=1, rhs_per_vector=1) if precision is None else layout.of(precision)
+        items = -(-len(table) // schedule.sites_per_rhs_group) * schedule.sites_per_rhs_group * layout.groups
         groups = -(-items // schedule.slots) if block.device.kind == "gpu" else 0
         block.device.launch(
             _kernel_of(at_site),
@@ -198,14 +204,16 @@ def _kernel_of(at_site: SiteFunction) -> Callable[..., None]:
         *,
         layout: SimdLayout,
         fields: SimdLayout,
-        schedule: Schedule,
+        schedule: KernelSchedule,
         **static: Hashable,
     ) -> None:
         flush_denormals()
         for tile in thread.tiles(items):
-            item, together, groups = tile.astype(np.uint32), schedule.together, layout.groups
-            number = (item // (together * groups) * together + item % together).astype(np.int64)
-            group = (item // together % groups).astype(np.int64)
+            item, sites_per_rhs_group, groups = tile.astype(np.uint32), schedule.sites_per_rhs_group, layout.groups
+            number = (item // (sites_per_rhs_group * groups) * sites_per_rhs_group + item % sites_per_rhs_group).astype(
+                np.int64
+            )
+            group = (item // sites_per_rhs_group % groups).astype(np.int64)
             with when(number < rows):
                 site = Site(
                     thread.innermost, layout, fields, schedule, number, table.at(number * ROW), group, lane_offsets
@@ -213,7 +221,7 @@ def _kernel_of(at_site: SiteFunction) -> Callable[..., None]:
                 sums = at_site(site, *args, **static) or ()
                 for k, total in enumerate(sums):
                     assert partials is not None
-                    place = (site.row[SITE] * layout.columns + site.column) * len(sums) + k
+                    place = (site.row[SITE] * layout.rhs_count + site.rhs) * len(sums) + k
                     partials[place] = site.thread.reduce(total.value(), width=layout.sublattices)
 
     kernel.__name__ = at_site.__name__.lstrip("_")

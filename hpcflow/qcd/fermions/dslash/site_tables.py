@@ -1,4 +1,4 @@
-"""A block's sites: the order in which they are visited, and each one's neighbours."""
+"""The tables of a block's sites: the order in which a kernel visits them, and each one's neighbours."""
 
 from __future__ import annotations
 
@@ -14,24 +14,32 @@ from hpcflow.field import Distribution
 from hpcflow.kernel import Array, Device
 from hpcflow.qcd.fermions.dslash.simd_layout import EVEN, LEGS, ODD, Leg, SimdLayout
 
-# The entries of a table's row. The plain index and the time, within the block, are those of the first lane.
-# A neighbour is twice a site of the other parity, plus one if the hop wraps; a ghost is a place in its axis's faces.
+# Where each entry stands in a row of a table:
+#   SITE         the site's index among those of its parity
+#   NEXT         that of the site that is visited next
+#   PLAIN, TIME  the first lane's index in the plain layout, and its time, both within the block
+#   NEIGHBOUR    for each leg, twice the neighbour's index, plus one if the hop wraps around the sub-lattice
+#   GHOST        for each leg that leaves the block, the neighbour's index among the ghosts of that axis
+#   ROW          the length of a row
 SITE, NEXT, PLAIN, TIME, NEIGHBOUR, GHOST, ROW = 0, 1, 2, 3, 4, 12, 20
 
-Part = str | int | Leg
-"""Some sites: "all", "interior", "exterior", those whose last split axis is this one, or the face that a leg reads."""
+SiteSubset = str | int | Leg
+""""all", "interior" or "exterior"; an axis, for the exterior sites that need no later axis's ghosts; or a leg, for the
+face that a neighbouring block reads along it.
+"""
 
 
 @dataclass(frozen=True)
-class Schedule:
-    """How a kernel goes through the sites. No choice here changes a result.
+class KernelSchedule:
+    """How a kernel goes through the sites. These are the tuned parameters, and none changes a result.
 
-    Sites are visited tile by tile, each of `tiles` inside the one before it, with 0 for a whole axis.
-    A GPU's block has `slots` rows, which take `together` sites for one column before the next column.
+    Sites are visited tile by tile. Each shape in `tiles` lies inside the one before it, and 0 stands for a whole axis.
+    A GPU's thread block has `slots` rows, which take `sites_per_rhs_group` sites for one group of right-hand sides
+    before the next group. `registers` limits a GPU thread's registers. `stream` makes a CPU's stores bypass its cache.
     """
 
     tiles: tuple[tuple[int, ...], ...] = ()
-    together: int = 1
+    sites_per_rhs_group: int = 1
     slots: int = 1
     registers: int = 0
     prefetch: bool = False
@@ -39,16 +47,20 @@ class Schedule:
 
 
 @dataclass(frozen=True, eq=False)
-class Sites:
-    """`lane_offsets` has each lane's distance from the first in the plain layout, and then in time."""
+class SiteTables:
+    """A block's tables, one for each parity and subset of its sites.
+
+    `counts` has the numbers of even and odd sites. `lane_offsets` has each sub-lattice's distance from the first one,
+    in one row as a plain index and in another as a time.
+    """
 
     layout: SimdLayout
-    schedule: Schedule
+    schedule: KernelSchedule
     shape: tuple[int, ...]
     origin: tuple[int, ...]
     counts: tuple[int, int]
     face_sites: tuple[int, ...]
-    tables: dict[tuple[int, Part], Array]
+    tables: dict[tuple[int, SiteSubset], Array]
     lane_offsets: Array
 
 
@@ -59,12 +71,14 @@ def count_sites(distribution: Distribution, layout: SimdLayout, block: int, pari
 
 
 def count_face_sites(distribution: Distribution, layout: SimdLayout, block: int, axis: int) -> int:
-    """The most sites that either parity has on a sub-lattice's face."""
+    """The most sites that either parity has on a sub-lattice's face across an axis."""
     extents = [length // count for length, count in zip(distribution.block_shape(block), layout.lane_grid, strict=True)]
     return -(-(math.prod(extents) // extents[axis]) // 2)
 
 
-def sites_of(device: Device, distribution: Distribution, block: int, layout: SimdLayout, schedule: Schedule) -> Sites:
+def site_tables_of(
+    device: Device, distribution: Distribution, block: int, layout: SimdLayout, schedule: KernelSchedule
+) -> SiteTables:
     shape, origin = distribution.block_shape(block), distribution.origin(block)
     outer = np.array(shape) // layout.lane_grid
     points = np.indices(tuple(outer)).reshape(4, -1)
@@ -87,7 +101,7 @@ def sites_of(device: Device, distribution: Distribution, block: int, layout: Sim
 
     tiled = [points[axis] // size for tile in schedule.tiles for axis, size in enumerate(tile) if size]
     order = np.lexsort([np.arange(parities.size), *reversed(tiled)])
-    parts: dict[Part, NDArray[Any]] = {"all": order}
+    parts: dict[SiteSubset, NDArray[Any]] = {"all": order}
     if layout.split_axes:
         parts |= {"interior": order[last_split[order] < 0], "exterior": order[last_split[order] >= 0]}
         parts |= {axis: order[last_split[order] == axis] for axis in layout.split_axes}
@@ -100,7 +114,7 @@ def sites_of(device: Device, distribution: Distribution, block: int, layout: Sim
     corners = np.indices(layout.lane_grid).reshape(4, -1) * outer[:, None]
     lane_offsets = device.asarray(np.array([np.ravel_multi_index(tuple(corners), shape), corners[0]]))
     even, odd = (count_sites(distribution, layout, block, parity) for parity in (EVEN, ODD))
-    return Sites(layout, schedule, shape, origin, (even, odd), face_sites, tables, lane_offsets)
+    return SiteTables(layout, schedule, shape, origin, (even, odd), face_sites, tables, lane_offsets)
 
 
 def _ranks(parities: NDArray[Any]) -> NDArray[Any]:

@@ -1,4 +1,4 @@
-"""The Wilson hop at one site:
+"""The Wilson Dslash at one site, as a sum over the eight legs of its stencil:
 
     D psi(x) = sum_mu (1 - g_mu) U_mu(x) psi(x + mu) + (1 + g_mu) U_mu(x - mu)^dagger psi(x - mu)
 
@@ -18,13 +18,13 @@ from hpcflow.kernel import Buffer, Complex, Value, choose, limit_registers, sele
 from hpcflow.qcd import su3
 from hpcflow.qcd.fermions.dslash.links import Links
 from hpcflow.qcd.fermions.dslash.simd_layout import HALF_SPINOR, LEGS, SPINOR, Leg, SimdLayout
-from hpcflow.qcd.fermions.dslash.site_kernel import Components, Lines, Site
+from hpcflow.qcd.fermions.dslash.site_kernel import CacheLines, Components, Site
 from hpcflow.qcd.fermions.dslash.site_tables import GHOST, NEIGHBOUR
 from hpcflow.qcd.gamma import GAMMA
 
 
 def _partner(leg: Leg, dagger: bool, spin: int) -> tuple[int, complex]:
-    """The lower spin that a leg's projector adds to an upper one, and with which phase."""
+    """Which lower spin a leg's projector adds to an upper `spin`, and with which phase."""
     row = GAMMA[leg.mu][spin] * (leg.step if dagger else -leg.step)
     lower = int(np.flatnonzero(row)[0])
     return lower, complex(row[lower])
@@ -37,16 +37,19 @@ def project(psi: Components, leg: Leg, dagger: bool, spins: Sequence[int] = (0, 
 
 
 def pack(site: Site, faces: Buffer, psi: Buffer, first: Value, *, leg: Leg, dagger: bool) -> None:
-    """Project a site of the face that another block's `leg` reads."""
+    """Store the spin projection of a site on the face that the neighbouring block reads along `leg`."""
     packed = site.spinor(faces, HALF_SPINOR, first + site.number)
     for k, value in enumerate(project(site.spinor(psi), leg, dagger)):
         packed[k] = value
 
 
-def hop(site: Site, inputs: Sequence[Buffer], links: Links, dagger: bool, soon: Sequence[Lines] = ()) -> list[Complex]:
-    """D psi, from the links' two fields, psi on the other parity, and each split axis's ghosts.
+def wilson_dslash(
+    site: Site, inputs: Sequence[Buffer], links: Links, dagger: bool, prefetched: Sequence[CacheLines] = ()
+) -> list[Complex]:
+    """The twelve components of D psi at a site.
 
-    `soon` is what the caller will read.
+    `inputs` has the links in space, the links in time, psi on the other parity, and the ghosts of each split axis.
+    `prefetched` has cache lines that the caller is about to read, which are fetched along the way.
     """
     stored, (psi, *faces) = inputs[:2], inputs[2:]
     limit_registers(site.schedule.registers * (2 if psi.dtype == np.float64 else 1))
@@ -54,17 +57,17 @@ def hop(site: Site, inputs: Sequence[Buffer], links: Links, dagger: bool, soon: 
     passes = [(0, 1)] if site.layout.interleaved else [(0,), (1,)]  # One spin at a time fits a CPU's registers.
     rebuilt: dict[Leg, su3.Vector] = {}
     total: dict[int, Complex] = {}
-    wanted = [*soon, *links.next_lines(site, stored), *_upcoming(site, psi, ghosts)]
+    wanted = [*prefetched, *links.next_lines(site, stored), *_upcoming(site, psi, ghosts)]
     turns = len(passes) * len(LEGS)
 
     for turn, (spins, leg) in enumerate(product(passes, LEGS)):
-        # A core has few slots for cache misses, so a little of each stream is asked for at every turn.
+        # A core can wait for only a few cache misses at once, so the prefetches are spread evenly over the turns.
         for k, lines in enumerate(wanted):
             share = (turn + k) % turns
             for line in lines[share * len(lines) // turns : (share + 1) * len(lines) // turns]:
                 line.prefetch(0)
         half = _neighbour(site, leg, psi, ghosts.get(leg.axis), dagger, spins)
-        if links.framed and leg.axis == 0:
+        if links.in_temporal_gauge and leg.axis == 0:
             moved = choose(_wraps(site, leg), partial(links.times, site, stored, leg, half, {}), half.copy)
         else:
             moved = links.times(site, stored, leg, half, rebuilt)
@@ -75,16 +78,25 @@ def hop(site: Site, inputs: Sequence[Buffer], links: Links, dagger: bool, soon: 
     return [total[k] for k in range(SPINOR)]
 
 
-def _upcoming(site: Site, psi: Buffer, ghosts: dict[int, Buffer]) -> Iterator[Lines]:
-    """The neighbours of the next group, or of the next site along x. A recent site brought in the one behind."""
+def _upcoming(site: Site, psi: Buffer, ghosts: dict[int, Buffer]) -> Iterator[CacheLines]:
+    """The cache lines of the neighbours that the next group of right-hand sides, or the next site along x, reads.
+
+    The neighbour backwards in x is left out, because a recent site has already loaded it.
+    """
     for leg in LEGS:
         if leg != Leg(3, -1):
-            yield site.spinor(psi, SPINOR, site.row[NEIGHBOUR + leg.number] >> 1).lines(ahead=1)
+            yield site.spinor(psi, SPINOR, _neighbour_index(site, leg)).lines(ahead=1)
         if leg.axis in ghosts:
             yield site.spinor(ghosts[leg.axis], HALF_SPINOR, site.row[GHOST + leg.number]).lines(ahead=1)
 
 
+def _neighbour_index(site: Site, leg: Leg) -> Value:
+    """The table's entry for a neighbour is twice its index, plus one if the hop wraps."""
+    return site.row[NEIGHBOUR + leg.number] >> 1  # type: ignore[no-any-return]
+
+
 def _wraps(site: Site, leg: Leg) -> Value:
+    """Whether the hop along a leg leaves the sub-lattice, and so reads another lane or a ghost."""
     return (site.row[NEIGHBOUR + leg.number] & 1) == 1  # type: ignore[no-any-return]
 
 
@@ -99,7 +111,7 @@ def _neighbour(
     site: Site, leg: Leg, psi: Buffer, ghosts: Buffer | None, dagger: bool, spins: Sequence[int]
 ) -> list[Complex]:
     """The projected spinor at the end of a leg."""
-    layout, entry = site.layout, site.row[NEIGHBOUR + leg.number]
+    layout, index = site.layout, _neighbour_index(site, leg)
     wraps, has_lanes = _wraps(site, leg), layout.lane_grid[leg.axis] > 1
     source, leaves = _source_lane(layout, site.lane, leg)
     # A GPU thread simply loads from the other lane. A CPU loads whole vectors, and permutes them.
@@ -108,7 +120,7 @@ def _neighbour(
     permutes = has_lanes and not layout.interleaved
 
     def local() -> list[Complex]:
-        spinor = site.spinor(psi, SPINOR, entry >> 1, lane)
+        spinor = site.spinor(psi, SPINOR, index, lane)
         return project(spinor, leg, dagger, spins)
 
     def moved(half: list[Complex]) -> list[Complex]:

@@ -1,4 +1,4 @@
-"""The faces that blocks exchange for a hop, and the orders in which a hop can overlap their journey."""
+"""The halo exchange of a Dslash, and the orders in which it can overlap with the work on the sites."""
 
 from __future__ import annotations
 
@@ -9,15 +9,19 @@ from functools import partial
 from hpcflow.field import Distribution
 from hpcflow.kernel import Array
 from hpcflow.program import Block, Exchange, Finish, Message, Part, Phase, Run, Start, create, read, update, zeros
-from hpcflow.qcd.fermions.dslash.hop import pack
 from hpcflow.qcd.fermions.dslash.simd_layout import HALF_SPINOR, Leg, SimdLayout
-from hpcflow.qcd.fermions.dslash.site_kernel import SITES, sweep
-from hpcflow.qcd.fermions.dslash.site_tables import Sites, count_face_sites
+from hpcflow.qcd.fermions.dslash.site_kernel import SITES, launch_site_kernel
+from hpcflow.qcd.fermions.dslash.site_tables import SiteTables, count_face_sites
+from hpcflow.qcd.fermions.dslash.wilson import pack
 
 
 @dataclass(frozen=True)
-class Faces:
-    """Along each split axis, a block packs both of its faces into one array, and gets its neighbours' as ghosts."""
+class Halo:
+    """The halo buffers for one precision.
+
+    Along each split axis, a block packs its two spin-projected faces into one array, and receives its neighbours' faces
+    in an array of ghosts.
+    """
 
     distribution: Distribution
     layout: SimdLayout
@@ -34,34 +38,40 @@ class Faces:
         return f"ghosts {self.precision} {axis}"
 
     def make(self) -> Iterator[Phase]:
+        """Phases that allocate the buffers."""
         for axis in self.axes:
             names = self.packed(axis), self.ghosts(axis)
             yield zeros(*(create(name, partial(self._shape, axis), self.precision) for name in names))
 
-    def around(self, on: Callable[..., Run], overlap: str, psi: str, parity: int, dagger: bool) -> list[Phase]:
-        """A hop from `psi`, which has this parity. `on(part, label, aside=False)` runs it on some of the sites."""
+    def overlapped(
+        self, on_sites: Callable[..., Run], overlap: str, psi: str, parity: int, dagger: bool
+    ) -> list[Phase]:
+        """The phases of one Dslash of `psi`, which has this `parity`, in the order that `overlap` names.
+
+        `on_sites(part, label, aside=False)` gives the phase that runs the Dslash kernel on a subset of the sites.
+        """
         axes = self.axes
 
         def packing(axis: int) -> Run:
             return Run(_pack, SITES, update(self.packed(axis)), read(psi), axis, parity, dagger)
 
         if not axes:
-            return [on("all", "interior")]
+            return [on_sites("all", "interior")]
         if overlap == "by-dimension":
             each = {axis: self._exchange([axis]) for axis in axes}
             starts: list[Phase] = [phase for axis in axes for phase in (packing(axis), Start(each[axis]))]
-            ends: list[Phase] = [phase for axis in axes for phase in (Finish(each[axis]), on(axis, "exterior"))]
-            return [*starts, on("interior", "interior"), *ends]
+            ends: list[Phase] = [phase for axis in axes for phase in (Finish(each[axis]), on_sites(axis, "exterior"))]
+            return [*starts, on_sites("interior", "interior"), *ends]
         exchange = self._exchange(axes)
         if overlap == "blocking":
-            return [*map(packing, axes), *exchange.phases, on("all", "interior")]
+            return [*map(packing, axes), *exchange.phases, on_sites("all", "interior")]
         sending: list[Phase] = [*map(packing, axes), Start(exchange)]
-        interior = on("interior", "interior", aside=overlap == "threaded")
+        interior = on_sites("interior", "interior", aside=overlap == "threaded")
         overlapped = [interior, *sending] if interior.aside else [*sending, interior]
-        return [*overlapped, Finish(exchange), on("exterior", "exterior")]
+        return [*overlapped, Finish(exchange), on_sites("exterior", "exterior")]
 
     def _exchange(self, axes: Sequence[int]) -> Exchange:
-        return Exchange(*(_FaceSwap(self.distribution, axis, self.packed(axis), self.ghosts(axis)) for axis in axes))
+        return Exchange(*(_HaloPattern(self.distribution, axis, self.packed(axis), self.ghosts(axis)) for axis in axes))
 
     def _shape(self, axis: int, block: int) -> tuple[int, ...]:
         sites = count_face_sites(self.distribution, self.layout, block, axis)
@@ -69,7 +79,7 @@ class Faces:
 
 
 @dataclass(frozen=True)
-class _FaceSwap:
+class _HaloPattern:
     """The pattern in which each block gets one packed face from either neighbour along an axis."""
 
     distribution: Distribution
@@ -96,10 +106,10 @@ class _FaceSwap:
         return Message(Part(source, self.packed, (side,)), Part(target, self.ghosts, (side,)))
 
 
-def _pack(block: Block, sites: Sites, faces: Array, psi: Array, axis: int, parity: int, dagger: bool) -> None:
+def _pack(block: Block, sites: SiteTables, faces: Array, psi: Array, axis: int, parity: int, dagger: bool) -> None:
     for side, leg in enumerate((Leg(axis, 1), Leg(axis, -1))):
         first = side * sites.face_sites[axis]
-        sweep(
+        launch_site_kernel(
             block,
             sites,
             faces,
