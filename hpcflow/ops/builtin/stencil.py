@@ -9,7 +9,6 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 import pydantic
-from pydantic import PrivateAttr
 
 from hpcflow.errors import InputError, Mistake
 from hpcflow.field import Field
@@ -35,7 +34,6 @@ FormulaOrArray = Annotated[Sketch, Takes("array", "text")]
 
 class StepField(FieldArguments):
     init: FormulaOrArray = sketch_of(0.0)
-    _is_as_in_version_1: bool = PrivateAttr(default=False)
 
 
 class StepSource(SourceArguments):
@@ -99,31 +97,24 @@ class Evolve(
 
     def mistakes(self) -> Iterator[Mistake]:
         try:
-            if self._problem:
-                self._keep_key_of_version_1(self._problem)
+            _ = self._problem  # Compiling it finds the mistakes.
         except InputError as error:
             yield from error.mistakes
         names = [*(axis.name for axis in self.axes.values()), *{*INDICES, STEP, "receiver"} - self.axes.keys()]
         if len(set(names)) < len(names):
             yield Mistake("two axes have the same name", ("axes",))
 
-    def _keep_key_of_version_1(self, problem: Problem) -> None:
-        """Mark the fields if version 1 gave the same result, so that the stored result keeps its key.
-
-        Version 1 took the first field to be the one that evolves, and wrote 0.0 in the key for a missing boundary. The
-        mark is for `version_for`, which sees neither the compiled problem nor the params.
-        """
-        fields = self.fields.values()
-        implied = (found for field, found in zip(fields, problem.boundaries, strict=True) if field.boundary is None)
-        if problem.main == problem.names[0] and all(pair == (0, 0) for boundary in implied for pair in boundary):
-            for name, field in self.fields.items():
-                self.fields[name] = field.model_copy(update={"boundary": 0.0} if field.boundary is None else {})
-                self.fields[name]._is_as_in_version_1 = True
-
-    @classmethod
-    def version_for(cls, arguments: Mapping[str, Any]) -> int:
-        fields = arguments["fields"].values() if isinstance(arguments["fields"], dict) else [None]
-        return 1 if all(isinstance(each, StepField) and each._is_as_in_version_1 for each in fields) else 2
+    def as_earlier_version(self) -> tuple[int, Mapping[str, Any]] | None:
+        """Version 1 took the first field to be the one that evolves, and 0.0 for a missing boundary."""
+        if (problem := self._problem) is None or problem.main != problem.names[0]:
+            return None
+        fields = dict(self.fields)
+        for (name, field), boundary in zip(self.fields.items(), problem.boundaries, strict=True):
+            if field.boundary is None:
+                if any(pair != (0, 0) for pair in boundary):
+                    return None
+                fields[name] = field.model_copy(update={"boundary": 0.0})
+        return 1, {"fields": fields}
 
     def sketch(self) -> Sketch:
         numbers = dict.fromkeys(self.reduce, Sketch.number()) | {STEPS_TAKEN: Sketch.number("int64")}

@@ -27,6 +27,14 @@ class HasPlannerHooks(Op):
         """The version in the key: that of the last change to the result of these arguments."""
         return cls.declared.version
 
+    def as_earlier_version(self) -> tuple[int, Mapping[str, Any]] | None:
+        """An earlier version that gave this same result, and the arguments that its key had in place of today's.
+
+        The planner then keeps that key. Unlike `version_for`, this is asked only of an op whose arguments are all
+        validated, so it may use them and the params.
+        """
+        return None
+
 
 @dataclass(frozen=True, slots=True)
 class Lineage:

@@ -120,6 +120,8 @@ class SweepGraph:
         arguments, version = _arguments(instance.op, instance.given), step.op.declared.version
         if issubclass(step.op, HasPlannerHooks) and not instance.mistakes:
             version = step.op.version_for(arguments)
+        if isinstance(instance.op, HasPlannerHooks) and (earlier := instance.op.as_earlier_version()):
+            version, arguments = earlier[0], {**arguments, **earlier[1]}
         content = {
             "op": step.op.declared.name,
             "version": version,
