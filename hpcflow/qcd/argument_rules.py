@@ -39,7 +39,7 @@ TimeBoundary = Literal["antiperiodic", "periodic", "open"]
 
 
 @dataclass(frozen=True)
-class Bounds:
+class NumberRange:
     """The finite numbers that an argument may be. A job calls `check`, and an op declares the same limits."""
 
     name: str
@@ -60,10 +60,10 @@ class Bounds:
         raise InputError(f"{self.name} is a finite number that is {wanted}{advice}, but got {given!r:.60}")
 
 
-KAPPA, XI, NU = (Bounds(name, gt=0) for name in ("kappa", "xi", "nu"))
-TOLERANCE, MAX_ITERATIONS = Bounds("tolerance", gt=0, lt=1), Bounds("max_iterations", ge=1)
-RHO, ALPHA = Bounds("rho", ge=0, le=1, usual=0.1), Bounds("alpha", ge=0, le=1, usual=0.5)
-WIDTH = Bounds("width", ge=0)
+KAPPA, XI, NU = (NumberRange(name, gt=0) for name in ("kappa", "xi", "nu"))
+TOLERANCE, MAX_ITERATIONS = NumberRange("tolerance", gt=0, lt=1), NumberRange("max_iterations", ge=1)
+RHO, ALPHA = NumberRange("rho", ge=0, le=1, usual=0.1), NumberRange("alpha", ge=0, le=1, usual=0.5)
+WIDTH = NumberRange("width", ge=0)
 
 
 def check_choice(name: str, given: object, choices: Collection[str]) -> None:

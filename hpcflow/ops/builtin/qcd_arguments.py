@@ -17,7 +17,7 @@ from hpcflow.ops.core.planner_hooks import HasPlannerHooks
 from hpcflow.ops.core.sketch import Sketch
 from hpcflow.qcd import argument_rules
 from hpcflow.qcd.action import Action
-from hpcflow.qcd.argument_rules import KAPPA, NU, POLICIES, XI, Bounds, TimeBoundary
+from hpcflow.qcd.argument_rules import KAPPA, NU, POLICIES, XI, NumberRange, TimeBoundary
 from hpcflow.qcd.contraction_rules import QuarkFacts
 from hpcflow.validation import Arguments, Count, Real
 
@@ -29,7 +29,7 @@ Four: TypeAlias = Annotated[list[Count], Field(min_length=4, max_length=4)]
 GAUGE_FILES = (".ildg", ".lime", ".nersc")
 
 
-def within(bounds: Bounds, number: Any = Real) -> GetPydanticSchema:
+def within(bounds: NumberRange, number: Any = Real) -> GetPydanticSchema:
     """Makes an argument a `number` within the library's bounds.
 
     The bounds go before the number's own validators, because only there does pydantic put them in the JSON schema.

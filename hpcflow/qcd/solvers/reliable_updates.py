@@ -98,23 +98,15 @@ def solve(
     slice_mask = read("slice_mask") if masked else None
 
     def residual(parity: int, r: Any) -> list[Phase]:
-        transform, x, diagonal = (
-            r and operator.transform(parity),
-            read(f"x {parity}"),
-            operator.diagonal(DOUBLE, parity),
-        )
+        transform = r and operator.transform(parity)
+        x, diagonal = read(f"x {parity}"), operator.diagonal(DOUBLE, parity)
         args = r, transform, x, diagonal, source, slice_mask, scalars
         return operator.dslash(_residual, parity, f"x {1 - parity}", DOUBLE, *args, partials=PARTIALS)
 
     odd = update("x 1"), operator.half_inverse(DOUBLE), source
     # Masking changes the residual that the search direction was built for, so a drift of 0 always drops the direction.
-    terms = (
-        tolerance,
-        max_iterations,
-        *UPDATE_CRITERIA[operator.sloppy],
-        0.0 if masked else MAX_DRIFT,
-        operator.sloppy == HALF,
-    )
+    drift = 0.0 if masked else MAX_DRIFT
+    terms = tolerance, max_iterations, *UPDATE_CRITERIA[operator.sloppy], drift, operator.sloppy == HALF
     cycle = [
         *method.resume(),
         Run(_clear_flag, update("done"), label="reduce"),
@@ -214,6 +206,7 @@ def _reliable_update(
     norm, unit = sums[0], rhs["b2"] / (rhs["scale"] * rhs["scale"])
     true = select(norm == 0, 0.0, sqrt(norm / unit))
     rhs["stalled_updates"] = select(true < TARGET_SHARE * rhs["best_residual"], 0.0, rhs["stalled_updates"] + 1)
+    # Within ten times the tolerance a cycle aims for little, so there only a stall counts as slow.
     slow = ~(true < LEAST_HALF_REDUCTION * rhs["best_residual"]) & (
         ~(true < 10 * tolerance) | (rhs["stalled_updates"] > 0)
     )
@@ -223,6 +216,7 @@ def _reliable_update(
     rhs["r2_next_update"], rhs["r2_floor"] = norm * reduction**2, maximum(norm * reduction**4, rhs["r2_target"])
     rhs["r2"] = rhs["r2_at_update"] = rhs["r2_lowest"] = norm
     rhs["stagnation"], rhs["relaxation"] = 0.0, relaxation * relaxation
+    # The iteration aims a little below the tolerance. A true residual halfway between the two is accepted.
     rhs["active"] = (
         (true > (1 + TARGET_SHARE) / 2 * tolerance)
         & (rhs["stalled_updates"] < MAX_STALLED_UPDATES)

@@ -101,9 +101,8 @@ def _operator(
     blocks_a_worker = -(-len(distribution) // resources.workers)
     gauge_bytes = math.prod(distribution.block_shape(0) + GAUGE_CELL) * COMPLEX.itemsize
     room = MEMORY_SHARE * resources.memory / blocks_a_worker - gauge_bytes
-    for rhs_count in (
-        [progress.rhs_count] if progress.rhs_count else [n for n in BATCHES if n <= PROPAGATOR_RHS - progress.first]
-    ):
+    sizes = [progress.rhs_count] if progress.rhs_count else [n for n in BATCHES if n <= PROPAGATOR_RHS - progress.first]
+    for rhs_count in sizes:
         sloppy = SINGLE if progress.needs_single else sloppy_precision(distribution, rhs_count, resources)
         operator = DiracOperator(distribution, SimdLayout.choose(distribution, rhs_count, resources), action, sloppy)
         if solve_bytes(operator, method) <= room:
@@ -117,33 +116,35 @@ def _conclude(
     """Decide what follows a finished iteration: a heavy-quark restart, the next batch, the next method, or an error."""
     assert progress.scalars is not None and progress.solution is not None
     names = "even_residual", "odd_residual", "iterations", "b2", "b_nonzeros"
-    even, odd, counts, norms, entries = (scalar_row(progress.scalars, name)[: progress.rhs_count] for name in names)
-    if not ((entries == 0) | ((norms > 1e-240) & (norms < 1e240))).all():
+    even, odd, iteration_counts, b2, nonzeros = (
+        scalar_row(progress.scalars, name)[: progress.rhs_count] for name in names
+    )
+    if not ((nonzeros == 0) | ((b2 > 1e-240) & (b2 < 1e240))).all():
         raise InputError(
             "the norm of each of a source's twelve fields must be zero or from 1e-120 to 1e120: rescale the source"
         )
     residuals, goal = np.hypot(even, odd), progress.reduction or tolerance
-    residual, iterations = float(residuals.max()), int(counts.max())
+    residual, iterations = float(residuals.max()), int(iteration_counts.max())
     if residual <= goal and tolerance <= heavy_quark_residual.LOOSEST_TOLERANCE and not progress.slices_resolved:
-        left = residuals * np.sqrt(norms)
-        if more := (yield from heavy_quark_residual.next_restart(progress.solution, action, progress.first, left)):
+        norms = residuals * np.sqrt(b2)
+        if restart := (yield from heavy_quark_residual.next_restart(progress.solution, action, progress.first, norms)):
             return replace(
                 progress,
-                scalars=reliable_updates.scalars_for_restart(counts, left),
-                slice_mask=more.slice_mask,
-                reduction=more.reduction,
+                scalars=reliable_updates.scalars_for_restart(iteration_counts, norms),
+                slice_mask=restart.slice_mask,
+                reduction=restart.reduction,
             )
         if progress.reduction:  # After the restarts, the residual is measured once more on all slices.
             return replace(
                 progress,
-                scalars=reliable_updates.scalars_for_restart(counts, 0 * left),
+                scalars=reliable_updates.scalars_for_restart(iteration_counts, 0 * norms),
                 slice_mask=None,
                 reduction=0.0,
                 slices_resolved=True,
             )
     ended = replace(progress.without_batch(), iterations=max(progress.iterations, iterations))
     if residual <= goal:
-        return replace(ended, first=ended.first + len(counts), residual=max(ended.residual, residual))
+        return replace(ended, first=ended.first + len(iteration_counts), residual=max(ended.residual, residual))
     if ended.attempt + 1 < len(methods):
         return replace(ended, attempt=ended.attempt + 1, needs_single=True)
     where = " of its last value on the time slices where the solution is smallest" if progress.reduction else ""

@@ -51,6 +51,6 @@ def dirac(links, psi, kappa, csw=0.0, twisted_mass=0.0, anisotropy=(1, 1), time_
 
 
 def residuals(links, x, b, **action):
-    """|M x - b| / |b| of each column."""
+    """|M x - b| / |b| of each right-hand side."""
     norms = [np.sqrt((abs(field) ** 2).sum((0, 1, 2, 3, 4, 6))) for field in (dirac(links, x, **action) - b, b)]
     return norms[0] / norms[1]
