@@ -1,4 +1,4 @@
-"""A YAML file that a user typed, as plain values, with the line and column of each, and the mistakes found in it."""
+"""Reads a YAML file as plain values, and collects the mistakes found in it, each with its line and column."""
 
 from __future__ import annotations
 
@@ -30,16 +30,17 @@ _TAG = "tag:yaml.org,2002:"
 
 
 class Spelled(str):
-    """The text of a number or a boolean that would be printed otherwise, such as 0043, 1.10 or True, and its `value`.
+    """A number or a boolean that was typed otherwise than it prints, such as 0043, 1.10 or True, and its `value`.
 
-    It may be a name, and only its use tells: text and commands take the spelling, and all else takes the value.
+    It may be meant as a name, and only its use tells. Text and commands take the spelling, and everything else takes
+    the value.
     """
 
     value: int | float
 
     @classmethod
     def of(cls, value: float, text: str) -> Any:
-        """The value alone, if it is printed as that text."""
+        """A `Spelled`, or just the value if it prints as that text."""
         if text == str(value).lower():
             return value
         spelled = cls(text)
@@ -48,7 +49,7 @@ class Spelled(str):
 
 
 def unspelled(data: Any) -> Any:
-    """With its value in place of each `Spelled`, in lists and mappings too."""
+    """The data with each `Spelled` replaced by its value, in lists and mappings too."""
     if isinstance(data, Spelled):
         return data.value
     if isinstance(data, dict):
@@ -57,7 +58,7 @@ def unspelled(data: Any) -> Any:
 
 
 class SourceError(InputError):
-    """Everything that is wrong with a file. Each kind of file has a subclass, with its name and its largest size."""
+    """All the mistakes in a file. Each kind of file has a subclass, which gives its name and its largest size."""
 
     subject = "file"
     max_bytes = 4 << 20
@@ -70,6 +71,8 @@ class SourceError(InputError):
 
 @dataclass
 class YamlDocument:
+    """A file's `data`, and the `problems` noted in it so far. `check` raises them together, as the type `error`."""
+
     name: str
     data: Any = None
     error: type[SourceError] = SourceError
@@ -82,7 +85,7 @@ class YamlDocument:
     def read(
         cls, path: str | os.PathLike[str], error: type[SourceError] = SourceError, spelled: bool = False
     ) -> YamlDocument:
-        """With `spelled`, the data keeps the `Spelled` values that `parse` gives."""
+        """Read a file. Numbers stay `Spelled` only with `spelled`."""
         source, most = cls(str(path), error=error), error.max_bytes
         try:
             with Path(path).open("rb") as file:
@@ -105,7 +108,7 @@ class YamlDocument:
         yaml = YAML(typ="safe", pure=True)
         yaml.composer.warn_double_anchors = False
         try:
-            if re.search(rf"(?:[\[{{]\s*+){{{MAX_DEPTH + 1}}}", text):  # The scanner is slow to find that out.
+            if re.search(rf"(?:[\[{{]\s*+){{{MAX_DEPTH + 1}}}", text):  # The YAML scanner would take long to notice.
                 raise RecursionError
             documents = [node for node in yaml.compose_all(text) if node.value != ""]
             if len(documents) > 1:
@@ -129,7 +132,7 @@ class YamlDocument:
         return source
 
     def refuse(self, message: str, line: int = 0, column: int = 0) -> None:
-        """Give up, on a mistake after which nothing more can be checked."""
+        """Note a mistake after which nothing more can be checked, and raise."""
         self.note(message, line, column)
         self.check()
 
@@ -142,7 +145,7 @@ class YamlDocument:
         self.complain(mistake.at, mistake.message, mistake.offset, mistake.at_key)
 
     def complain(self, place: Place, message: str, offset: int = 0, at_key: bool = False) -> None:
-        """Note a mistake at a value, or at the nearest that the text has. `offset` counts within a text."""
+        """Note a mistake in the value at a place, or in the nearest that exists. `offset` counts into its text."""
         if self.root is None:
             self.note(f"{'.'.join(map(str, place))}: {message}" if place else message)
             return
@@ -156,7 +159,7 @@ class YamlDocument:
             self.complain_at(node, message, offset + bool(node.style) if exact else 0)  # type: ignore[attr-defined]
 
     def _find(self, node: Node, place: Place) -> tuple[Node | None, Node, bool]:
-        """The key and the value at a place or nearest to it, and which of the two."""
+        """The key and the value at a place or nearest to it, and whether the place itself exists."""
         key = None
         for word in place:
             if isinstance(node, MappingNode) and word in (pairs := self._pairs.get(id(node), {})):
@@ -168,7 +171,7 @@ class YamlDocument:
         return key, node, True
 
     def as_typed(self, place: Place, value: Any) -> Any:
-        """A value with its text in place of each number, boolean and null, in lists too."""
+        """The value at a place, with each number, boolean and null as the text that was typed, in lists too."""
         if isinstance(value, list):
             return [self.as_typed((*place, index), item) for index, item in enumerate(value)]
         if self.root is None or not isinstance(value, int | float | None):

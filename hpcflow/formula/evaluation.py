@@ -75,7 +75,7 @@ def unknown_function(name: str, functions: Table, has_arguments: bool) -> str:
     owner, _, last = name.rpartition(".")
     if owner and last in functions:
         return f"a formula has no methods or modules: write {last}({'...' if has_arguments else owner}), not {name}()"
-    # Functions have short names, and many that differ in one letter of three have nothing to do with each other.
+    # Functions have short names, such as sin and min, so a suggestion must be closer than usual.
     return f"unknown function '{name}'{suggest(last, functions, likeness=0.75)}"
 
 

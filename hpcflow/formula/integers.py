@@ -1,4 +1,4 @@
-"""Integers that are right or refused. Python's could fill the memory, and NumPy's wrap around in silence."""
+"""Integer arithmetic that is exact or refused. Python's integers could fill the memory, and NumPy's wrap silently."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ def _kind(value: Any) -> str:
 
 
 def _bits(value: Any) -> int:
-    """Of the longest of Python's integers in a number or an array."""
+    """The bit length of the largest Python integer in a number or an array."""
     items = value.flat if _kind(value) == "O" else [value]
     return max((item.bit_length() for item in items if type(item) is int), default=0)
 
 
 def checked(symbol: str, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
-    """An arithmetic operator's result."""
+    """Apply an arithmetic operator, and raise if an integer result is too long or has wrapped around."""
     if symbol == "**" and (type(operands[0]) is int or _kind(operands[0]) == "O" or _kind(operands[1]) == "O"):
         _check_power(*operands)
     if symbol in ("//", "%") and any(map(is_numpy_integer, operands)):
@@ -53,7 +53,7 @@ def _check_power(base: Any, exponent: Any) -> None:
 
 
 def exact(values: Any) -> Any:
-    """As an array. Integers that share no type of NumPy's stay Python's, and do not turn into floats."""
+    """The values as an array. Integers that fit no NumPy type together stay Python's, and do not become floats."""
     import numpy as np
 
     array = np.asarray(values)
@@ -65,7 +65,7 @@ def exact(values: Any) -> Any:
 
 
 def total(values: Any, /) -> Any:
-    """The sum of all items."""
+    """The sum of all items. Integers that might overflow are summed as Python's."""
     array = exact(values)
     if is_numpy_integer(array) and array.size * max(int(array.max(initial=0)), -int(array.min(initial=0))) >= 2**63:
         return array.sum(dtype=object)

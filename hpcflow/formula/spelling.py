@@ -7,10 +7,10 @@ LISTED = 12
 
 
 def suggest(name: object, known: Iterable[object], likeness: float = 0.6) -> str:
-    """The end of a message about an unknown name: the closest known one, or else the choices.
+    """The end of a message about an unknown name: the closest known name, or else a list of the choices.
 
-    `likeness` is the least share of their letters that two names must have in common, unless two neighbouring
-    letters have only changed places.
+    `likeness` is the least share of letters that two names must have in common. A name with two neighbouring letters
+    swapped always matches.
     """
     choices = {str(choice).lower(): str(choice) for choice in known}
     word = str(name).lower()[:100]

@@ -1,7 +1,7 @@
-"""Text to tree. Whatever is not listed here is refused.
+"""Parses a formula's text into a tree. Any Python syntax that is not handled here is refused.
 
-Nodes are frozen and compare by meaning, so equal subexpressions are equal. Each has the `offset` in the text,
-in characters, at which it starts.
+Nodes are frozen and compare by their contents, so equal subexpressions are equal. Each has the `offset`, in characters,
+at which it starts in the text.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ class Number(_Node):
 
 @dataclass(frozen=True)
 class Name(_Node):
-    """`omega`, or with dots `ints.hf`."""
+    """A name such as `omega`, or a dotted one such as `ints.hf`."""
 
     name: str
 
@@ -77,7 +77,7 @@ Expression: TypeAlias = Number | Name | Index | Call | Operation
 
 @dataclass(frozen=True)
 class Statement:
-    """As many targets as values. `operator` is None for `=`, "+" for `+=`, and likewise for `-`, `*` and `/`."""
+    """An assignment, with a value for each target. `operator` is None for `=`, "+" for `+=`, and so on."""
 
     targets: tuple[Name | Index, ...]
     values: tuple[Expression, ...]
@@ -110,25 +110,25 @@ _SYMBOLS: dict[type[ast.AST], str] = {
 
 def parse(text: str) -> Expression:
     """Read an expression. It may run over several lines, and `#` starts a comment."""
-    reader = _Reader(text)
-    if not isinstance(reader.tree, ast.Expr):
-        raise FormulaError(f"expected an expression such as 'a + 1' or 'a == 1', but found '{reader.shown}'")
-    return reader.expression(reader.tree.value)
+    parser = _Parser(text)
+    if not isinstance(parser.tree, ast.Expr):
+        raise FormulaError(f"expected an expression such as 'a + 1' or 'a == 1', but found '{parser.shown}'")
+    return parser.expression(parser.tree.value)
 
 
 def parse_statement(text: str) -> Statement:
     """Read `a = x`, `a, b = x, y` or `a[i, j] += x`."""
-    reader = _Reader(text)
-    match reader.tree:
+    parser = _Parser(text)
+    match parser.tree:
         case ast.Assign(targets=[ast.Tuple(elts=targets)], value=ast.Tuple(elts=values)) if len(targets) == len(values):
-            return Statement(tuple(map(reader.target, targets)), tuple(map(reader.expression, values)))
+            return Statement(tuple(map(parser.target, targets)), tuple(map(parser.expression, values)))
         case ast.Assign(targets=[ast.Tuple(elts=targets)]):
-            raise FormulaError(f"'{reader.shown}' needs one value for each of its {len(targets)} targets")
+            raise FormulaError(f"'{parser.shown}' needs one value for each of its {len(targets)} targets")
         case ast.Assign(targets=[target], value=value):
-            return Statement((reader.target(target),), (reader.expression(value),))
+            return Statement((parser.target(target),), (parser.expression(value),))
         case ast.AugAssign(target=target, op=ast.Add() | ast.Sub() | ast.Mult() | ast.Div() as op, value=value):
-            return Statement((reader.target(target),), (reader.expression(value),), _SYMBOLS[type(op)])
-    raise FormulaError(f"expected a statement such as 'u = u + 1', but found '{reader.shown}'")
+            return Statement((parser.target(target),), (parser.expression(value),), _SYMBOLS[type(op)])
+    raise FormulaError(f"expected a statement such as 'u = u + 1', but found '{parser.shown}'")
 
 
 def walk(*expressions: Expression) -> Iterator[Expression]:
@@ -149,13 +149,16 @@ def names_in(*expressions: Expression) -> list[str]:
 
 
 def _as_python(line: str) -> str:
-    """`lambda` and `dims.0` are fine names, but not Python's. Names are read back from the source, by position."""
+    """Make `lambda` and `dims.0`, which are valid names in a formula, acceptable to Python's parser.
+
+    The text keeps its length, so the true names can be read from the source by their positions.
+    """
     line = re.sub(r"\blambda\b", "lambd_", line)
     dotted = r"\b(?!(?:and|or|not|if|else)\.)[^\W\d]\w*(?:\.\w+)+"
     return re.sub(dotted, lambda name: re.sub(r"\.[0-9]", "._", name[0]), line)
 
 
-class _Reader:
+class _Parser:
     def __init__(self, text: str) -> None:
         if len(text) > MAX_LENGTH:
             raise FormulaError(f"a formula has at most {MAX_LENGTH:,} characters, not {len(text):,}; split it up")

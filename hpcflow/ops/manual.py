@@ -70,7 +70,10 @@ def _models_in(annotation: Any, joint: str) -> Iterator[tuple[type[BaseModel], s
 
 
 def schema_of(model: type[BaseModel]) -> dict[str, Any]:
-    """Pydantic's JSON Schema, with the text under each attribute. Reading those at import would slow every command."""
+    """Pydantic's JSON Schema, with the text under each attribute as its description.
+
+    Pydantic could read those texts itself, but only at import, which would slow every command.
+    """
     schema = model.model_json_schema(ref_template=f"#/$defs/{model.__name__}.{{model}}")
     texts = {name: text for base in reversed(model.__mro__) for name, text in _attribute_texts(base).items()}
     for name, field in model.model_fields.items():
@@ -119,6 +122,8 @@ def _yaml(value: Any) -> str:
 
 
 def page(manuals: Sequence[Manual]) -> str:
+    """The text of docs/ops.md."""
+
     def row(*cells: str) -> str:
         return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
 

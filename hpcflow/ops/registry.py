@@ -1,4 +1,7 @@
-"""Finds ops by name: in `builtin`, or in a module that the entry point `hpcflow.ops` gives a family."""
+"""Finds ops by name. The op `family.verb` is in the module `builtin.family`, or in another package's module.
+
+A package names such a module under the entry point `hpcflow.ops`.
+"""
 
 from __future__ import annotations
 
@@ -47,7 +50,7 @@ def find_op(name: str) -> type[Op]:
 
 
 def _advice(name: str, family: dict[str, type[Op]]) -> str:
-    """Names are compared part by part, since a shared family would make any two of them look alike."""
+    """Suggest an op. Family and verb are compared separately, since any two names in one family look alike."""
     prefix, _, verb = name.lower().rpartition(".")
     if prefix and not family and (known := _closest(prefix, {op.partition(".")[0] for op in all_ops()})):
         family = _family(known)

@@ -3,8 +3,8 @@ import contextvars
 import pytest
 
 from hpcflow.errors import InputError
+from hpcflow.ops.code_hashing.source_code import read_code
 from hpcflow.ops.user_code.run_function import call_function
-from hpcflow.ops.user_code.source_code import read_code
 from hpcflow.ops.user_code.step_task import TASK, StepTask
 
 FILES = {

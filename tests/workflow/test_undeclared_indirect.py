@@ -9,7 +9,8 @@ from pathlib import Path
 import h5py
 import pytest
 
-from hpcflow.ops.user_code.installed_software import is_installed
+import hpcflow
+from hpcflow.ops.code_hashing.installed_software import is_installed
 from hpcflow.workflow import run_workflow
 
 CODE = """
@@ -135,6 +136,10 @@ def test_a_file_that_changes_before_a_function_opens_it(project):
 @pytest.mark.parametrize("name", ["/usr/workspace/me/x", "/usr/local/data/x", "/dev/shm/x", "/run/media/me/x"])
 def test_users_keep_data_among_the_systems_folders(name):
     assert not is_installed(name) and is_installed("/usr/lib/x") and is_installed("/dev/urandom")
+
+
+def test_all_of_hpcflow_is_installed_software_even_in_a_checkout():
+    assert is_installed(hpcflow.__file__)
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")

@@ -19,17 +19,17 @@ from hpcflow.field.hdf5_links import follow, text_of, with_storage_beside
 from hpcflow.formula import suggest
 
 QUICK_TEXT = 256 << 10
-"""In bytes. A longer table is not read just to learn its shape."""
+"""A text table of more bytes than this is not read while planning, so its shape stays unknown."""
 
 _HDF5_LOCK = threading.RLock()
-"""While one thread has a dataset open with a folder for its external storage, no other can open it without."""
+"""Held while a dataset with external storage is open: HDF5 refuses to open it again with another storage folder."""
 _NETCDF_PADDING = 1 << 20
 _NETCDF_LOCK = threading.Lock()
-"""The NetCDF library is not safe in threads."""
+"""The NetCDF library is not thread-safe."""
 
 
 @dataclass(frozen=True)
-class Whole:
+class WholeArray:
     """An array whose format cannot be read in parts. Its shape and its type are None until they are known."""
 
     read: Callable[[], NDArray[Any]]
@@ -38,7 +38,7 @@ class Whole:
 
 
 def _choose(path: Path, name: str | None, arrays: Collection[str], labels: Collection[str] = ()) -> str:
-    """The array with this name, or else the only one. Those that are `labels` of others' axes do not count."""
+    """The array with this name, or else the only one, not counting the `labels`, which are others' coordinates."""
     if name is None:
         choices = [each for each in arrays if each not in labels] or list(arrays)
         if len(choices) != 1:
@@ -63,7 +63,7 @@ def open_npy(path: Path, name: str | None, stack: ExitStack) -> Any:
     return joined(np.load(path, mmap_mode="r", allow_pickle=False))
 
 
-def open_npz(path: Path, name: str | None, stack: ExitStack) -> Whole:
+def open_npz(path: Path, name: str | None, stack: ExitStack) -> WholeArray:
     archive = stack.enter_context(np.load(path, allow_pickle=False))
     members = [member.removesuffix(".npy") for member in archive.zip.namelist() if member.endswith(".npy")]
     if not members:
@@ -74,7 +74,7 @@ def open_npz(path: Path, name: str | None, stack: ExitStack) -> Whole:
     with archive.zip.open(f"{name}.npy") as file:
         short = np.lib.format.read_magic(file) == (1, 0)
         shape, _, dtype = (np.lib.format.read_array_header_1_0 if short else np.lib.format.read_array_header_2_0)(file)
-    return Whole(lambda: np.asarray(joined(archive[name])), shape, joined(np.empty(0, dtype)).dtype)
+    return WholeArray(lambda: np.asarray(joined(archive[name])), shape, joined(np.empty(0, dtype)).dtype)
 
 
 def open_zarr(path: Path, name: str | None, stack: ExitStack) -> Any:
@@ -94,7 +94,7 @@ def open_zarr(path: Path, name: str | None, stack: ExitStack) -> Any:
 
 
 def open_hdf5(path: Path, name: str | None, stack: ExitStack) -> Any:
-    """Also NetCDF-4, and MATLAB's files since 7.3."""
+    """An HDF5 file, which may also be NetCDF-4 or from MATLAB 7.3 or later."""
     with _HDF5_LOCK:
         dataset = _hdf5_dataset(path, name, files := stack.enter_context(ExitStack()))
         if dataset.external:
@@ -155,11 +155,11 @@ def _hdf5_arrays(file: Any) -> tuple[list[str], set[str]]:
 
 
 def open_netcdf3(path: Path, name: str | None, stack: ExitStack) -> Any:
-    """Unlike the NetCDF library, which gives zeros, SciPy notices a file that is cut short."""
+    """Through SciPy, which notices a truncated file. The NetCDF library would give zeros for the missing values."""
     from scipy.io import netcdf_file
 
     file = netcdf_file(stack.enter_context(path.open("rb")), mmap=True)
-    # The arrays keep the mapping alive. Left in charge of it, SciPy would warn of them when it is closed.
+    # The arrays keep the memory map alive. If SciPy still held it, it would warn about them on closing.
     file._mm_buf = None
     variables = file.variables
     labels = {label for key, each in variables.items() for label in _labels(key, each.dimensions, each._attributes)}
@@ -167,7 +167,7 @@ def open_netcdf3(path: Path, name: str | None, stack: ExitStack) -> Any:
 
 
 def open_netcdf5(path: Path, name: str | None, stack: ExitStack) -> Any:
-    """NetCDF-3 with 64-bit sizes, which SciPy lacks."""
+    """NetCDF-3 with 64-bit sizes, which SciPy cannot read."""
     import netCDF4
 
     stack.enter_context(_NETCDF_LOCK)
@@ -176,8 +176,9 @@ def open_netcdf5(path: Path, name: str | None, stack: ExitStack) -> Any:
     variables = file.variables
     labels = {label for key, each in variables.items() for label in _labels(key, each.dimensions, each.__dict__)}
     variable = variables[_choose(path, name, variables, labels)]
-    # The library reads zeros beyond the end of a file, but fails beyond the end of memory. There it also reads
-    # ahead of the header, so a small file is padded, and with other bytes than zeros.
+    # To notice a truncated file, the last value is read again from memory: the library gives zeros beyond the end of
+    # a file, but fails beyond the end of a buffer. It also reads past the header of a small file, so that is padded,
+    # with bytes that cannot be mistaken for those zeros.
     small = path.stat().st_size < _NETCDF_PADDING
     memory = path.read_bytes() + b"\xff" * _NETCDF_PADDING if small else np.memmap(path, mode="r").data
     with netCDF4.Dataset(path, memory=memory) as again:
@@ -189,7 +190,7 @@ def open_netcdf5(path: Path, name: str | None, stack: ExitStack) -> Any:
 
 
 class _Regions:
-    """Hides a netCDF4 variable, which `decoded` would read whole."""
+    """Wraps a netCDF4 variable so that it is read by region. `decoded` would read the variable itself whole."""
 
     def __init__(self, array: Any) -> None:
         self.array, self.shape, self.dtype = array, array.shape, array.dtype
@@ -198,8 +199,8 @@ class _Regions:
         return self.array[region]
 
 
-def open_mat(path: Path, name: str | None, stack: ExitStack) -> Whole:
-    """MATLAB's files before 7.3. Their headers do not tell SciPy's callers which arrays are complex."""
+def open_mat(path: Path, name: str | None, stack: ExitStack) -> WholeArray:
+    """A MATLAB file from before 7.3. Its dtype is unknown until it is read, since SciPy's listing omits it."""
     from scipy.io import matlab
     from scipy.sparse import issparse
 
@@ -221,13 +222,13 @@ def open_mat(path: Path, name: str | None, stack: ExitStack) -> Whole:
     if kind not in MATLAB_TYPES:
         found = "a sparse matrix: save full(...) of it" if kind == "sparse" else f"a MATLAB {kind}, and not numbers"
         raise InputError(f"'{name}' in '{path}' is {found}")
-    return Whole(read, tuple(shape))
+    return WholeArray(read, tuple(shape))
 
 
-def open_text(path: Path, name: str | None, stack: ExitStack) -> Whole:
+def open_text(path: Path, name: str | None, stack: ExitStack) -> WholeArray:
     from hpcflow.ops.array_files.text_tables import read_table
 
     if path.stat().st_size > QUICK_TEXT:
-        return Whole(partial(read_table, path, name))
+        return WholeArray(partial(read_table, path, name))
     values = read_table(path, name)
-    return Whole(lambda: values, values.shape, values.dtype)
+    return WholeArray(lambda: values, values.shape, values.dtype)

@@ -14,7 +14,7 @@ from hpcflow.ops.array_files.opening import ArrayFile
 from hpcflow.program import Block, Job, Program, Run, Survey, job, read, redistribute
 
 SMALLEST_BLOCK = 1 << 20
-"""In bytes. Below it, another block costs more than it saves."""
+"""Blocks of fewer bytes than this cost more in overhead than they save."""
 BATCH = 1 << 16
 
 
@@ -25,10 +25,10 @@ def load(blocks: Sequence[int] | None = None, **where: Any) -> Job[Field]:
     if header.in_parts:
         assert header.shape is not None and header.dtype is not None
         return (yield from _make("load", header.shape, header.dtype, blocks, _read, file))
-    phases = [Run(_read_whole, file, makes="array", label="load"), Run(_outline, read("array"), makes="outline")]
-    outcome = yield Program("load", 1, phases, outputs=["array"], scalars=["outline"])
-    [outline] = outcome.scalars["outline"]
-    whole = Field(Distribution.even(outline.shape[1:]), outcome.outputs["array"], outline.dtype)
+    phases = [Run(_read_whole, file, makes="array", label="load"), Run(_shape_and_dtype, read("array"), makes="empty")]
+    outcome = yield Program("load", 1, phases, outputs=["array"], scalars=["empty"])
+    [empty] = outcome.scalars["empty"]
+    whole = Field(Distribution.even(empty.shape[1:]), outcome.outputs["array"], empty.dtype)
     return (yield from redistribute.job(whole, (yield from _cut(whole.shape, whole.dtype, blocks))))
 
 
@@ -78,7 +78,7 @@ def _read_whole(block: Block, file: ArrayFile) -> NDArray[Any]:
     return file.read_whole()
 
 
-def _outline(block: Block, values: Any) -> NDArray[Any]:
+def _shape_and_dtype(block: Block, values: Any) -> NDArray[Any]:
     """An array that holds nothing, and carries the shape and the type of the values back to the job."""
     return np.empty((0, *values.shape), values.dtype)
 

@@ -20,7 +20,7 @@ from hpcflow.errors import InputError
 from hpcflow.field.file_conventions import Decoded, decoded
 from hpcflow.field.hdf5_links import LinkedFile, sources_of
 from hpcflow.ops.array_files import binary_formats as formats
-from hpcflow.ops.array_files.binary_formats import Whole
+from hpcflow.ops.array_files.binary_formats import WholeArray
 
 _DAMAGE = (OSError, ValueError, EOFError, IndexError, RuntimeError, BadZipFile, zlib.error, csv.Error)
 """What the libraries raise for a damaged file."""
@@ -30,7 +30,7 @@ _NEVER_RAW = (".csv", ".tsv", ".npz", ".nc", ".mat")
 
 @dataclass(frozen=True)
 class Header:
-    """What a file says of an array, short of its values. A shape or a type that only those would tell is None.
+    """What is known of an array without reading its values. Its shape or type is None if only the values would tell.
 
     `in_parts` says whether a block can be read alone, and `is_decoded` whether the values differ from the stored
     numbers. `elsewhere` lists the other files, or the datasets in them, that hold the values.
@@ -57,13 +57,13 @@ class ArrayFile:
             elsewhere = [source for source in sources if source.path != self.path.absolute()]
             dtype = None if array.dtype is None else np.dtype(array.dtype.name)
             shape = array.shape if array.shape is not None or self.shape is None else tuple(self.shape)
-            return Header(shape, dtype, not isinstance(array, Whole), isinstance(array, Decoded), elsewhere)
+            return Header(shape, dtype, not isinstance(array, WholeArray), isinstance(array, Decoded), elsewhere)
 
     @contextmanager
     def open(self) -> Iterator[Any]:
-        """Something with a shape and a dtype, which reads the region that it is indexed by."""
+        """An object with a shape and a dtype, which reads a region of the array when it is indexed."""
         with self._opened() as (_, array):
-            if isinstance(array, Whole):
+            if isinstance(array, WholeArray):
                 raise InputError(
                     f"'{self.path}' cannot be read in parts: load it in a step of its own, with array.load"
                 )
@@ -78,7 +78,7 @@ class ArrayFile:
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[Any, Any]]:
-        """The array as its library gives it, and as it is meant."""
+        """The array as its library gives it, and the same with conventions such as `scale_factor` applied."""
         try:
             with ExitStack() as stack:
                 stored = self._opener()(self.path, self.dataset, stack)

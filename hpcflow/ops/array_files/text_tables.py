@@ -23,7 +23,7 @@ _DELIMITERS = (";", "\t", "|", ",")
 """In order of preference. After them comes None, which stands for any white space."""
 _MISSING = ("", "na", "n/a", "#n/a", "null")
 _COMMENT = re.compile(r"\s*#(?!N/A|[A-Z/0]+[!?])|\s*%")
-"""A spreadsheet's #N/A and #DIV/0! are cells."""
+"""The start of a comment line. A spreadsheet's #N/A and #DIV/0! are cells, and no comments."""
 _REMARK = re.compile(r"\s#\s.*")
 _DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eEdD][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
@@ -42,8 +42,12 @@ def read_table(path: Path, column: str | None = None) -> NDArray[Any]:
 
 
 @dataclass(frozen=True)
-class _Layout:
-    """`start` is the number of the first line of data. `names` has an item for each column, and may all be empty."""
+class _TableLayout:
+    """How a table is written. `start` is the number of its first line of data.
+
+    `names` has an item for each column, which is empty if there is no header. `kept` are the columns of data, and
+    `blank` those that only a delimiter at the start or the end of the lines makes.
+    """
 
     delimiter: str | None
     start: int
@@ -60,9 +64,9 @@ class _Layout:
 
 
 def _number(cell: str) -> complex:
-    """Also takes Fortran's 1.0D-3, and NumPy's (1+2j)."""
+    """A cell's number. It may be written as Fortran's 1.0D-3 or NumPy's (1+2j), and is NaN if it is missing."""
     text = cell.strip().lower().replace("\N{MINUS SIGN}", "-")
-    if text in _MISSING and cell.strip() != "Na":  # which is sodium, and names a column
+    if text in _MISSING and cell.strip() != "Na":  # Na is sodium, and may name a column.
         return math.nan
     return complex(text) if re.search(r"[\dfn.]j", text) else float(text.replace("d", "e"))
 
@@ -88,25 +92,25 @@ def _cells(line: str, delimiter: str | None) -> list[str]:
 
 
 def _delimiter(lines: Sequence[str]) -> str | None:
-    """The one that leaves the largest share of numbers."""
+    """The delimiter that makes the largest share of the cells numbers."""
 
     def share(delimiter: str | None) -> float:
         cells = [cell for line in lines for cell in _cells(line, delimiter)]
         return sum(map(_is_number, cells)) / max(1, len(cells))
 
     present = [each for each in _DELIMITERS if each and any(each in line for line in lines)]
-    # Spreadsheets group thousands with spaces that do not break, and those separate no cells.
+    # Spreadsheets group thousands with no-break spaces, so white space must not split such lines.
     grouped = any(re.search(r"\d[\xa0\u202f]\d", line) for line in lines)
     return max((present or [","]) if grouped else [*present, None], key=share)
 
 
 def _is_data(cells: Sequence[str]) -> bool:
-    """A line of mistyped numbers is no header, and must not be passed over."""
+    """Whether a line holds data. Mistyped numbers count, so that they are reported and not taken for a header."""
     filled = list(filter(None, cells))
     return bool(filled) and (any(map(_is_number, filled)) or all(re.match(r"[-+]?\.?\d", cell) for cell in filled))
 
 
-def _layout(path: Path) -> _Layout:
+def _layout(path: Path) -> _TableLayout:
     comment, sample = "", list[tuple[int, str]]()
     with closing(_lines(path)) as lines:
         for number, line in lines:
@@ -121,7 +125,7 @@ def _layout(path: Path) -> _Layout:
     if (first := next((k for k, row in enumerate(rows) if _is_data(row)), None)) is None:
         raise InputError(f"'{path}' is text, but holds no table of numbers")
     width = len(rows[first])
-    # Of a title, the names and their units, the names are the first line that fills the most columns.
+    # A title and a line of units may stand beside the names, which are the first line with the most filled cells.
     above = [k for k in range(first) if len(rows[k]) == width and any(rows[k])]
     header = max(above, key=lambda k: sum(map(bool, rows[k])), default=None)
     names = _cells(comment, delimiter) if header is None else rows[header]
@@ -144,11 +148,13 @@ def _layout(path: Path) -> _Layout:
             f"in '{path}', the comma of '{commas[0]}' may mark decimals or thousands; "
             "write the numbers with a decimal point and no other mark"
         )
-    return _Layout(delimiter, sample[first][0], names, kept, blank, bool(commas), any("j" in x.lower() for x in cells))
+    return _TableLayout(
+        delimiter, sample[first][0], names, kept, blank, bool(commas), any("j" in x.lower() for x in cells)
+    )
 
 
 def _refuse_ambiguity(path: Path, line: int, above: list[list[str]], data: list[list[str]], delimiter: Any) -> None:
-    """`above` has the cells of the lines before the data, which starts at `line`."""
+    """Refuse a table that can be read in two ways. `above` precedes the `data`, which starts at `line`."""
     first, rest = data[0], [cell for row in data[1:] for cell in row]
     counted = list(map(str, range(len(first))))
     numbered = first == ["", *counted[:-1]] or (first == counted and all(not x.lstrip("-").isdigit() for x in rest))
@@ -166,8 +172,8 @@ def _refuse_ambiguity(path: Path, line: int, above: list[list[str]], data: list[
         )
 
 
-def _load(path: Path, layout: _Layout, wanted: Sequence[int]) -> NDArray[Any]:
-    """Every column is read, so that a row with too few or too many cells is an error."""
+def _load(path: Path, layout: _TableLayout, wanted: Sequence[int]) -> NDArray[Any]:
+    """Read every column, and not only those `wanted`, so that a row with too few or too many cells is an error."""
     current = (0, "")
 
     def rows() -> Iterator[str]:
@@ -186,7 +192,9 @@ def _load(path: Path, layout: _Layout, wanted: Sequence[int]) -> NDArray[Any]:
             yield _REMARK.sub("", line) if "#" in line else line
 
     def load(converters: dict[Any, Any]) -> NDArray[Any]:
-        converters |= {k: _nothing if k in layout.blank else len for k in range(len(layout.names)) if k not in wanted}
+        converters |= {
+            k: _blank_cell if k in layout.blank else len for k in range(len(layout.names)) if k not in wanted
+        }
         dtype = complex if layout.is_complex else float
         options: dict[str, Any] = {"delimiter": layout.delimiter, "quotechar": '"', "comments": None, "ndmin": 2}
         return np.loadtxt(rows(), dtype, converters=converters, **options)
@@ -199,16 +207,16 @@ def _load(path: Path, layout: _Layout, wanted: Sequence[int]) -> NDArray[Any]:
     try:
         return load(dict.fromkeys(wanted, layout.number))
     except ValueError:
-        raise InputError(f"line {current[0]} of '{path}' {_fault(current[1], layout, wanted)}") from None
+        raise InputError(f"line {current[0]} of '{path}' {_what_is_wrong(current[1], layout, wanted)}") from None
 
 
-def _nothing(cell: str) -> float:
+def _blank_cell(cell: str) -> float:
     if cell.strip():
         raise ValueError(cell)
     return 0.0
 
 
-def _fault(line: str, layout: _Layout, wanted: Sequence[int]) -> str:
+def _what_is_wrong(line: str, layout: _TableLayout, wanted: Sequence[int]) -> str:
     cells, advice = _cells(line, layout.delimiter), "Put # before a line that holds no data"
     if len(cells) != len(layout.names):
         return f"has {len(cells)} cells, but line {layout.start} has {len(layout.names)}. {advice}"

@@ -1,4 +1,4 @@
-"""Arrays from files and from seeds."""
+"""The ops `array.load` and `array.random`, which make arrays from files and from seeds."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from hpcflow.ops.array_files.opening import Header
 
 DECODING_VERSION = 1
-"""Raised when the same attributes come to give other values. Unlike an op's version, it spares plain files."""
+"""Raise this if the same attributes come to give other values. Only the keys of files that need decoding change."""
 
 
 def count_in_key(header: Header, info: ValidationInfo) -> None:

@@ -1,4 +1,4 @@
-"""Shadow cells."""
+"""The op `halo.reflect`, which fills the shadows of an array's blocks."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Users' own kernels."""
+"""The op `kernel.launch`, which runs a user's own kernel."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Users' own functions."""
+"""The op `python`, which calls a user's own function."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from pydantic import AfterValidator, Field, PlainValidator, ValidationInfo, With
 
 from hpcflow.errors import Mistake
 from hpcflow.formula import suggest
+from hpcflow.ops.code_hashing.source_code import Code, read_code
 from hpcflow.ops.core.arguments import CommandLineText, ValidationContext
 from hpcflow.ops.core.declaration import Op
 from hpcflow.ops.user_code.environment import Environment, Variables, variable_mistakes
 from hpcflow.ops.user_code.file_arguments import UserValue, with_paths
-from hpcflow.ops.user_code.source_code import Code, read_code
 
 
 def _code(call: Any, info: ValidationInfo) -> Code:
@@ -43,7 +43,7 @@ UserCode: TypeAlias = Annotated[
 
 
 def signature_mistakes(code: Code, names: Mapping[str, str]) -> Iterator[Mistake]:
-    """`names` has each keyword that the function would get, with the argument that gives it."""
+    """Check a call's keywords. `names` maps each to the op's argument that gives it, such as `with`."""
     needed, accepted = code.signature
     unknown = [name for name in names if accepted is not None and name not in accepted]
     for name in unknown:

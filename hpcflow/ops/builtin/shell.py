@@ -1,4 +1,4 @@
-"""Users' own programs."""
+"""The op `shell`, which runs a user's own program."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from typing import Any
 from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from hpcflow.errors import InputError, Mistake
+from hpcflow.ops.code_hashing.source_code import modules_beside
 from hpcflow.ops.core.arguments import ValidationContext
 from hpcflow.ops.core.declaration import Op
 from hpcflow.ops.core.sketch import Sketch
 from hpcflow.ops.user_code.environment import Environment, Variables, variable_mistakes
 from hpcflow.ops.user_code.file_arguments import UserValue, with_paths, words_of
-from hpcflow.ops.user_code.source_code import modules_beside
 
 
 class Shell(
@@ -57,7 +57,7 @@ class Shell(
         return [{"file": word} if _names_a_file(word, index == 0) else word for index, word in enumerate(run)]
 
     @model_validator(mode="after")
-    def _scripts_bring_their_modules(self, info: ValidationInfo) -> Shell:
+    def _add_modules_of_scripts(self, info: ValidationInfo) -> Shell:
         context = ValidationContext.of(info)
         for script in [path for path in context.files if path.suffix == ".py"]:
             if script not in context.memo:
@@ -94,7 +94,7 @@ class Shell(
 
 
 def _names_a_file(word: Any, is_program: bool) -> bool:
-    """An absolute path that is no file here may be one that only the workers have."""
+    """Whether a word of the command is an input file. An absolute path that is absent here may be on the workers."""
     if not isinstance(word, str) or word.startswith(("/dev/", "/proc/", "/sys/")):
         return False
     return os.path.isfile(word) if word.startswith("/") else is_program and "/" in word  # noqa: PTH113 - never raises

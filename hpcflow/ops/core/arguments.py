@@ -1,4 +1,8 @@
-"""The types of ops' arguments. Any other type that pydantic knows works too, such as `Literal`, lists and unions."""
+"""The types of ops' arguments that stand for files and for other steps' results.
+
+Those for numbers are in `hpcflow.validation`. Any type that pydantic knows works too, such as `Literal`, lists and
+unions.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,7 @@ NOT_IN_KEY = "not in the key"
 
 
 class CommandLineText(str):
-    """Text from the command line. As a path it starts at the current directory."""
+    """Text from the command line. As a path it is relative to the current directory, and not to the workflow."""
 
 
 class GlobMatch(str):
@@ -41,7 +45,7 @@ class GlobMatch(str):
 
 
 class TextWithPaths(str):
-    """Text that was built of the names of globs' files, such as `--in=${cfg}`. Their `paths` count in the key."""
+    """Text that has the names of glob matches in it, such as `--in=${cfg}`. Their `paths` count in the key."""
 
     paths: tuple[Path, ...] = ()
 
@@ -51,11 +55,11 @@ class TextWithPaths(str):
 
 @dataclass
 class ValidationContext:
-    """The context of validation.
+    """What the validators of one step's arguments share.
 
-    Relative paths start at `folder`, and `files` collects those that were named, as `code` does the digests of
-    users' functions. `memo` lasts as long as the workflow. `sketches` has the axes of values that have
-    arrived, by their `id`.
+    Relative paths start at `folder`. The validators add what counts in the key: to `files` the files that were named,
+    and to `code` the digests of users' functions. `memo` is a cache that lasts as long as the workflow. `sketches` has
+    the planned sketches of values that have arrived, by the values' `id`, for the names of their axes.
     """
 
     folder: Path
@@ -75,7 +79,7 @@ class ValidationContext:
         return ((Path.cwd() if isinstance(path, CommandLineText) else self.folder) / name).absolute()
 
     def existing(self, name: Any) -> Path:
-        """The path of a file or folder that is there."""
+        """The absolute path of a file or folder, which must exist."""
         if not isinstance(name, str | Path) or not name:
             found = "nothing" if name == "" else sketch_of(name)
             advice = f"; {QUOTE_NUMBER}" * (type(name) in (int, float))
@@ -92,7 +96,7 @@ class ValidationContext:
 
 
 def native(word: str | Path) -> str:
-    """Text as the system gets it. What the locale cannot spell goes in UTF-8, as the workflow has it."""
+    """Text in the form that the system's calls take. What the locale cannot encode is passed as UTF-8."""
     try:
         return os.fsdecode(os.fsencode(word))
     except UnicodeEncodeError:
@@ -100,6 +104,7 @@ def native(word: str | Path) -> str:
 
 
 def input_path(value: Any, info: ValidationInfo) -> Path:
+    """The absolute path of an existing file or folder, which is noted for the key."""
     context = ValidationContext.of(info)
     context.files.append(path := context.existing(value))
     return path
@@ -144,7 +149,10 @@ Array: TypeAlias = Annotated[Sketch, Takes("array")]
 """The implementation gets a number, a NumPy array (also for nested lists) or a `Field`."""
 
 InputPath: TypeAlias = Annotated[Path, PlainValidator(input_path), WithJsonSchema({"type": "string", "format": "path"})]
-"""A file or folder that exists, made absolute. Its contents count in the key, and its place does not."""
+"""A file or folder that exists, made absolute. Its contents count in the key, and its location does not."""
 
 Unkeyed: TypeAlias = Annotated[T, NOT_IN_KEY]
-"""`Unkeyed[X]`, around the whole type of an op's own argument, leaves it out of the key: it cannot change a result."""
+"""`Unkeyed[X]` keeps an argument that cannot change the result out of the key.
+
+It must be around the argument's whole type, and has no effect inside nested `Arguments`.
+"""

@@ -17,8 +17,8 @@
             return self.quark
 
 The engine builds one instance for each point of the sweep while it plans, and again with the real values just
-before the step runs. An argument that waits for another step's result and is not marked by `Takes` puts off the
-first of those. sketch.py says what a result may hold.
+before the step runs. The first is skipped if an argument that is not marked by `Takes` depends on another
+step's result. sketch.py says what a result may hold.
 '''
 
 from __future__ import annotations
@@ -31,6 +31,7 @@ from typing import Any, ClassVar
 from pydantic import PrivateAttr, ValidationInfo, model_validator
 
 from hpcflow.errors import Mistake
+from hpcflow.ops.code_hashing.packages import op_digest
 from hpcflow.ops.core.arguments import NOT_IN_KEY, ValidationContext
 from hpcflow.ops.core.plots import Plot
 from hpcflow.ops.core.sketch import Sketch
@@ -39,10 +40,10 @@ from hpcflow.validation import Arguments
 
 @dataclass(frozen=True)
 class Cost:
-    """A rough guess: `seconds` on one CPU core, the peak `memory` in bytes over all workers, and a `note` for `plan`.
+    """A rough estimate: `seconds` on one CPU core, peak `memory` in bytes over all workers, and a `note` for `plan`.
 
-    A step whose memory exceeds the cluster's is refused, so give what it cannot do without. `flops` feeds the
-    contexts' rates, so give them only where they can be counted beforehand.
+    A step whose memory exceeds the cluster's is refused, so give only the memory that it cannot do without. Contexts
+    measure their rates from `flops`, so give those only if they can be counted beforehand.
     """
 
     seconds: float = 0.0
@@ -55,16 +56,18 @@ class Cost:
 class Declaration:
     """The keywords of an op's class statement.
 
-    `runs` is the implementation, as "module:name". A `@job` or a generator function runs as a job. Any other function
-    runs as one task, and gets `Field`s whose blocks are local. Either takes `Op.arguments()` as keywords.
-    `gives` is the kind of the result. Raise `version` whenever the same arguments would give another result. The code
-    of an op from another package counts in the key by itself.
-    `bulky` frees the result's `Field`s after their last use, unless the step says `keep: true` or an output holds
-    them; its small parts are stored all the same.
-    `formulas` names the arguments whose texts may use params and axes without a `$`: see `Op.scope`.
-    `exports` lists further extensions that an output of the whole result may have: see `Op.export`.
-    `words` names the arguments in which 1.10 and 007 arrive as the text that was typed, from params and axes too.
-    `stops_itself` promises that a plain function obeys `current_task().timeout`, which spares it a process of its own.
+    - `runs` is the implementation, as "module:name". A `@job` or a generator function runs as a job. Any other function
+      runs as one task, and gets `Field`s whose blocks are local. Either takes `Op.arguments()` as keywords.
+    - `gives` is the kind of the result.
+    - `version` counts in the key. Raise it whenever the same arguments would give another result. The code of an op
+      from another package counts in the key by itself.
+    - `bulky` frees the result's `Field`s after their last use, unless the step says `keep: true` or an output holds
+      them. The result's small parts are stored all the same.
+    - `formulas` names the arguments whose texts may use params and axes without a `$`: see `Op.scope`.
+    - `exports` lists further extensions that an output of the whole result may have: see `Op.export`.
+    - `words` names the arguments in which numbers such as 1.10 and 007 arrive as the text that was typed, even if they
+      come from params and axes.
+    - `stops_itself` promises that a plain function obeys `current_task().timeout`, so it needs no process of its own.
     """
 
     name: str
@@ -83,7 +86,10 @@ class Omitted(dict[str, Any]):
 
 
 class Op(Arguments):
-    """Override what you need. Only `arguments`, `plot` and `export` may import the domain's library."""
+    """The base of all ops. Override the methods that you need.
+
+    Only `arguments`, `plot` and `export` may import heavy libraries, since `check` calls the others.
+    """
 
     declared: ClassVar[Declaration]
     _scope: Mapping[str, Any] = PrivateAttr(default_factory=dict)
@@ -96,10 +102,8 @@ class Op(Arguments):
 
     @model_validator(mode="before")
     @classmethod
-    def _code_counts(cls, given: Any, info: ValidationInfo) -> Any:
+    def _add_code_to_key(cls, given: Any, info: ValidationInfo) -> Any:
         if isinstance(context := info.context, ValidationContext) and not cls.__module__.startswith("hpcflow."):
-            from hpcflow.ops.user_code.packages import op_digest
-
             if cls not in context.memo:
                 context.memo[cls] = op_digest(cls.__module__, cls.declared.runs)
             context.code.append(context.memo[cls])
@@ -107,9 +111,9 @@ class Op(Arguments):
 
     @property
     def scope(self) -> Mapping[str, Any]:
-        """The params and axes whose names occur in the `formulas` arguments, at this point. They count in the key.
+        """The params and axes that the `formulas` arguments name, at this point of the sweep. They count in the key.
 
-        Not yet set while pydantic's validators run: use it from `mistakes` on.
+        It is not yet set while pydantic's validators run, but is in `mistakes` and the methods after it.
         """
         return self._scope
 
@@ -118,11 +122,11 @@ class Op(Arguments):
         return ()
 
     def sketch(self) -> Sketch:
-        """The result in outline. Called only if there are no mistakes. It may read a file's header."""
+        """What is known of the result beforehand. It is called only if there are no mistakes, and may read a header."""
         return Sketch(self.declared.gives)
 
     def cost(self, workers: int) -> Cost:
-        """Called only if there are no mistakes, and with shapes that may be None."""
+        """An estimate for so many workers. It is called only if there are no mistakes; shapes may be None."""
         return Cost(memory=self.sketch().nbytes)
 
     def arguments(self) -> dict[str, Any]:
@@ -153,6 +157,7 @@ class Op(Arguments):
 
 
 def _plain(value: Any) -> Any:
+    """An argument as the implementation gets it."""
     match value:
         case Sketch(kind="array", value=list() | tuple()):
             import numpy as np

@@ -1,4 +1,4 @@
-"""Asking a library, while planning, what it would refuse while running."""
+"""Runs a library's own checks while planning, so that an op need not repeat them."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -7,7 +7,7 @@ from hpcflow.errors import InputError, Mistake
 
 
 def checked(argument: str | None, rule: Callable[..., object], *args: Any, **kwargs: Any) -> Iterator[Mistake]:
-    """What a library's rule refuses, as a mistake at an argument."""
+    """Call `rule`, and give the `InputError` that it raises as a mistake in `argument`, or in the whole step."""
     try:
         rule(*args, **kwargs)
     except InputError as error:

@@ -12,9 +12,10 @@ from hpcflow.ops.core.declaration import Op
 
 
 class HasPlannerHooks(Op):
-    """An op that can say some things even while a plain argument waits for another step.
+    """An op that tells the planner some things even if it cannot be built yet, because an argument waits for a step.
 
-    Its `arguments` are then as the workflow gave them: without defaults, and with a `Sketch` for what waits.
+    The hooks' `arguments` are then as the workflow gave them: without defaults, and with a `Sketch` for each value that
+    is still to come.
     """
 
     @classmethod
@@ -24,7 +25,7 @@ class HasPlannerHooks(Op):
 
     @classmethod
     def version_for(cls, arguments: Mapping[str, Any]) -> int:
-        """The version in the key: that of the last change to the result of these arguments."""
+        """The version to put in the key: the last one that changed the result of these arguments."""
         return cls.declared.version
 
     def as_earlier_version(self) -> tuple[int, Mapping[str, Any]] | None:
@@ -45,8 +46,8 @@ class Lineage:
 
 
 class TakesSamples(Op):
-    """An op that must know which of its samples belong together. They are in its `argument`."""
+    """An op that must know which of its samples share a gauge field. They are in its `argument`."""
 
     argument: ClassVar[str]
     _lineages: Sequence[Lineage] = PrivateAttr(default=())
-    """Set by the engine: one for each point that `over` gathers or each item of a list, or else one for the whole."""
+    """The planner sets one for each point that `over` gathers or each item of a list, or else one for the whole."""

@@ -28,7 +28,7 @@ _DTYPES = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
 
 @dataclass(frozen=True)
 class Sketch:
-    """A value in outline. None means not known yet, as after a `python` step; checks run again when it arrives.
+    """A value's kind, shape and type. None means not known yet; the checks run again when the value arrives.
 
     `kind` is "array" (a number has the shape ()), "text", "file", "list", "record", a dataclass's kind, or "any".
     `axes` names the dimensions, for .csv and .h5 outputs and for plots, and `labels` gives the values along those
@@ -47,7 +47,7 @@ class Sketch:
     origin: str | None = field(default=None, compare=False, repr=False)
     """Set by the engine: what stands for another step's result in this step's key."""
     facts: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    """Known only while planning: what a later op checks, such as a propagator's source. See planner_hooks.py."""
+    """What later ops check while planning, such as a propagator's source. See planner_hooks.py."""
 
     @classmethod
     def number(cls, dtype: str = "float64") -> Sketch:
@@ -76,7 +76,7 @@ class Sketch:
 
 
 def sketch_of(value: Any) -> Sketch:
-    """The outline of a value that exists. Nested lists of numbers are an array."""
+    """The sketch of a value that exists. Nested lists of numbers are an array."""
     if isinstance(value, Sketch):
         return value
     if type(value) in _DTYPES:

@@ -1,1 +1,1 @@
-"""Users' own functions, programs and kernels: hashing them for a key, and running them on a worker."""
+"""Running users' own functions, programs and kernels on a worker."""

@@ -22,7 +22,7 @@ Variables: TypeAlias = Annotated[
 
 
 class Environment(dict[str, str]):
-    """Among an implementation's arguments, it asks for a process in which these variables are set."""
+    """Environment variables. If an implementation's arguments hold any, it runs in a process that has them set."""
 
     @classmethod
     def of(cls, env: Mapping[str, Any]) -> Environment:

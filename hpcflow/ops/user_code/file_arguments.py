@@ -16,7 +16,10 @@ from hpcflow.ops.core.sketch import Sketch, sketch_of
 
 @dataclass(frozen=True)
 class GivenFile:
-    """Users' code can read a file's name as well as its contents, so both count in the key."""
+    """A file among the user's values. Their code can see its name as well as its contents, so both count in the key.
+
+    So does the name of this class.
+    """
 
     name: str
     path: Path
@@ -26,6 +29,7 @@ class GivenFile:
 
 
 def mark_files(value: Any, info: ValidationInfo, is_file: bool = False) -> Any:
+    """Replace each `{file: path}` and each glob match in a value by a `GivenFile`."""
     if isinstance(value, list | tuple):
         return type(value)(mark_files(item, info, is_file) for item in value)
     if isinstance(value, dict) and value.keys() == {"file"}:
@@ -33,7 +37,8 @@ def mark_files(value: Any, info: ValidationInfo, is_file: bool = False) -> Any:
             return value
         return mark_files(value["file"], info, True)
     if is_file or isinstance(value, GlobMatch):
-        value = str(value) if type(value) in (int, float) else value  # The engine has kept any other spelling.
+        # A number that was typed in another way than it prints, such as 007, has arrived as text already.
+        value = str(value) if type(value) in (int, float) else value
         return GivenFile(str(value), input_path(value, info))
     if isinstance(value, dict):
         return {name: mark_files(item, info) for name, item in value.items()}
@@ -43,6 +48,7 @@ def mark_files(value: Any, info: ValidationInfo, is_file: bool = False) -> Any:
 
 
 def with_paths(value: Any) -> Any:
+    """Replace each `GivenFile` in a value by its path."""
     if isinstance(value, list | tuple):
         return type(value)(map(with_paths, value))
     if isinstance(value, dict):
@@ -51,7 +57,7 @@ def with_paths(value: Any) -> Any:
 
 
 def words_of(value: Any) -> Iterator[str]:
-    """A value as a program gets it. One that waits for a step gives no word yet."""
+    """A value as a program's arguments. One that waits for another step gives none yet."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, list | tuple):
@@ -68,7 +74,7 @@ def words_of(value: Any) -> Iterator[str]:
 
 
 def items_in(value: Any) -> Iterator[Any]:
-    """All that nested lists and mappings hold."""
+    """Every value inside nested lists and mappings."""
     if isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from items_in(item)

@@ -13,9 +13,9 @@ from typing import Any
 
 from hpcflow.formula import suggest
 from hpcflow.ops.core.arguments import native
-from hpcflow.ops.user_code.step_task import StepError, current_task, ending, supervise
+from hpcflow.ops.user_code.step_task import StepError, current_task, describe_exit, supervise
 from hpcflow.ops.user_code.undeclared.program_reads import follow_command
-from hpcflow.ops.user_code.undeclared.tracking import Watch
+from hpcflow.ops.user_code.undeclared.tracking import InputTracker
 
 MAX_STDOUT = 16 << 20
 MAX_STDERR = 1 << 30
@@ -30,8 +30,8 @@ def run_command(
     """Run a program in an empty folder. `folder` is the workflow's, and `declared` are the files in the key."""
     task, words, env = current_task(), list(map(native, run)), {name: native(value) for name, value in env.items()}
     (work := task.scratch).mkdir(parents=True)
-    watch, printed = Watch(task, folder, declared, env), _Printed(run[0])
-    follow_command(watch, words)
+    tracker, printed = InputTracker(task, folder, declared, env), _Printed(run[0])
+    follow_command(tracker, words)
     try:
         variables = {**os.environ, **env} if env else None
         code = supervise(words, task, printed.collect, cwd=work, env=variables, stdout=PIPE, stderr=PIPE, bufsize=0)
@@ -39,38 +39,40 @@ def run_command(
         advice = "`run` is a list: the program, then each argument" if " " in run[0] else _ADVICE
         raise StepError(f"cannot run '{run[0]}': {error.strerror}; {advice}") from None
     if code:
-        raise StepError("\n".join(filter(None, [f"'{run[0]}' {ending(code)}", printed.last(), _unmarked(run, folder)])))
+        raise StepError(
+            "\n".join(filter(None, [f"'{run[0]}' {describe_exit(code)}", printed.last(), _unmarked(run, folder)]))
+        )
     result: dict[str, Any] = {"stdout": printed.stdout.decode(errors="replace")}
     for part, name in files.items():
         if not ((path := work / native(name)).is_file() or path.is_dir()):
             written = sorted(str(path.relative_to(work)) for path in work.rglob("*"))
             raise StepError(f"'{run[0]}' did not write the file '{name}'{suggest(name, written)}")
         result[part] = path
-    task.reads.update(watch.used())
+    task.reads.update(tracker.used())
     return result
 
 
 class _Printed:
-    """All of a program's standard output and the end of its standard error, in memory: neither can fill a disk."""
+    """Keeps all of a program's standard output and the end of its standard error in memory, to fill no disk."""
 
     def __init__(self, program: str) -> None:
         self.program, self.stdout, self.stderr, self.stderr_bytes = program, bytearray(), b"", 0
 
     def collect(self, child: Popen[bytes], timeout: float | None) -> int:
-        """Read until the program ends. What it leaves in the background may keep the pipes open for longer."""
+        """Read until the program ends, even if a process that it left in the background keeps the pipes open."""
         assert child.stdout and child.stderr
-        keepers = {child.stdout.fileno(): self._keep_stdout, child.stderr.fileno(): self._keep_stderr}
+        readers = {child.stdout.fileno(): self._keep_stdout, child.stderr.fileno(): self._keep_stderr}
         pipes, deadline, ended = select.poll(), time.monotonic() + (timeout or math.inf), math.inf
-        for pipe in keepers:
+        for pipe in readers:
             pipes.register(pipe, select.POLLIN)
-        while keepers:
+        while readers:
             is_last = time.monotonic() > ended + _POLL_SECONDS
             for pipe, _ in pipes.poll(1000 * _POLL_SECONDS):
                 if data := os.read(pipe, 16 * _PIPE_BYTES if is_last else _PIPE_BYTES):
-                    keepers[pipe](data)
+                    readers[pipe](data)
                 else:
                     pipes.unregister(pipe)
-                    del keepers[pipe]
+                    del readers[pipe]
             if is_last:
                 break
             if child.poll() is not None:
@@ -106,6 +108,7 @@ _ADVICE = "a program is on the workers' PATH, or is an executable file beside th
 
 
 def _unmarked(run: Sequence[str], folder: Path) -> str:
+    """Advice for a failure, if an argument names a file beside the workflow without `{file: ...}`."""
     for word in run[1:]:
         if not Path(word).is_absolute() and os.path.isfile(folder / word):  # noqa: PTH113 - never raises
             return f"The program runs in an empty folder: write {{file: {word}}} to give it that file."

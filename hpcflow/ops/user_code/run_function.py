@@ -21,19 +21,19 @@ from typing import Any
 import numpy as np
 
 from hpcflow.errors import HpcflowError
+from hpcflow.ops.code_hashing.source_code import Code
 from hpcflow.ops.core.sketch import parts_of
 from hpcflow.ops.user_code.file_arguments import items_in
-from hpcflow.ops.user_code.source_code import Code
 from hpcflow.ops.user_code.step_task import StepError, current_task
-from hpcflow.ops.user_code.undeclared.audit_hooks import current_watch, listening, unheard
+from hpcflow.ops.user_code.undeclared.audit_hooks import current_tracker, tracking, untracked
 from hpcflow.ops.user_code.undeclared.env_variables import names_in
-from hpcflow.ops.user_code.undeclared.program_reads import follow_prefixes, follow_texts, starts_of
-from hpcflow.ops.user_code.undeclared.program_text import Text
-from hpcflow.ops.user_code.undeclared.tracking import Watch
+from hpcflow.ops.user_code.undeclared.program_reads import base_folders, follow_prefixes, follow_texts
+from hpcflow.ops.user_code.undeclared.program_text import ProgramText
+from hpcflow.ops.user_code.undeclared.tracking import InputTracker
 
 
 def call_function(code: Code, given: Mapping[str, Any], env: Mapping[str, str] | None = None) -> Any:
-    """The variables of `env` are set already."""
+    """Call a user's function. The variables of `env` have been set in this process already."""
     arguments = as_plain(given)
     with users_function(code, list(items_in(arguments)), env) as function:
         return function(**arguments)
@@ -43,20 +43,23 @@ def call_function(code: Code, given: Mapping[str, Any], env: Mapping[str, str] |
 def users_function(
     code: Code, values: Sequence[Any] = (), env: Mapping[str, str] | None = None
 ) -> Iterator[Callable[..., Any]]:
-    """The function, to call with these values. A failure comes out with a traceback from the user's first frame on."""
+    """Give the function, which is to be called with these values, and track the files that it uses.
+
+    A failure in the block becomes a `StepError`, whose traceback starts at the user's first frame.
+    """
     task, folder, loaded = current_task(), code.sources[code.module][0].parent, set(sys.modules)
     declared = [*(value for value in values if isinstance(value, Path)), *(path for path, _ in code.sources.values())]
-    watch, package = Watch(task, folder, declared, env or {}), _Package.of(code, task.run)
+    tracker, package = InputTracker(task, folder, declared, env or {}), _Package.of(code, task.run)
     texts = [value for value in values if isinstance(value, str)]
     if code.variables is not None:
-        texts += watch.looked_up([*names_in(code.variables), *texts])
+        texts += tracker.looked_up([*names_in(code.variables), *texts])
     if code.literals is not None:
         starts = [str(folder), str(Path.cwd())]
-        starts += [start for path, text in code.sources.values() for start in starts_of(watch, str(path), text)]
-        follow_texts(watch, [Text(text) for text in (code.literals, *texts)], starts)
-        follow_prefixes(watch, texts, [Text(code.literals)], starts)
+        starts += [start for path, text in code.sources.values() for start in base_folders(tracker, str(path), text)]
+        follow_texts(tracker, [ProgramText(text) for text in (code.literals, *texts)], starts)
+        follow_prefixes(tracker, texts, [ProgramText(code.literals)], starts)
     try:
-        with listening(watch):
+        with tracking(tracker):
             yield getattr(import_module(f"{package.name}.{code.module}"), code.function)
     except (Exception, SystemExit) as error:
         files = {str(path) for path, _ in code.sources.values()}
@@ -68,7 +71,8 @@ def users_function(
             raise StepError("".join([*traceback.format_list(own), str(error)])) from None
         raise StepError("".join(traceback.format_exception(type(error), error, frames)).rstrip()) from None
     finally:
-        if watch.has_seen_files:  # Its globals could keep what it read, and the next step would use that unseen.
+        if tracker.has_seen_files:
+            # Its globals could cache what it read, and the next step would then use the files without opening them.
             package.unload()
         unkeyed = [name for name in sys.modules.keys() - loaded if _is_users(name, folder)]
         for name in unkeyed:
@@ -79,8 +83,8 @@ def users_function(
             "statement, such as `from lib import util` for lib/util.py beside the file"
         )
     if any("import_module" in text for _, text in code.sources.values()):
-        watch.used_modules(sys.modules.keys() - loaded)
-    task.reads.update(watch.used())
+        tracker.used_modules(sys.modules.keys() - loaded)
+    task.reads.update(tracker.used())
 
 
 def _is_users(name: str, folder: Path) -> bool:
@@ -93,7 +97,7 @@ def _is_users(name: str, folder: Path) -> bool:
 def as_plain(value: Any) -> Any:
     """A result whose fields are local, as users see it: read-only NumPy arrays, lists and dicts."""
     if hasattr(value, "__array__") and not isinstance(value, np.generic):
-        # A record's array may carry what the record knows, as a propagator's does its origin.
+        # A dataclass may give a subclass of ndarray with attributes, as a propagator does with its origin.
         array = (np.asanyarray(value) if is_dataclass(value) else np.asarray(value)).view()
         array.flags.writeable = False
         return array
@@ -115,12 +119,12 @@ class _Package(MetaPathFinder, Loader):
 
     @classmethod
     def of(cls, code: Code, run: str) -> _Package:
-        """This thread's copy, with no globals left from another run, when its files may have held something else."""
+        """This thread's copy of the code. It is loaded afresh for each run, since the files that it read may change."""
         name = "hpcflow_user_" + hashlib.sha256(repr([threading.get_ident(), code.sources]).encode()).hexdigest()[:16]
         if (package := _packages.get(name)) is None:
             sys.meta_path.insert(0, package := _packages.setdefault(name, cls(name, code.sources)))
             if (folder := str(code.sources[code.module][0].parent)) not in sys.path:
-                sys.path.append(folder)  # for compiled modules
+                sys.path.append(folder)  # Python's own machinery loads compiled modules.
         if package.run != run:
             package.unload()
             package.run = run
@@ -147,9 +151,9 @@ class _Package(MetaPathFinder, Loader):
         top = name.partition(".")[0]
         if level or top not in self.sources:
             count, module = len(sys.modules), __import__(name, globals, locals, fromlist, level)
-            if not level and (watch := current_watch()):
-                with unheard():
-                    watch.imported(top, list(sys.modules)[count:] if len(sys.modules) > count else ())
+            if not level and (tracker := current_tracker()):
+                with untracked():
+                    tracker.imported(top, list(sys.modules)[count:] if len(sys.modules) > count else ())
             return module
         module = __import__(f"{self.name}.{name}", globals, locals, fromlist)
         return module if fromlist else sys.modules[f"{self.name}.{top}"]

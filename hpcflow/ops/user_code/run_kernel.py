@@ -12,8 +12,8 @@ import numpy as np
 from hpcflow.kernel import Spec, Thread, to_host
 from hpcflow.kernel.checked_launch import launch_on
 from hpcflow.kernel.language.tracer import Kernel
+from hpcflow.ops.code_hashing.source_code import Code
 from hpcflow.ops.user_code.run_function import users_function
-from hpcflow.ops.user_code.source_code import Code
 from hpcflow.program.driver.in_process import local_device
 
 
@@ -32,6 +32,6 @@ def _by_name(kernel: Kernel, names: tuple[str, ...]) -> Kernel:
     def named(thread: Thread, *args: Any) -> None:
         kernel(thread, **dict(zip(names, args, strict=True)))
 
-    # Messages call an array by its parameter, and the arrays come in another order than the kernel's own.
+    # Error messages take the arrays' names from the signature, which must therefore list them in this order.
     vars(named)["__signature__"] = Signature([Parameter(name, Parameter.POSITIONAL_ONLY) for name in ("_", *names)])
     return named

@@ -24,9 +24,9 @@ class StepError(HpcflowError):
 
 @dataclass(frozen=True)
 class StepTask:
-    """`scratch` is a folder in the `store` that does not exist yet, and is removed after the step.
+    """A running step. `scratch` is a folder in the `store` that does not exist yet, and is removed after the step.
 
-    `reads` collects the stamps of the files that it uses without declaring them.
+    `reads` collects the stamps of the files and variables that the step uses without declaring them.
     """
 
     run: str
@@ -56,9 +56,9 @@ _busy: dict[int, str] = {}
 
 
 def supervise(command: Sequence[str], task: StepTask, wait: Wait = subprocess.Popen.wait, **options: Any) -> int:
-    """Run a command, and return its exit code. It dies, with its own children, at the timeout or with this process.
+    """Run a command, and return its exit code. It and its children die at the timeout, or with this process.
 
-    It joins the process group of a guard, which kills the group when our end of its pipe closes.
+    For that it joins the process group of a small guard process, which kills the group when our end of its pipe closes.
     """
     thread = threading.get_ident()
     if thread not in _guards or _guards[thread].poll() is not None:
@@ -100,5 +100,5 @@ def _kill(thread: int) -> None:
         guard.communicate()
 
 
-def ending(code: int) -> str:
+def describe_exit(code: int) -> str:
     return f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"

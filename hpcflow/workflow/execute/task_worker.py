@@ -20,7 +20,7 @@ from typing import Any
 
 from hpcflow.ops import Sketch
 from hpcflow.ops.user_code.environment import Environment
-from hpcflow.ops.user_code.step_task import TASK, StepError, StepTask, ending, supervise
+from hpcflow.ops.user_code.step_task import TASK, StepError, StepTask, describe_exit, supervise
 from hpcflow.store import Checksum, Store
 from hpcflow.workflow.execute.messages import collecting_warnings, explain
 from hpcflow.workflow.records.codec import encode
@@ -150,7 +150,7 @@ def _run_isolated(call: StepCall, task: StepTask, folders: Sequence[Path], varia
         file.seek(0)
         command = [sys.executable, "-Pc", _CHILD, str(file.fileno())]
         if code := supervise(command, task, pass_fds=[file.fileno()], env={**os.environ, **variables}):
-            raise _Crash(f"its process {ending(code)}")
+            raise _Crash(f"its process {describe_exit(code)}")
         file.seek(0)
         done = pickle.load(file)
     if not isinstance(done, StepOutcome):

@@ -12,8 +12,8 @@ from distributed import Client
 
 from hpcflow.contexts.client.handshake import handshake
 from hpcflow.contexts.handshake_terms import can_find
-from hpcflow.ops.user_code.packages import op_digest
-from hpcflow.ops.user_code.source_code import Code
+from hpcflow.ops.code_hashing.packages import op_digest
+from hpcflow.ops.code_hashing.source_code import Code
 from hpcflow.workflow.plan.planner import Plan
 
 

@@ -1,4 +1,4 @@
-"""Tells a step's `Watch` of the files that Python and HDF5 open, list and look for, and of the programs that start."""
+"""Reports to a step's `InputTracker` the files that Python and HDF5 open, list or stat, and the programs they start."""
 
 from __future__ import annotations
 
@@ -16,82 +16,82 @@ from types import FrameType
 from typing import Any
 
 from hpcflow.errors import InputError
-from hpcflow.ops.user_code.installed_software import is_installed
+from hpcflow.ops.code_hashing.installed_software import is_installed
 from hpcflow.ops.user_code.undeclared.program_reads import follow_command
-from hpcflow.ops.user_code.undeclared.tracking import Watch
+from hpcflow.ops.user_code.undeclared.tracking import InputTracker
 
 _CHANGES = {"os.mkdir": 0, "os.remove": 0, "os.rmdir": 0, "os.rename": 1, "os.link": 1, "os.symlink": 1}
-"""The audit events that make or remove a name, and which of their arguments that is."""
-_EVENTS = frozenset({"open", "look", "hdf5", "os.listdir", "os.scandir", "subprocess.Popen", "os.system", *_CHANGES})
+"""The audit events that make or remove a name, and the position of that name among their arguments."""
+_EVENTS = frozenset({"open", "stat", "hdf5", "os.listdir", "os.scandir", "subprocess.Popen", "os.system", *_CHANGES})
 
-_current: ContextVar[Watch | None] = ContextVar("watch", default=None)
-_watches: set[Watch] = set()
-_hearing = threading.local()
+_current: ContextVar[InputTracker | None] = ContextVar("tracker", default=None)
+_trackers: set[InputTracker] = set()
+_thread_state = threading.local()
 
 
 @contextmanager
-def listening(watch: Watch) -> Iterator[None]:
-    """Tell the watch what this thread does, and the threads that start meanwhile."""
-    _listen()
-    _listen_to_hdf5()
-    token = _current.set(watch)
-    _watches.add(watch)
+def tracking(tracker: InputTracker) -> Iterator[None]:
+    """Report to the tracker what this thread does in the block, and what the threads that start meanwhile do."""
+    _install_hooks()
+    _hook_hdf5()
+    token = _current.set(tracker)
+    _trackers.add(tracker)
     try:
         yield
     finally:
-        _watches.discard(watch)
+        _trackers.discard(tracker)
         _current.reset(token)
 
 
 @contextmanager
-def unheard() -> Iterator[None]:
-    """For a watch's own looks at files."""
-    before, _hearing.busy = getattr(_hearing, "busy", False), True
+def untracked() -> Iterator[None]:
+    """Report nothing in the block. This is for a tracker's own use of files."""
+    before, _thread_state.busy = getattr(_thread_state, "busy", False), True
     try:
         yield
     finally:
-        _hearing.busy = before
+        _thread_state.busy = before
 
 
-def current_watch() -> Watch | None:
+def current_tracker() -> InputTracker | None:
     return _current.get()
 
 
 @cache
-def _listen() -> None:
-    sys.addaudithook(_hear)
+def _install_hooks() -> None:
+    sys.addaudithook(_on_event)
     for name in ("stat", "lstat", "access"):
         setattr(os, name, _audited(getattr(os, name)))
 
 
 def _audited(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Python raises no audit event when code asks whether a file exists. Each way to ask ends in one of these."""
+    """Wrap `os.stat` or the like. Python raises no audit event for those, and every test for a file ends in one."""
 
     @wraps(function)
     def audited(path: Any, *args: Any, **kwargs: Any) -> Any:
-        if _watches and kwargs.get("dir_fd") is None:
-            _hear("look", (path,))
+        if _trackers and kwargs.get("dir_fd") is None:
+            _on_event("stat", (path,))
         return function(path, *args, **kwargs)
 
-    audited.__module__ = "os"  # where pickle finds it
-    for able in (os.supports_dir_fd, os.supports_effective_ids, os.supports_fd, os.supports_follow_symlinks):
-        if function in able:
-            able.add(audited)
+    audited.__module__ = "os"  # Pickle finds it by this name.
+    for supported in (os.supports_dir_fd, os.supports_effective_ids, os.supports_fd, os.supports_follow_symlinks):
+        if function in supported:
+            supported.add(audited)
     return audited
 
 
-def _listen_to_hdf5() -> None:
-    """HDF5 opens its files itself, and h5py raises no audit event for that."""
+def _hook_hdf5() -> None:
+    """Wrap h5py's functions, since HDF5 opens its files in C and raises no audit event."""
     module: Any = sys.modules.get("h5py.h5f")
     if (original := getattr(module, "open", None)) and original.__name__ != "audited":
         create = module.create
 
         def audited(name: bytes, flags: int = module.ACC_RDWR, *args: Any, **kwargs: Any) -> Any:
-            _hear("open", (name, None, os.O_RDWR if flags & module.ACC_RDWR else os.O_RDONLY))
+            _on_event("open", (name, None, os.O_RDWR if flags & module.ACC_RDWR else os.O_RDONLY))
             return original(name, flags, *args, **kwargs)
 
         def audited_create(name: bytes, *args: Any, **kwargs: Any) -> Any:
-            _hear("open", (name, None, os.O_WRONLY))
+            _on_event("open", (name, None, os.O_WRONLY))
             return create(name, *args, **kwargs)
 
         module.open, module.create = audited, audited_create
@@ -99,14 +99,14 @@ def _listen_to_hdf5() -> None:
     if group and (get := group.__getitem__).__name__ != "audited_get":
 
         def audited_get(self: Any, name: Any) -> Any:
-            _hear("hdf5", (found := get(self, name),))
+            _on_event("hdf5", (found := get(self, name),))
             return found
 
         group.__getitem__ = audited_get
 
 
 def _files_behind(thing: Any) -> Iterator[Any]:
-    """The files of an HDF5 group or dataset: through a link, or in a virtual dataset, they are not the opened one."""
+    """The files that hold an HDF5 group or dataset. Links and virtual datasets lead out of the opened file."""
     from hpcflow.field.hdf5_links import sources_of
 
     if not Path(name := _absolute(sys.modules["h5py.h5f"].get_name(thing.id))).is_file():
@@ -120,17 +120,17 @@ def _files_behind(thing: Any) -> Iterator[Any]:
             yield from (Path(name).parent / source.file_name for source in sources)
 
 
-def _hear(event: str, args: tuple[Any, ...]) -> None:
-    if event not in _EVENTS or not _watches or getattr(_hearing, "busy", False) or isinstance(args[0], int):
+def _on_event(event: str, args: tuple[Any, ...]) -> None:
+    if event not in _EVENTS or not _trackers or getattr(_thread_state, "busy", False) or isinstance(args[0], int):
         return
-    _listen_to_hdf5()
+    _hook_hdf5()
     if _is_incidental(event, sys._getframe(1)):
         return
     own = _current.get()
-    with unheard():
-        for watch in [own] if own else [w for w in list(_watches) if threading.current_thread() not in w.threads]:
+    with untracked():
+        for tracker in [own] if own else [t for t in list(_trackers) if threading.current_thread() not in t.threads]:
             with suppress(OSError, TypeError, ValueError):  # The call itself reports a bad name.
-                _tell(watch, event, args)
+                _report(tracker, event, args)
 
 
 def _is_incidental(event: str, frame: FrameType | None) -> bool:
@@ -141,27 +141,27 @@ def _is_incidental(event: str, frame: FrameType | None) -> bool:
         if str(frame.f_globals.get("__name__")).startswith(("importlib.metadata", "importlib_metadata")):
             return True
         if frame.f_code.co_name == "<module>" and caller.f_code.co_filename.startswith("<frozen importlib"):
-            return event == "look" and is_installed(frame.f_code.co_filename)
+            return event == "stat" and is_installed(frame.f_code.co_filename)
         frame = caller
     return False
 
 
-def _tell(watch: Watch, event: str, args: tuple[Any, ...]) -> None:
+def _report(tracker: InputTracker, event: str, args: tuple[Any, ...]) -> None:
     if event == "os.system":
-        follow_command(watch, ["sh", os.fsdecode(args[0])], str(Path.cwd()))
+        follow_command(tracker, ["sh", os.fsdecode(args[0])], str(Path.cwd()))
     elif event == "subprocess.Popen":
-        follow_command(watch, list(map(os.fsdecode, args[1])), _absolute(args[2]))
+        follow_command(tracker, list(map(os.fsdecode, args[1])), _absolute(args[2]))
     elif event == "open":
-        watch.opened(_source(_absolute(args[0])), args[2])
+        tracker.opened(_source(_absolute(args[0])), args[2])
     elif event == "hdf5":
         for name in _files_behind(args[0]):
-            watch.opened(_absolute(name), os.O_RDONLY)
-    elif event == "look":
-        watch.looked_for(_absolute(args[0]))
+            tracker.opened(_absolute(name), os.O_RDONLY)
+    elif event == "stat":
+        tracker.looked_for(_absolute(args[0]))
     elif event in _CHANGES:
-        watch.written.add(glob.escape(_absolute(args[_CHANGES[event]])))
+        tracker.written.add(glob.escape(_absolute(args[_CHANGES[event]])))
     else:
-        watch.listed(_absolute(args[0]))
+        tracker.listed(_absolute(args[0]))
 
 
 def _absolute(name: Any) -> str:
@@ -169,5 +169,5 @@ def _absolute(name: Any) -> str:
 
 
 def _source(name: str) -> str:
-    """A module's bytecode stands for its source, which Python then does not open."""
+    """The source file of a module's bytecode, which Python opens in place of the source."""
     return source_from_cache(name) if name.endswith(".pyc") and "/__pycache__/" in name else name

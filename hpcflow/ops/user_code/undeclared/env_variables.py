@@ -5,14 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping
 
-from hpcflow.ops.user_code.undeclared.program_text import Text
+from hpcflow.ops.user_code.undeclared.program_text import ProgramText
 
 _USE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)(?::?[-=?][^{}]*)?\})", re.ASCII)
 _START = re.compile(r"\$\{?([A-Za-z_]\w*)", re.ASCII)
 _NAME = re.compile(r"\b[A-Za-z_]\w+", re.ASCII)
 _ASSIGNMENT = re.compile(r"""(?:^|[\s;])([A-Za-z_]\w*)=["']?([^\s;"'`()]+)""", re.ASCII)
 
-_CIRCUMSTANCE = re.compile(
+_IRRELEVANT = re.compile(
     r"PATH|HOME|USER|LOGNAME|SHELL|SHLVL|(OLD)?PWD|TMP(DIR)?|TEMP|HOST(NAME)?|DISPLAY|(COLOR)?TERM|COLUMNS|LINES|_"
     r"|IFS|RANDOM|LINENO|SECONDS|PPID|E?UID|OPTARG|OPTIND|FUNCNAME|PIPESTATUS|JOB_ID|JOB_NAME|NSLOTS"
     r"|\w+_(NUM_THREADS|VISIBLE_DEVICES)|PYTHON\w+"
@@ -20,11 +20,11 @@ _CIRCUMSTANCE = re.compile(
 )
 """These say where a step runs and on how many cores. They differ in each session or job, and count in no key."""
 _ARRAY_INDEX = re.compile(r"SLURM_ARRAY_TASK_\w+|PBS_ARRAY(ID|_INDEX)|SGE_TASK_\w+|LSB_JOBINDEX|OAR_ARRAY_INDEX")
-"""These tell the jobs of an array what each is to compute."""
+"""These count all the same, since they tell each job of an array what to compute."""
 
 
-def read_by(text: Text) -> set[str]:
-    """The words that may be variables: those after a dollar, and all in a text that looks variables up."""
+def read_by(text: ProgramText) -> set[str]:
+    """The words that may be variables: those after a `$`, and all words if the text calls `getenv` or the like."""
     return {*_START.findall(text.names), *text.constants, *(names_in(text.names) if text.reads_environment else ())}
 
 
@@ -32,14 +32,14 @@ def names_in(text: str) -> set[str]:
     return set(_NAME.findall(text))
 
 
-def counting(names: Iterable[str], environment: Mapping[str, str]) -> set[str]:
-    """Those that are set, or that look as if they might be one day."""
+def relevant(names: Iterable[str], environment: Mapping[str, str]) -> set[str]:
+    """The names that may change a result, among those that are set or are in capitals and so may be set later."""
     possible = (name for name in names if name.isidentifier() and (name.isupper() or name in environment))
-    return {name for name in possible if _ARRAY_INDEX.fullmatch(name) or not _CIRCUMSTANCE.fullmatch(name)}
+    return {name for name in possible if _ARRAY_INDEX.fullmatch(name) or not _IRRELEVANT.fullmatch(name)}
 
 
 def expanded(text: str, environment: Mapping[str, str]) -> str:
-    """With the values of the variables that are set, or that the text itself assigns."""
+    """The text with each `$name` replaced, if that variable is set or the text itself assigns it."""
     assigned: dict[str, str] = {}
 
     def value(use: re.Match[str]) -> str:

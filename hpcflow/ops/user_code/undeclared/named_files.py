@@ -1,7 +1,8 @@
-"""The files that text names: a step's arguments, the literals of its function, or a script or an input deck.
+"""Finds the files that a text names: a step's arguments, the literals of its function, a script or an input deck.
 
-Other programs and compiled libraries open files unseen, but they learn the names from such text. A name that is built,
-as in `cfg.$n.h5` or `f"cfg.{n}.h5"`, stands for all that could fit. Naming too much costs only a recomputation.
+We cannot see other programs and compiled libraries open files, but they get the names from such texts. A name with a
+placeholder, as in `cfg.$n.h5` or `f"cfg.{n}.h5"`, stands for every file that matches. Finding too many files is safe,
+since it costs only a recomputation.
 """
 
 from __future__ import annotations
@@ -17,10 +18,10 @@ from pathlib import Path
 
 from hpcflow.ops.user_code.undeclared.program_text import MAX_TEXT
 
-_DEEPEST = 16
-"""A link may lead back to its own folder."""
+_MAX_DEPTH = 16
+"""The most nested folders to follow, since a link may lead back to its own folder."""
 
-_BUILT = re.compile(r"\$?\{[^{}\s/]*\}|\$\w+|%\d*[sd]")
+_PLACEHOLDER = re.compile(r"\$?\{[^{}\s/]*\}|\$\w+|%\d*[sd]")
 _WORD = re.compile(r"[\w.~/*?+@-]+")
 _QUOTED = re.compile(r"""(["'])([^"'\n]{1,4000})\1""")
 _FILE_NAME = re.compile(r"\*?/[\w./*?+@ -]*\w|[\w./*?+@-]*[\w*]\.[^\W\d]\w{0,7}")
@@ -32,10 +33,10 @@ _TARGET = re.compile(
 _SUFFIX = re.compile(r"(?:\*(?=[._-])|(?=[._]))([\w.-]*\w)")
 _UP = re.compile(r"(?<![\w.])\.\.(?![\w.])|\bpardir\b")
 _FOLDER_OF = re.compile(r"\bdirname\b|\.parent\b|%/\*|\.parents\[(\d)\]")
-_HIGHEST = 4
+_MAX_PARENTS = 4
 
 
-class _Found(Enum):
+class _PathKind(Enum):
     FILE = auto()
     FOLDER = auto()
     NOTHING = auto()
@@ -44,9 +45,10 @@ class _Found(Enum):
 def mentioned(
     words: Collection[str], folders: Iterable[str], run: str, counts: Callable[[str], bool], missing: bool = False
 ) -> set[str]:
-    """Globs of files that exist. A relative name may start at any of `folders`, or at a folder that the words name.
+    """The existing files that the words name, as globs. Only names for which `counts` holds are taken.
 
-    With `missing`, they include the names of files that are not there: a program may do otherwise once they are.
+    A relative name may start at any of `folders`, or at a folder that the words name. With `missing`, files that do not
+    exist are included, since a program may behave differently once they do.
     """
     found, starts = set(), list(dict.fromkeys(["/", *folders]))
     for start in starts:
@@ -54,9 +56,9 @@ def mentioned(
             for name, kind in _matches(start, word, run, missing):
                 if not counts(name):
                     continue
-                if kind is not _Found.FOLDER:
+                if kind is not _PathKind.FOLDER:
                     found.add(glob.escape(name) if "*" not in word and "?" not in word else name)
-                elif name not in starts and start.count("/") <= _DEEPEST:
+                elif name not in starts and start.count("/") <= _MAX_DEPTH:
                     starts.append(name)
     return found
 
@@ -77,22 +79,22 @@ def suffixes_in(texts: Iterable[str]) -> set[str]:
 
 @lru_cache(256)
 def folders_above(folder: str, text: str) -> tuple[str, ...]:
-    """Those that a script in `folder` may climb to, with `..`, `dirname` or `parents[1]`, in one go or in several."""
+    """The parents of `folder` that a script there may reach with `..`, `dirname` or `parents[1]`."""
     from_file = sum(1 + int(index or 0) for index in _FOLDER_OF.findall(text))
     height = len(_UP.findall(text)) + max(from_file - 1, 0)
-    return tuple(map(str, Path(folder).parents[: min(height, _HIGHEST)]))
+    return tuple(map(str, Path(folder).parents[: min(height, _MAX_PARENTS)]))
 
 
 @lru_cache(256)
 def _words(text: str) -> frozenset[str]:
-    """The whole text and what it quotes count too, since a name may hold spaces."""
-    text = _BUILT.sub("*", text)
+    """The possible file names in a text. A name may hold spaces, so the whole text and quoted parts count too."""
+    text = _PLACEHOLDER.sub("*", text)
     words = {text, *_WORD.findall(text), *(quoted for _, quoted in _QUOTED.findall(text))}
     return frozenset(word for word in words if len(word) < 4096 and "\0" not in word and re.search(r"[^\W\d]", word))
 
 
-def _matches(start: str, word: str, run: str, missing: bool) -> Iterator[tuple[str, _Found]]:
-    """The path or glob, if it names anything or is `missing`."""
+def _matches(start: str, word: str, run: str, missing: bool) -> Iterator[tuple[str, _PathKind]]:
+    """The path or glob that a word gives from the folder `start`, if it exists or `missing` is set."""
     word = os.path.expanduser(word) if word.startswith("~/") else word  # noqa: PTH111
     if start == "/" and not word.startswith("/"):
         return
@@ -102,30 +104,30 @@ def _matches(start: str, word: str, run: str, missing: bool) -> Iterator[tuple[s
     first = word.partition("/")[0]
     if "*" in word or "?" in word:
         pattern = os.path.normpath(f"{glob.escape(start.rstrip('/'))}/{word}")
-        # Such words as `/tmp/$name` and `${n}s` say too little. Wildcards in many folders' names could walk a disk.
+        # Words such as `/tmp/$name` and `${n}s` match too much, and wildcards in many folders could walk a whole disk.
         few = sum(map(glob.has_magic, pattern.split("/"))) <= 2
-        if few and re.search(r"(\.[^\W\d]|\w\.|\w/[^/]*\w)[^/]*$", word) and (missing or _fits(pattern, run)):
-            yield pattern, _Found.FILE
+        if few and re.search(r"(\.[^\W\d]|\w\.|\w/[^/]*\w)[^/]*$", word) and (missing or _has_match(pattern, run)):
+            yield pattern, _PathKind.FILE
     elif missing or first in (".", "..") or first in _names(start, run):
         path = os.path.normpath(f"{start.rstrip('/')}/{word}")
         try:
             mode = Path(path).stat().st_mode
         except (OSError, ValueError) as error:
             if missing and isinstance(error, FileNotFoundError):
-                yield path, _Found.NOTHING
+                yield path, _PathKind.NOTHING
             return
         if stat.S_ISREG(mode):
-            yield path, _Found.FILE
+            yield path, _PathKind.FILE
         elif stat.S_ISDIR(mode) and ".." not in word:
-            yield path, _Found.FOLDER
+            yield path, _PathKind.FOLDER
 
 
 @lru_cache(64)
 def _names(folder: str, run: str) -> frozenset[str]:
-    """Once in each run, which spares a look on the disk for nearly every word."""
+    """A folder's entries. They are listed once in each run, which saves a `stat` for nearly every word."""
     return frozenset(glob.iglob("*", root_dir=folder, include_hidden=True))  # noqa: PTH207
 
 
 @lru_cache(1024)
-def _fits(pattern: str, run: str) -> bool:
+def _has_match(pattern: str, run: str) -> bool:
     return any(map(os.path.isfile, glob.iglob(pattern)))  # noqa: PTH207

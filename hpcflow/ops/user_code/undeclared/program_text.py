@@ -1,4 +1,4 @@
-"""The text in a program, a script or an input deck: where it has the names of the files and variables that it uses."""
+"""Reads from a program, a script or an input deck the text that may name the files and variables that it uses."""
 
 from __future__ import annotations
 
@@ -12,23 +12,26 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from hpcflow.errors import InputError
-from hpcflow.ops.user_code.installed_software import is_installed
-from hpcflow.ops.user_code.source_code import literals_of
+from hpcflow.ops.code_hashing.installed_software import is_installed
+from hpcflow.ops.code_hashing.source_code import literals_of
 
 MAX_TEXT = 1 << 18
-"""Anything longer is data."""
+"""A file with more bytes than this is taken for data, and is not searched."""
 _MAX_CONSTANTS = 64 << 20
 
 _COMMENT = re.compile(r"(?m)^[ \t]*#(?!!).*")
 _ELF = b"\x7fELF\x02\x01"
-"""A compiled program or library, for a little-endian machine of 64 bits."""
+"""The first bytes of a compiled program or library for a little-endian machine of 64 bits."""
 _CONSTANT = re.compile(rb"[\w./%+$-]{3,}")
 _SOURCE = re.compile(r"\.(c|cc|cpp|cxx|cu|cuh|h|hh|hpp|f|f90|f95|f03|rs|go)$", re.IGNORECASE)
 _ENVIRONMENT = re.compile(r"(?i:environ|getenv|printenv|expandvars)|\bENV\b")
 
 
-class Text(NamedTuple):
-    """`names` may name files, and `whole` is what a reader would see. A compiled program has only constants."""
+class ProgramText(NamedTuple):
+    """`whole` is a file's text without comments, and `names` the part of it that may name files.
+
+    For Python that part is the string literals. A compiled program has only `constants`.
+    """
 
     names: str = ""
     whole: str = ""
@@ -39,27 +42,27 @@ class Text(NamedTuple):
         return bool(_ENVIRONMENT.search(self.whole))
 
 
-def text_of(path: str) -> Text:
-    """What a file says, without its comment lines. Data, and what cannot be read, says nothing."""
+def text_of(path: str) -> ProgramText:
+    """A file's text. It is empty for a data file, and for one that cannot be read."""
     try:
         found = Path(path).stat()
-        return _read(path, found.st_size, found.st_ctime_ns) if stat.S_ISREG(found.st_mode) else Text()
+        return _read(path, found.st_size, found.st_ctime_ns) if stat.S_ISREG(found.st_mode) else ProgramText()
     except (OSError, ValueError, struct.error, IndexError):
-        return Text()
+        return ProgramText()
 
 
 @lru_cache(256)
-def _read(path: str, size: int, changed: int) -> Text:
+def _read(path: str, size: int, changed: int) -> ProgramText:
     with Path(path).open("rb") as file:
         if file.read(len(_ELF)) == _ELF:
-            return Text() if is_installed(path) else Text(constants=tuple(set(_constants(file))))
+            return ProgramText() if is_installed(path) else ProgramText(constants=tuple(set(_constants(file))))
     if size > MAX_TEXT or b"\0" in (content := Path(path).read_bytes()):
-        return Text()
+        return ProgramText()
     whole = _COMMENT.sub("", os.fsdecode(content))
     try:
-        return Text(literals_of(Path(path)) if path.endswith(".py") else whole, whole)
+        return ProgramText(literals_of(Path(path)) if path.endswith(".py") else whole, whole)
     except InputError:
-        return Text(whole, whole)
+        return ProgramText(whole, whole)
 
 
 def _constants(file: BinaryIO) -> Iterator[str]:

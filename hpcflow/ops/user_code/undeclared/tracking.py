@@ -1,7 +1,7 @@
-"""The files and variables that users' code uses without declaring them, so that no change leaves a stale result.
+"""Tracks the files and variables that users' code uses without declaring them, so that no result goes stale.
 
-What Python and HDF5 open is heard as it happens: see audit_hooks.py. What other programs and libraries open is told by
-its name: see program_reads.py. Both report to the step's `Watch`.
+audit_hooks.py sees what Python and HDF5 open, as it happens. program_reads.py infers what other programs and libraries
+open, from the names in their texts. Both report to the step's `InputTracker`.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from pathlib import Path
 
 import platformdirs
 
-from hpcflow.ops.user_code.installed_software import is_installed
+from hpcflow.ops.code_hashing.installed_software import is_installed
 from hpcflow.ops.user_code.step_task import StepError, StepTask
 from hpcflow.ops.user_code.undeclared import env_variables
 from hpcflow.ops.user_code.undeclared.program_text import text_of
@@ -28,7 +28,7 @@ from hpcflow.store.undeclared_inputs import ABSENT, DOUBTFUL, MADE, VARIABLE, st
 RECORD = ".hpcflow"
 """The folder in which a run keeps its record."""
 
-_WORKINGS = (RECORD, "__pycache__", "dask-scratch-space")
+_BOOKKEEPING = (RECORD, "__pycache__", "dask-scratch-space")
 _CACHES = (
     *(platformdirs.user_cache_dir(name) for name in ("dask-hpcflow", "fontconfig", "matplotlib", "numba")),
     *(os.path.expanduser(name) for name in ("~/.cupy", "~/.nv", "~/.triton")),  # noqa: PTH111 - never raises
@@ -36,15 +36,15 @@ _CACHES = (
 )
 
 _modules: dict[str, tuple[str, str]] = {}
-"""For each file of the user's that Python imported for a step: its stamp then, and the run."""
+"""For each user's module that this worker has imported for a step: the file's stamp at that time, and the run."""
 
 
-class Watch:
-    """One step's files and variables, each as a pattern with its stamp when first met.
+class InputTracker:
+    """The files and variables that one step uses, each as a pattern with the stamp that it had when it was first seen.
 
-    `folder` holds the user's code. The `declared` files and the variables in `env` are in the key already.
-    `written` has the patterns that the step is known to write to. It `is_opaque` once it uses a program or a library
-    that may write unseen.
+    `folder` holds the user's code. The `declared` files and the variables in `env` are in the key already. `written`
+    has the patterns that the step is known to write to. `is_opaque` is set once the step uses a program or a library
+    whose writes the audit hooks cannot see.
     """
 
     def __init__(self, task: StepTask, folder: Path, declared: Iterable[Path], env: Mapping[str, str]) -> None:
@@ -63,25 +63,25 @@ class Watch:
 
     @property
     def has_seen_files(self) -> bool:
-        """Whether the step used any file, or was heard to look for one."""
+        """Whether the step used any file, or asked whether one exists."""
         found = (name.startswith("/") and before != ABSENT for name, before in list(self._stamps.items()))
         return bool(self._read or self._looked_for or self._listings) or any(found)
 
     def counts(self, name: str) -> bool:
-        """Not what is in the key already, nor installed software, caches, the store and the records of runs."""
+        """Whether to track a path. Declared files, installed software, caches, the store and run records are not."""
         inside = f"{name}/"
-        if inside.startswith(self._ignored) or any(f"/{folder}/" in inside for folder in _WORKINGS):
+        if inside.startswith(self._ignored) or any(f"/{folder}/" in inside for folder in _BOOKKEEPING):
             return False
         if is_installed(name) and not (name.startswith(f"{self.folder}/") and is_installed(self.folder)):
             return False
         return self.declared.isdisjoint([name, *map(str, Path(name).parents)])
 
     def may_list(self, folder: str) -> bool:
-        """Everybody's files come and go in the system's folders for temporary files."""
+        """Whether to track a folder's listing. The system's temporary folders change all the time, and are not."""
         return folder not in ("", "/", "/dev/shm", tempfile.gettempdir()) and self.counts(f"{folder}/*")
 
     def note(self, patterns: Iterable[str]) -> set[str]:
-        """Take the stamps of those that are new, and give them."""
+        """Take the stamps of the patterns that are new, and give those patterns."""
         for pattern in (new := set(patterns) - self._stamps.keys()):
             self._stamps[pattern] = stamp(pattern)
             if glob.has_magic(re.sub(r"\[.\]", "", pattern)):
@@ -103,33 +103,36 @@ class Watch:
             self.note([pattern])
 
     def looked_for(self, name: str) -> None:
-        """The step asked whether a file exists, or for its size or time. The folders above its own files do."""
+        """The step asked whether a file exists, or for its size or time.
+
+        The parents of its declared files and of Python are left out, since resolving a path asks about each of them.
+        """
         is_above = any(own.startswith(f"{name.rstrip('/')}/") for own in (*self.declared, f"{sys.prefix}/"))
         if not is_above and self.counts(name):
             if self._stamps.get(pattern := glob.escape(name)) == ABSENT and pattern not in self._read:
-                del self._stamps[pattern]  # It may be waiting for the file.
+                del self._stamps[pattern]  # The step may be waiting for the file to appear.
             self._looked_for.add(pattern)
             self.note([pattern])
 
     def listed(self, folder: str, top: str | None = None) -> None:
-        """`top` is a program's argument, under which it may list this folder."""
+        """The step may list this folder. `top` is the program's argument that the folder lies under."""
         if self.may_list(folder):
             patterns = [f"{glob.escape(folder)}/*", f"{glob.escape(folder)}/.*"]
             self._listings |= dict.fromkeys(self.note(patterns), (folder, top or folder))
 
     def looked_up(self, names: Iterable[str]) -> list[str]:
         """Note the variables among these names, and give the values of those that are set."""
-        found = env_variables.counting(names, self.environment)
+        found = env_variables.relevant(names, self.environment)
         self.note(VARIABLE + name for name in found - self.env.keys())
         return [self.environment[name] for name in found if name in self.environment]
 
     def imported(self, top: str, new: Iterable[str]) -> None:
-        """A package that is being worked on, as on PYTHONPATH, and the `new` modules that came with it."""
+        """The step imported the package `top` and the `new` modules. They are tracked unless they are installed."""
         if self._files_of([top]) or self._files_of(new):
             self.used_modules([*new, *(name for name in list(sys.modules) if name.partition(".")[0] == top)])
 
     def used_modules(self, names: Iterable[str]) -> None:
-        """These count, and so do all of the user's that this worker has imported, which they may import in turn."""
+        """Track these modules, and all the user's modules that this worker has imported, since these may use them."""
         for file in self._files_of(names):
             before, run = _modules.setdefault(file, (stamp(glob.escape(file)), self.task.run))
             if run != self.task.run and before != stamp(glob.escape(file)):
@@ -145,18 +148,18 @@ class Watch:
         return [file for file in found if file and self.counts(file)]
 
     def used(self) -> dict[str, str]:
-        """The stamps of what the step used. What it plainly wrote is left out; what it may have is marked."""
+        """The stamps of what the step used. Files that it wrote are left out; those it may have written are marked."""
         stamps = dict(self._stamps)
         after = {pattern: stamp(pattern) for pattern in stamps}
         listings = self._listings if self.is_opaque else {}
-        # A program that changes anything under a folder was given it for its results or its scratch.
+        # If a program changed anything under a folder, the folder is for its results or its scratch, and no input.
         busy = {top for p, (folder, top) in listings.items() if stamps[p] != after[p] or self._is_recent(folder)}
         idle = {pattern for pattern, (_, top) in listings.items() if top in busy and stamps[pattern] == after[pattern]}
-        verdicts = {pattern: self._verdict(pattern, before, after[pattern]) for pattern, before in stamps.items()}
-        return {pattern: verdict for pattern, verdict in verdicts.items() if verdict and pattern not in idle}
+        final = {pattern: self._final_stamp(pattern, before, after[pattern]) for pattern, before in stamps.items()}
+        return {pattern: kept for pattern, kept in final.items() if kept and pattern not in idle}
 
-    def _verdict(self, pattern: str, before: str, after: str) -> str | None:
-        """The stamp to keep, if any."""
+    def _final_stamp(self, pattern: str, before: str, after: str) -> str | None:
+        """The stamp to store for a pattern, from those before and after the step, or None if it was no input."""
         is_untouched = after == before != ABSENT and pattern not in self._fresh
         if pattern in self.written and not (
             is_untouched and (pattern in self._read or pattern not in self._looked_for)
@@ -166,7 +169,7 @@ class Watch:
             return None if after == ABSENT else DOUBTFUL * self.is_opaque + before
         if after == before or pattern in self._read:
             return before
-        if not self.is_opaque:  # Each of its writes was heard.
+        if not self.is_opaque:  # The audit hooks saw every write.
             folder = pattern.rpartition("/")[0] if pattern in self._matched else pattern
             return None if any(name.startswith(f"{folder}/") for name in self.written) else DOUBTFUL + before
         names = self._matched.get(pattern)

@@ -15,25 +15,29 @@ from pathlib import Path
 from hpcflow.errors import InputError
 from hpcflow.formula import suggest
 
-_Function = ast.FunctionDef | ast.AsyncFunctionDef
+_Definition = ast.FunctionDef | ast.AsyncFunctionDef
 _REFLECTION = frozenset({"globals", "locals", "vars", "eval", "exec", "modules", "__doc__", "__globals__", "inspect"})
+"""Code with any of these names may reach any function or docstring, so all of those count in its digest."""
 _ENVIRONMENT = frozenset({"environ", "environb", "getenv", "expandvars"})
 _OPAQUE_FUNCTIONS = frozenset({"mmread", "mminfo"})
-"""These belong to a transparent library, and open their files in compiled code all the same."""
+"""These open their files in compiled code, although their library is transparent."""
 _TRANSPARENT = (sys.stdlib_module_names | {"h5py", "hpcflow", "matplotlib", "numpy", "scipy"}) - {
     *("concurrent", "ctypes", "dbm", "multiprocessing", "shelve", "sqlite3")
 }
+"""The libraries whose use of files the audit hooks see. Any other is opaque."""
 
 
 @dataclass(frozen=True)
 class Code:
-    """A function with its file and the modules beside it that it imports: for each, its path and its text.
+    """A user's function. `sources` has the path and text of its file, and of the modules beside it that it imports.
 
-    `digest` ignores comments, layout, docstrings, and the functions in the file that this one cannot reach.
-    `signature` is the parameters that it needs and those that it accepts (None for any), where the text tells.
-    `literals` are the texts in what it can reach, with `*` for the values in an f-string. They are None if it
-    imports only libraries that open their files through Python. `variables` are the same texts if it looks up
-    environment variables, and None if it does not.
+    - `digest` ignores comments, layout, docstrings, and the functions in the file that this one cannot reach.
+    - `signature` is the parameters that it needs, and those that it accepts, or None for any or if that is unknown.
+    - `literals` are the string literals that it can reach, with `*` for each value in an f-string. They may name files
+      that an opaque library opens, and are None if it imports no such library.
+    - `variables` are the same literals if it looks up environment variables, and None otherwise.
+
+    The name of this class is part of the keys of steps.
     """
 
     module: str
@@ -65,17 +69,17 @@ def read_code(path: Path, function: str) -> Code:
         sources[name] = (file, text)
         waiting += _imported_beside(name, file, trees[name], folder)
     signature = _signature(trees[main], function, path)
-    words = {word for tree in trees.values() for word in _words(tree)}
+    words = {word for tree in trees.values() for word in _identifiers(tree)}
     if not words & _REFLECTION:
         if not any(main in _imported(tree, "") for tree in trees.values()):
             _drop_unreachable(trees[main], function)
         for tree in trees.values():
             _drop_docstrings(tree)
     literals = "\n".join(map(_quoted_literals, trees.values()))
-    variables = literals if any(_ENVIRONMENT.intersection(_words(tree)) for tree in trees.values()) else None
+    variables = literals if any(_ENVIRONMENT.intersection(_identifiers(tree)) for tree in trees.values()) else None
     libraries = {module.partition(".")[0] for tree in trees.values() for module in _imported(tree, "")}
-    meaning = [ast.unparse(trees.pop(main)), *sorted((name, ast.unparse(tree)) for name, tree in trees.items())]
-    digest = hashlib.sha256(repr([meaning, sorted(compiled.items())]).encode()).hexdigest()[:40]
+    normalised = [ast.unparse(trees.pop(main)), *sorted((name, ast.unparse(tree)) for name, tree in trees.items())]
+    digest = hashlib.sha256(repr([normalised, sorted(compiled.items())]).encode()).hexdigest()[:40]
     opaque = (libraries - sources.keys() - _TRANSPARENT) | (words & _OPAQUE_FUNCTIONS)
     return Code(main, function, sources, digest, signature, literals if opaque else None, variables)
 
@@ -95,16 +99,17 @@ def imports_of(name: str, file: Path) -> list[str]:
 
 
 def literals_of(script: Path) -> str:
+    """A script's string literals, each quoted on a line of its own."""
     _drop_docstrings(tree := _read(script)[1])
     return _quoted_literals(tree)
 
 
-def meaning_of(file: Path, function: str | None = None) -> str:
-    """A hash of a module without its comments and documentation, and without the functions that one cannot reach."""
+def module_digest(file: Path, function: str | None = None) -> str:
+    """A hash of a module without comments and docstrings, and without the functions that `function` cannot reach."""
     if file.suffix != ".py":
         return hashlib.sha256(file.read_bytes()).hexdigest()
     tree = _read(file)[1]
-    if not _REFLECTION.intersection(_words(tree)):
+    if not _REFLECTION.intersection(_identifiers(tree)):
         if function:
             _drop_unreachable(tree, function)
         _drop_docstrings(tree)
@@ -161,7 +166,7 @@ def _beside(module: str, folder: Path) -> Iterator[tuple[str, Path]]:
             bare.append((name, files[0]))
 
 
-def _words(node: ast.AST) -> Iterator[str]:
+def _identifiers(node: ast.AST) -> Iterator[str]:
     for inner in ast.walk(node):
         if isinstance(inner, ast.Name):
             yield inner.id
@@ -182,31 +187,31 @@ def _literals(tree: ast.Module) -> Iterator[str]:
 
 
 def _drop_unreachable(tree: ast.Module, function: str) -> None:
-    """Only a plain `def` can go: any other statement runs when the file is loaded."""
+    """Remove the functions that `function` cannot reach. Every other statement runs at import, and so must stay."""
 
     def inert(node: ast.stmt) -> bool:
         return (
-            isinstance(node, _Function)
+            isinstance(node, _Definition)
             and not node.decorator_list
             and not any(isinstance(inner, ast.Call | ast.NamedExpr) for inner in ast.walk(node.args))
         )
 
-    spare = [node for node in tree.body if isinstance(node, _Function) and inert(node)]
-    reached = {function, *(word for node in tree.body if not inert(node) for word in _words(node))}
-    while needed := [node for node in spare if node.name in reached]:
-        spare = [node for node in spare if node.name not in reached]
-        reached.update(word for node in needed for word in _words(node))
-    tree.body = [node for node in tree.body if node not in spare]
+    unreached = [node for node in tree.body if isinstance(node, _Definition) and inert(node)]
+    reached = {function, *(word for node in tree.body if not inert(node) for word in _identifiers(node))}
+    while needed := [node for node in unreached if node.name in reached]:
+        unreached = [node for node in unreached if node.name not in reached]
+        reached.update(word for node in needed for word in _identifiers(node))
+    tree.body = [node for node in tree.body if node not in unreached]
 
 
 def _drop_docstrings(tree: ast.Module) -> None:
     for node in ast.walk(tree):
-        if isinstance(node, ast.Module | ast.ClassDef | _Function) and ast.get_docstring(node) is not None:
+        if isinstance(node, ast.Module | ast.ClassDef | _Definition) and ast.get_docstring(node) is not None:
             del node.body[0]
 
 
 def _signature(tree: ast.Module, function: str, path: Path) -> tuple[tuple[str, ...], tuple[str, ...] | None]:
-    defined = {node.name: node for node in tree.body if isinstance(node, _Function)}
+    defined = {node.name: node for node in tree.body if isinstance(node, _Definition)}
     others = {getattr(node, field, None) for node in ast.walk(tree) for field in ("name", "asname")}
     assigned = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
     if function not in others | assigned and "*" not in others:

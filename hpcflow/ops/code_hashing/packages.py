@@ -1,4 +1,4 @@
-"""Users' modules that Python finds on its path, as those of an editable package: followed without importing any."""
+"""Follows the imports of users' modules on Python's path, such as an editable package's, without running them."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from hpcflow.errors import InputError
-from hpcflow.ops.user_code.installed_software import is_installed
-from hpcflow.ops.user_code.source_code import imports_of, meaning_of
+from hpcflow.ops.code_hashing.installed_software import is_installed
+from hpcflow.ops.code_hashing.source_code import imports_of, module_digest
 
 _as_imported: dict[Path, str] = {}
-"""What each file of an op meant when this process imported it."""
+"""The digest that each file of an op had when this process imported it."""
 
 
-def reached(modules: Iterable[str], own: str = "", path: Sequence[str] = ()) -> dict[str, Path]:
+def imported_files(modules: Iterable[str], own: str = "", path: Sequence[str] = ()) -> dict[str, Path]:
     """The files of these modules and of all that they import, by name. `path` is searched before Python's own.
 
     Installed packages are left out, except for the one called `own`.
@@ -40,21 +40,21 @@ def reached(modules: Iterable[str], own: str = "", path: Sequence[str] = ()) -> 
 def op_digest(declared_in: str, runs: str) -> str:
     """A hash of the code of an op from another package: of its declaration, its implementation and their imports."""
     module, _, function = runs.partition(":")
-    files = reached([declared_in, module], own=declared_in.partition(".")[0])
-    meanings = {name: meaning_of(file) for name, file in files.items()}
+    files = imported_files([declared_in, module], own=declared_in.partition(".")[0])
+    digests = {name: module_digest(file) for name, file in files.items()}
     for name, file in files.items():
         if name not in sys.modules:
-            _as_imported[file] = meanings[name]
-        elif _as_imported.setdefault(file, meanings[name]) != meanings[name]:
+            _as_imported[file] = digests[name]
+        elif _as_imported.setdefault(file, digests[name]) != digests[name]:
             raise InputError(f"'{file}' has changed since this process imported it; restart Python to run the new code")
     imported = {other for name, file in files.items() for other in imports_of(name, file)}
     if module in files and module not in imported:
-        meanings[module] = meaning_of(files[module], function.partition(".")[0])
-    return hashlib.sha256(repr([runs, sorted(meanings.items())]).encode()).hexdigest()[:40]
+        digests[module] = module_digest(files[module], function.partition(".")[0])
+    return hashlib.sha256(repr([runs, sorted(digests.items())]).encode()).hexdigest()[:40]
 
 
 def _files(module: str, path: Sequence[str]) -> Iterator[tuple[str, Path]]:
-    """The files of a module's packages and its own. The last word may be no module, as in `from a import b`."""
+    """The files of a module and of its packages. The last word need not be a module, as in `from a import b`."""
     words = module.split(".")
     if words[0] in sys.stdlib_module_names or words[0] in ("", "hpcflow"):
         return
@@ -71,5 +71,5 @@ def _top(name: str, path: Sequence[str]) -> ModuleSpec | None:
         return spec
     try:
         return find_spec(name) or spec
-    except ValueError:  # It is imported, but from no file.
+    except ValueError:  # The module is imported already, and has no spec.
         return spec

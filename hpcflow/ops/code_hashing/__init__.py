@@ -1,0 +1,1 @@
+"""Finding, reading and hashing the Python code of users and of other packages, for the keys of steps."""
