@@ -9,8 +9,9 @@ import numpy as np
 from hpcflow.chem.reference import Orbitals, Reals, largest_off_diagonal
 
 _CANONICAL = 1e-10
+"""Orbitals count as canonical if no element off their Fock matrix's diagonal reaches this, in hartree."""
 _DEGENERATE = 1e-5
-"""Orbital energies that are this close, in hartree, may differ only because the SCF stopped."""
+"""Orbital energies that are this close, in hartree, count as equal. A finite SCF leaves such differences."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +29,7 @@ class OrbitalSpace:
 
     @classmethod
     def of(cls, fock: Reals, orbitals: Orbitals, frozen: int = 0) -> OrbitalSpace:
-        """Some of the given orbitals, without the `frozen` of lowest energy."""
+        """The canonical form of some of the given orbitals, without the `frozen` ones of lowest energy."""
         within = fock[np.ix_(orbitals, orbitals)]
         if largest_off_diagonal(within) < _CANONICAL:
             active = np.sort(np.argsort(within.diagonal(), kind="stable")[frozen:])
@@ -39,7 +40,8 @@ class OrbitalSpace:
         active = np.sort(np.argsort((vectors**2).sum(axis=1), kind="stable")[frozen:])
         places, order = linear_sum_assignment(vectors[active] ** 2, maximize=True)
         nearest = active[places[np.argsort(order)]]
-        # Each eigenvector has a sign to choose, and those of one energy a rotation.
+        # An eigenvector's sign is free, and so is a rotation among those of one energy. Both are chosen to bring
+        # the eigenvectors nearest to the given orbitals.
         for level in np.split(np.arange(len(energies)), 1 + np.flatnonzero(np.diff(energies) > _DEGENERATE)):
             vectors[:, level] = vectors[:, level] @ _nearest_rotation(vectors[np.ix_(nearest[level], level)]).T
         vectors = vectors[:, order]

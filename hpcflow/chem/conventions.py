@@ -1,4 +1,4 @@
-"""Signs that the integrals of a file mean something else than (pq|rs) over real orbitals. No header says so."""
+"""Detecting a file whose integrals are not (pq|rs) over real orbitals, which its header does not reveal."""
 
 from __future__ import annotations
 
@@ -14,7 +14,11 @@ ROUNDING = 1e-6
 
 
 def require_chemists_order(coulomb: NDArray[np.float64], exchange: NDArray[np.float64]) -> None:
-    """Under any repulsion 0 <= (pq|pq) <= (pp|qq). Physicists' order swaps the two, and may break no symmetry."""
+    """Refuse integrals in physicists' order.
+
+    Any repulsion has 0 <= (pq|pq) <= (pp|qq). Physicists' order swaps those two, even in a file in which it breaks no
+    symmetry.
+    """
     excess = exchange - coulomb
     largest = abs(np.tril(exchange, -1)).max()
     if min(np.tril(coulomb, -1).min(), excess.min()) > -ROUNDING and excess.max() > 1e-3 * largest:
@@ -30,11 +34,13 @@ def require_chemists_order(coulomb: NDArray[np.float64], exchange: NDArray[np.fl
 def require_real_orbitals(
     one: NDArray[np.float64], coulomb: NDArray[np.float64], exchange: NDArray[np.float64], listed: NDArray[Any]
 ) -> None:
-    """Orbitals of definite momentum or Lz are complex. Their integrals are real, but (pq|rs) is not (pq|sr).
+    """Refuse integrals over complex orbitals, such as those of definite momentum or Lz.
 
-    A file that lists both of those disagrees with itself. But often one is 0 by symmetry, and is left out. Then two
-    orbitals have the same density, as an orbital and its conjugate do, and of their integrals the file lists (pq|qp)
-    and not (pq|pq). `listed` has the rows p, q, r and s of the file's two-electron integrals, counted from 0.
+    Their integrals are real, but (pq|rs) is not (pq|sr). A file that lists both disagrees with itself, and is refused
+    for that. But often one of the two is 0 by symmetry, and is left out. The sign is then a pair of orbitals with the
+    same density, as an orbital and its conjugate have, for which the file lists (pq|qp) and not (pq|pq).
+
+    `listed` has the rows p, q, r and s of the file's two-electron integrals, counted from 0.
     """
     own = coulomb.diagonal()
     same_density = abs(own[:, None] + own - 2 * coulomb) < ROUNDING * abs(own)
@@ -45,7 +51,8 @@ def require_real_orbitals(
     if (parallel & ~crossed & (abs(exchange) > ROUNDING)).any():  # In any orbitals |(pq|pq)| <= (pq|qp).
         return
     conjugates &= ~parallel
-    # A writer of real orbitals may choose the crossed order, but then has no reason to use the other too.
+    # A program with real orbitals may write all its integrals in the crossed order. If the file never uses the other
+    # order, the two orbitals must also have the same one-electron energy to count as conjugates.
     if not (np.sign(p - q) * np.sign(r - s) > 0).any():
         conjugates &= abs(one.diagonal()[:, None] - one.diagonal()) < ROUNDING / 100
     if conjugates.any():

@@ -28,7 +28,7 @@ _LINES_AT_ONCE = 2**16
 _END = re.compile(r"[&$]\s*END\b|[/&$]\s*$", re.IGNORECASE)
 _FORTRAN = str.maketrans("Dd,;!\N{MINUS SIGN}", "ee  #-")
 _BARE_EXPONENT = re.compile(r"-(?<=\d-)(?=\d{3}\s)")
-"""Fortran drops the E of an exponent with three digits."""
+"""Fortran writes an exponent of three digits without its E, as in 1.5-100."""
 _OPEN_SHELL = "only closed shells in restricted orbitals are supported"
 _REFUSED = {
     "MS2": _OPEN_SHELL,
@@ -47,13 +47,17 @@ class FcidumpHeader:
 
     @property
     def peak_bytes(self) -> int:
-        """The integrals by pairs, and the largest block twice while it is rotated."""
+        """The memory for reading the file: the packed integrals, and the largest block twice while it is rotated."""
         return 8 * (self.orbitals**4 // 4 + 2 * self.orbitals**4)
 
 
 @dataclass(frozen=True)
 class Hamiltonian:
-    """`two[pair(p, q), pair(r, s)]` is (pq|rs). `energies` are the orbitals', where the source gives them."""
+    """The integrals over all orbitals.
+
+    `one[p, q]` is h[p,q], and `two[pair(p, q), pair(r, s)]` is (pq|rs). `energies` are the orbital energies, if the
+    source gives them.
+    """
 
     electrons: int
     core: float
@@ -70,6 +74,7 @@ def pair(p: Any, q: Any) -> Any:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[TextIO]:
+    """An open file, whose name is put at the start of any error from reading it."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             yield file
@@ -116,7 +121,7 @@ def read_header(path: Path) -> FcidumpHeader:
 
 
 def _rows(text: str, orbitals: int) -> NDArray[np.float64]:
-    """Raises a ValueError that says what is wrong with some line."""
+    """Lines of a value and four orbitals as an array. If a line is bad, a `ValueError` says why, but not which."""
     text = _BARE_EXPONENT.sub("e-", text.translate(_FORTRAN))
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -135,7 +140,7 @@ def _rows(text: str, orbitals: int) -> NDArray[np.float64]:
 
 
 def _batch(lines: list[str], first: int, orbitals: int) -> NDArray[np.float64]:
-    """The rows of some lines. A bad line is found by halving."""
+    """The rows of some lines, which start at line `first` of the file. A bad line is found by bisection."""
     try:
         return _rows("".join(lines), orbitals)
     except ValueError as error:
@@ -147,9 +152,10 @@ def _batch(lines: list[str], first: int, orbitals: int) -> NDArray[np.float64]:
 
 
 def _symmetric(size: int, places: Any, values: Any, indices: Any, noise: float = ROUNDING) -> NDArray[np.float64]:
-    """A file may list an integral in several of its equal orders, and must then agree with itself.
+    """The symmetric matrix with these values at these places.
 
-    An element and its mirror image may differ by `noise`.
+    A file may list an integral in several of its equivalent orders, and must then agree with itself. An element and its
+    mirror image may differ by `noise`.
     """
 
     def first_conflict(kept: Any, tolerance: float) -> int | None:
@@ -194,7 +200,7 @@ def _orbital_energies(size: int, values: Any, indices: Any) -> NDArray[np.float6
 
 
 def read_hamiltonian(path: Path, core: float | None = None) -> Hamiltonian:
-    """`core` is the core energy, for a file that has no line for it."""
+    """Read a whole FCIDUMP file. `core` is the core energy, for a file that has no line for it."""
     with _opened(path) as file:
         header = _header(file)
         size, line, values, orbitals = header.orbitals, header.lines + 1, [np.empty(0)], [np.empty((0, 4), np.int32)]

@@ -23,15 +23,15 @@ from hpcflow.tensor.equation_systems.solving import parts_of
 _LARGE_AMPLITUDE = 0.25
 _FEW_SINGLES = 16
 _NEAR = 0.1
-"""The excitation energy, in hartree, that correlation might turn negative."""
+"""An excitation energy below this, in hartree, might turn negative with correlation."""
 _DIFFERENCE_STEP = 1e-6
 _MOST_VECTORS = 24
 _RELATIVE_RESIDUAL = 0.05
-"""The residual, relative to an eigenvalue, at which its sign is beyond doubt."""
+"""An eigenvalue's sign is beyond doubt once its residual is this fraction of it."""
 
 
 def require_ground_state(integrals: Integrals, system: Mapping[str, Any], root: Mapping[str, Any]) -> Job[None]:
-    """`root` is the result of the equations `system`."""
+    """Raise `ConvergenceError` if there is a state below `root`, which is the result of the equations `system`."""
     if not (singles := integrals.ev - integrals.eo[:, None]).size:
         return
     amplitudes, doubles = (yield from _amplitudes(root)), singles[:, None, :, None] + singles[:, None, :]
@@ -58,7 +58,7 @@ def require_ground_state(integrals: Integrals, system: Mapping[str, Any], root: 
 
 
 def _low_excitations(integrals: Integrals, singles: Reals) -> Job[list[Reals]]:
-    """The lowest mixture of single excitations, if it lies below the reference or near it."""
+    """The lowest CIS state as a list of one, if it lies below the reference or near it, and otherwise no state."""
     exchange, coulomb = (yield from _gathered(integrals.ovov)), (yield from _gathered(integrals.oovv))
     matrix = (2 * exchange - coulomb.swapaxes(1, 2)).reshape(singles.size, -1) + np.diag(singles.ravel())
     try:
@@ -69,7 +69,11 @@ def _low_excitations(integrals: Integrals, singles: Reals) -> Job[list[Reals]]:
 
 
 def _lowest_eigenvalue(f: Callable[[Reals], Job[Reals]], x: Reals, diagonal: Reals, trials: list[Reals]) -> Job[float]:
-    """Of the Jacobian of f at x, by Davidson's method on differences. It is 0 if they are too coarse for its sign."""
+    """The lowest eigenvalue of the Jacobian of f at x, by Davidson's method on finite differences.
+
+    It is 0 if the differences are too coarse to tell its sign. SciPy's eigensolvers cannot serve here, because they
+    call their operator, and f is a job, which must yield its programs to the driver.
+    """
     at_x, noise, value = (yield from f(x)), 100 * _DIFFERENCE_STEP * abs(diagonal).mean(), 0j
     basis = images = np.empty((len(x), 0))
     while (known := basis.shape[1]) < _MOST_VECTORS:

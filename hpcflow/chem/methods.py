@@ -77,7 +77,7 @@ def ccsd(
 
 
 def _in_source_orbitals(integrals: Integrals, found: Mapping[str, Any]) -> Job[dict[str, Any]]:
-    """The amplitudes, unless the source's orbitals are the canonical ones that they are already in."""
+    """The amplitudes rotated to the source's orbitals, or nothing if those are the canonical ones already."""
     o, v = integrals.occupied_rotation, integrals.virtual_rotation
     if o is None or v is None or all(np.array_equal(each, np.eye(len(each))) for each in (o, v)):
         return {}

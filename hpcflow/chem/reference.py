@@ -1,7 +1,8 @@
-"""Which orbitals are occupied. An FCIDUMP file does not say, but the Fock matrix of the right ones shows it.
+"""Finding which orbitals are occupied. An FCIDUMP file does not say, but the Fock matrix of the right ones shows it.
 
-A stretched molecule has several Hartree-Fock solutions, and the writer's need not have the least energy. What marks
-the writer's own filling is that its Fock matrix is diagonal or, in localised orbitals, has no occupied-virtual block.
+A stretched molecule has several Hartree-Fock solutions, and the one that the file was written from need not have the
+least energy. That one is known by its Fock matrix, which is diagonal or, in localised orbitals, has no occupied-virtual
+block.
 """
 
 from __future__ import annotations
@@ -23,15 +24,16 @@ Orbitals: TypeAlias = NDArray[np.intp]
 _LOOSE_SCF = 1e-3
 """The largest element off the Fock matrix's diagonal, in hartree, that a loosely converged SCF leaves."""
 _USUAL_SCF = 1e-5
+"""The same for an SCF with the usual tolerance."""
 _TIGHT_SCF = 1e-7
-"""Below this, such elements are rounding, and tell no two fillings apart."""
+"""Below this, such elements are rounding errors, and tell no two determinants apart."""
 _SAME_ENERGY = 1e-6
 _RESTARTS = 8
 
 
 @dataclass(frozen=True, eq=False)
 class Determinant:
-    """The closed-shell determinant in which the orbitals `occupied` are occupied. They count from 0, and rise."""
+    """A closed-shell determinant. Its `occupied` orbitals count from 0, and are in rising order."""
 
     hamiltonian: Hamiltonian
     occupied: Orbitals
@@ -78,7 +80,7 @@ def largest_off_diagonal(matrix: Reals) -> float:
 
 
 def hartree_fock_reference(hamiltonian: Hamiltonian) -> Determinant:
-    """The Hartree-Fock solution that these are the orbitals of."""
+    """The Hartree-Fock solution that the Hamiltonian's orbitals belong to."""
     count, every = hamiltonian.electrons // 2, np.arange(len(hamiltonian.one))
     orders = [every] if hamiltonian.energies is None else [np.argsort(hamiltonian.energies, kind="stable"), every]
     stated = [Determinant(hamiltonian, np.sort(order[:count])) for order in orders]
@@ -90,7 +92,8 @@ def hartree_fock_reference(hamiltonian: Hamiltonian) -> Determinant:
     solutions = _best_solutions(stated, others)
     lowest, highest = (extreme(solutions, key=lambda each: each.energy) for extreme in (min, max))
     if found := [each for each in stated if each in solutions]:
-        # Symmetry alone can make every Fock matrix diagonal, as for H2 in a minimal basis. Order then proves little.
+        # Symmetry alone can make every Fock matrix diagonal, as for H2 in a minimal basis. The file's
+        # order is then too little to go by.
         if hamiltonian.energies is None and lowest.off_diagonal < _TIGHT_SCF:
             _require_unambiguous(lowest, found[0])
         return found[0]
@@ -99,6 +102,7 @@ def hartree_fock_reference(hamiltonian: Hamiltonian) -> Determinant:
 
 
 def _require_unambiguous(lowest: Determinant, other: Determinant) -> None:
+    """Refuse to choose between two solutions of different energy that fit the orbitals equally well."""
     if other.energy - lowest.energy > _SAME_ENERGY and lowest.is_aufbau and lowest.is_canonical:
         raise InputError(
             f"the fillings {lowest} and {other} are both Hartree-Fock solutions in these orbitals, with the energies "
@@ -107,7 +111,10 @@ def _require_unambiguous(lowest: Determinant, other: Determinant) -> None:
 
 
 def _best_solutions(stated: Sequence[Determinant], others: Sequence[Determinant]) -> list[Determinant]:
-    """A wrong filling can have no gradient, by symmetry or where a bond is broken, so that alone is not enough."""
+    """The determinants that fit the orbitals best, of those that the file's order suggests (`stated`) and `others`.
+
+    A wrong determinant can have no gradient, by symmetry or where a bond is broken, so that test alone is not enough.
+    """
     lowest = min([*stated, *others], key=lambda each: each.energy)
     plausible = [
         *(each for each in stated if each.is_aufbau or each.is_canonical),
@@ -155,7 +162,10 @@ def _candidate_occupations(hamiltonian: Hamiltonian) -> Iterator[tuple[int, ...]
 
 
 def _descend(h: Reals, w: Reals, order: Orbitals, count: int) -> tuple[int, ...]:
-    """From the first `count` orbitals of `order`, exchange one at a time while that lowers 2 h.n + n.W.n."""
+    """A local minimum of 2 h.n + n.W.n over the occupations n.
+
+    It starts with the first `count` orbitals of `order`, and swaps an occupied for a virtual one while that helps.
+    """
     occupied, virtual = order[:count].copy(), order[count:].copy()
     while virtual.size:
         slope, own = 2 * (h + w[:, occupied].sum(axis=1)), w.diagonal()

@@ -1,4 +1,4 @@
-"""Which arguments make sense. Both the analysis and the workflow checker ask here."""
+"""The rules for the arguments of the analysis. Its functions and `hpcflow check` both apply them from here."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ from numbers import Integral
 from hpcflow.errors import InputError
 
 FORMS = {"cosh": 1, "sinh": -1, "exp": 0}
-"""The factor on exp(-m (T - t)), the wave that runs backwards around the lattice."""
+"""For each form of a correlator, the factor on exp(-m (T - t)), the wave that runs backwards around the lattice."""
 
 
 def count_bins(shape: Sequence[int], bin: int) -> int:
+    """The number of bins that samples of this shape make, or an error if they are too few."""
     if not shape:
         raise InputError("expected samples along a first axis, but found one number: gather them with `over`")
     if not isinstance(bin, Integral) or bin < 1:
@@ -26,6 +27,7 @@ def count_bins(shape: Sequence[int], bin: int) -> int:
 
 
 def count_times(shape: Sequence[int], form: str) -> int:
+    """The length in time of correlators of this shape, or an error if they do not suit the form."""
     if form not in FORMS:
         raise InputError(f"the form is cosh, sinh or exp, not {form!r}")
     if len(shape) < 2 or shape[-1] < 2 or 0 in shape[1:]:
@@ -38,7 +40,7 @@ def count_times(shape: Sequence[int], form: str) -> int:
 
 
 def last_time(times: int, form: str) -> int:
-    """A cosh or a sinh is folded about its middle, where a sinh is zero whatever its mass."""
+    """The last time that can be used. A cosh or a sinh is folded about its middle, where a sinh is always zero."""
     return {"cosh": times // 2, "sinh": (times - 1) // 2, "exp": times - 1}[form]
 
 
@@ -60,7 +62,7 @@ def fit_window(times: int, form: str, window: Sequence[int] | None) -> range:
 
 
 def check_covariance(correlated: bool | None, bins: int, points: int) -> None:
-    """The full covariance must have an inverse with any one bin left out."""
+    """Refuse a full covariance that would have no inverse when one bin is left out."""
     if correlated and bins < points + 2:
         raise InputError(
             f"a fit to {points} times with their full covariance needs at least {points + 2} bins, but there are "

@@ -17,18 +17,21 @@ Numbers: TypeAlias = NDArray[Any]
 
 _log = logging.getLogger("hpcflow.stats")
 _SLOWEST_MODE = 2.0
-"""Wolff's S: how much slower than tau_int suggests the autocorrelation's tail is taken to fall."""
+"""Wolff's S. The autocorrelation's tail is taken to fall this many times more slowly than tau_int suggests."""
 _DIRECT_LAGS = 6
-"""So many lags are summed directly, which is enough for nearly independent samples. More take a Fourier transform."""
+"""This many lags are summed directly, which is enough for nearly independent samples. More take an FFT."""
 _CACHED_NUMBERS, _TRANSFORMED_NUMBERS = 2**15, 2**21
 _SHORTEST_CHAIN = 20
-"""In units of tau_int."""
+"""A chain that is shorter than this many tau_int gets a warning."""
 _PLAINLY_CORRELATED = 3.0
 """A tau_int that independent samples hardly ever show, however few they are."""
 
 
 def error_of_mean(chain: Numbers, centre: Numbers, independent: bool = False) -> tuple[Numbers, Numbers]:
-    """The error and tau_int of `centre`, the mean along the first axis. Complex ones hold those of each part."""
+    """The error and tau_int of `centre`, which is the chain's mean along its first axis.
+
+    For complex numbers, the real and the imaginary part of each result belong to that part of the mean.
+    """
     count, shape = len(chain), chain.shape[1:]
     dtype = np.complex128 if np.iscomplexobj(chain) else np.float64
     columns = np.ascontiguousarray(chain, dtype).reshape(count, -1).view(np.float64)
@@ -67,7 +70,7 @@ def _direct_autocovariance(columns: Numbers, centres: Numbers, lags: int) -> Num
 
 
 def integrated_time(gamma: Numbers, count: int) -> tuple[Numbers, Numbers]:
-    """tau_int of each column of `gamma`, and whether its window closed within those lags."""
+    """tau_int of each column of `gamma`, and whether Wolff's criterion found its window within those lags."""
     if len(gamma) == 1:
         return np.full(gamma.shape[1], 0.5), np.ones(gamma.shape[1], bool)
     windows = np.arange(1, len(gamma))[:, None]
@@ -82,7 +85,7 @@ def integrated_time(gamma: Numbers, count: int) -> tuple[Numbers, Numbers]:
 
 
 def warn_if_short(tau: Numbers | float, count: int) -> None:
-    """A chain that drifts, or is only a few tau_int long, holds too little of its own autocorrelation to measure it."""
+    """Warn of a chain that drifts or is only a few tau_int long, since it cannot measure its own autocorrelation."""
     slowest = np.nanmax(np.array([np.real(tau), np.imag(tau)]), initial=0)
     if slowest > max(_PLAINLY_CORRELATED, count / _SHORTEST_CHAIN):
         _log.warning(

@@ -20,7 +20,9 @@ from hpcflow.stats.resampling import as_samples, binned, jackknife_error, leave_
 
 _log = logging.getLogger("hpcflow.stats")
 _MASS_RANGE = (1e-4, 10.0)
-"""Data that do not decay, or that change sign, drive a fit to zero or to infinity, with a small error."""
+"""A fit whose mass is outside this range has failed. Data that do not decay, or that change sign, drive the mass to
+zero or to infinity, with a misleadingly small error.
+"""
 _MOST_STEPS, _TOLERANCE, _ROUNDING = 300, 1e-11, 1e-15
 
 
@@ -56,23 +58,23 @@ class Fit:
 
 @dataclass(frozen=True)
 class _OneStateModel:
-    """exp(-m t) + sign exp(-m (period - t)), over its first term's value at the first time."""
+    """exp(-m t) + sign exp(-m (period - t)) at the `times`, divided by exp(-m t) at the first of them."""
 
     times: Numbers
     period: int
     sign: int
 
     def shape_and_slope(self, mass: Numbers) -> Numbers:
-        """As two columns."""
+        """The model's values and their derivatives by the mass, as two columns."""
         distances = np.array([self.times, self.period - self.times] if self.sign else [self.times])
         terms = np.exp(-np.multiply.outer(mass, distances := distances - self.times[0]))
         terms[..., 1:, :] *= self.sign
         return np.stack([terms.sum(axis=-2), -(distances * terms).sum(axis=-2)], axis=-1)
 
     def solve(self, data: Numbers, covariance: Numbers, guess: float) -> Numbers:
-        """The mass, the amplitude and chi-squared along a last axis, for each of a stack of data; or NaN.
+        """Fit each of a stack of data. The last axis of the result has the mass, the amplitude and chi-squared.
 
-        The amplitude is linear, so only the mass is searched for.
+        They are NaN where the fit fails. The model is linear in the amplitude, so only the mass is searched for.
         """
         whiten = np.linalg.inv(np.linalg.cholesky(covariance))
         target = (whiten @ data[..., None])[..., 0]
@@ -97,10 +99,15 @@ class _OneStateModel:
 
 
 def _minimum(at: Callable[[Numbers], Numbers], x: Numbers) -> Numbers:
-    """The minimum downhill from each `x`, or NaN. `at` gives a value, half its slope and about half its curvature.
+    """The local minimum downhill from each `x`, or NaN.
 
-    After the first step the curvature comes from the last two slopes. That of Gauss and Newton is far too small
-    where the residuals are large, and where a cosh is flattest at a mass of zero, as in a noisy resample.
+    `at` gives a value, half its slope and the Gauss-Newton estimate of half its curvature. That estimate serves only
+    for the first step. It is far too small where the residuals are large, and where a cosh is flattest at a mass of
+    zero, as in a noisy resample. So later steps take the curvature from the last two slopes.
+
+    With `scipy.optimize.elementwise` in its place, a fit to 50 or 200 samples took 2.4 to 3 times as long (5.9 ms
+    against 2.5 ms for 200 samples of 32 times), and one to 1,000 took 1.6 times as long. Its import also adds 0.14 s to
+    the 0.09 s that a process's first small fit takes.
     """
     value, slope, curvature = at(x)[:3]
     step = np.clip(-slope / curvature, -1, 1)
@@ -116,16 +123,19 @@ def _minimum(at: Callable[[Numbers], Numbers], x: Numbers) -> Numbers:
 
 
 def _shrinkage_factor(correlated: bool | None, bins: float, points: int) -> float:
-    """The factor on the covariance's entries off its diagonal, given so many independent bins.
+    """The factor on the covariance's entries off its diagonal, for this many independent bins.
 
-    Few bins give a covariance spurious small eigenvalues, which would then lead the fit. So by default it is shrunk
-    towards its diagonal, as if it also held one uncorrelated bin for each point. That fades as bins arrive.
+    A covariance from few bins has spurious small eigenvalues, which would dominate the fit. So by default it is shrunk
+    towards its diagonal, as if it also held one uncorrelated bin for each point. The effect fades with more bins.
     """
     return bins / (bins + points) if correlated is None else float(correlated)
 
 
 def _scatter_without(deviations: Numbers, reach: int) -> Numbers:
-    """For each bin, the scatter matrix of those that are more than `reach` away from it. Two bins can spare none."""
+    """For each bin, the scatter matrix of the bins that are more than `reach` away from it.
+
+    With only two bins none can be left out, so both get the whole matrix.
+    """
     count, scatter = len(deviations), deviations.T @ deviations
     if count == 2:
         return scatter
@@ -144,10 +154,11 @@ def _scatter_without(deviations: Numbers, reach: int) -> Numbers:
 
 
 def _fit_one(model: _OneStateModel, centre: Numbers, bins: Numbers, correlated: bool | None, tau: float) -> Numbers:
-    """Rows of mass, amplitude and chi-squared: from all the bins, and then with each left out; or NaN.
+    """Fit one correlator. Each row has a mass, an amplitude and chi-squared, or NaNs if any fit fails.
 
-    Weights suit the noise that they were estimated from, and so hide some of it. Each resample therefore has its own,
-    from a covariance without its bin and without the neighbours that resemble that bin.
+    The first row is from all the bins, and each of the others is from a jackknife resample. Weights are tuned to the
+    noise that they were estimated from, and so hide some of it. Each resample therefore has its own weights, from a
+    covariance without its bin and without the neighbours that are correlated with that bin.
     """
     (count, points), deviations = bins.shape, bins - bins.mean(axis=0)
     scatter = deviations.T @ deviations
@@ -160,7 +171,8 @@ def _fit_one(model: _OneStateModel, centre: Numbers, bins: Numbers, correlated: 
     if not _MASS_RANGE[0] < mass < _MASS_RANGE[1]:
         return np.full((count + 1, 3), np.nan)
     reach = max(0, min(int(2 * tau - 1), (count - points) // 8))
-    # The weights act on the fit's residual. A bin is missing from 2 reach + 1 of them, but must count only once.
+    # The noise of the weights enters through the fit's residual. Each bin is missing from 2 reach + 1 covariances, but
+    # must count only once in the error, so the resamples keep only that share of the residual.
     residual = centre - amplitude * np.exp(-mass * model.times[0]) * model.shape_and_slope(mass)[:, 0]
     resamples = leave_one_out(bins) - residual * (2 * reach / (2 * reach + 1))
     rows = np.vstack([whole, model.solve(resamples, kept * _scatter_without(deviations, reach), max(mass, 0.01))])
@@ -170,7 +182,10 @@ def _fit_one(model: _OneStateModel, centre: Numbers, bins: Numbers, correlated: 
 def _fit_each(
     model: _OneStateModel, centres: Numbers, bins: Numbers, correlated: bool | None, independent: bool
 ) -> Numbers:
-    """[resample, parameter, correlator], from centres as [correlator, t] and bins as [bin, correlator, t]."""
+    """Fit every correlator.
+
+    `centres` is [correlator, t], `bins` is [bin, correlator, t], and the result is [resample, parameter, correlator].
+    """
     if np.ptp(bins, axis=0).all():
         taus = error_of_mean(bins, bins.mean(axis=0), independent)[1].mean(axis=-1)
         with suppress(np.linalg.LinAlgError):

@@ -12,10 +12,10 @@ _ROUNDING = 1e-12
 
 
 def goodness_of_fit(centre: Numbers, bins: Numbers, tangents: Numbers, independent: bool) -> tuple[float, float]:
-    """Chi-squared with the full covariance, and the chance of a larger one; NaN where the bins are too few to tell.
+    """Chi-squared with the full covariance, and the chance of a larger one. Both are NaN if the bins are too few.
 
-    The columns of `tangents` span the model's values near the fit. What is left of the data, across them, should
-    have a mean of zero. Hotelling's test of that allows for a covariance that comes from the same bins.
+    The columns of `tangents` span the model's values near the fit. The part of the data that is orthogonal to them
+    should have a mean of zero. Hotelling's test of that allows for a covariance that comes from the same bins.
     """
     from scipy.special import fdtrc
 
@@ -39,7 +39,10 @@ def goodness_of_fit(centre: Numbers, bins: Numbers, tangents: Numbers, independe
 
 
 def _common_time(modes: Numbers) -> float:
-    """The tau_int of uncorrelated columns of one size, or 1/2 unless their autocorrelation is two errors from zero."""
+    """One tau_int for columns that are uncorrelated with each other and have the same variance.
+
+    It is 1/2 unless their autocorrelation at lag one is two standard errors above zero.
+    """
     gamma = autocovariance(modes).sum(axis=1, keepdims=True)
     if len(gamma) < 2 or gamma[1, 0] < 2 * gamma[0, 0] / math.sqrt(modes.size):
         return 0.5

@@ -32,7 +32,7 @@ class Estimate:
 
 
 def with_errors(value: ArrayLike, error: ArrayLike) -> str:
-    """Such as 0.6931(52): two digits of the error, in units of the value's last digit."""
+    """Text such as 0.6931(52), which has two digits of the error in units of the value's last digit."""
     values, errors = np.asarray(value), np.asarray(error)
     if values.ndim:
         return f"[{', '.join(map(with_errors, values, errors))}]"
@@ -48,7 +48,7 @@ def with_errors(value: ArrayLike, error: ArrayLike) -> str:
 
 
 def as_samples(values: ArrayLike, configurations: ArrayLike | None = None) -> Numbers:
-    """Finite numbers in double precision. Those of one configuration become one sample, their mean."""
+    """The values as finite numbers in double precision. Those of one configuration are averaged into one sample."""
     samples = array_of(values)
     if samples.dtype.kind not in "biufc":
         raise InputError(f"samples are numbers or arrays of one shape, but these hold {samples.dtype}")
@@ -59,7 +59,7 @@ def as_samples(values: ArrayLike, configurations: ArrayLike | None = None) -> Nu
 
 
 def _by_configuration(samples: Numbers, labels: Numbers) -> Numbers:
-    """The configurations stay in the order in which they first occur, which is the chain's."""
+    """The mean of each configuration, in the order in which they first occur, which is that of the chain."""
     if labels.shape != samples.shape[:1] or not labels.ndim:
         raise InputError(
             f"configurations has a label for each sample, but its shape is {list(labels.shape)} "
@@ -80,6 +80,7 @@ def binned(samples: Numbers, bin: int) -> Numbers:
 
 
 def leave_one_out(bins: Numbers) -> Numbers:
+    """The jackknife's resamples: for each bin, the mean of all the others."""
     centre = bins.mean(axis=0)
     return centre - (bins - centre) / (len(bins) - 1)  # type: ignore[no-any-return]
 
@@ -87,7 +88,8 @@ def leave_one_out(bins: Numbers) -> Numbers:
 def jackknife_error(resampled: Numbers, independent: bool) -> tuple[Numbers, Numbers]:
     """The error and tau_int that follow from the estimates with each bin left out.
 
-    Each departs from their mean by its bin's own share of the noise, so they form a chain as the bins do.
+    Each estimate differs from their mean by its own bin's share of the noise, so the estimates have the same
+    autocorrelation as the bins.
     """
     error, tau = error_of_mean(resampled, resampled.mean(axis=0), independent)
     return error * (len(resampled) - 1), tau
@@ -111,7 +113,7 @@ def jackknife(
 def vectorised_jackknife(
     function: Callable[[Numbers], Numbers], samples: Numbers, bin: int, independent: bool
 ) -> Estimate:
-    """As `jackknife`, for a function that maps over a first axis of means."""
+    """As `jackknife`, for a function that takes all the resamples' means at once, along a first axis."""
     resampled = leave_one_out(binned(samples, bin))
     results = np.asarray(function(np.concatenate([samples.mean(axis=0, keepdims=True), resampled])))
     error, tau = jackknife_error(results[1:], independent)

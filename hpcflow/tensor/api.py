@@ -1,4 +1,4 @@
-"""Contraction, wherever the operands are."""
+"""The public functions `contract`, `contraction` and `plan`. They choose how to compute from where the operands are."""
 
 from __future__ import annotations
 
@@ -76,6 +76,7 @@ def contract(
 
 
 def _contract_in_process(request: Request) -> Array:
+    """Compute on this process's own device, which is a GPU if any operand is on one."""
     values, device = dict(enumerate(request.arrays)), local_device()
     if (kind := "gpu" if any(map(on_gpu, values.values())) else "cpu") != device.kind:
         device = get_device(kind)
@@ -90,7 +91,7 @@ def _contract_in_process(request: Request) -> Array:
 
 @job
 def contraction(spec: str, operands: Sequence[Any], into: Any = None, **options: Any) -> Job[Any]:
-    """`contract` as a job, with the fastest lowering. It gives a `Field`, or a NumPy array if the result is small."""
+    """`contract` as a job, for workflows. It gives a `Field`, or a NumPy array if the result is small."""
     check_keywords(options, ("into", *OPTIONS))
     request = Request(spec, list(map(operand_of, operands)), None if into is None else operand_of(into), **options)
     result = yield from plan_and_run(request)

@@ -22,7 +22,11 @@ MAX_AXES = 26
 
 @dataclass(frozen=True)
 class PathStep:
-    """A product of numbered values. The operands come first, then `into`, then what the steps make."""
+    """One product on a contraction path, whose operands and result are given by number.
+
+    The contraction's own operands are numbered first, then `into`, and then the results of the steps. With
+    `accumulate`, the product is added to a result that an earlier step made.
+    """
 
     product: Product
     operands: tuple[int, ...]
@@ -31,6 +35,7 @@ class PathStep:
 
 
 def _path(inputs: Sequence[Term], output: Term, sizes: Sizes, optimize: Any) -> list[tuple[int, ...]]:
+    """The order in which to contract the inputs, in opt_einsum's form: the positions of those that each step takes."""
     if len(inputs) <= 2:
         return [tuple(range(len(inputs)))]
     import opt_einsum
@@ -45,10 +50,11 @@ def _path(inputs: Sequence[Term], output: Term, sizes: Sizes, optimize: Any) -> 
 
 
 def pairwise_steps(whole: Product, first: int, optimize: Any = "auto") -> list[PathStep]:
-    """A product of any number of inputs as steps, which number their results from `first`."""
+    """Split a product of any number of inputs into steps of one or two. Results are numbered from `first`."""
     empty = [index for index in whole.summed if not whole.sizes[index]]
     if any(index not in term for index in empty for term in whole.inputs):
-        # Summed early, it would give a zero, which a NaN or an infinity of another operand then spoils.
+        # An index of length zero is summed last. Summed early it would give zeros, and a NaN or an infinity in
+        # another operand would then turn those into NaNs.
         terms = (*empty, *whole.output)
         steps = pairwise_steps(replace(whole, output=terms, alpha=None), first, optimize)
         total = replace(whole, inputs=(terms,), lengths=tuple((index, whole.sizes[index]) for index in terms))
@@ -57,6 +63,7 @@ def pairwise_steps(whole: Product, first: int, optimize: Any = "auto") -> list[P
     sizes, live = whole.sizes, list(enumerate(whole.inputs))
 
     def make(operands: list[tuple[int, Term]], output: Term) -> tuple[int, Term]:
+        """Append a step, and give the number and the indices of its result."""
         numbers, inputs = zip(*operands, strict=True)
         lengths = {index: sizes[index] for term in (output, *inputs) for index in term}
         if len(lengths) > 2 * MAX_AXES or len(output) > MAX_AXES:
@@ -66,9 +73,11 @@ def pairwise_steps(whole: Product, first: int, optimize: Any = "auto") -> list[P
         return steps[-1].result, output
 
     def wanted(term: Term, others: Sequence[tuple[int, Term]]) -> Term:
+        """The indices of `term` that cannot be summed yet, because the result or another operand has them."""
         elsewhere = set(whole.output).union(*(other for _, other in others))
         return tuple(dict.fromkeys(index for index in term if index in elsewhere))
 
+    # An index that only one operand has is summed before any product, which makes that operand smaller.
     for k, (_, term) in enumerate(live if len(live) > 1 else []):
         kept = wanted(term, live[:k] + live[k + 1 :])
         if any(sizes[index] != 1 for index in term if index not in kept):
@@ -89,11 +98,15 @@ def pairwise_steps(whole: Product, first: int, optimize: Any = "auto") -> list[P
 
 
 def _same(xp: Any, x: Any) -> Any:
+    """The formula of a step that only converts the type."""
     return x
 
 
 def _factor(name: str, value: Any, semiring: Semiring) -> Any:
-    """None for one that changes no value. It still counts in the result's type, so True + 1 * True is 2."""
+    """`alpha` or `beta`, or None if multiplying by it would change no value.
+
+    Such a factor still counts in the result's type, so that True + 1 * True is 2.
+    """
     if value is None or (semiring == PLUS_TIMES and type(value) in (int, float) and value == 1):
         return None
     if semiring == MAX_TIMES and np.real(value) < 0:
@@ -112,7 +125,7 @@ def steps_of(
     dtype: np.dtype[Any] | None = None,
     optimize: Any = "auto",
 ) -> tuple[PathStep, ...]:
-    """The steps of alpha * einsum(spec, *operands) + beta * into, from shapes and types."""
+    """The steps of alpha * einsum(spec, *operands) + beta * into, where each array is a shape and a type."""
     shapes = [shape for shape, _ in operands]
     inputs, output = parse(spec, list(map(len, shapes)))
     inputs, sizes = broadcast(inputs, shapes)

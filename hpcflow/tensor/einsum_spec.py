@@ -75,14 +75,18 @@ def from_sublists(arguments: Sequence[Any]) -> tuple[str, tuple[Any, ...]]:
         labels = sorted({label for each in sublists for label in each} - {Ellipsis})
     except TypeError as error:
         raise InputError(f"expected a specification such as 'ik,kj->ij' and then the operands ({error})") from None
-    # The letters rise with the labels, because an implicit result has its indices in that order.
+    # A larger label gets a later letter, because an implicit result has its indices in alphabetical order.
     letters = dict(zip(labels, filter(str.isalpha, map(chr, itertools.count())), strict=False)) | {Ellipsis: _ELLIPSIS}
     terms = ["".join(letters[label] for label in each) for each in sublists]
     return "->".join([",".join(terms[:pairs]), *terms[pairs:]]), tuple(arguments[: 2 * pairs : 2])
 
 
 def broadcast(inputs: Sequence[Term], shapes: Sequence[Shape]) -> tuple[list[Term], dict[str, int]]:
-    """The length of each index. An axis of length one that broadcasts gets an index of its own."""
+    """The operands' indices, and the length of each index.
+
+    An axis of length one that broadcasts against a longer one gets an index of its own, which is the letter with a
+    prime.
+    """
     sizes: dict[str, int] = {}
     source: dict[str, int] = {}
     for number, (term, shape) in enumerate(zip(inputs, shapes, strict=True), 1):

@@ -25,13 +25,14 @@ from hpcflow.tensor.local.indexed_arrays import shape_of
 from hpcflow.tensor.planning.placement import Placement
 
 SMALL_BYTES = 2**20
-"""Up to this size, a copy on every worker costs less than messages."""
+"""A tensor of up to this size is copied to every worker, which costs less than sending panels of it."""
 _UNCHUNKED_ROW = 4096
+"""An array in a file without chunks is planned for as if its chunks were rows of this length."""
 
 
 @dataclass(frozen=True, eq=False)
 class DiskArray:
-    """A window on an array in a file, which each worker opens for itself."""
+    """A rectangular window on an array in a file. Each worker opens the file for itself, by calling `open`."""
 
     open: Callable[[], AbstractContextManager[Any]]
     window: Region
@@ -55,7 +56,7 @@ class DiskArray:
 
     @property
     def cut(self) -> Distribution:
-        """The file's chunks, within the window."""
+        """The file's chunks, as far as they lie within the window."""
         edges = (
             (span.start, *range((span.start // step + 1) * step, span.stop, step), span.stop)
             for span, step in zip(self.window, self.chunk, strict=True)
@@ -63,6 +64,7 @@ class DiskArray:
         return Distribution(tuple(tuple(high - low for low, high in pairwise(each)) for each in edges))
 
     def within(self, region: Region) -> DiskArray:
+        """A smaller window. `region` counts from this window's corner."""
         inner = (range(span.start, span.stop)[part] for span, part in zip(self.window, region, strict=True))
         return replace(self, window=tuple(slice(span.start, span.stop) for span in inner))
 
@@ -75,15 +77,17 @@ class DiskArray:
 def _reopened(path: Path, name: str, owner: int) -> Iterator[Any]:
     import h5py
 
-    # The owner may hold the file's lock. Within its own process, all handles must agree about locking.
+    # The process that first opened the file may hold its lock, so the others read without one. Within that process,
+    # HDF5 requires all handles to agree about locking.
     with h5py.File(path, "r", locking=None if os.getpid() == owner else False) as file:
         yield decoded(file[name])
 
 
-class _Dataset:
-    """An open HDF5 dataset cannot travel, so other processes get its file's name.
+class _Hdf5Opener:
+    """Gives an open HDF5 dataset.
 
-    This is no dataclass, because Dask would look inside one to hash it.
+    That cannot be pickled, so other processes open the file again by its name. This is not a dataclass, because Dask
+    would look inside one to hash it.
     """
 
     def __init__(self, dataset: Any) -> None:
@@ -98,6 +102,7 @@ class _Dataset:
 
 
 def is_lazy(value: object) -> bool:
+    """Whether it is a Dask array. Asking so does not import Dask."""
     return hasattr(value, "__dask_graph__") and hasattr(value, "numblocks")
 
 
@@ -105,8 +110,8 @@ def is_on_disk(value: object) -> bool:
     return type(value).__module__.partition(".")[0] in ("zarr", "h5py")
 
 
-def _refuse_what_is_no_dense_array(value: Any) -> None:
-    """NumPy would take each of these for something else, or drop a part of it."""
+def _require_dense_array(value: Any) -> None:
+    """Refuse what `numpy.asarray` would wrap as one object, or would convert while dropping a mask."""
     if type(value) is np.ndarray:
         return
     kind = type(value)
@@ -126,10 +131,10 @@ def _refuse_what_is_no_dense_array(value: Any) -> None:
 
 
 def operand_of(value: Any) -> Any:
-    """A `Field`, a `DiskArray`, a Dask array, or an array in memory that kernels can read."""
+    """A user's operand as a `Field`, a `DiskArray`, a Dask array, or an array in memory that kernels can read."""
     if isinstance(value, Field | DiskArray):
         return value
-    _refuse_what_is_no_dense_array(value)
+    _require_dense_array(value)
     if is_lazy(value):
         if any(np.isnan(value.shape)):
             raise InputError("a Dask array's chunk sizes are unknown: call its compute_chunk_sizes() first")
@@ -137,7 +142,7 @@ def operand_of(value: Any) -> Any:
     if is_on_disk(value):
         if not hasattr(value, "dtype"):
             raise InputError(f"expected an array, but found {value!r:.80}: pick one of its arrays by name")
-        return DiskArray.of(_Dataset(value) if hasattr(value, "file") else partial(nullcontext, decoded(value)))
+        return DiskArray.of(_Hdf5Opener(value) if hasattr(value, "file") else partial(nullcontext, decoded(value)))
     value = decoded(value)
     try:
         array = value if on_gpu(value) else np.asarray(value)
@@ -156,7 +161,10 @@ def default_placement(shape: tuple[int, ...], dtype: np.dtype[Any], workers: int
 
 
 def locate(operands: Sequence[Any], workers: int) -> Job[list[tuple[Placement, Sequence[Any]]]]:
-    """Each operand's layout and blocks. What is on a worker stays there, and the rest is dealt out."""
+    """Each operand's placement and its blocks.
+
+    Blocks that are already on a worker stay there, and the others are dealt out evenly.
+    """
     fields = [operand for operand in operands if isinstance(operand, Field)]
     places = yield Locate([block for field in fields for block in field.blocks])
     ranks = {address: k % workers for k, address in enumerate(sorted({each for place in places for each in place}))}

@@ -1,4 +1,4 @@
-"""A contraction as a user asked for it."""
+"""The arguments of a contraction, checked and converted."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def _dtype(given: DTypeLike | None) -> np.dtype[Any] | None:
 
 
 def _method(optimize: Any) -> Any:
-    """As opt_einsum takes it, and fit for a cache's key."""
+    """`optimize` in a form that opt_einsum takes, and that can be hashed for a cache."""
     if optimize is None or isinstance(optimize, bool):
         return "auto"
     if isinstance(optimize, str) or callable(optimize):
@@ -82,7 +82,7 @@ class Request:
 
     @property
     def arrays(self) -> list[Any]:
-        """As the steps number them."""
+        """The operands and then `into`, in the order in which the steps number them."""
         return [*self.operands, *[self.into] * (self.into is not None)]
 
     @cached_property

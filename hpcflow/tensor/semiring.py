@@ -34,11 +34,13 @@ class Semiring:
     name: str = "user-defined"
 
     def zero_of(self, dtype: np.dtype[Any]) -> Any:
+        """The identity of `add`, as a number of this type."""
         if dtype.kind in "iu" and math.isinf(self.zero):
             return dtype.type(np.iinfo(dtype).max if self.zero > 0 else np.iinfo(dtype).min)
         return dtype.type(self.zero > 0 if dtype.kind == "b" else self.zero)
 
     def result_type(self, *operands: Any) -> np.dtype[Any]:
+        """The type in which to contract operands of these types, or an error if the semiring cannot."""
         dtype = np.dtype(bool) if self == OR_AND else np.result_type(*operands)
         if dtype.kind not in "biufc" or dtype.char in "gG":
             raise InputError(f"cannot contract arrays of {dtype}: use booleans, integers, or reals of up to 64 bits")
@@ -55,10 +57,11 @@ class Semiring:
         return x + y if self in _NATIVE else _pairwise(device, self.add, x, y)
 
     def times(self, device: Device, x: Array, y: Array) -> Array:
+        """`multiply` on arrays, which broadcast."""
         return x * y if self in _NATIVE else _pairwise(device, self.multiply, x, y)
 
     def total(self, device: Device, rows: Array) -> Array:
-        """`add` along the first axis."""
+        """Reduce the first axis with `add`, by halves."""
         while len(rows) > 1:
             half = len(rows) // 2
             folded = self.plus(device, rows[:half], rows[half : 2 * half])
@@ -68,9 +71,10 @@ class Semiring:
         return rows[0]
 
     def fast_variant(self, dtype: np.dtype[Any], a: Array, b: Array) -> Semiring:
-        """An equal semiring for these operands that takes one instruction an operation, if there is one.
+        """A semiring that gives the same results on these operands with one instruction an operation, or else this one.
 
-        A processor's own minimum drops NaNs, and its integer sum wraps an "infinite" length around.
+        The fast variants are not always right: a processor's own minimum drops NaNs, and its integer sum wraps around
+        when it adds to the number that stands for infinity. So the operands' extremes decide.
         """
         if self not in _FAST_VARIANTS:
             return self
@@ -94,6 +98,7 @@ def _pairwise(device: Device, operation: Operation, x: Array, y: Array) -> Array
 
 
 def _path_length(x: Value, y: Value, unreachable: str) -> Value:
+    """x + y, where an integer type's "max" or "min", as `unreachable` says, behaves as an infinity."""
     if x.dtype.kind == "f":
         return x + y
     end = getattr(np.iinfo(x.dtype), unreachable)
@@ -124,7 +129,9 @@ OR_AND = Semiring(operator.or_, operator.and_, 0, "or-and")
 
 SEMIRINGS = {each.name: each for each in (PLUS_TIMES, MIN_PLUS, MAX_PLUS, MAX_TIMES, OR_AND)}
 _NATIVE = (PLUS_TIMES, OR_AND)
+"""The semirings whose operations are NumPy's own + and *."""
 _NUMERIC = (MIN_PLUS, MAX_PLUS, MAX_TIMES)
+"""The semirings in which booleans count as the integers 0 and 1."""
 _FAST_VARIANTS = {
     MIN_PLUS: Semiring(_smaller, operator.add, math.inf),
     MAX_PLUS: Semiring(_larger, operator.add, -math.inf),
@@ -143,7 +150,7 @@ class _Formula:
 
 
 def on_numpy(operation: Operation, x: Any, y: Any) -> Any:
-    """An operation on NumPy arrays. A formula needs no compiler for that, so `check` can try it."""
+    """Apply an operation to NumPy arrays. A formula needs no compiler for that, so `hpcflow check` can try it."""
     if not isinstance(operation, _Formula):
         return _pairwise(get_device("cpu"), operation, x, y)
     with np.errstate(all="ignore"):
@@ -152,7 +159,7 @@ def on_numpy(operation: Operation, x: Any, y: Any) -> Any:
 
 @cache
 def operation_of(text: str) -> Operation:
-    """A formula of `a` and `b`, such as "max(a, b)"."""
+    """An operation from its formula of `a` and `b`, such as "max(a, b)"."""
     expression = parse(text)
     if not {"a", "b"} <= set(names_in(expression)):
         raise InputError(f"a semiring's operation is a formula of both a and b, such as 'max(a, b)', not '{text}'")
@@ -161,7 +168,7 @@ def operation_of(text: str) -> Operation:
 
 
 def semiring_of(given: str | Semiring | Mapping[str, Any]) -> Semiring:
-    """From a name, or from `add`, `multiply` and `zero` with the operations as functions or formulas."""
+    """A semiring from its name, or from `add`, `multiply` and `zero`. The operations are functions or formulas."""
     if isinstance(given, Semiring):
         return given
     if isinstance(given, Mapping) and set(given) == {"add", "multiply", "zero"}:

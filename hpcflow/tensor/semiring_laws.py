@@ -15,7 +15,9 @@ from hpcflow.tensor.semiring import SEMIRINGS, Semiring, on_numpy
 Law = Callable[..., tuple[Any, Any]]
 
 _DOMAINS = ((0, 1), (1, 2, 5), (0.125, 0.25, 0.75))
-"""Operations may be meant only for truths, for counts or for probabilities. The laws must hold for one of these."""
+"""The numbers that the laws are tried on. A semiring may be meant only for truth values, for counts or for
+probabilities, so it is enough that the laws hold on one of these sets.
+"""
 _OF_ADD: dict[str, Law] = {
     "add is not commutative": lambda add, _, x, y, z: (add(x, y), add(y, x)),
     "add is not associative": lambda add, _, x, y, z: (add(add(x, y), z), add(x, add(y, z))),
@@ -32,7 +34,11 @@ _OF_MULTIPLY: dict[str, Law] = {
 
 @lru_cache(64)
 def require_laws(semiring: Semiring, dtype: np.dtype[Any], regrouped: bool) -> None:
-    """Every contraction adds in any order. One that is `regrouped` also multiplies sums, and in any order."""
+    """Refuse a user's semiring whose result would depend on the order of the work.
+
+    Every contraction adds in any order. One that is `regrouped` also multiplies partial sums, and in any order, so it
+    needs the laws of `multiply` too.
+    """
     if semiring in SEMIRINGS.values():
         return
     operations = [partial(on_numpy, operation) for operation in (semiring.add, semiring.multiply)]

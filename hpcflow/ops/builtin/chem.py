@@ -24,7 +24,7 @@ _TEXT_BYTES_A_SECOND = 5e7
 
 
 def _integrals(occupied: int, frozen: int, virtual: int, **more: str) -> Sketch:
-    """`more` has further tensors, with the space of each axis."""
+    """The sketch of some integrals. `more` has further tensors, each with "o" or "v" for each of its axes."""
     lengths = {"o": occupied - frozen, "v": virtual}
     spaces = {"eo": "o", "ev": "v", "fov": "ov"} | {name: name for name in BLOCKS} | more
     arrays = {name: Sketch("array", tuple(lengths[each] for each in axes), "float64") for name, axes in spaces.items()}
@@ -117,6 +117,10 @@ class Ccsd(
 
     @classmethod
     def version_for(cls, arguments: Mapping[str, Any]) -> int:
-        """Version 2 mended what comes of a user's integrals, which are any but the Hubbard chain's."""
+        """Version 2 corrected the results for a user's own integrals.
+
+        Those of the Hubbard chain were right, and keep version 1. They are the only integrals whose sketch has no
+        rotations.
+        """
         parts = arguments["integrals"].parts
         return 1 if parts and "occupied_rotation" not in parts else 2

@@ -24,7 +24,10 @@ if TYPE_CHECKING:
 
 
 class _Resampled(TakesSamples):
-    """The samples run along the first axis of `over` whose points share no gauge field. The others are averaged."""
+    """An op on samples.
+
+    The samples run along the first axis of `over` whose points share no gauge field. The other axes are averaged.
+    """
 
     argument: ClassVar[str] = "correlator"
 
@@ -40,7 +43,11 @@ class _Resampled(TakesSamples):
 
     @cached_property
     def _grouping(self) -> tuple[int, NDArray[np.intp] | None]:
-        """The axis that counts samples. Where none does, the number of each gathered point's configuration."""
+        """How the gathered points make samples.
+
+        It is the axis that counts samples, with None. If no axis does, the second item numbers the configuration of
+        each point, and the points of one configuration make one sample.
+        """
         given, numbers = self._given, dict[frozenset[str], int]()
         points = [numbers.setdefault(each.configurations, len(numbers)) for each in self._lineages]
         lengths = [len(given.labels[name]) for name in given.axes[: given.gathered] if name in given.labels]
@@ -54,7 +61,7 @@ class _Resampled(TakesSamples):
 
     @property
     def _shape(self) -> tuple[int, ...] | None:
-        """The samples' shape, after what belongs together is averaged."""
+        """The shape of the samples, after the points within each sample are averaged."""
         (axis, configurations), shape = self._grouping, self._given.shape
         if not shape:
             return shape
@@ -66,7 +73,7 @@ class _Resampled(TakesSamples):
         return (configurations := self._grouping[1]) is not None and not configurations.any()
 
     def _one(self, dtype: str = "float64") -> Sketch:
-        """The outline of one sample."""
+        """The sketch of one sample."""
         given, shape = self._given, self._shape
         axes = given.axes[max(1, given.gathered) :]
         labels = {name: values for name, values in given.labels.items() if name in axes}
@@ -142,6 +149,7 @@ class _OfCorrelator(_Resampled):
         yield from wrong or super().mistakes()
 
     def _effective(self) -> Sketch:
+        """The sketch of the effective masses."""
         one = self._one()
         shape = one.shape and (*one.shape[:-1], argument_rules.last_time(one.shape[-1], self.form))
         return replace(one, shape=shape, axes=one.axes or ("t",) * (len(shape or ()) == 1))

@@ -46,7 +46,7 @@ def _tensor_type(array: Sketch) -> TensorType | None:
 
 
 def _number(factor: Sketch) -> Any:
-    """One that is yet to be computed has only its type, so any number of that type stands for it."""
+    """The value of `alpha` or `beta`. If it is yet to be computed, any number of its type stands in for it."""
     return np.asarray(2 if factor.value is None else factor.value, factor.dtype).item()
 
 
@@ -131,7 +131,7 @@ class Contract(Op, name="tensor.contract", runs="hpcflow.tensor:contraction", gi
         return [placement(each) for each in (*self.operands, self.into) if each is not None]
 
     def _steps(self) -> tuple[PathStep, ...] | None:
-        """None while a shape or a type is unknown."""
+        """The contraction's steps, or None while a shape or a type is unknown."""
         placements, factors = self._placements(), (self.alpha, self.beta)
         known = [(placement.cut.shape, placement.dtype) for placement in placements if placement]
         if len(known) < len(placements) or any(factor and not factor.dtype for factor in factors):
@@ -143,6 +143,7 @@ class Contract(Op, name="tensor.contract", runs="hpcflow.tensor:contraction", gi
 
 
 def _tensors(record: Sketch, prefix: str = "") -> Iterator[tuple[str, TensorType | None]]:
+    """The shape and type of each tensor in a record, by name. They are None where they are not known yet."""
     if record.parts is None:
         yield prefix, None
     for name, part in (record.parts or {}).items():
@@ -161,7 +162,7 @@ def _compiled(system: System, tensors: Sketch, scope: Mapping[str, Any]) -> Comp
 
 
 def results_of(system: System, tensors: Sketch, scope: Mapping[str, Any]) -> Sketch:
-    """What some equations give, in outline."""
+    """The sketch of what a system of equations gives."""
     parts = dict.fromkeys(system.result_names(), Sketch("array"))
     if compiled := _compiled(system, tensors, scope):
         nodes = {name: compiled.nodes[value] for name, value in compiled.results.items()}
@@ -170,7 +171,7 @@ def results_of(system: System, tensors: Sketch, scope: Mapping[str, Any]) -> Ske
 
 
 def cost_of(system: System, tensors: Sketch, scope: Mapping[str, Any], workers: int) -> Cost:
-    """The note has the tree of the dearest product."""
+    """The cost of a system of equations. Its note shows the plan of the most expensive product."""
     if (compiled := _compiled(system, tensors, scope)) is None:
         return Cost()
     alone = estimate(system, compiled, Machine())
@@ -225,7 +226,11 @@ class Equations(
 
     @classmethod
     def version_for(cls, arguments: Mapping[str, Any]) -> int:
-        """Version 2 only refuses more. Without the tensors' shapes that waits for the run, which a result spares."""
+        """Version 2 differs only in refusing ambiguous sums, so statements that cannot have one keep version 1.
+
+        The others must get a new key. Where the tensors' shapes are unknown, the refusal comes only when the step runs,
+        and a stored result would keep it from running.
+        """
         sections = [arguments.get(name, []) for name in ("statements", "repeat", "finish")]
         sections.append([f"until = {until}"] if (until := arguments.get("until")) else [])
         is_known = isinstance(until, str | None) and all(isinstance(section, list) for section in sections)

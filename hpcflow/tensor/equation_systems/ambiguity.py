@@ -25,6 +25,7 @@ from hpcflow.tensor.equation_systems.notation import (
 
 
 def ambiguous(index: str, part: Expression) -> FormulaError:
+    """The error for an index that could be summed either inside `part` or outside it."""
     return FormulaError(
         f"index {index} could be summed inside this part or outside it: say where with sum(), as in "
         "sum(a) / sum(b) or sum(a / b), or compute the part in a statement of its own",
@@ -33,7 +34,7 @@ def ambiguous(index: str, part: Expression) -> FormulaError:
 
 
 def require_clear_sums(expression: Expression, output: Collection[str]) -> None:
-    """`output` has the indices of the statement's target."""
+    """Refuse an expression with an ambiguous sum. `output` has the indices of the statement's target."""
     for _, term in addends_of(expression):
         for index in explicit_indices(unreduced_indices(term)):
             if index not in output:
@@ -44,7 +45,10 @@ def require_clear_sums(expression: Expression, output: Collection[str]) -> None:
 
 @lru_cache(4096)
 def is_clear_for_any_tensors(text: str) -> bool:
-    """Whether a statement's sums are clear whatever its bare names stand for. The worst is an exponent of 2."""
+    """Whether a statement's sums are unambiguous whatever its bare names stand for.
+
+    Each name is taken to be the number 2, since an exponent of 2 is what makes most statements ambiguous.
+    """
 
     def at_worst(node: Expression) -> Expression:
         if isinstance(node, Name):
@@ -61,7 +65,10 @@ def is_clear_for_any_tensors(text: str) -> bool:
 
 
 def _check_implicit_sum(node: Expression, index: str, outside: int) -> None:
-    """`outside` counts the index in the factors that multiply or divide `node`."""
+    """Refuse an index that no `sum` names, if it could be summed inside a part of `node` or outside that part.
+
+    `outside` is how often the index occurs in the factors that multiply or divide `node`.
+    """
     match node:
         case Operation("*" | "/" as symbol, (left, right)):
             if symbol == "/" and index in _tensor_indices(_norm_of(right)):
@@ -95,7 +102,10 @@ def _check_implicit_sum(node: Expression, index: str, outside: int) -> None:
 
 
 def _check_reductions(node: Expression, outside: set[str]) -> None:
-    """In `max(abs(A[i,k] * x[k] - b[i]))` the maximum could be over i alone, with k summed inside."""
+    """Refuse a reduction over several indices, if some of them look like an inner sum.
+
+    In `max(abs(A[i,k] * x[k] - b[i]))` the maximum could be over i alone, with k summed inside.
+    """
     if is_reduction(node):
         (argument,) = children_of(node)
         counts = unreduced_indices(argument)
@@ -128,7 +138,7 @@ def _inner_parts(node: Expression) -> Iterator[Expression]:
 
 
 def _check_normalisations(expression: Expression, output: Collection[str]) -> None:
-    """`v[i] = x[i] / sqrt(x[i] * x[i])` is meant as a unit vector, but element by element x would cancel."""
+    """Refuse `v[i] = x[i] / sqrt(x[i] * x[i])`. It is meant as a unit vector, but element by element x would cancel."""
     for node in walk(expression):
         if isinstance(node, Operation) and node.operator == "/":
             above, below = node.operands

@@ -37,7 +37,7 @@ def _tables(xp: ModuleType, real: np.dtype[Any]) -> tuple[Table, Table]:
 
 
 @dataclass(frozen=True)
-class Formula:
+class ElementwiseFormula:
     """Element-wise arithmetic on `x0`, `x1` and so on, in floating point of at least the type `real`."""
 
     expression: Expression
@@ -51,6 +51,8 @@ class Formula:
 
 
 class LoopStage(IntEnum):
+    """When a value is computed: before the loop, in each of its passes, or after it."""
+
     BEFORE = 0
     LOOP = 1
     AFTER = 2
@@ -58,7 +60,11 @@ class LoopStage(IntEnum):
 
 @dataclass(frozen=True)
 class TensorNode:
-    """A value: one with a `name` is given, and any other is `base` plus a product of `operands`."""
+    """One value of the graph.
+
+    A value with a `name` is an input or a loop variable. Any other is the `product` of the values numbered `operands`,
+    plus the value numbered `base` if there is one.
+    """
 
     shape: Shape
     dtype: np.dtype[Any]
@@ -74,18 +80,24 @@ class TensorNode:
 
 
 class Indexed(NamedTuple):
+    """A value's number, with the index that a statement puts on each of its axes."""
+
     value: int
     term: Term
 
 
 class Dataflow:
-    """Values are numbered in an order in which they can be computed. `real` is the narrowest type computed in."""
+    """The graph, whose values are numbered in an order in which they can be computed.
+
+    `real` is the narrowest type that anything is computed in.
+    """
 
     def __init__(self, real: np.dtype[Any]) -> None:
         self.real, self.nodes = real, list[TensorNode]()
         self._numbers: dict[TensorNode, int] = {}
 
     def add(self, node: TensorNode, unique: bool = False) -> int:
+        """The number of a new value, or that of an equal one which is already there, unless it must be `unique`."""
         if not unique and node in self._numbers:
             return self._numbers[node]
         self.nodes.append(node)
@@ -94,22 +106,24 @@ class Dataflow:
         return len(self.nodes) - 1
 
     def make(self, product: Product, operands: Sequence[int], base: int | None = None) -> int:
+        """Add a product. It is computed at the earliest stage at which all its operands are known."""
         needs = [self.nodes[k] for k in (*operands, base) if k is not None]
         product = replace(product, dtype=np.result_type(product.dtype, *[needs[-1].dtype] if base is not None else []))
         stage = max((node.stage for node in needs), default=LoopStage.BEFORE)
         return self.add(TensorNode(product.shape, product.dtype, stage, None, product, tuple(operands), base))
 
     def copy(self, value: int, dtype: np.dtype[Any], stage: LoopStage) -> int:
-        """A value that shares its memory with no other."""
+        """Add a copy of a value, which shares its memory with no other."""
         shape = self.nodes[value].shape
         return self.add(TensorNode(shape, dtype, stage, None, copying(shape, dtype), (value,)), unique=True)
 
     def formula(
         self, expression: Expression, operands: Sequence[Indexed], output: Term, sizes: Sizes, base: int | None = None
     ) -> int:
+        """Add an element-wise formula, in which the operands are named `x0`, `x1` and so on."""
         if expression == Name("x0") and operands[0].term == output and base is None:
             return operands[0].value
-        function = Formula(expression, self.real)
+        function = ElementwiseFormula(expression, self.real)
         probe = function(np, *(np.ones(1, self.nodes[each.value].dtype) for each in operands))
         dtype = np.result_type(self.real, probe if operands or np.iscomplexobj(probe) else 0.0)
         lengths = tuple((index, sizes[index]) for index in output)
@@ -125,6 +139,11 @@ class Dataflow:
         alpha: Any = None,
         base: int | None = None,
     ) -> int:
+        """Add a contraction of any number of factors.
+
+        Factors that are constant in the loop are multiplied first, and so before the loop, unless their product would
+        be larger than any factor.
+        """
         constants = [each for each in factors if self.nodes[each.value].stage == LoopStage.BEFORE]
         if 1 < len(constants) < len(factors):
             others = [each for each in factors if each not in constants]
@@ -151,5 +170,6 @@ def indices_of(factors: Iterable[Indexed]) -> Term:
 
 
 def copying(shape: Shape, dtype: np.dtype[Any]) -> Product:
+    """The product that copies a tensor."""
     term = tuple(map(str, range(len(shape))))
     return Product((term,), term, tuple(zip(term, shape, strict=True)), dtype)

@@ -25,9 +25,10 @@ def record(
     old: tuple[Array, ...],
     is_counted: list[bool],
 ) -> Array:
-    """Keep x' and x' - x, and give this worker's part of the change's products with the earlier ones.
+    """Keep x' and x' - x, and give this worker's part of the inner products of that change with the earlier ones.
 
-    Each history has the shape (2, passes kept, *block). `is_counted` is false for a copy that another worker counts.
+    Each history has the shape (2, passes kept, *block). `is_counted` is false for a replicated tensor that another
+    worker counts.
     """
     slot, filled, row = (passes - 1) % len(gram), min(passes, len(gram)), block.device.zeros(len(gram), np.float64)
     for history, after, before, counted in zip(histories, new, old, is_counted, strict=True):
@@ -40,7 +41,10 @@ def record(
 
 
 def weights(gram: NDArray[Any]) -> NDArray[Any] | None:
-    """Minimises w.G.w with sum(w) = 1. Changes shrink by orders of magnitude, so G is scaled to a unit diagonal."""
+    """The weights w that minimise w.G.w with sum(w) = 1, or None if the Gram matrix G is degenerate.
+
+    The changes shrink by orders of magnitude, so G is first scaled to a unit diagonal.
+    """
     if not (np.isfinite(gram).all() and gram.diagonal().all()):
         return None
     scale = np.sqrt(gram.diagonal().min() / gram.diagonal())
@@ -59,7 +63,10 @@ def extrapolate(
     histories: tuple[Array, ...],
     new: tuple[Array, ...],
 ) -> None:
-    """The last pass is left as it is, so that its results agree with each other."""
+    """Add `row` to the Gram matrix, and replace the `new` tensors by the best combination of their histories.
+
+    The last pass is left as it is, so that its results agree with each other.
+    """
     slot, filled = (passes - 1) % len(gram), min(passes, len(gram))
     gram[slot] = gram[:, slot] = row
     if not stop and (found := weights(to_host(gram)[:filled, :filled])) is not None:

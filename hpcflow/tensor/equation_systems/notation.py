@@ -41,6 +41,7 @@ def unreduced_indices(*nodes: Expression) -> Counter[str]:
 
 
 def addends_of(node: Expression, sign: int = 1) -> Iterator[tuple[int, Expression]]:
+    """The terms of a sum or a difference, each with its sign."""
     if isinstance(node, Operation) and node.operator in ("+", "-", "neg"):
         *first, last = node.operands
         yield from (addend for each in first for addend in addends_of(each, sign))
@@ -50,6 +51,7 @@ def addends_of(node: Expression, sign: int = 1) -> Iterator[tuple[int, Expressio
 
 
 def factors_of(node: Expression) -> Iterator[Expression]:
+    """The factors of a product. A minus sign gives the factor -1, and a divisor gives its reciprocal."""
     match node:
         case Operation("*", operands):
             yield from (factor for each in operands for factor in factors_of(each))
@@ -74,7 +76,10 @@ def is_uneven(node: Expression, outside: set[str]) -> bool:
 
 
 def explicit_indices(indices: Iterable[str]) -> list[str]:
-    """A statement without indices is element-wise, so those that it implies are never ambiguous."""
+    """The indices that the user wrote.
+
+    A statement without any is element-wise, so the indices that it implies are never ambiguous.
+    """
     return [index for index in indices if index.isidentifier()]
 
 

@@ -27,11 +27,13 @@ from hpcflow.tensor.planning.search import Strategy, choose, replicated_strategy
 PASSES, STATUS, GRAM = ":passes", ":status", "gram"
 RUNNING, CONVERGED, NOT_A_NUMBER = range(3)
 _LEAST_SHARED_SECONDS = 1e-3
+"""A product of replicated tensors that takes less than this is repeated on every worker, rather than shared."""
 
 
 def _test_convergence(
     block: Block, passes: int, times: int | None, test: Array | None, scalars: tuple[Array, ...]
 ) -> tuple[Any, ...]:
+    """The number of passes, the loop's status and the scalars as numbers, at the end of a pass."""
     numbers = [scalar.item() for scalar in scalars]
     status = int(passes + 1 == times if test is None else bool(test))
     if any(number != number for number in [*numbers, 0 if test is None else test.item()]):
@@ -40,6 +42,7 @@ def _test_convergence(
 
 
 def _free(block: Block, count: int) -> tuple[None, ...]:
+    """Replace some values by None, which frees their memory."""
     return (None,) * count
 
 
@@ -48,9 +51,13 @@ def _unfinished(block: Block, status: Array) -> bool:
 
 
 class ProgramBuilder:
-    """Gives `phases`, the `strategies` of each stage, and a worker's peak `memory`, or `resident` without buffers.
+    """Builds the program of a compiled system.
 
-    `given` has the layout of each tensor by name, and `restored` that of each item of a checkpoint.
+    `given` has the placement of each input tensor by name, and `restored` that of each item of a checkpoint, which was
+    taken after `passes` passes.
+
+    The outcome is in `phases`, with the `strategies` of each stage's products. `memory` is a worker's peak bytes, and
+    `resident` is the same without the buffers of panels.
     """
 
     def __init__(
@@ -90,14 +97,18 @@ class ProgramBuilder:
         return default_placement(node.shape, node.dtype, self.machine.workers)
 
     def _in_place(self, node: TensorNode) -> bool:
-        """Whether a sum may be added to its base, which nothing else then needs."""
+        """Whether a product may be added to its base in place, because nothing else needs the base."""
         if node.base is None:
             return False
         base = self.nodes[node.base]
         return not base.name and self._uses[node.base] == 1 and (base.stage, base.dtype) == (node.stage, node.dtype)
 
     def _placements_of_variables(self) -> dict[int, Placement]:
-        """A variable ends each pass as it began it, and so must each sum that grows into it."""
+        """The placements that the loop's variables require of other values.
+
+        A variable must end each pass in the placement that it began with. So its last value has that placement, and so
+        has the base that this was accumulated in.
+        """
         required = {}
         for name, variable in self.compiled.variables.items():
             target, value = self._default_placement(self.nodes[variable.final]), variable.end
@@ -108,6 +119,7 @@ class ProgramBuilder:
         return required
 
     def _lower(self, stage: LoopStage) -> None:
+        """Add the phases of all values of one stage, and free each value after its last use."""
         for k in self.compiled.live:
             if (node := self.nodes[k]).stage != stage or node.product is None:
                 continue
@@ -130,7 +142,7 @@ class ProgramBuilder:
                     self._drop(stage, self.placed[need])
 
     def _drop(self, stage: LoopStage, placed: DistributedTensor) -> None:
-        """Within a loop nothing is freed unasked. Small values are not worth the phase."""
+        """Free a value, which a loop does not do by itself. A small one is not worth the extra phase."""
         if placed.placement.nbytes > SMALL_BYTES:
             del self.held[placed.name]
             self._phases[stage].append(Run(_free, len(placed.values), makes=tuple(placed.values), label="free"))
@@ -149,7 +161,11 @@ class ProgramBuilder:
         target: Placement | None,
         constant: frozenset[int] = frozenset(),
     ) -> DistributedTensor:
-        """Add to a tensor, or make one of this name."""
+        """Add the phases of one product.
+
+        It is added to `out` if that is a tensor. If `out` is a name, it makes a new tensor with the placement `target`,
+        or with any if that is None.
+        """
         machine, placements = self.machine, tuple(operand.placement for operand in operands)
         accumulate, target = (True, out.placement) if isinstance(out, DistributedTensor) else (False, target)
         held = sum(self.held.values()) + (target.share(machine.workers) if target and not accumulate else 0)
@@ -173,7 +189,7 @@ class ProgramBuilder:
             f"s{sum(map(len, self.strategies.values()))}",
         )
         made = schedule(strategy, operands, out, machine.workers, accumulate, tag, constant)
-        self.held |= {out.name: out.placement.share(machine.workers), tag: made.lasting}
+        self.held |= {out.name: out.placement.share(machine.workers), tag: made.setup_bytes}
         self._phases[LoopStage.BEFORE] += made.setup
         self._phases[stage] += [phase for step in made.steps for phase in step]
         if made.buffers:
@@ -181,6 +197,7 @@ class ProgramBuilder:
         return out
 
     def _begin_loop(self) -> None:
+        """Give the loop's variables and the histories of DIIS their first values, or those of the checkpoint."""
         for name, variable in self.compiled.variables.items():
             if variable.initial is not None and variable.start in self.compiled.live:
                 state = self.state[f"state:{name}"] = self.placed[variable.start]
@@ -194,6 +211,7 @@ class ProgramBuilder:
             self._begin(GRAM, Placement.whole("replicated", (count, count), np.dtype(np.float64)))
 
     def _begin(self, name: str, target: Placement) -> None:
+        """Start a tensor of the loop's state from the checkpoint, or else from zeros."""
         placed = self.state[name] = DistributedTensor(name, target)
         if name in self.restored:
             self._copy(LoopStage.BEFORE, self.restored[name], name, target, target.dtype)
@@ -206,6 +224,7 @@ class ProgramBuilder:
             )
 
     def _end_pass(self) -> None:
+        """Test the condition, extrapolate, and hand each variable's last value on to the next pass."""
         compiled, placed = self.compiled, self.placed
         test = None if compiled.test is None else read(placed[compiled.test].value())
         tested = () if compiled.test is None else self.nodes[compiled.test].operands
@@ -246,6 +265,7 @@ class ProgramBuilder:
         yield from [AllReduce(":row"), *second] if second else []
 
     def _assembled(self, passes: int) -> list[Phase]:
+        """All phases in order. Those after the loop run only if it converged."""
         before, body, after = self._phases.values()
         if not self.system.repeat:
             return before

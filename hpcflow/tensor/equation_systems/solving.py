@@ -27,6 +27,7 @@ _LEAST_SHARED_PASS = 0.02
 _ROUND_TRIP_SECONDS = 0.02
 """What it takes to send a program to the workers and to hear back, without its data."""
 _USUAL_PASSES = 15
+"""How many passes a loop with a condition is taken to need, in an estimate of its time."""
 
 
 class _Sharing(Arguments):
@@ -47,7 +48,7 @@ def parts_of(tensors: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _with_common_precision(tensors: Mapping[str, TensorType]) -> dict[str, TensorType]:
-    """A real number takes the tensors' precision."""
+    """The same shapes and types, except that each lone number takes the precision of the tensors."""
     real = real_type(tensors)
     return {
         name: (shape, dtype if shape else np.result_type(real, 1j) if dtype.kind == "c" else real)
@@ -56,7 +57,7 @@ def _with_common_precision(tensors: Mapping[str, TensorType]) -> dict[str, Tenso
 
 
 def estimate(system: System, compiled: CompiledSystem, machine: Machine) -> ProgramBuilder:
-    """The lowering for tensors that are spread evenly, or all there if there is one worker."""
+    """The program as it would be if the tensors had their default placements, to estimate its cost from."""
     given = {
         node.name: default_placement(node.shape, node.dtype, machine.workers)
         for node in compiled.nodes
@@ -84,7 +85,7 @@ def _compiled(system: System, types: tuple[Any, ...], numbers: tuple[Any, ...], 
 
 @lru_cache(16)
 def _seconds_alone(system: System, compiled: CompiledSystem, one: Machine) -> float:
-    """Of the longest stage."""
+    """The time of the longest stage on one worker, or infinity if the tensors do not fit there."""
     try:
         return max(map(estimate(system, compiled, one).seconds, LoopStage))
     except DeviceError:
@@ -92,13 +93,13 @@ def _seconds_alone(system: System, compiled: CompiledSystem, one: Machine) -> fl
 
 
 def _sending_seconds(given: Mapping[str, Any]) -> float:
-    """The seconds of work that repay a trip to the workers, with the tensors that are in this process."""
+    """What it takes to run anything on the workers: a round trip, and sending the tensors that are in this process."""
     blocks = (block for each in given.values() for block in getattr(each, "blocks", [each]))
     return _ROUND_TRIP_SECONDS + sum(block.nbytes for block in blocks if is_array(block)) / Rates.read
 
 
 def _machine(system: System, compiled: CompiledSystem, least_shared: float) -> Job[Machine]:
-    """All the workers, unless the equations are small enough that one is as fast."""
+    """The machine with all its workers, or with one if that takes less than `least_shared` seconds for any stage."""
     machine = Machine.of((yield Survey()))
     if (one := dataclasses.replace(machine, workers=1)) == machine or _seconds_alone(
         system, compiled, one
@@ -159,6 +160,7 @@ def _numbers_of(scope: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _is_sent_to_caller(placed: DistributedTensor) -> bool:
+    """Whether a result is small enough to come back as an array. A larger one stays on the workers as a field."""
     return placed.placement.kind == "replicated" and placed.placement.nbytes <= SMALL_BYTES
 
 
@@ -171,6 +173,10 @@ def _run(
     passes: int,
     sending: float,
 ) -> Job[tuple[ProgramBuilder, Outcome]]:
+    """Run the program from `state`, after `passes` passes, until it ends or pauses.
+
+    It may run in the caller if it takes less than the `sending` seconds that going to the workers would.
+    """
     workers = machine.workers
     located = yield from locate([*given.values(), *state.values()], workers)
     tensors, restored = dict(zip(given, located, strict=False)), dict(zip(state, located[len(given) :], strict=True))

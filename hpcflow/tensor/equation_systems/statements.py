@@ -59,7 +59,10 @@ _NOT_ELEMENTWISE = {
 
 
 class StatementCompiler:
-    """Adds statements to a network. `values` has each tensor's present value, and `numbers` the named constants."""
+    """Adds statements to a dataflow graph.
+
+    `values` has the number of each tensor's present value, and `numbers` has the named constants.
+    """
 
     def __init__(self, dataflow: Dataflow, values: dict[str, int], numbers: Mapping[str, Any]) -> None:
         self.dataflow, self.values, self.numbers = dataflow, values, {**CONSTANTS, **numbers}
@@ -67,17 +70,19 @@ class StatementCompiler:
         self._lengths_seen: dict[str, set[int]] = {}
 
     def assign(self, statement: Statement) -> None:
+        """Give the targets their new values. All right sides read the values from before the statement."""
         pairs = zip(statement.targets, statement.values, strict=True)
         self.values.update([(target.name, self.value(target, value, statement.operator)) for target, value in pairs])
 
     def condition(self, expression: Expression) -> int:
+        """The number of the value of a loop's condition."""
         plain = not any(isinstance(node, Index) for node in walk(expression))
         if unreduced_indices(self._resolved(expression, plain)):
             raise FormulaError("the condition must be one number: reduce its tensors with sum(), min() or max()")
         return self.value(Name("until"), expression)
 
     def value(self, target: Name | Index, expression: Expression, operator: str | None = None) -> int:
-        """What `target operator= expression` would give the target."""
+        """The number of the value that `target operator= expression` would give the target."""
         plain = not any(isinstance(node, Index) for node in walk(target, expression))
         expression = self._resolved(expression, plain)
         old = self._resolved(target, plain) if operator else None
@@ -104,9 +109,10 @@ class StatementCompiler:
         return self.dataflow.formula(Operation(str(operator), (Name("x0"), Name("x1"))), operands, output, self.sizes)
 
     def _resolved(self, node: Expression, plain: bool, primes: str = "") -> Expression:
-        """With numbers for constants, and indices on every tensor.
+        """The expression with numbers in place of constants, and with indices on every tensor.
 
-        A `plain` statement has written none, and its reductions get their own, which take every axis.
+        A statement is `plain` if it has no indices written. Its tensors then get implied ones, and those inside a
+        reduction get others, with `primes`, so that the reduction takes every axis.
         """
         match node:
             case Name(name) | Index(name) if name in self.values:
@@ -135,7 +141,11 @@ class StatementCompiler:
         return with_children(node, tuple(self._resolved(each, plain, primes) for each in children_of(node)))
 
     def _find_lengths(self, expressions: list[Expression], output: Term, target: Name | Index) -> None:
-        """Find each index's length. One that only the target has keeps the length that it always had."""
+        """Find each index's length.
+
+        An index that only the target has takes its length from the target's earlier value, or else from the earlier
+        statements, if those agree.
+        """
         self.sizes, source = {}, dict[str, str]()
         for node in (node for node in walk(*expressions) if isinstance(node, Index)):
             for index, length in zip(term_of(node), self.dataflow.nodes[self.values[node.name]].shape, strict=True):
@@ -154,7 +164,11 @@ class StatementCompiler:
             self.sizes.setdefault(index, min(lengths, default=0))
 
     def _sum(self, node: Expression, output: Term, base: int | None = None, explicit: bool = False) -> int:
-        """`base` plus a sum of products. Those that sum over nothing are fused into one pass over the result."""
+        """The value of `base` plus a sum of products.
+
+        The terms that sum over no index are fused into one pass over the result. `explicit` says that the expression
+        stands inside `sum()`.
+        """
         fused: list[Expression] = []
         leaves: list[Indexed] = []
         contractions = []
@@ -179,7 +193,7 @@ class StatementCompiler:
         return base
 
     def _product(self, node: Expression, output: Term, explicit: bool) -> tuple[Any, list[Indexed]]:
-        """A product's number and its tensors."""
+        """A product's numerical factor, and its tensors."""
         factors, alpha, tensors = list(factors_of(node)), 1, []
         for index in explicit_indices(unreduced_indices(node).keys() - set(output)):
             having = [f for f in factors if index in unreduced_indices(f)]
@@ -202,7 +216,7 @@ class StatementCompiler:
         return alpha, tensors
 
     def _refuse_ambiguity(self, factor: Expression, outside: set[str], explicit: bool) -> None:
-        """An index that lives only under a function might be summed there or outside."""
+        """Refuse an index that occurs only in a function or a division, as it might be summed there or outside."""
         counts = unreduced_indices(factor)
         stack = [factor]
         while stack:
@@ -233,7 +247,11 @@ class StatementCompiler:
     def _elementwise(
         self, node: Expression, outside: set[str], leaves: list[Indexed], varies: bool = False
     ) -> Expression:
-        """A formula of `leaves`. Inside one that `varies`, a constant part becomes a leaf, to be computed once."""
+        """An expression as an element-wise formula of the tensors that this adds to `leaves`.
+
+        `varies` says that the enclosing formula changes in the loop. A constant part of it then becomes a leaf, so that
+        it is computed only once.
+        """
         if isinstance(node, Number):
             return node
         stages = [self.dataflow.nodes[self.values[each.name]].stage for each in walk(node) if isinstance(each, Index)]
@@ -246,6 +264,10 @@ class StatementCompiler:
         return with_children(node, children)
 
     def _reduction(self, node: Call, outside: set[str]) -> Indexed:
+        """The value of `sum`, `min` or `max` of one argument.
+
+        The last two become products in a semiring where they can.
+        """
         (argument,) = node.arguments
         kept = tuple(index for index in all_indices(argument) if index in outside)
         if not unreduced_indices(argument).keys() - outside:
@@ -266,6 +288,7 @@ class StatementCompiler:
 
 
 def _leaf(tensor: Indexed, leaves: list[Indexed]) -> Name:
+    """The name of a tensor in an element-wise formula. The tensor is added to `leaves` if it is new."""
     if tensor not in leaves:
         leaves.append(tensor)
     return Name(f"x{leaves.index(tensor)}")

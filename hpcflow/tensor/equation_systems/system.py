@@ -42,7 +42,11 @@ class LoopVariable:
 
 @dataclass(frozen=True, eq=False)
 class CompiledSystem:
-    """`live` numbers the values that are needed, and `monitored` the scalars that `test` reads."""
+    """A system as a dataflow graph, whose values are given by their numbers in `nodes`.
+
+    `live` has the values that are needed. `test` is the loop's condition, and `monitored` has the scalars that it
+    reads, which are shown while the loop runs.
+    """
 
     nodes: Sequence[TensorNode]
     live: Sequence[int]
@@ -69,7 +73,7 @@ class System(Arguments):
     results: _Texts | None = None
 
     def parsed(self) -> dict[str, list[Statement]]:
-        """Also makes every check that needs no shapes."""
+        """The statements of each section. This also makes the checks that need no shapes."""
         sections: dict[str, list[Statement]] = {}
         for section in ("statements", "repeat", "finish"):
             sections[section] = []
@@ -84,7 +88,7 @@ class System(Arguments):
         return sections
 
     def result_names(self) -> list[str]:
-        """By default, everything that is assigned."""
+        """The names of the results, which are by default everything that is assigned."""
         assigned = _assigned([each for section in self.parsed().values() for each in section])
         for number, name in enumerate(self.results or ()):
             with located("results", number):
@@ -98,7 +102,11 @@ class System(Arguments):
         return names
 
     def compile(self, tensors: Mapping[str, TensorType], numbers: Mapping[str, Any]) -> CompiledSystem:
-        """A variable that a pass makes complex must be so from the start, which takes another try."""
+        """The graph for tensors of these shapes and types.
+
+        A variable that a pass makes complex must be complex from the start, so finding one starts the compilation
+        again.
+        """
         widened: dict[str, np.dtype[Any]] = {}
         while (compiled := self._compile(tensors, numbers, widened)) is None:
             pass
@@ -107,6 +115,7 @@ class System(Arguments):
     def _compile(
         self, tensors: Mapping[str, TensorType], numbers: Mapping[str, Any], widened: dict[str, np.dtype[Any]]
     ) -> CompiledSystem | None:
+        """One attempt. It gives None after adding to `widened` a variable that needs a wider type."""
         sections, dataflow = self.parsed(), Dataflow(real_type(tensors))
         nodes = dataflow.nodes
         values = {
@@ -169,13 +178,17 @@ class System(Arguments):
 
 
 def real_type(tensors: Mapping[str, TensorType]) -> np.dtype[Any]:
-    """Single precision only if every tensor with axes has it."""
+    """The precision to compute in, which is single only if every tensor with axes is single or half."""
     types = {dtype.char for shape, dtype in tensors.values() if shape}
     return np.dtype(np.float32 if types and types <= set("efF") else np.float64)
 
 
 def _exclusive_value(dataflow: Dataflow, value: int, dtype: np.dtype[Any], taken: set[int]) -> int:
-    """A pass hands its value's memory to the next, so that must be made in the pass, and for one variable only."""
+    """The value, or a copy of it, that can become a variable's in the next pass.
+
+    A pass hands that value's memory on to the next. So it must have been made in the pass, with the variable's type,
+    and must not be `taken` by another variable.
+    """
     node = dataflow.nodes[value]
     is_own = node.product and node.stage == LoopStage.LOOP and node.dtype == dtype and value not in taken
     return value if is_own else dataflow.copy(value, dtype, LoopStage.LOOP)
@@ -186,6 +199,7 @@ def _assigned(statements: Sequence[Statement]) -> list[str]:
 
 
 def _needed(nodes: Sequence[TensorNode], variables: Mapping[str, LoopVariable], roots: list[int]) -> set[int]:
+    """The values that the `roots` depend on, also through earlier passes of the loop."""
     through = {each.final: [each.end] for each in variables.values()}
     through |= {each.start: [each.end, each.initial] for each in variables.values() if each.initial is not None}
     live: set[int] = set()

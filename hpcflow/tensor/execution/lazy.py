@@ -58,6 +58,7 @@ def _pieces(work: TaskGrid, cell: Box) -> Iterator[Box]:
 
 
 def _joined(device: Device, cut: Distribution, chunks: dict[int, Array], region: Region) -> Array:
+    """A region of an operand as one array. It is copied only if it spans several chunks."""
     pieces = [(chunks[chunk][(*there, ...)], here) for chunk, there, here in cut.overlaps(region)]
     if len(pieces) == 1:
         return pieces[0][0]
@@ -68,6 +69,7 @@ def _joined(device: Device, cut: Distribution, chunks: dict[int, Array], region:
 
 
 def _multiply(block: Block, work: TaskGrid, *given: tuple[Array, ...]) -> Array:
+    """The task of one cell. `given` has the chunks that it needs of each operand."""
     product, device, cell = work.product, block.device, work.grid.box(block.index)
     out = device.empty(shape_of(region_of(product.output, cell)), product.dtype)
     if not all(shape_of(tuple(cell.values()))):
@@ -85,14 +87,14 @@ def _multiply(block: Block, work: TaskGrid, *given: tuple[Array, ...]) -> Array:
 
 
 def _checked_chunks(operand: da.Array, cut: Distribution) -> Iterator[tuple[Any, Any]]:
-    """Each chunk's key, with a check of the computed chunk that runs inside the task that uses it."""
+    """Each chunk's key, with a task that checks the computed chunk. That runs inside the task that uses the chunk."""
     for chunk in range(len(cut)):
         key = (operand.name, *cut.position(chunk))
         yield key, Task(None, checked_chunk, TaskRef(key), cut.block_shape(chunk), operand.dtype)
 
 
 def _partial_results(work: TaskGrid, operands: Sequence[da.Array]) -> da.Array:
-    """The cells' results. If several share a part of the result, they lie along a new first axis."""
+    """The cells' results. Where several cells add up to one part of the result, they lie along a new first axis."""
     product, grid, cells = work.product, work.grid, range(len(work.grid.cut))
     meta = next((x._meta for x in operands if on_gpu(x._meta)), np.empty(0))
     needs, inputs, uses = [_chunks_needed(work, cell) for cell in cells], {}, []
@@ -126,7 +128,7 @@ def _cut(array: da.Array) -> Distribution:
 
 
 def _summed(partial: da.Array, product: Product) -> da.Array:
-    """Adds the layers along the first axis, a few at a time."""
+    """Add up the partial results along the first axis, if there is one, in a tree."""
     while partial.ndim > len(product.output):
         term, cut = (_LAYER, *product.output), _cut(partial)
         adding = Product(
@@ -139,6 +141,7 @@ def _summed(partial: da.Array, product: Product) -> da.Array:
 
 
 def _chunked(operand: Any) -> da.Array:
+    """Any kind of operand as a Dask array."""
     if isinstance(operand, DiskArray):
         chunks = da.core.normalize_chunks("auto", operand.shape, dtype=operand.dtype, previous_chunks=operand.chunk)
         operand = da.from_array(operand, chunks, name=False, fancy=False, meta=np.empty(0, operand.dtype))
@@ -150,9 +153,10 @@ def _chunked(operand: Any) -> da.Array:
 
 
 def lazy_machine() -> Machine:
-    """Building a graph must not wait for workers, so this only counts the threads that are there.
+    """The machine to plan a lazy array for, in which each thread counts as a worker.
 
-    `one_host` says here that the tasks share their memory.
+    Building a graph must not wait for workers, so only the threads that are there now are counted. `one_host` means
+    here that all tasks run in one process, and so share their memory.
     """
     if "distributed" in sys.modules:
         from hpcflow.program.driver.on_cluster import current_client
@@ -164,6 +168,7 @@ def lazy_machine() -> Machine:
 
 
 def lazy_contraction(steps: Sequence[PathStep], operands: Sequence[Any], machine: Machine) -> da.Array:
+    """The result of the steps, as a Dask array. Nothing is computed yet."""
     values = dict(enumerate(map(_chunked, operands)))
     for step in steps:
         product, arrays = step.product, [values.pop(k) for k in step.operands]

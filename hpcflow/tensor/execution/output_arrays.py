@@ -29,11 +29,11 @@ from hpcflow.tensor.planning.calibration import Machine
 from hpcflow.tensor.request import Request
 
 _LARGEST_SLAB = 2**29
-"""Bytes on each worker."""
+"""The most bytes of the result that each worker holds at a time."""
 
 
 def _identity(array: Any) -> object:
-    """What two handles on one array have in common."""
+    """A value that is equal for any two handles on the same Zarr or HDF5 array."""
     if not hasattr(array, "store_path"):
         return array.id
     folder = getattr(array.store, "root", None) or getattr(array.store, "path", None)
@@ -48,6 +48,7 @@ def _files_under(operand: Any) -> list[Any]:
 
 
 def check_out(out: Any, last: Product, operands: Sequence[Any]) -> None:
+    """Refuse an `out` that cannot take the result of the product `last`, or that the operands are read from."""
     if not (is_array(out) or (is_on_disk(out) and hasattr(out, "dtype"))):
         raise InputError(f"`out` must be a NumPy, CuPy, Zarr or HDF5 array, but it is a {type(out).__name__}")
     if isinstance(out, np.ndarray) and not out.flags.writeable:
@@ -63,10 +64,12 @@ def check_out(out: Any, last: Product, operands: Sequence[Any]) -> None:
 
 
 def on_device_of(out: Any, array: Array) -> Array:
+    """The array on the GPU if `out` is there, and otherwise on the host."""
     return get_device("gpu").asarray(array) if on_gpu(out) else to_host(array)
 
 
 def write_chunks(lazy: Any, out: Any, at_once: int) -> None:
+    """Compute a Dask array `at_once` chunks at a time, and write those into `out`."""
     import dask.array as da
 
     parts = list(zip(da.core.slices_from_chunks(lazy.chunks), lazy.to_delayed().ravel(), strict=True))
@@ -77,13 +80,13 @@ def write_chunks(lazy: Any, out: Any, at_once: int) -> None:
 
 
 def _unaliased(operand: Any, out: Any) -> Any:
-    """A copy, if writing one slab would change what a later one reads."""
+    """The operand, or a copy if it shares memory with `out`, since one slab would change what the next reads."""
     in_memory = isinstance(operand, np.ndarray) and isinstance(out, np.ndarray)
     return operand.copy() if in_memory and np.may_share_memory(operand, out) else operand
 
 
 def write_slabs(request: Request, out: Any) -> None:
-    """The result is cut into slabs that the workers can hold, and each slab is a contraction of its own."""
+    """Cut the result into slabs that the workers can hold, and compute each as a contraction of its own."""
     into = request.into if request.into is out else _unaliased(request.into, out)
     request = replace(request, operands=[_unaliased(x, out) for x in request.operands], into=into)
     inputs, output = parse(request.spec, [len(x.shape) for x in request.operands])
@@ -114,7 +117,11 @@ def _slab_bytes() -> Job[int]:
 
 
 def _slab_widths(sizes: Sizes, units: Sizes, limit: int) -> dict[str, int]:
-    """Halves the longest side until the slab fits, in whole chunks of the file for as long as it can."""
+    """The widths of a slab of at most `limit` elements.
+
+    The longest side is halved until the slab fits. For as long as possible, each side stays a multiple of the file's
+    chunks, whose lengths are `units`.
+    """
     widths = {index: max(length, 1) for index, length in sizes.items()}
     while math.prod(widths.values()) > limit:
         index = max(widths, key=lambda i: (widths[i] > units[i], widths[i]))

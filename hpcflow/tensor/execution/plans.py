@@ -21,8 +21,11 @@ from hpcflow.tensor.planning.search import Constraints, Strategy, choose
 from hpcflow.tensor.request import Request
 
 _START_SECONDS = 0.02
+"""What it takes to start a program on the workers."""
 _BRIEF_SECONDS = 5e-3
+"""Work that takes one core less than this runs on one worker, without measuring the cluster's rates."""
 _UNINTERRUPTED_SECONDS = 1.0
+"""About how long a product runs before more urgent work can take its workers."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Plan:
     def of(
         cls, steps: Sequence[PathStep], placements: Sequence[Placement], machine: Machine, constraints: Constraints
     ) -> Plan:
-        """`placements` are those of the operands and of `into`."""
+        """Choose a strategy for each step. `placements` are those of the operands and of `into`."""
         known, strategies, peak = dict(enumerate(placements)), [], 0
         for step in steps:
             reserved = machine.libraries + sum(placement.share(machine.workers) for placement in known.values())
@@ -66,7 +69,7 @@ class Plan:
 
     @property
     def bytes_moved(self) -> float:
-        """What the busiest worker receives."""
+        """The bytes that the busiest worker receives."""
         return sum(tree.total_moved for tree in self.trees)
 
     def __str__(self) -> str:
@@ -92,18 +95,19 @@ class Plan:
         return run(start, lowering, "contract")
 
     def job(self, operands: Sequence[tuple[Placement, Sequence[Any]]]) -> Job[Field]:
+        """Run the plan on operands that are each a placement and its blocks."""
         workers, inputs = self.machine.workers, dict[str, list[Any]]()
         for k in {number for step in self.steps for number in step.operands}.intersection(range(len(operands))):
             inputs |= DistributedTensor(f"x{k}", operands[k][0]).inputs(operands[k][1], workers)
         phases, out = _phases_of(self, tuple(placement for placement, _ in operands))
-        if out.placement.nbytes <= SMALL_BYTES:  # Coming back with the report saves a round of tasks.
+        if out.placement.nbytes <= SMALL_BYTES:  # A small result returns with the outcome, saving a round of tasks.
             return out.field((yield Program("contract", workers, phases, inputs, scalars=out.values)).scalars)
         return out.field((yield Program("contract", workers, phases, inputs, outputs=out.values)).outputs)
 
 
 @lru_cache(16)
 def _phases_of(plan: Plan, placements: tuple[Placement, ...]) -> tuple[list[Phase], DistributedTensor]:
-    """A plan's phases for operands that lie so, and its result."""
+    """A plan's phases for operands with these placements, and the tensor that they leave the result in."""
     phases, values = list[Phase](), {k: DistributedTensor(f"x{k}", placement) for k, placement in enumerate(placements)}
     for number, (step, strategy) in enumerate(zip(plan.steps, plan.strategies, strict=True)):
         out = values[step.result] = DistributedTensor(f"x{step.result}", strategy.result_placement)
@@ -114,7 +118,10 @@ def _phases_of(plan: Plan, placements: tuple[Placement, ...]) -> tuple[list[Phas
 
 
 def _interruptible(steps: Sequence[list[Phase]], seconds: float) -> Iterator[Phase]:
-    """A long product is wrapped in single passes of a loop, between which urgent work can cut in."""
+    """The phases of a product that takes `seconds`, in a form that more urgent work can interrupt.
+
+    A gang can pause only between the passes of a loop, so each stretch of a long product becomes a loop of one pass.
+    """
     length = math.ceil(len(steps) * _UNINTERRUPTED_SECONDS / max(seconds, _UNINTERRUPTED_SECONDS))
     for start in range(0, len(steps), length):
         phases = [phase for step in steps[start : start + length] for phase in step]
@@ -132,19 +139,19 @@ def plan_and_run(request: Request) -> Job[Field]:
 
 
 def computed_operand(value: Any) -> Any:
-    """An operand for a job. A Dask array is computed, and stays on its workers."""
+    """An operand that a job can use. A Dask array is computed now, and stays on its workers."""
     return Field.from_dask(operand) if is_lazy(operand := operand_of(value)) else operand
 
 
 def machine_for(seconds: float) -> Job[Machine]:
-    """The cluster, for work that would take one ordinary core about this long. Brief work gets one worker."""
+    """The machine to plan for, if the work would take one ordinary core `seconds`. Brief work gets one worker."""
     if seconds < _BRIEF_SECONDS:
         return replace(Machine.of((yield Survey())), workers=1)
     return (yield from calibrate.job())
 
 
 def core_seconds(steps: Sequence[PathStep], operands: Sequence[Any]) -> float:
-    """Roughly how long one worker would take, with fetching the operands."""
+    """Roughly how long one worker would take, including the time to fetch the operands and return the results."""
     rates, fetched = Machine().rates, sum(math.prod(x.shape) * x.dtype.itemsize for x in operands)
     made = sum(math.prod(step.product.shape) * step.product.dtype.itemsize for step in steps)
 

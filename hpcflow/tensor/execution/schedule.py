@@ -24,12 +24,13 @@ from hpcflow.tensor.semiring import PLUS_TIMES, Semiring
 
 @dataclass(frozen=True)
 class DistributedTensor:
-    """A tensor among a program's values, where each block of the program is one worker."""
+    """A tensor as the named values of a program in which each block is one worker."""
 
     name: str
     placement: Placement
 
     def value(self, block: int = 0) -> str:
+        """The name of the program's value that holds one of the tensor's blocks."""
         return f"{self.name}.{self.placement.slots[block] if self.placement.kind == 'distributed' else 0}"
 
     @property
@@ -37,10 +38,11 @@ class DistributedTensor:
         return list(dict.fromkeys(self.value(block) for block in range(len(self.placement.holders) or 1)))
 
     def holders(self, block: int, workers: int) -> Sequence[int]:
+        """The workers that have one of the tensor's blocks."""
         return [self.placement.holders[block]] if self.placement.kind == "distributed" else range(workers)
 
     def inputs(self, blocks: Sequence[Any], workers: int) -> dict[str, list[Any]]:
-        """A program's inputs, from the values of the blocks."""
+        """The program's inputs that put these blocks on their workers."""
         inputs: dict[str, list[Any]] = {name: [None] * workers for name in self.values}
         for block, value in enumerate(blocks):
             for worker in self.holders(block, workers):
@@ -48,7 +50,7 @@ class DistributedTensor:
         return inputs
 
     def field(self, outputs: Mapping[str, Sequence[Any]]) -> Field:
-        """The tensor, from a program's outputs."""
+        """The tensor as a field, from the program's outputs."""
         blocks = tuple(outputs[self.value(block)][holder] for block, holder in enumerate(self.placement.holders or [0]))
         return Field(self.placement.cut, blocks, self.placement.dtype)
 
@@ -61,15 +63,17 @@ class DistributedTensor:
 
 @dataclass(frozen=True)
 class ProductSchedule:
-    """`placement` fetches the operands that were said to be constant. Each of `steps` ends with nothing travelling.
+    """The phases of one product.
 
-    `buffers` may be freed afterwards. What `placement` fetched takes `lasting` bytes on a worker.
+    `setup` fetches the operands that are constant in a loop, and so can run once before it. What it fetches takes
+    `setup_bytes` on a worker. No message is under way at the end of any of the `steps`. The values named in `buffers`
+    may be freed after the last.
     """
 
     setup: list[Phase]
     steps: list[list[Phase]]
     buffers: list[str]
-    lasting: int = 0
+    setup_bytes: int = 0
 
 
 def allocate(block: Block, shape: tuple[int, ...], dtype: np.dtype[Any], fill: Any = None) -> Array:
@@ -94,12 +98,15 @@ def _multiply(
 def _make(
     block: Block, product: Product, shape: tuple[int, ...], arrays: tuple[Array, ...], regions: list[Region]
 ) -> Array:
+    """Multiply into a new array."""
     _multiply(block, product, out := block.device.empty(shape, product.dtype), arrays, regions, overwrite=True)
     return out
 
 
 @dataclass(frozen=True)
 class _Sum:
+    """Adds an arriving panel of the result to its target, in a semiring."""
+
     semiring: Semiring
 
     def __call__(self, target: Array, source: Array, out: Array) -> None:
@@ -107,13 +114,17 @@ class _Sum:
 
 
 def _visits(boxes: Sequence[Box], term: Term) -> list[tuple[Region, list[int]]]:
-    """The runs of steps that need the same region of an operand."""
+    """The runs of consecutive steps that need the same region of an operand, each with that region."""
     runs = groupby(range(len(boxes)), lambda step: region_of(term, boxes[step]))
     return [(region, list(steps)) for region, steps in runs]
 
 
 class _ScheduleBuilder:
-    """Exchange `t` travels during step `t - 1`, with the operands of step `t` and the results of step `t - 2`."""
+    """Collects the messages, the local products and the buffers of every worker.
+
+    Exchange `t` travels during step `t - 1`. It carries the operands of step `t` and the results of step `t - 2`.
+    Exchange -1 carries the constant operands.
+    """
 
     def __init__(self, strategy: Strategy, out: DistributedTensor, workers: int, accumulate: bool, tag: str) -> None:
         self.strategy, self.product, self.out, self.workers, self.tag = strategy, strategy.product, out, workers, tag
@@ -125,6 +136,7 @@ class _ScheduleBuilder:
         self.made: set[tuple[int, str]] = set()
 
     def buffer(self, worker: int, name: str, region: Region, dtype: np.dtype[Any]) -> Part:
+        """Room for a region in one of a worker's buffers, which grows to hold the largest region it is asked for."""
         shape, name = shape_of(region), f"{self.tag}:{name}"
         largest = tuple(map(max, shape, self.buffers.get((worker, name), (shape,))[0]))
         self.buffers[worker, name] = largest, dtype
@@ -133,7 +145,7 @@ class _ScheduleBuilder:
     def fetch(
         self, worker: int, boxes: Sequence[Box], k: int, operand: DistributedTensor, constant: bool
     ) -> Iterator[Part]:
-        """Where a worker finds an operand in each step."""
+        """Schedule the fetching of operand `k`, and give the place where a worker finds it in each step."""
         visits, fetched = _visits(boxes, self.product.inputs[k]), 0
         for region, steps in visits:
             if operand.placement.kind == "on_disk":
@@ -167,6 +179,7 @@ class _ScheduleBuilder:
             yield from ((part, overwrite and step == steps[0]) for step in steps)
 
     def add(self, worker: int, operands: Sequence[DistributedTensor], constant: frozenset[int]) -> None:
+        """Schedule all the steps of one worker."""
         strategy, out = self.strategy, self.out
         boxes = [box for cell, owner in enumerate(strategy.owners) if owner == worker for box in strategy.boxes(cell)]
         sources = [list(self.fetch(worker, boxes, k, operand, k in constant)) for k, operand in enumerate(operands)]
@@ -174,7 +187,8 @@ class _ScheduleBuilder:
         shapes = {out.value(block): out.placement.cut.block_shape(block) for block in mine}
         for step, ((target, overwrite), *parts) in enumerate(zip(self.deliver(worker, boxes), *sources, strict=True)):
             arrays, regions = tuple(read(part.name) for part in parts), [part.region for part in (*parts, target)]
-            # One product a worker needs no gang: as plain tasks, Dask sends each to its operands.
+            # If a worker's only product makes its own result, the program needs no gang. It can run as plain tasks,
+            # which Dask sends to their operands.
             if len(boxes) == 1 and overwrite and (shape := shape_of(target.region)) == shapes.get(target.name):
                 self.made.add((worker, target.name))
                 run = Run(
@@ -185,10 +199,12 @@ class _ScheduleBuilder:
             self.runs[step].append(run)
 
     def allocations(self, early: bool) -> list[Phase]:
+        """The phases that allocate the buffers: with `early` those of constant operands, and otherwise the rest."""
         wanted = (each for each in self.buffers.items() if (each[0] in self.constant) == early)
         return [Run(allocate, *form, makes=name, only=[worker]) for (worker, name), form in wanted]
 
     def result_allocations(self) -> Iterator[Phase]:
+        """The phases that allocate the result's blocks, except those that a product makes by itself."""
         out, dtype = self.out, self.product.dtype
         fill = None if self.overwrite else self.product.semiring.zero_of(dtype)
         for block in range(len(out.placement.cut)):
@@ -197,6 +213,7 @@ class _ScheduleBuilder:
                 yield Run(allocate, shape, dtype, fill, makes=name, only=lacking)
 
     def around(self, number: int, phases: list[Phase]) -> list[Phase]:
+        """The phases, with exchange `number` travelling while they run."""
         exchange = Exchange(tuple(self.messages[number]))
         return [Start(exchange), *phases, Finish(exchange)] if exchange else phases
 
@@ -210,7 +227,7 @@ def schedule(
     tag: str,
     constant: frozenset[int] = frozenset(),
 ) -> ProductSchedule:
-    """The phases of one product. Names of buffers start with `tag`."""
+    """The phases of one product, which goes into `out`. The names of its buffers start with `tag`."""
     product = strategy.product
     if not strategy.owners:
         arrays, regions = tuple(read(each.value()) for each in operands), [()] * (len(operands) + 1)
@@ -230,7 +247,7 @@ def schedule(
     steps = [builder.around(step + 1, builder.runs[step]) for step in range(len(builder.runs) + 1)]
     buffers = sorted({name for _, name in builder.buffers.keys() - builder.constant} - {n for _, n in builder.constant})
     sizes = {key: math.prod(shape) * dtype.itemsize for key, (shape, dtype) in builder.buffers.items()}
-    lasting = max(sum(sizes[key] for key in builder.constant if key[0] == worker) for worker in range(workers))
+    setup_bytes = max(sum(sizes[key] for key in builder.constant if key[0] == worker) for worker in range(workers))
     return ProductSchedule(
-        [*builder.allocations(early=True), *builder.around(-1, [])], [first, *steps], buffers, lasting
+        [*builder.allocations(early=True), *builder.around(-1, [])], [first, *steps], buffers, setup_bytes
     )

@@ -20,7 +20,7 @@ _LARGEST = 2**31 - 1
 
 
 class Matrix(NamedTuple):
-    """Column-major, as BLAS wants it, or the transpose of that."""
+    """An array seen as a column-major matrix with a leading dimension, as BLAS takes it, or as the transpose of one."""
 
     array: Array
     rows: int
@@ -39,6 +39,7 @@ class Matrix(NamedTuple):
 
 
 def _matrix(view: View, rows: Term, columns: Term, sizes: Sizes) -> Matrix | None:
+    """A view as a matrix with these indices as its rows and columns, or None if that would need a copy."""
     strides = view.strides
     if any(strides[x] != strides[y] * sizes[y] for group in (rows, columns) for x, y in pairwise(group)):
         return None
@@ -52,7 +53,7 @@ def _matrix(view: View, rows: Term, columns: Term, sizes: Sizes) -> Matrix | Non
 
 @cache
 def _host_gemm(prefix: str) -> Callable[..., None]:
-    """SciPy's wrappers copy whatever has a leading dimension, so this is the routine that they wrap."""
+    """The BLAS routine behind SciPy's `gemm`. SciPy's own wrapper would copy any matrix that is not contiguous."""
     from scipy.linalg import cython_blas
 
     capsule = cython_blas.__pyx_capi__[f"{prefix}gemm"]
@@ -65,7 +66,7 @@ def _host_gemm(prefix: str) -> Callable[..., None]:
 def gemm(c: Matrix, a: Matrix, b: Matrix, alpha: complex, beta: float) -> None:
     """C = alpha A B + beta C, in place."""
     if alpha == 1 and beta == 0 and not on_gpu(c.array):
-        np.matmul(a.view, b.view, out=c.view)  # Spares loading SciPy's BLAS beside NumPy's.
+        np.matmul(a.view, b.view, out=c.view)  # This avoids loading SciPy's BLAS beside NumPy's.
         return
     if c.transposed:
         c, a, b = c.T, b.T, a.T
@@ -92,7 +93,7 @@ def gemm(c: Matrix, a: Matrix, b: Matrix, alpha: complex, beta: float) -> None:
 
 
 def as_matrices(c: View, a: View, b: View, groups: Groups, sizes: Sizes) -> tuple[Matrix, Matrix, Matrix] | None:
-    """The arguments of one `gemm`, if all three are matrices of one type as they lie."""
+    """The arguments of one `gemm`, or None unless all three tensors are matrices of one type without copying."""
     batch, m, n, k = groups
     if batch or not c.array.dtype == a.array.dtype == b.array.dtype:
         return None
@@ -104,7 +105,7 @@ def as_matrices(c: View, a: View, b: View, groups: Groups, sizes: Sizes) -> tupl
 def by_tiles(
     device: Device, c: View, a: View, b: View, groups: Groups, sizes: Sizes, alpha: complex, overwrite: bool
 ) -> None:
-    """Multiply any layout, copying only a tile of each operand at a time."""
+    """Multiply tensors with any strides through `matmul`, copying only one tile of each at a time."""
     area, (batch, m, n, k) = TILE_ELEMENTS[device.kind], groups
     side, lengths = int(area**0.5), [volume(group, sizes) for group in (m, n, k)]
     limits = [min(length, side) for length in lengths]

@@ -17,7 +17,9 @@ from hpcflow.tensor.local.kernel_launch import by_kernel
 from hpcflow.tensor.semiring import MAX_PLUS, MAX_TIMES, MIN_PLUS, OR_AND, PLUS_TIMES, Semiring
 
 _STREAM_ELEMENTS = {"cpu": 2**17, "gpu": 2**24}
+"""The size of a tile in work that is no matrix product. On a CPU it stays in the cache."""
 _TINY = 2**12
+"""A product with fewer terms than this is not worth setting up as a matrix product."""
 _LEAST_SCRATCH = 2**18
 
 
@@ -52,11 +54,12 @@ class Product:
 
     @property
     def whole(self) -> Box:
+        """The box that covers every index."""
         return {index: slice(0, length) for index, length in self.lengths}
 
     @property
     def flops(self) -> int:
-        """Real operations."""
+        """The number of real operations."""
         each = 2 if len(self.inputs) == 2 and self.summed else 1
         return volume(self.sizes, self.sizes) * (each * each * 2 if self.dtype.kind == "c" else each)
 
@@ -71,7 +74,10 @@ class Product:
         return min(8 * tile * threads, 4 * elements) * max(self.dtype.itemsize, 8) + _LEAST_SCRATCH
 
     def apply(self, device: Device, out: Array, arrays: Sequence[Array], overwrite: bool) -> None:
-        """Add to `out`, or overwrite it. The arrays are the parts within one box, with any positive strides."""
+        """Add the product to `out`, or overwrite `out` with it.
+
+        The arrays are the operands' parts within one box, and may have any positive strides.
+        """
         if not out.size or not all(array.size for array in arrays):
             if overwrite:
                 out.fill(self.semiring.zero_of(self.dtype))
@@ -88,7 +94,7 @@ class Product:
             self._stream(device, c, views, sizes, overwrite)
 
     def _refuse_overflow(self, device: Device, views: Sequence[View], sizes: Sizes) -> None:
-        """A sum that wraps around would pass for the best path."""
+        """Refuse integers whose sum could wrap around, since it would then pass for the best path."""
         infinity, limits = self.semiring.zero_of(self.dtype), np.iinfo(self.dtype)
         low = high = 0 if self.alpha is None or self.alpha == infinity else int(self.alpha)
         for view in views:
@@ -105,7 +111,7 @@ class Product:
             )
 
     def _multiply(self, device: Device, c: View, a: View, b: View, sizes: Sizes, overwrite: bool) -> bool:
-        """As a matrix product, if that is worth while."""
+        """Compute it as a matrix product if that is worth while, and say whether it was."""
         if len(sizes) == len(c.term) or volume(sizes, sizes) < _TINY:
             return False
         groups, alpha = Groups.of(c, a, b), 1 if self.alpha is None else self.alpha
@@ -124,7 +130,7 @@ class Product:
         return True
 
     def _stream(self, device: Device, c: View, views: Sequence[View], sizes: Sizes, overwrite: bool) -> None:
-        """A tile at a time, in the order of the largest array's memory."""
+        """Compute it a tile at a time, in the order of the largest array's memory."""
         if volume(sizes, sizes) <= (limit := _STREAM_ELEMENTS[device.kind]):
             self._tile(device, c, views, overwrite)
             return
@@ -135,6 +141,7 @@ class Product:
             self._tile(device, c(box), [view(box) for view in views], first)
 
     def _tile(self, device: Device, c: View, views: Sequence[View], overwrite: bool) -> None:
+        """Compute one tile with the array library's own operations."""
         xp, semiring, out = device.xp, self.semiring, c.array
         summed = tuple(dict.fromkeys(index for view in views for index in view.term if index not in c.term))
         if self.formula:

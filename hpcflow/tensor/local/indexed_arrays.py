@@ -32,6 +32,7 @@ def shape_of(region: Region) -> tuple[int, ...]:
 
 
 def spans(whole: slice, width: int) -> list[slice]:
+    """A range cut into pieces of this width, of which the last may be shorter."""
     return [slice(start, min(start + width, whole.stop)) for start in range(whole.start, whole.stop, width)]
 
 
@@ -45,12 +46,13 @@ def widths_within(indices: Sequence[str], sizes: Sizes, limit: int) -> dict[str,
 
 
 def tiles(sizes: Sizes, widths: Sizes) -> Iterator[Box]:
-    """Boxes that cover the space. The last of `widths` runs fastest."""
+    """Boxes of these widths that cover the space. The last index of `widths` runs fastest."""
     for cut in product(*(spans(slice(0, sizes[index]), width) for index, width in widths.items())):
         yield dict(zip(widths, cut, strict=True))
 
 
 def restrided(array: Array, shape: Sequence[int], strides: Sequence[int]) -> Array:
+    """The same memory with another shape and other strides, which are in bytes."""
     if on_gpu(array):
         return type(array)(tuple(shape), array.dtype, array.data, tuple(strides))
     if array.flags.c_contiguous:
@@ -66,7 +68,7 @@ class View(NamedTuple):
 
     @classmethod
     def of(cls, array: Array, term: Term) -> View:
-        """Takes the diagonal of a repeated index, and drops axes of length one."""
+        """A view that takes the diagonal of any repeated index, and has no axes of length one."""
         if 1 in array.shape:
             term = tuple(index for index, length in zip(term, array.shape, strict=True) if length != 1)
             array = array.squeeze()
@@ -82,7 +84,7 @@ class View(NamedTuple):
 
     @property
     def strides(self) -> dict[str, int]:
-        """In elements, and from the slowest index to the fastest."""
+        """Each index's stride in elements, from the slowest index to the fastest."""
         pairs = sorted(zip(self.array.strides, self.term, strict=True), reverse=True)
         return {index: stride // self.array.itemsize for stride, index in pairs}
 
@@ -108,7 +110,7 @@ class Groups(NamedTuple):
 
     @classmethod
     def of(cls, c: View, a: View, b: View) -> Groups:
-        """A group follows the memory of the largest array that has it."""
+        """Sort the indices into their groups. Each is in the order of the memory of the largest array that has it."""
         views = sorted((c, a, b), key=lambda view: -view.array.size)
         order = dict.fromkeys(index for view in views for index in view.strides)
         groups: list[list[str]] = [[], [], [], []]

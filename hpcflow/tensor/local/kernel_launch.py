@@ -13,7 +13,9 @@ from hpcflow.tensor.local.product_kernel import Blocking, product
 from hpcflow.tensor.semiring import OR_AND, PLUS_TIMES, SEMIRINGS, Semiring
 
 LONGEST_TABLE = 2**14
+"""A group of indices with more elements than this is split among several launches."""
 _WORK_A_THREAD = 2**21
+"""The multiplications that make it worth starting another thread."""
 _GPU_GROUPS = 2048
 
 _Axes = tuple[tuple[tuple[int, ...], tuple[int, ...]], ...]
@@ -21,7 +23,7 @@ _Axes = tuple[tuple[tuple[int, ...], tuple[int, ...]], ...]
 
 
 def _offsets(lengths: tuple[int, ...], strides: tuple[int, ...], padding: int) -> Array:
-    """Padded with the last offset, so that packing may overrun."""
+    """The offset of each element of a group of indices. The last is repeated, so that packing may run past the end."""
     offsets = np.zeros(1, np.int64)
     for length, stride in zip(lengths, strides, strict=True):
         offsets = np.add.outer(offsets, np.arange(length) * stride).ravel()
@@ -30,7 +32,10 @@ def _offsets(lengths: tuple[int, ...], strides: tuple[int, ...], padding: int) -
 
 @lru_cache(64)
 def _tables(device: Device, size: Blocking, axes: _Axes) -> tuple[tuple[Array, ...], bool, bool]:
-    """The kernel's tables, and whether A's and B's vectors are contiguous. The last table says so of C's strips."""
+    """The kernel's tables of offsets, and whether the vectors of A and of B are contiguous.
+
+    The last table says for each strip of C whether its vectors are contiguous.
+    """
 
     def contiguous(offsets: Array, vectors: int) -> Array:
         whole = offsets[: len(offsets) - len(offsets) % (vectors * size.lanes)].reshape(-1, vectors, size.lanes)
@@ -44,6 +49,7 @@ def _tables(device: Device, size: Blocking, axes: _Axes) -> tuple[tuple[Array, .
 
 
 def _flat(view: View) -> Array:
+    """All the memory from a view's first element to its last, as one axis for the offsets to point into."""
     array = view.array.view(np.uint8) if view.array.dtype == bool else view.array
     length = 1 + sum((n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)) // array.itemsize
     return restrided(array, [length], [array.itemsize])
@@ -65,7 +71,11 @@ def by_kernel(
     alpha: Any,
     overwrite: bool,
 ) -> None:
-    """Vectors run along the fastest index of C, unless its group is too short to fill them."""
+    """Multiply with the traced kernel.
+
+    Vectors run along the fastest index of C, unless its group is too short to fill them. A and B change places where
+    that needs it.
+    """
     size = Blocking.of(device.kind, device.vector_bytes, c.array.itemsize)
     flip = next((index for index in reversed(c.strides) if index not in groups.batch), None) in groups.m
     along, other = (volume(group, sizes) for group in ((groups.m, groups.n) if flip else (groups.n, groups.m)))

@@ -1,4 +1,4 @@
-"""A matrix product in any semiring, on tensors as they lie.
+"""A matrix product in any semiring, on tensors with any strides.
 
 As in BLIS, cache-sized blocks of both operands are packed and a tile of the result stays in registers. As in TBLIS,
 the packing reads through a table of offsets for each group of indices, which makes every transposition free.
@@ -20,7 +20,11 @@ _UNROLL = 4
 
 @dataclass(frozen=True)
 class Blocking:
-    """A register tile is `tile_rows` by `vectors` of `lanes`. Blocks of `rows` or `columns` by `depth` are packed."""
+    """The sizes of the kernel's tiles and blocks.
+
+    A register tile has `tile_rows` rows, each of `vectors` vectors with `lanes` elements. A is packed in blocks of
+    `rows` by `depth`, and B in blocks of `depth` by `columns`.
+    """
 
     lanes: int
     tile_rows: int
@@ -51,7 +55,7 @@ class Blocking:
         return (self.depth + 1) * self.tile_columns
 
     def space(self, columns: int) -> int:
-        """Elements for a block of A, a tile of C and `columns` of B."""
+        """The elements of scratch that one group needs: for a block of A, a tile of C and `columns` of B."""
         strips = -(-columns // self.tile_columns)
         return self.rows * self.row_pitch + self.tile_rows * self.tile_columns + strips * self.strip_pitch
 
@@ -71,7 +75,10 @@ class _OperandBlock(NamedTuple):
     contiguous: Value
 
     def pack(self, lane: Value, lanes: int, unit: int, store: Callable[[Value, Value, Value], None]) -> None:
-        """Pass on each vector of each row, in the order of memory. Rows are padded to a multiple of `unit`."""
+        """Call `store` with each vector of each row, in the order of memory.
+
+        Rows are padded to a multiple of `unit`.
+        """
         padded = _ceiling(self.width, unit) * unit
         with when(self.column_major):
             for c in loop(0, padded, lanes):
@@ -103,7 +110,7 @@ class _ResultTile(NamedTuple):
                 self.data.prefetch(self.rows[r] + self.columns[c])
 
     def add(self, sums: list[list[Var]], spill: Buffer, lane: Value, size: Blocking, put: Callable[..., None]) -> None:
-        """A tile that is cut short, or scattered, goes through `spill`."""
+        """Put a register tile into C. One that is cut short by C's edge, or is not contiguous, goes through `spill`."""
         vectors = [(r, v * size.lanes, total) for r, row in enumerate(sums) for v, total in enumerate(row)]
         with when(self.contiguous & (self.height >= size.tile_rows)):
             for r, c, total in vectors:

@@ -1,4 +1,4 @@
-"""The constants of the cost model: measured once on a cluster, and remembered."""
+"""The machine that a plan is made for, and its rates, which are measured once on a cluster and then cached."""
 
 from __future__ import annotations
 
@@ -32,26 +32,26 @@ from hpcflow.program.clock import clock
 _PROCESS_BYTES = 96 * 2**20
 """What a worker holds before it has any data."""
 _LIBRARY_BYTES = 128 * 2**20
-"""What it may load for a contraction: LLVM, a second BLAS, and the readers of files."""
+"""What a worker may load for a contraction: LLVM, a second BLAS, and the readers of files."""
 _REPEATS = 4
 
 
 @dataclass(frozen=True)
 class Rates:
-    """Of one worker, while all are busy. The defaults are those of an ordinary core."""
+    """The speeds of one worker while all are busy. The defaults are those of an ordinary core."""
 
     flops: float = 4e10
-    """Of a matrix product in fp64, a second."""
+    """Operations a second in a matrix product in fp64."""
     copy: float = 8e9
     """Bytes a second copied within the worker."""
     fresh: float = 6e9
-    """Bytes a second of a large new array, which the system must clear."""
+    """Bytes a second at which a large new array is first written, when the system must clear its pages."""
     mailbox: float = 1.5e9
-    """The same for memory shared with another worker, which comes in small pages."""
+    """The same as `fresh` for memory that is shared with another worker, which comes in small pages."""
     bandwidth: float = 3e9
     """Bytes a second received, while as many are sent."""
     latency: float = 5e-5
-    """Seconds a message."""
+    """Seconds for each message."""
     read: float = 5e8
     """Bytes a second from Zarr or HDF5. It depends on the file, so it is not measured."""
 
@@ -73,7 +73,7 @@ class Machine:
 
     @classmethod
     def of(cls, resources: Resources) -> Machine:
-        """With the remembered rates, or else typical ones."""
+        """The machine that a cluster is, with its cached rates, or with typical ones if it was never measured."""
         typical = _GPU_RATES if resources.device == "gpu" else Rates(flops=Rates.flops * resources.threads)
         known = recall("rates", _key(resources))
         memory = max(int(MEMORY_SHARE * resources.memory) - _PROCESS_BYTES, resources.memory // 8)
@@ -96,6 +96,7 @@ def _fastest(block: Block, action: Callable[[], object]) -> float:
 
 
 def _local_rates(block: Block, side: int, size: int) -> tuple[float, ...]:
+    """The first four of the `Rates`, which need no other worker."""
     device = block.device
     a, c = (device.xp.ones((side, side)) for _ in range(2))
     source, target = (device.zeros(size, np.uint8) for _ in range(2))
@@ -113,6 +114,7 @@ def _buffers(block: Block, size: int) -> tuple[Array, ...]:
 
 
 def _timed_exchanges(name: str, workers: int, size: int) -> list[Phase]:
+    """Phases that pass `size` bytes around a ring of the workers, and leave the seconds in the value `name`."""
     part = (slice(0, size),)
     semiring = tuple(Message(Part(w, "out", part), Part((w + 1) % workers, "in", part)) for w in range(workers))
     clocks = [Run(clock, makes=f"{name}{k}") for k in range(_REPEATS + 1)]
@@ -126,7 +128,7 @@ def _median_interval(block: Block, clocks: tuple[float, ...]) -> float:
 
 @job
 def calibrate(again: bool = False) -> Job[Machine]:
-    """The current cluster with its rates, which are measured unless they are remembered."""
+    """The current cluster as a `Machine`. Its rates are measured if they are not in the cache, or with `again`."""
     resources: Resources = yield Survey()
     if again or recall("rates", _key(resources)) is None:
         gpu, workers = resources.device == "gpu", resources.workers

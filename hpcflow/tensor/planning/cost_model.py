@@ -1,6 +1,7 @@
-"""The cost model: a product on a grid, as a tree of nested levels with their times and buffers.
+"""The cost model: the time and the memory that a product takes on a grid.
 
-All figures are those of the busiest worker.
+A program that sends panels is priced as a tree of nested levels, and a lazy Dask array as a task for each cell. All
+figures are those of the busiest worker.
 """
 
 from __future__ import annotations
@@ -27,14 +28,21 @@ FAN_IN = 4
 """How many partial results one Dask task adds up."""
 
 _CALL_SECONDS = 1e-4
+"""The overhead of one local product."""
 _TASK_SECONDS = 1e-3
+"""The overhead of one Dask task."""
 _DASK_BANDWIDTH = 5e8
+"""Bytes a second at which Dask moves chunks between workers."""
 _READ_SECONDS = 2e-3
+"""The overhead of one read from a file."""
 _CHUNKS_AT_ONCE = 10
+"""How many chunks the reader of a file may be decoding at a time."""
 _EFFICIENT_DEPTH = 256
+"""A local product that sums over this many elements hides its passes over the result behind its arithmetic."""
 _MOST_TRACKED_WORKERS = 256
+"""With more workers than this, the operands are taken to be spread evenly, since tracking their blocks is slow."""
 _AMORTISED_PASSES = 10
-"""Over how many passes of a loop the cost of laying out a constant is spread."""
+"""A loop fetches a constant operand only once. That cost is spread over this many passes."""
 
 
 def size_text(size: float) -> str:
@@ -44,9 +52,11 @@ def size_text(size: float) -> str:
 
 @dataclass(frozen=True)
 class Level:
-    """`kind` is "grid", "layers", "panels", "batches" or "product". `seconds` and `moved` cover all its passes.
+    """One level of a plan's tree, such as a loop over panels, with the next one inside it as its `child`.
 
-    `count` is the number of cells, layers or panels. `moving` names the operands that this level fetches or delivers.
+    `kind` is "grid", "layers", "panels", "batches" or "product", and `count` is the number of cells, layers or panels.
+    `moving` names the operands that this level fetches or delivers. `seconds` and the bytes `moved` cover all of its
+    passes, but not its child.
     """
 
     kind: str
@@ -95,13 +105,15 @@ class Level:
 
 
 class _Traffic(NamedTuple):
+    """What it costs to move one operand. It moves in the loop at `depth`, where 0 is outside all loops."""
+
     name: str
     depth: int
     seconds: float
     moved: float
     buffer: int
     clearing: float = 0
-    """The part of `seconds` that goes to new memory."""
+    """The part of `seconds` that goes to the first touch of new buffers."""
 
 
 class CostModel:
@@ -125,6 +137,7 @@ class CostModel:
         self.names = "ABC" if len(self.terms) == 3 else [*(f"A{k or ''}" for k in range(len(product.inputs))), "C"]
         cells, workers = len(grid.cut), machine.workers
         self.rounds = -(-cells // workers)
+        # The fraction of each operand that a cell must get from other workers.
         self.remote = [(1 - 1 / grid.sharing(term)) * (workers > 1) for term in self.terms]
         self._held = {
             k: grid.held(self.terms[k], placement, workers)
@@ -148,6 +161,7 @@ class CostModel:
         return tuple(cell * min(self.machine.workers, cells) // cells for cell in range(cells))
 
     def tree(self, loops: Loops) -> Level:
+        """The levels of a program whose cells run these loops."""
         extents = self.grid.extents
         widths, counts = extents | dict(loops), [-(-extents[index] // width) for index, width in loops]
         traffic = [self._traffic(k, loops, counts, widths) for k in range(len(self.terms))]
@@ -174,7 +188,7 @@ class CostModel:
         )
 
     def least_seconds(self) -> float:
-        """What no choice of panels can save: all but the cost of new buffers."""
+        """A lower bound on the time of any loops: that of no loops, without the cost of new buffers."""
         traffic = (self._traffic(k, (), [], self.grid.extents) for k in range(len(self.terms)))
         moving = sum(each.seconds - each.clearing for each in traffic)
         return moving + self._product_seconds(self.grid.extents, self.rounds) + self.result / self.machine.rates.fresh
@@ -220,12 +234,16 @@ class CostModel:
         return sum(needed)
 
     def scatter_index(self) -> str | None:
-        """The index along which the cells that add up to one part of a free result share that part."""
+        """The index along which the result is reduce-scattered among the cells that add up to one part of it."""
         enough = [i for i in self.product.output if self.grid.extents[i] >= 4 * self.grid.sharing(self.product.output)]
         return enough[0] if enough else max(self.product.output, key=self.grid.extents.__getitem__, default=None)
 
     def _stationary(self, loops: Loops, traffic: list[_Traffic]) -> int:
-        """The largest of the operands that the innermost loop leaves alone, and those that never move."""
+        """The number of the operand that the plan calls stationary.
+
+        It is the largest of those that lack the innermost loop's index. If all of those move, the operands that never
+        move are candidates too.
+        """
         unmoved = ([k for k, term in enumerate(self.terms) if index not in term] for index, _ in reversed(loops))
         choices = next(filter(None, unmoved), list(range(len(self.terms))))
         if all(traffic[k].buffer for k in choices):
@@ -233,6 +251,7 @@ class CostModel:
         return max(reversed(choices), key=lambda k: volume(self.terms[k], self.product.sizes))
 
     def _scattered_result_bytes(self) -> int:
+        """A worker's share of the result after the reduce-scatter."""
         if self.rounds > 1 or (index := self.scatter_index()) is None:
             return self.result
         extent = self.grid.extents[index]
@@ -259,7 +278,10 @@ class CostModel:
         return share * product.flops / speed + steps * (touched / (1.5 * rates.copy) + _CALL_SECONDS)
 
     def _traffic(self, k: int, loops: Loops, counts: list[int], widths: Sizes) -> _Traffic:
-        """An operand moves in the innermost loop over one of its indices, or else once for each cell."""
+        """The cost of moving operand `k`.
+
+        It moves in the innermost loop over one of its indices, or else once for each cell.
+        """
         term, placement, rates = self.terms[k], self.placements[k], self.machine.rates
         name, is_result = self.names[k], k == len(self.terms) - 1
         depth = max((d for d, (index, _) in enumerate(loops, 1) if index in term), default=0)
@@ -276,7 +298,7 @@ class CostModel:
         is_in_place = not (placement and kind == "distributed") or self._within_blocks(k, placement, widths)
         if not moved and is_in_place and not (is_result and self.grid.sharing(term) > 1):
             return _Traffic(name, depth, 0, 0, 0)
-        # On one host a mailbox stays for each neighbour, and both ends map it.
+        # On one host, each pair of workers keeps a mailbox in shared memory, which counts at both ends.
         neighbours = self.machine.workers - 1 if self.machine.one_host else 2
         mailboxes = min(neighbours * panel, total * (1 + neighbours * (kind != "unknown"))) if moved else 0
         buffer = min(fetches, 2) * panel + 2 * mailboxes
@@ -291,7 +313,10 @@ class CostModel:
     def _reading(
         self, term: Term, placement: Placement, widths: Sizes, fetches: int, panel: int
     ) -> tuple[float, float, int]:
-        """A file gives whole chunks, and decodes several at once."""
+        """The seconds, the bytes received and the buffer for an operand in a file.
+
+        A file is read in whole chunks, however little of one a panel needs, and several are decoded at once.
+        """
         chunk, chunks = placement.dtype.itemsize, 1
         for axis, (index, lengths) in enumerate(zip(term, placement.cut.chunks, strict=True)):
             length = max(*lengths, 1)
@@ -305,7 +330,7 @@ class CostModel:
         return seconds, 0, min(fetches, 2) * panel + 3 * chunk * min(chunks, _CHUNKS_AT_ONCE)
 
     def _within_blocks(self, k: int, placement: Placement, widths: Sizes) -> bool:
-        """Whether no panel crosses the edge of a block, so that a local one needs no copy."""
+        """Whether no panel crosses the edge of a block, so that a panel which is already on the worker needs no copy."""
         for axis, index in enumerate(self.terms[k]):
             if (key := (k, axis, widths[index])) not in self._aligned:
                 cells, inner = self.grid.edges(index), placement.cut.edges[axis][1:-1]

@@ -18,7 +18,7 @@ from hpcflow.tensor.local.indexed_arrays import Box, Term
 
 @dataclass(frozen=True)
 class Placement:
-    """An operand's blocks.
+    """How an operand is cut into blocks, and where those lie. Its `kind` is one of these:
 
     - "distributed": block `b` is on worker `holders[b]`.
     - "replicated": every worker has the one block.
@@ -34,11 +34,12 @@ class Placement:
 
     @classmethod
     def whole(cls, kind: Literal["replicated", "unknown"], shape: tuple[int, ...], dtype: np.dtype[Any]) -> Placement:
+        """A placement of one block."""
         return cls(kind, Distribution.even(shape), dtype)
 
     @classmethod
     def even(cls, shape: tuple[int, ...], dtype: np.dtype[Any], workers: int) -> Placement:
-        """One block for each worker."""
+        """A placement of one block for each worker."""
         cut = Distribution.slabs(shape, workers)
         return cls("distributed", cut, dtype, tuple(range(len(cut))))
 
@@ -48,7 +49,7 @@ class Placement:
 
     @cached_property
     def slots(self) -> tuple[int, ...]:
-        """Each block's number among those of its holder."""
+        """Each block's number among the blocks that its worker holds."""
         seen: Counter[int] = Counter()
         slots = []
         for holder in self.holders:
@@ -66,7 +67,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class Grid:
-    """The space of a product's indices, cut into cells. A worker takes its cells in turn."""
+    """The space of a product's indices, cut into cells. A worker with several cells computes one after another."""
 
     indices: Term
     cut: Distribution
@@ -109,14 +110,17 @@ class Grid:
 
 @lru_cache(256)
 def _common(first: tuple[int, ...], second: tuple[int, ...]) -> NDArray[np.float64]:
-    """How much each span between the first edges overlaps each between the second."""
+    """How much each span between the `first` edges overlaps each span between the `second`."""
     rows, columns = np.array(first, float)[:, None], np.array(second, float)
     common: NDArray[np.float64] = np.minimum(rows[1:], columns[1:]) - np.maximum(rows[:-1], columns[:-1])
     return common.clip(0)
 
 
 def assign(held: NDArray[np.float64]) -> tuple[int, ...]:
-    """A worker for each cell, evenly. Cells with the most to gain choose first."""
+    """A worker for each cell, so that all get equally many and hold much of their data already.
+
+    `held` is as `Grid.held` gives it. The cells for which the choice of a worker matters most choose first.
+    """
     cells, workers = held.shape
     load, owners = np.zeros(workers, int), [0] * cells
     for cell in np.argsort(held.min(axis=1) - held.max(axis=1), kind="stable"):

@@ -21,15 +21,16 @@ Priced = TypeVar("Priced", bound=tuple[Any, ...])
 """A candidate, as a tuple that starts with its cost."""
 
 _BEAM = 96
+"""How many grids the search keeps after each prime factor of the number of cells."""
 _MOST_CELLS = 1024
 _MOST_STEPS = 2**16
 _LEAST_SEARCHED_SECONDS = 0.04
-"""A search for nested panels takes about a quarter of these seconds."""
+"""Nested panels are searched for only if moving data takes longer than this. The search takes a quarter as long."""
 
 
 @dataclass(frozen=True)
 class Constraints:
-    """What the planner is not free to choose. Indices that a product lacks are ignored."""
+    """What the user fixed, so that the planner is not free to choose it. Indices that a product lacks are ignored."""
 
     grid: tuple[tuple[str, int], ...] | None = None
     panels: Loops | None = None
@@ -49,14 +50,17 @@ class Strategy:
     tree: Level = field(hash=False)
 
     def boxes(self, cell: int) -> list[Box]:
-        """A cell's steps. Cells start at different panels, so that no worker has to serve all others at once."""
+        """The box that a cell multiplies in each step.
+
+        Cells start at different panels, so that no worker has to serve all the others at once.
+        """
         box = self.grid.box(cell)
         if any(span.start == span.stop for span in box.values()):
             return []
         cuts = [spans(box[index], width) for index, width in self.loops]
         if cuts:
             places = zip(self.grid.cut.position(cell), self.grid.cut.grid, strict=True)
-            # A short panel stays last, where it makes no cell wait for another.
+            # Only the panels of full width are rotated. A short one stays last, so that the cells keep in step.
             full = max((box[self.loops[-1][0]].stop - cuts[-1][0].start) // self.loops[-1][1], 1)
             start = sum(place * full // count for place, count in places) % full
             cuts[-1][:full] = cuts[-1][start:full] + cuts[-1][:start]
@@ -90,7 +94,7 @@ def _even_grid(product: Product, counts: Sequence[int]) -> Grid:
 
 
 def _even_grids(product: Product, cells: int) -> Iterator[Grid]:
-    """Gives each prime factor to an index, and keeps the grids whose cells need the least data."""
+    """Grids of this many cells. Each prime factor goes to an index, and the grids that need least data are kept."""
     terms, lengths = (*product.inputs, product.output), list(product.sizes.values())
 
     def surface(counts: tuple[int, ...]) -> int:
@@ -112,6 +116,7 @@ def _even_grids(product: Product, cells: int) -> Iterator[Grid]:
 def _grids(
     product: Product, placements: Sequence[Placement | None], workers: int, constraints: Constraints
 ) -> Iterator[Grid]:
+    """The grids to price: that of each distributed operand, and even ones for all, most or one of the workers."""
     if constraints.grid is not None:
         yield _even_grid(product, [dict(constraints.grid).get(index, 1) for index in product.sizes])
         return
@@ -127,7 +132,7 @@ def _grids(
 
 
 def _next_widths(model: CostModel, index: str, width: int) -> set[int]:
-    """Widths to try next: fractions and the double of this one, rounded to the operands' blocks too."""
+    """The panel widths to try next: the double and some fractions of this one, also rounded to the operands' blocks."""
     extent, blocks = model.grid.extents[index], {1}
     for term, placement in zip(model.terms, model.placements, strict=True):
         if placement and index in term:
@@ -138,7 +143,11 @@ def _next_widths(model: CostModel, index: str, width: int) -> set[int]:
 
 
 def _search_widths(model: CostModel, stationary: int, free_bytes: int, only_others: bool) -> tuple[Loops, Level]:
-    """Change one panel's width at a time, while that saves time or brings the buffers nearer to fitting."""
+    """The best loops around a stationary operand, found by changing one panel's width at a time.
+
+    A change is kept if it saves time, or brings the buffers nearer to fitting. With `only_others`, the stationary
+    operand's own indices are cut into panels only while the buffers do not fit.
+    """
     kept, extents = model.terms[stationary], model.grid.extents
     output = model.product.output
     order = sorted(extents, key=lambda i: (i not in kept, not all(i in term for term in model.terms), i not in output))
@@ -162,6 +171,7 @@ def _search_widths(model: CostModel, stationary: int, free_bytes: int, only_othe
 
 
 def _options(model: CostModel, free_bytes: int, constraints: Constraints) -> Iterator[tuple[Loops, Level]]:
+    """The loops that are worth considering on one grid, each with its tree."""
     if constraints.panels is not None:
         loops = tuple(
             (i, min(width, model.grid.extents[i])) for i, width in constraints.panels if i in model.grid.extents
@@ -181,7 +191,7 @@ def _options(model: CostModel, free_bytes: int, constraints: Constraints) -> Ite
 
 
 def _single_loops(model: CostModel) -> Iterator[Loops]:
-    """No loop, and then one over the slowest index that each operand lacks."""
+    """The simplest loops: none at all, and a single one over the first index that each operand lacks."""
     yield ()
     extents = model.grid.extents
     for term in model.terms:
@@ -190,7 +200,7 @@ def _single_loops(model: CostModel) -> Iterator[Loops]:
 
 
 def _stationary_choices(model: CostModel, constraints: Constraints) -> list[int]:
-    """The operands that may stay. Wishes for one concern only products of two operands."""
+    """The numbers of the operands that may be stationary. Constraints on that concern only products of two operands."""
     if len(model.terms) != 3:
         return [len(model.terms) - 1]
     named = [k for k in (2, 0, 1) if constraints.stationary in (None, model.names[k])]
@@ -198,7 +208,7 @@ def _stationary_choices(model: CostModel, constraints: Constraints) -> list[int]
 
 
 def _result_placement(model: CostModel) -> Placement:
-    """Each cell keeps its part of the result. Cells that add up to one part share it out."""
+    """Where the result lies when each cell keeps its own part. Cells that add up to one part each keep a share."""
     product, grid, shared = model.product, model.grid, model.scatter_index()
     layers, chunks, places = grid.sharing(product.output), [], []
     for index in product.output:
@@ -232,9 +242,10 @@ def choose(
     constraints: Constraints = Constraints(),
     constant: frozenset[int] = frozenset(),
 ) -> Strategy:
-    """The fastest way that fits beside `reserved` bytes. The last layout is the result's, or None for any.
+    """The fastest strategy that fits in memory beside `reserved` bytes.
 
-    The operands in `constant` can be laid out once, for all the passes of a loop.
+    The last of `placements` is the result's, or None if the planner may choose it. The operands numbered in `constant`
+    can be fetched once for all the passes of a loop.
     """
     free_bytes = machine.memory - reserved
     grids = dict.fromkeys(_grids(product, placements, machine.workers, constraints))
@@ -268,7 +279,7 @@ def choose(
 
 
 def replicated_strategy(product: Product, placements: tuple[Placement, ...], machine: Machine) -> Strategy:
-    """Each worker computes all of a product, from its own copies."""
+    """The strategy in which every worker computes the whole product, from its own copies of the operands."""
     grid = _even_grid(product, [1] * len(product.sizes))
     model = CostModel(product, grid, (*placements, None), machine)
     return Strategy(product, grid, (), (), Placement.whole("replicated", product.shape, product.dtype), model.tree(()))
