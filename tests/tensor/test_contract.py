@@ -140,6 +140,16 @@ def test_the_rest_of_einsums_interface():
     assert_same(out, a @ a)
 
 
+def test_a_chain_of_eighty_sublists_gives_its_ends_in_order():
+    matrices = RNG.random((80, 2, 2))
+    arguments = [each for k, matrix in enumerate(matrices) for each in (matrix, [k, k + 1])]
+    np.testing.assert_allclose(contract(*arguments), np.linalg.multi_dot(matrices))
+
+
+def test_a_masked_array_without_masked_cells_is_taken():
+    assert contract("i->", np.ma.masked_greater([1, 2], 10)) == 3
+
+
 def test_a_lazy_arrays_name_follows_its_meaning():
     x = da.ones((4, 4), chunks=2)
     options = [
