@@ -15,7 +15,7 @@ import numpy as np
 from hpcflow import formula
 from hpcflow.formula.functions import LOGIC, Table, implemented_by
 from hpcflow.kernel import Value, constant, fma, functions, select
-from hpcflow.stencil.frontend.expression_graph import Instruction, Offset, Tape
+from hpcflow.stencil.frontend.expression_graph import Offset, Tape, TapeInstruction
 
 Known = dict[tuple[int, Offset], Value]
 """The values computed so far, by their position on the tape and their cell."""
@@ -39,7 +39,7 @@ def evaluate(
     tape: Tape,
     dtype: np.dtype[Any],
     cells: Sequence[Offset],
-    leaf: Callable[[Instruction, Offset], Value | None],
+    leaf: Callable[[TapeInstruction, Offset], Value | None],
     known: Known | None = None,
 ) -> Known:
     """The values in `known`, and all others that can be computed for the `cells` from the leaves that `leaf` gives.
@@ -63,7 +63,7 @@ def evaluate(
     return values
 
 
-def _precision(instruction: Instruction, earlier: Sequence[_Precision]) -> _Precision:
+def _precision(instruction: TapeInstruction, earlier: Sequence[_Precision]) -> _Precision:
     if instruction.op in ("load", "narrow"):
         return _Precision.FIELD
     if instruction.op == "widen":

@@ -16,7 +16,7 @@ import numpy as np
 
 from hpcflow.kernel import Buffer, Thread, Value, constant, functions, select, when
 from hpcflow.stencil.codegen.arithmetic import Known, evaluate
-from hpcflow.stencil.frontend.expression_graph import Instruction, Offset, Tape
+from hpcflow.stencil.frontend.expression_graph import Offset, Tape, TapeInstruction
 from hpcflow.stencil.frontend.scheme import Stage
 
 _FAR = 64
@@ -55,7 +55,7 @@ class TileReader:
         def adjacent(slot: int, distance: int) -> list[Value]:
             return self.buffers[slot].load(base + distance, run)
 
-        def leaf(instruction: Instruction, cell: Offset) -> Value | None:
+        def leaf(instruction: TapeInstruction, cell: Offset) -> Value | None:
             if instruction.op == "step":
                 return self.step.astype(np.float64)
             if instruction.op == "index":

@@ -92,7 +92,7 @@ def reach(roots: Iterable[Node], rank: int) -> tuple[tuple[int, int], ...]:
     return extent((offset for root in roots for _, offset in loads([root])), rank)
 
 
-class Instruction(NamedTuple):
+class TapeInstruction(NamedTuple):
     op: str
     args: tuple[int, ...]
     attr: Any
@@ -104,7 +104,7 @@ class Tape(NamedTuple):
     Unlike a graph, it can be hashed and pickled without recursion.
     """
 
-    instructions: tuple[Instruction, ...]
+    instructions: tuple[TapeInstruction, ...]
     results: tuple[int, ...]
 
     @classmethod
@@ -112,7 +112,7 @@ class Tape(NamedTuple):
         places = {each: place for place, each in enumerate(ordered(roots))}
         # Numbers are kept as text, since 0.0 == -0.0 would make two different tapes equal.
         instructions = (
-            Instruction(n.op, tuple(places[arg] for arg in n.args), repr(n.attr) if n.op == "number" else n.attr)
+            TapeInstruction(n.op, tuple(places[arg] for arg in n.args), repr(n.attr) if n.op == "number" else n.attr)
             for n in places
         )
         return cls(tuple(instructions), tuple(places[root] for root in roots))

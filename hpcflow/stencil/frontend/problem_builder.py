@@ -51,7 +51,7 @@ def build_problem(
         if steps is None and (until is None or given.sources or given.receivers):
             raise InputError("say how many steps to take" + " at most" * (until is not None))
         if steps == 0 and (given.reduce or until or given.sources):
-            raise InputError("expected a whole number of 1 or more, but found 0")
+            raise InputError("reductions, 'until' and sources need at least 1 step, but found 0")
     mistakes.raise_if_any()
     limit = MAX_STEPS if steps is None else steps
 
