@@ -330,7 +330,7 @@ class CostModel:
         return seconds, 0, min(fetches, 2) * panel + 3 * chunk * min(chunks, _CHUNKS_AT_ONCE)
 
     def _within_blocks(self, k: int, placement: Placement, widths: Sizes) -> bool:
-        """Whether no panel crosses the edge of a block, so that a panel which is already on the worker needs no copy."""
+        """Whether no panel crosses the edge of a block, so that a panel on its own worker needs no copy."""
         for axis, index in enumerate(self.terms[k]):
             if (key := (k, axis, widths[index])) not in self._aligned:
                 cells, inner = self.grid.edges(index), placement.cut.edges[axis][1:-1]
