@@ -26,13 +26,13 @@ def start(
     as_json: AsJson = False,
 ) -> None:
     """Start a cluster that stays until it is stopped."""
-    from hpcflow.cluster import standing
+    from hpcflow.cluster import standing_process
     from hpcflow.cluster.profile import Existing, Local, read_profile, resized
 
     chosen = read_profile(profile) if profile else Local(kind="local")
     if isinstance(chosen, Existing):
         raise InputError(f"{profile} names a cluster that is already running. Give it to --cluster directly.")
-    record = standing.start(name, resized(chosen, workers=workers, threads=threads, device=device))
+    record = standing_process.start(name, resized(chosen, workers=workers, threads=threads, device=device))
     facts = _facts(record)
     if as_json:
         show_json(facts)

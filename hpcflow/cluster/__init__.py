@@ -1,7 +1,7 @@
 """Starting and reaching clusters: local, CUDA, standing, by address, or from a batch queue."""
 
 from hpcflow.cluster.connecting import open_cluster
+from hpcflow.cluster.description import Description, describe
 from hpcflow.cluster.local import local_cluster
-from hpcflow.cluster.scheduler import Description, describe
 
 __all__ = ["Description", "describe", "local_cluster", "open_cluster"]

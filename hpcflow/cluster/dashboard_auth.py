@@ -9,7 +9,7 @@ from distributed import Scheduler
 from distributed.http.utils import get_handlers
 from tornado import httputil, routing, web
 
-from hpcflow.contexts.scheduler.request_handlers import mount_page
+from hpcflow.contexts.scheduler.install import mount_page
 
 ROUTES = [
     f"distributed.http.{module}"

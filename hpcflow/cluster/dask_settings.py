@@ -6,10 +6,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
-
-from platformdirs import user_state_path
 
 DASK_SETTINGS: dict[str, Any] = {
     # A paused worker would hang its gang. Plans budget memory instead, and results still spill by their own size.
@@ -49,11 +46,3 @@ def quiet_dask() -> Iterator[None]:
     finally:
         for logger, level in before.items():
             logger.setLevel(level)
-
-
-def state_folder(section: str) -> Path:
-    """A folder that only this user can enter, under HPCFLOW_STATE or the user's state directory."""
-    folder = Path(os.environ.get("HPCFLOW_STATE") or user_state_path("dask-hpcflow")).absolute() / section
-    folder.mkdir(0o700, parents=True, exist_ok=True)
-    folder.chmod(0o700)
-    return folder

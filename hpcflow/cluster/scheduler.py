@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import dask
@@ -14,9 +13,8 @@ from tornado.ioloop import IOLoop
 
 from hpcflow.cluster.dashboard_auth import DashboardAuth
 from hpcflow.cluster.dask_settings import DASK_SETTINGS, RESTART, quiet_dask, shorten_batching
-from hpcflow.contexts import connect, contexts
-from hpcflow.contexts.scheduler.request_handlers import install, state_of
-from hpcflow.errors import InputError
+from hpcflow.contexts import connect
+from hpcflow.contexts.scheduler.install import install, state_of
 
 NO_DASHBOARD = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
 
@@ -61,43 +59,6 @@ class PrivateClient(Client):
     @property
     def dashboard_link(self) -> str | None:
         return self.link
-
-
-@dataclass(frozen=True)
-class Description:
-    """`device` is "gpu" if any worker is one."""
-
-    cpus: int
-    gpus: int
-    dashboard: str | None
-    note: str = ""
-
-    @property
-    def workers(self) -> int:
-        return self.cpus + self.gpus
-
-    @property
-    def device(self) -> str:
-        return "gpu" if self.gpus else "cpu"
-
-    def require(self, device: str) -> None:
-        """Refuse a kind of worker that is not there. A cluster with no workers at all may yet get that kind."""
-        if self.workers and not {"cpu": self.cpus, "gpu": self.gpus}.get(device, self.workers):
-            raise InputError(
-                f"The device is {device}, but the cluster has no {device.upper()} worker: it has {self}. "
-                "Leave out --device, or choose another cluster."
-            )
-
-    def __str__(self) -> str:
-        counts = " and ".join(f"{count} {kind}" for count, kind in ((self.gpus, "GPU"), (self.cpus, "CPU")) if count)
-        return f"{counts or 'no'} worker{'s' * (self.workers != 1)}{f' ({self.note})' * bool(self.note)}"
-
-
-def describe(client: Client) -> Description:
-    """A cluster's workers by kind, and the address of its dashboard."""
-    devices = [worker.device for worker in contexts(client)[0].workers]
-    link, note = client.run_on_scheduler(link_and_note) or (client.dashboard_link, "")
-    return Description(devices.count("cpu"), devices.count("gpu"), link, note)
 
 
 @contextmanager

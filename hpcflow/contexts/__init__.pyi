@@ -3,7 +3,6 @@ from .client.annotations import current_context as current_context
 from .client.context import Context as Context
 from .client.context import context as context
 from .client.context import contexts as contexts
-from .client.gangs import current_member as current_member
 from .client.gangs import submit_gang as submit_gang
 from .client.requests import connect as connect
 from .client.requests import define as define
@@ -13,9 +12,10 @@ from .errors import ContextError as ContextError
 from .errors import GangAborted as GangAborted
 from .errors import PolicyError as PolicyError
 from .errors import WorkerLost as WorkerLost
+from .rules.counters import Counters as Counters
 from .rules.policies.scheduling import Policy as Policy
-from .rules.state.records import Counters as Counters
 from .rules.state.records import WorkerInfo as WorkerInfo
-from .scheduler.request_handlers import dask_setup as dask_setup
+from .scheduler.install import dask_setup as dask_setup
 from .status import Status as Status
-from .worker.plugin import Member as Member
+from .worker.gang_member import Member as Member
+from .worker.gang_member import current_member as current_member

@@ -9,6 +9,7 @@ DEVICE = "hpcflow_device"
 FLOPS = "hpcflow_flops"
 GPU_PART = "hpcflow_gpu_part"
 GANG = "hpcflow_gang"
+MEMBER_ADDRESS = "hpcflow_member_address"
 OWNER = "hpcflow_owner"
 INPUTS = "hpcflow_inputs"
 

@@ -7,8 +7,9 @@ import math
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from hpcflow.contexts.rules.counters import Counters
 from hpcflow.contexts.rules.policies.scheduling import policy_name
-from hpcflow.contexts.rules.state.records import ContextRecord, Counters, WorkerInfo
+from hpcflow.contexts.rules.state.records import ContextRecord, WorkerInfo
 from hpcflow.contexts.rules.state.scheduler_state import SchedulerState
 from hpcflow.contexts.rules.state.settings import ContextSpec
 

@@ -11,7 +11,7 @@ from prometheus_client import REGISTRY
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from hpcflow.contexts.scheduler.request_handlers import state_of
+from hpcflow.contexts.scheduler.install import state_of
 
 COUNTERS = {
     "submitted_tasks": "Tasks given to the context",

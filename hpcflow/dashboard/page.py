@@ -10,7 +10,7 @@ import jinja2
 from distributed import Scheduler
 from tornado import web
 
-from hpcflow.contexts.scheduler.request_handlers import state_of
+from hpcflow.contexts.scheduler.install import state_of
 from hpcflow.dashboard.metrics import export
 from hpcflow.dashboard.snapshot import snapshot
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from hpcflow.cluster import describe, open_cluster
-from hpcflow.cluster.batch.autoscaler import make_job
+from hpcflow.cluster.batch.job_script import make_job
 from hpcflow.cluster.profile import QUEUES, read_profile
 from hpcflow.errors import InputError
 

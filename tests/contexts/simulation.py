@@ -7,16 +7,8 @@ from collections import Counter, deque
 from hpcflow.contexts.rules import lifecycle
 from hpcflow.contexts.rules.decision_round import TICK, decide, tick
 from hpcflow.contexts.rules.dispatch import events
-from hpcflow.contexts.rules.state.records import (
-    FailTask,
-    Gang,
-    RecallTasks,
-    Restrictions,
-    StartTask,
-    TaskRecord,
-    WorkerInfo,
-    WorkerRecord,
-)
+from hpcflow.contexts.rules.state.instructions import FailTask, RecallTasks, StartTask
+from hpcflow.contexts.rules.state.records import Gang, Restrictions, TaskRecord, WorkerInfo, WorkerRecord
 from hpcflow.contexts.rules.state.scheduler_state import SchedulerState
 
 LATENCY = 0.002

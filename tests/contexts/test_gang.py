@@ -68,6 +68,15 @@ def test_interleaved_gangs_all_meet(own, team, tmp_path):
     assert own.gather(gangs) == [list(enumerate(workers)) for workers in orders]
 
 
+def test_a_members_task_names_only_its_own_worker(own, team):
+    team.reverse()
+    futures = submit_gang(own, lambda: current_member().workers, [()] * 2, team, name="named", context=None)
+    assert [list(workers) for workers in own.gather(futures)] == [team, team]
+    for future, address in zip(futures, team, strict=True):
+        sent = own.run_on_scheduler(lambda key, dask_scheduler: dask_scheduler.tasks[key].annotations, future.key)
+        assert [worker for worker in team if worker in str(sent)] == [address]
+
+
 def test_no_member_starts_until_all_can(own, team, tmp_path):
     with hpcflow.context("held", paused=True, client=own) as held:
         late = own.submit(lambda: 1 / 0)

@@ -49,7 +49,7 @@ class PlacementChecker(distributed.SchedulerPlugin):
 
     def transition(self, key, start, finish, *args, **kwargs):
         ts = self.scheduler.tasks[key]
-        if finish == "processing" and not ts.annotations.get("hpcflow_gang", {}).get("addresses"):
+        if finish == "processing" and "hpcflow_member_address" not in ts.annotations:
             context = self.scheduler.plugins["hpcflow-contexts"].tasks[key].context
             inside = ts.processing_on.address in {worker.address for worker in context.workers}
             if context.spec.paused or not inside:

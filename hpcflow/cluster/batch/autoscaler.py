@@ -6,7 +6,6 @@ import asyncio
 import itertools
 import logging
 import math
-import shlex
 import time
 from collections import defaultdict
 from contextlib import suppress
@@ -16,11 +15,10 @@ from typing import Any
 
 from distributed import Scheduler
 
-from hpcflow.cluster.batch.job_script import resources, trimmed
+from hpcflow.cluster.batch.job_script import log_of, make_job
 from hpcflow.cluster.profile import QUEUES, Batch
 from hpcflow.contexts import protocol
 from hpcflow.contexts.work_status import ScalingStatus
-from hpcflow.errors import InputError
 
 logger = logging.getLogger(__name__)
 
@@ -29,29 +27,6 @@ INTERVAL = 0.5  # seconds between two looks at the demand
 MOST_FAILURES = 2  # jobs in a row, before the queue is left alone for a while
 BACK_OFF = 60  # seconds
 GONE_AFTER = 10  # seconds without a worker, after which a job that left no mark counts as ended
-
-
-def make_job(profile: Batch, address: str, name: str, folder: Path) -> Any:
-    """One of dask-jobqueue's jobs. Its script leaves a mark in `folder` as it ends, however it ends."""
-    mark, log = (shlex.quote(str(path)) for path in (folder / f"{name}.ended", log_of(folder, name)))
-    prologue = [f"trap {shlex.quote(f'touch {mark}')} EXIT", f"exec >>{log} 2>&1", "hpcflow_started=$(date +%s)"]
-    job = job_class(profile.kind)(
-        address,
-        name=name,
-        job_name="hpcflow",
-        processes=1,
-        job_script_prologue=prologue + profile.setup,
-        python=shlex.quote(profile.python),
-        worker_command="hpcflow.cluster.batch.job_main",
-        worker_extra_args=["--job-spec", shlex.quote(str(folder / "job-spec")), "--started", "$hpcflow_started"],
-        **resources(profile),
-    )
-    job.job_header = trimmed(job.job_header, profile)
-    return job
-
-
-def log_of(folder: Path, name: str) -> Path:
-    return folder.with_name(f"{folder.name}-{name}.log")
 
 
 @dataclass
@@ -175,11 +150,3 @@ class Autoscaler:
 
 def _job_of(ws: Any) -> str:
     return str(ws.name).partition("-")[0]
-
-
-def job_class(kind: str) -> Any:
-    try:
-        import dask_jobqueue
-    except ImportError:
-        raise InputError("A batch queue needs dask-jobqueue: install dask-hpcflow with its extra `batch`.") from None
-    return getattr(dask_jobqueue, f"{QUEUES[kind]}Cluster").job_cls

@@ -13,11 +13,12 @@ from pathlib import Path
 from distributed import Client, Security
 from distributed.utils import sync
 
-from hpcflow.cluster.batch.autoscaler import MOST_FAILURES, Autoscaler, job_class, make_job
+from hpcflow.cluster.batch.autoscaler import MOST_FAILURES, Autoscaler
 from hpcflow.cluster.batch.job_main import JobSpec
-from hpcflow.cluster.dask_settings import state_folder
+from hpcflow.cluster.batch.job_script import job_class, make_job
 from hpcflow.cluster.profile import QUEUES, Batch
 from hpcflow.cluster.scheduler import event_loop, private_client, private_scheduler, set_up_scheduler
+from hpcflow.cluster.state_folder import state_folder
 from hpcflow.cluster.workers.process import WorkerOptions
 from hpcflow.cluster.workers.supervisor import Supervisor
 from hpcflow.contexts.client.wait_monitor import listener

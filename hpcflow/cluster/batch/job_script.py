@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 import re
+import shlex
+from pathlib import Path
 from typing import Any
 
-from hpcflow.cluster.profile import Batch
+from hpcflow.cluster.profile import QUEUES, Batch
 from hpcflow.errors import InputError
 
 # A queue refuses a header with both, or takes the wrong one. So a directive that matches the pattern replaces the line.
@@ -18,7 +20,38 @@ _REPLACED_BY = {
 }
 
 
-def resources(profile: Batch) -> dict[str, Any]:
+def make_job(profile: Batch, address: str, name: str, folder: Path) -> Any:
+    """One of dask-jobqueue's jobs. Its script leaves a mark in `folder` as it ends, however it ends."""
+    mark, log = (shlex.quote(str(path)) for path in (folder / f"{name}.ended", log_of(folder, name)))
+    prologue = [f"trap {shlex.quote(f'touch {mark}')} EXIT", f"exec >>{log} 2>&1", "hpcflow_started=$(date +%s)"]
+    job = job_class(profile.kind)(
+        address,
+        name=name,
+        job_name="hpcflow",
+        processes=1,
+        job_script_prologue=prologue + profile.setup,
+        python=shlex.quote(profile.python),
+        worker_command="hpcflow.cluster.batch.job_main",
+        worker_extra_args=["--job-spec", shlex.quote(str(folder / "job-spec")), "--started", "$hpcflow_started"],
+        **_resources(profile),
+    )
+    job.job_header = _trimmed(job.job_header, profile)
+    return job
+
+
+def log_of(folder: Path, name: str) -> Path:
+    return folder.with_name(f"{folder.name}-{name}.log")
+
+
+def job_class(kind: str) -> Any:
+    try:
+        import dask_jobqueue
+    except ImportError:
+        raise InputError("A batch queue needs dask-jobqueue: install dask-hpcflow with its extra `batch`.") from None
+    return getattr(dask_jobqueue, f"{QUEUES[kind]}Cluster").job_cls
+
+
+def _resources(profile: Batch) -> dict[str, Any]:
     """The arguments of dask-jobqueue's job that make its header."""
     kind, cores = profile.kind, profile.workers * profile.threads
     arguments: dict[str, Any] = {"cores": cores, "memory": profile.memory, "queue": profile.queue}
@@ -47,7 +80,7 @@ def resources(profile: Batch) -> dict[str, Any]:
     return arguments | {"job_extra_directives": own + profile.directives}
 
 
-def trimmed(header: str, profile: Batch) -> str:
+def _trimmed(header: str, profile: Batch) -> str:
     """The header without the lines that the profile omits, or replaces by directives of its own."""
     lines = {line: line.partition(" ")[2] for line in header.splitlines()}
     ours = {line: text for line, text in lines.items() if text not in profile.directives}

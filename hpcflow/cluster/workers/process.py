@@ -18,7 +18,7 @@ from distributed import Security, Worker
 
 from hpcflow.cluster.dask_settings import DASK_SETTINGS, RESTART, quiet_dask, shorten_batching
 from hpcflow.cluster.workers.worker_specs import WorkerSpec
-from hpcflow.contexts.worker.host import use_threads
+from hpcflow.contexts.worker.threads import use_threads
 
 PR_SET_PDEATHSIG = 1
 CONNECT_SECONDS = 60

@@ -15,7 +15,7 @@ from hpcflow.contexts.client.annotations import OWNER
 from hpcflow.contexts.errors import ContextError
 from hpcflow.contexts.gpu_transfers import serialise_device_arrays
 from hpcflow.contexts.rules.state.records import WorkerInfo
-from hpcflow.contexts.scheduler.request_handlers import install
+from hpcflow.contexts.scheduler.install import install
 
 _connected: WeakKeyDictionary[Client, tuple[object, str | None]] = WeakKeyDictionary()
 
@@ -27,7 +27,10 @@ async def connect(client: Client) -> str | None:
         try:
             code = await client._run_on_scheduler(install)
         except ImportError as error:
-            raise ContextError(f"The scheduler cannot import hpcflow ({error}). Install dask-hpcflow there.") from None
+            raise ContextError(
+                f"The scheduler cannot import this hpcflow ({error}). Install the same dask-hpcflow there, "
+                "and restart the scheduler if it was running before that."
+            ) from None
         _connected[client] = client.scheduler_comm, code
     return _connected[client][1]
 

@@ -43,7 +43,8 @@ def define(state: SchedulerState, settings: Mapping[str, Mapping[str, Any]], own
     }
     for name, spec in changed.items():
         if name not in specs:
-            state.contexts[name] = ContextRecord(next(state.ids), spec, policies[name], ReadyQueue())
+            state.contexts[name] = ContextRecord(next(state.ids), spec, policies[name])
+            state.queues[state.contexts[name]] = ReadyQueue(state.contexts[name])
             state.closed.pop(name, None)
         context = state.contexts[name]
         context.spec = spec
@@ -76,7 +77,7 @@ def leave(state: SchedulerState, context: ContextRecord, owner: str) -> None:
 def client_left(state: SchedulerState, client: str) -> None:
     for context in list(state.contexts.values()):
         context.promised.pop(client, None)
-        if client not in context.queue.clients:
+        if client not in state.queues[context].clients:
             context.client_times.pop(client, None)
         while client in context.owners:
             leave(state, context, client)
@@ -114,6 +115,7 @@ def close(state: SchedulerState, context: ContextRecord, why: str) -> None:
         if gang.context is successor:
             successor.history.stateful_gangs[gang] = device
     state.assign(context, set(), why)
+    del state.queues[context]
     state.unbalanced = True
 
 

@@ -18,16 +18,8 @@ from hpcflow.contexts.rules import feasibility, lifecycle
 from hpcflow.contexts.rules.decision_round import TICK, decide, tick
 from hpcflow.contexts.rules.dispatch import events, gangs
 from hpcflow.contexts.rules.resizing import demand
-from hpcflow.contexts.rules.state.records import (
-    FailTask,
-    Gang,
-    NotifyMember,
-    RecallTasks,
-    Restrictions,
-    StartTask,
-    TaskRecord,
-    WorkerStatus,
-)
+from hpcflow.contexts.rules.state.instructions import FailTask, NotifyMember, RecallTasks, StartTask
+from hpcflow.contexts.rules.state.records import Gang, Restrictions, TaskRecord, WorkerStatus
 from hpcflow.contexts.rules.state.scheduler_state import SchedulerState
 from hpcflow.contexts.scheduler.dask_internals import DaskAdapter
 from hpcflow.contexts.scheduler.handshake import Handshakes
@@ -96,6 +88,8 @@ class ContextsPlugin(SchedulerPlugin):
                 task.gang.members.append(task)
         for gang in formed.values():
             gang.members.sort(key=lambda task: task.key[1])  # type: ignore[index]
+            addresses = ((task.annotations or {}).get(protocol.MEMBER_ADDRESS) for task in gang.members)
+            gang.addresses = tuple(filter(None, addresses))
 
     def transition(self, key: Key, start: str, finish: str, *args: Any, **details: Any) -> None:
         if finish == "processing":

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import math
-import pkgutil
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -12,54 +11,16 @@ from dataclasses import replace
 from typing import Any
 
 from distributed.protocol import pickle
-from distributed.scheduler import Scheduler
-from tornado.routing import PathMatches
 
-from hpcflow.contexts import protocol
 from hpcflow.contexts.errors import ContextError
-from hpcflow.contexts.handshake_terms import Terms, own_code
+from hpcflow.contexts.handshake_terms import Terms
 from hpcflow.contexts.rules import feasibility, lifecycle
 from hpcflow.contexts.rules.resizing import demand
 from hpcflow.contexts.rules.resizing.hypervisor import rebalance
 from hpcflow.contexts.rules.state.records import DEVICES, WorkerInfo
-from hpcflow.contexts.rules.state.scheduler_state import SchedulerState
-from hpcflow.contexts.scheduler.dask_internals import check_internals
 from hpcflow.contexts.scheduler.plugin import ContextsPlugin
-from hpcflow.contexts.scheduler.worker_setup import install_worker_plugin
 from hpcflow.contexts.status import Status, all_statuses, status_of
 from hpcflow.contexts.work_status import ScalingStatus, Wait, WorkStatus
-
-# The page belongs to a higher layer, so it is named here as an op names its implementation.
-PAGE = "hpcflow.dashboard:mount"
-
-
-async def install(dask_scheduler: Scheduler) -> str:
-    """Give a scheduler and its workers the contexts, unless they have them. Says which hpcflow the scheduler runs."""
-    scheduler = dask_scheduler
-    async with scheduler.extensions.setdefault(protocol.PLUGIN, asyncio.Lock()):
-        if protocol.PLUGIN not in scheduler.plugins:
-            check_internals(scheduler)
-            plugin = ContextsPlugin(scheduler)
-            await install_worker_plugin(plugin)
-            plugin.attach()
-            service = RequestHandlers(plugin)
-            scheduler.handlers[protocol.REQUEST] = service.answer
-            scheduler.stream_handlers[protocol.FLUSH] = service.note_flush
-            mount_page(scheduler)
-    return own_code()
-
-
-async def dask_setup(scheduler: Scheduler) -> None:
-    """What `dask scheduler --preload hpcflow.contexts` calls."""
-    await install(scheduler)
-
-
-def mount_page(scheduler: Scheduler) -> None:
-    """Add the Contexts page and the counters to the scheduler's dashboard, if it serves one yet."""
-    for rule in scheduler.http_application.wildcard_router.rules:
-        if isinstance(rule.matcher, PathMatches) and (path := rule.matcher.regex.pattern).endswith("/health$"):
-            pkgutil.resolve_name(PAGE)(scheduler, path.removesuffix("health$"))
-            return
 
 
 def _unpickled(arguments: bytes) -> Any:
@@ -70,11 +31,6 @@ def _unpickled(arguments: bytes) -> Any:
             f"The scheduler cannot load the context's policy or data: {error}. "
             "Install that code where the scheduler runs, or define it in your main script."
         ) from None
-
-
-def state_of(scheduler: Scheduler) -> SchedulerState | None:
-    plugin = scheduler.plugins.get(protocol.PLUGIN)
-    return plugin.state if isinstance(plugin, ContextsPlugin) else None
 
 
 class RequestHandlers:
@@ -137,7 +93,7 @@ class RequestHandlers:
     async def advertise(self, client: str, name: str, iteration: tuple[int, int]) -> None:
         context = lifecycle.find(self.state, name)
         before, context.counters.iteration = context.counters.iteration, iteration
-        if context.parent and context.parent.spec.hypervisor == "application" and before[0] != iteration[0]:
+        if context.parent and context.parent.resize_policy.resizes_on_iteration and before[0] != iteration[0]:
             rebalance(self.state, f"{name} began iteration {iteration[0]}")
 
     async def account(self, client: str, name: str, remaining: float, finished: float = 0) -> None:

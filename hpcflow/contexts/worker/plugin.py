@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import pickle
 import socket
-import threading
 import time
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import psutil
@@ -24,50 +22,13 @@ from tornado.ioloop import PeriodicCallback
 from hpcflow.contexts import protocol
 from hpcflow.contexts.gpu_transfers import fail_dependents, serialise_device_arrays
 from hpcflow.contexts.handshake_terms import examine, own_code
+from hpcflow.contexts.worker.gang_member import Member
 from hpcflow.contexts.worker.green_contexts import on_part_of_gpu
 from hpcflow.contexts.worker.heartbeat import BEAT_SECONDS, HeartbeatProcess
 from hpcflow.contexts.worker.host import process_space
 from hpcflow.contexts.worker.input_checks import check_inputs
 
-logger = logging.getLogger(__name__)
-
 LONGEST_NOTICE = 600  # seconds before the end of its lifetime at which a worker starts to hand its work over
-
-
-@dataclass(eq=False)
-class Member:
-    """A gang's member, as its own code sees it. Code that waits for other members must watch `aborted`."""
-
-    epoch: str
-    rank: int
-    workers: tuple[str, ...]
-    parallel: bool = False
-    threads: int = 1
-    cores: tuple[int, ...] = ()
-    aborted: threading.Event = field(default_factory=threading.Event)
-    _callbacks: list[Callable[[], object]] = field(default_factory=list, repr=False)
-    _holds: set[str] = field(default_factory=lambda: {"future"}, repr=False)
-    _lock: threading.Lock = field(default_factory=threading.Lock, repr=False)
-
-    def on_release(self, callback: Callable[[], object]) -> None:
-        """Have `callback` called on this worker, once the member has returned and its future is released or failed."""
-        self._callbacks.append(callback)
-
-    def hold(self, holder: str) -> None:
-        with self._lock:
-            self._holds.add(holder)
-
-    def release_hold(self, holder: str) -> None:
-        with self._lock:
-            self._holds.discard(holder)
-            if self._holds:
-                return
-            callbacks, self._callbacks = self._callbacks, []
-        for callback in callbacks:
-            try:
-                callback()
-            except Exception:
-                logger.exception("A gang member's release callback failed")
 
 
 @dataclass(frozen=True)

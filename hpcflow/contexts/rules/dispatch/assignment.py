@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 
 from hpcflow.contexts.rules.dispatch import events, gangs
-from hpcflow.contexts.rules.state.records import Gang, Precedence, RecallTasks, TaskRecord, WorkerRecord
+from hpcflow.contexts.rules.state.instructions import RecallTasks
+from hpcflow.contexts.rules.state.records import Gang, Precedence, TaskRecord, WorkerRecord
 from hpcflow.contexts.rules.state.scheduler_state import UNMEASURED, SchedulerState
 
 # Dask keeps 1.1 tasks a thread on a worker. More hides the scheduler's latency but piles up results, so the window
@@ -26,7 +27,8 @@ def dispatch(state: SchedulerState) -> None:
     if not state.queued:
         return
     workers = sorted(
-        (w for w in dirty_workers if w.available and not _window_is_full(w)), key=lambda w: (len(w.sent), w.number)
+        (w for w in dirty_workers if w.available and not _window_is_full(state, w)),
+        key=lambda w: (len(w.sent), w.number),
     )
     # Every free slot is filled before any task is sent ahead, and a round at a time, so that few tasks spread out.
     for ahead, spare in ((False, False), (False, True), (True, False)):
@@ -52,16 +54,16 @@ def correct_assignments(state: SchedulerState, on_time: bool) -> None:
         for worker in expiring:
             events.worker_changed(state, worker, "leaving", "nears its wall time")
     for context in list(state.queued):
-        if context.policy.binding and context.queue.seconds and any(not w.sent for w in context.workers):
+        if context.policy.binding and state.queues[context].seconds and any(not w.sent for w in context.workers):
             state.requeue(context)
 
 
-def _window_is_full(worker: WorkerRecord) -> bool:
+def _window_is_full(state: SchedulerState, worker: WorkerRecord) -> bool:
     """A wide window is refilled only once half is gone, because each batch of messages has its price."""
     if len(worker.sent) < 16 * worker.slots or worker.backlog / worker.slots < WIDE_SECONDS / 2:
         return False
     rank = next(reversed(worker.sent)).context.rank
-    return not any(context.rank < rank and context.queue.subqueues for context in worker.contexts)
+    return not any(context.rank < rank and state.queues[context].subqueues for context in worker.contexts)
 
 
 def _overfilled(state: SchedulerState, worker: WorkerRecord) -> bool:
@@ -156,15 +158,17 @@ def _fits_ahead(state: SchedulerState, worker: WorkerRecord, task: TaskRecord) -
 def _next_task(state: SchedulerState, worker: WorkerRecord, spare: bool) -> TaskRecord | None:
     """The next task of the context whose turn it is: the highest priority, then the least time for its weight."""
     contexts = [
-        context for context in worker.contexts | state.restricted if context.queue.subqueues and not context.paused
+        context
+        for context in worker.contexts | state.restricted
+        if state.queues[context].subqueues and not context.paused
     ]
     if len(contexts) > 1:
         contexts.sort(key=lambda c: (c.precedence if worker in c.workers else c.precedence_outside(state.now()), c.id))
     for context in contexts:
         try:
-            task = context.queue.next_for(context, worker)
+            task = state.queues[context].next_for(worker)
             if task is None and (spare or context is not contexts[-1]):  # its turn is not lost to locality
-                task = context.queue.spare_for(context, worker)
+                task = state.queues[context].spare_for(worker)
         except Exception as error:  # a user's sort keys are compared here
             state.fail_policy(context, error)
         else:

@@ -6,7 +6,8 @@ from collections import defaultdict
 
 from hpcflow.contexts.errors import GangAborted, WorkerLost, WorkersOccupied
 from hpcflow.contexts.rules.dispatch.gang_workers import LONG_TASK_SECONDS, worth_waiting_for
-from hpcflow.contexts.rules.state.records import FailTask, Gang, NotifyMember, TaskRecord, WorkerRecord
+from hpcflow.contexts.rules.state.instructions import FailTask, NotifyMember
+from hpcflow.contexts.rules.state.records import Gang, TaskRecord, WorkerRecord
 from hpcflow.contexts.rules.state.scheduler_state import SchedulerState
 
 GRACE = 2.0  # seconds for members to end by themselves after an abort, so that each can report its own error

@@ -3,14 +3,40 @@
 from __future__ import annotations
 
 import pkgutil
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection, Hashable, Mapping
+from typing import Any, Protocol, TypeVar
 
 from hpcflow.contexts.errors import ContextError
-from hpcflow.contexts.rules.state.records import TaskRecord, WorkerRecord
 from hpcflow.formula import suggest
 
 BANDWIDTH = 200e6  # bytes a second between two workers, roughly
+
+
+class TaskView(Protocol):
+    """What a policy may read of a task. `TaskRecord` describes each attribute."""
+
+    key: Hashable
+    kind: str
+    number: int
+    priority: tuple[float, ...]
+    flops: float
+    inputs: Mapping[str, int] | None
+    annotations: Mapping[str, Any] | None
+
+
+class WorkerView(Protocol):
+    """What a policy may read of a worker. `WorkerRecord` describes each attribute."""
+
+    number: int
+    slots: int
+    backlog: float
+    seconds: dict[str, float]
+
+    @property
+    def address(self) -> str: ...
+
+
+W = TypeVar("W", bound=WorkerView)
 
 
 class Policy:
@@ -21,13 +47,11 @@ class Policy:
     #: Whether clients get equal worker time, whatever `order` says of one's tasks against another's.
     fair = False
 
-    def order(self, task: TaskRecord) -> Any:
+    def order(self, task: TaskView) -> Any:
         """A sort key. Among tasks of equal priority, the lowest goes first."""
         return task.priority[1:]
 
-    def place(
-        self, task: TaskRecord, workers: Collection[WorkerRecord], queued: Mapping[WorkerRecord, float]
-    ) -> WorkerRecord | None:
+    def place(self, task: TaskView, workers: Collection[W], queued: Mapping[W, float]) -> W | None:
         """One of `workers`, or None for the first that is free. `queued` has the seconds already placed on each."""
         return None
 
@@ -38,9 +62,7 @@ class Locality(Policy):
     binding = False
     fair = True
 
-    def place(
-        self, task: TaskRecord, workers: Collection[WorkerRecord], queued: Mapping[WorkerRecord, float]
-    ) -> WorkerRecord | None:
+    def place(self, task: TaskView, workers: Collection[W], queued: Mapping[W, float]) -> W | None:
         if not (inputs := task.inputs):
             return None
         holders = (worker for worker in workers if worker.address in inputs)
@@ -50,23 +72,21 @@ class Locality(Policy):
 class Fifo(Policy):
     binding = False
 
-    def order(self, task: TaskRecord) -> Any:
+    def order(self, task: TaskView) -> Any:
         return task.number
 
 
 class EarliestFinish(Policy):
     """On the worker where the task would end first, by the durations measured on each. Unmeasured kinds go anywhere."""
 
-    def place(
-        self, task: TaskRecord, workers: Collection[WorkerRecord], queued: Mapping[WorkerRecord, float]
-    ) -> WorkerRecord | None:
+    def place(self, task: TaskView, workers: Collection[W], queued: Mapping[W, float]) -> W | None:
         measured = [worker.seconds[task.kind] for worker in workers if task.kind in worker.seconds]
         if not measured:
             return None
         hoped = min(measured)  # of a worker that has not run one yet, so that it gets its turn
         inputs = task.inputs or {}
 
-        def finish(worker: WorkerRecord) -> tuple[float, int]:
+        def finish(worker: W) -> tuple[float, int]:
             start = (worker.backlog + queued.get(worker, 0.0)) / worker.slots
             spared = inputs.get(worker.address, 0) / BANDWIDTH
             return start + worker.seconds.get(task.kind, hoped) - spared, worker.number

@@ -55,7 +55,9 @@ def wanted(state: SchedulerState, context: ContextRecord, device: str) -> float:
     suits = (device, None) if device in (_chosen_kinds(state, context.spec) or DEVICES) else (device,)
     tasks = context.running_on[device]
     tasks += sum(
-        subqueue.size for subqueue in context.queue.subqueues.values() if subqueue.device(state.workers) in suits
+        subqueue.size
+        for subqueue in state.queues[context].subqueues.values()
+        if subqueue.device(state.workers) in suits
     )
     count: float = math.ceil(tasks / state.slots())
     count += sum(
@@ -83,27 +85,14 @@ def largest_gang(state: SchedulerState, context: ContextRecord) -> int:
     return max((g.size for g in state.ready_gangs if g.context is context and not g.addresses), default=1)
 
 
-def remaining_seconds(context: ContextRecord, peers: list[ContextRecord]) -> float:
-    """Worker time until the context has finished, at its measured rate or else at that of its peers."""
-    counters = context.counters
-    flops = counters.pending_flops + sum(context.promised.values())
-    by_flops = flops > 0
-
-    def done(other: ContextRecord) -> float:
-        return other.counters.finished_flops if by_flops else other.counters.finished_tasks
-
-    measured = [context] if done(context) else [other for other in peers if done(other)]
-    pace = sum(other.counters.busy_seconds for other in measured) / sum(map(done, measured)) if measured else 1.0
-    return pace * (flops if by_flops else counters.pending_tasks)
-
-
 def cluster_target(state: SchedulerState, seconds: float) -> int:
     """How many workers would get through the runnable tasks in about `seconds`, within every context's limits."""
     work = dict.fromkeys(state.contexts.values(), 0.0)
     steps, families = dict.fromkeys(work, 0), state.families()
     for context in state.queued:
         work[context] += sum(
-            subqueue.size * state.estimate(subqueue.heap[0][3], None) for subqueue in context.queue.subqueues.values()
+            subqueue.size * state.estimate(subqueue.heap[0][3], None)
+            for subqueue in state.queues[context].subqueues.values()
         )
     for worker in state.workers.values():
         for task in worker.sent:

@@ -81,8 +81,8 @@ def _allocations(
     pool: list[WorkerRecord],
     asked: str | None,
 ) -> dict[ContextRecord, Allocation]:
-    strategy, siblings = parent.spec.hypervisor, sorted(wanted, key=lambda context: context.rank)
-    allocations, claims = {}, []
+    policy, siblings = parent.resize_policy, sorted(wanted, key=lambda context: context.rank)
+    allocations, claims, weights = {}, [], {}
     for context in siblings:
         spec, bounds = context.spec, demand.limits(state, context.spec, device)
         if spec.addresses is not None:
@@ -93,10 +93,10 @@ def _allocations(
         if spec.addresses is not None:
             low = high = len(held)
             bounds = Limits(low, low)
-        elif strategy == "application" and not asked:
+        elif not (policy.automatic or asked):
             low = high = int(bounds.clamp(len(held)))
-        weight = max(demand.remaining_seconds(context, siblings), 1e-9) if strategy == "finish" else spec.weight
-        claims.append(Claim(low, high, spec.priority, weight))
+        weight = weights[context] = policy.weight(context, siblings)
+        claims.append(Claim(low, high, spec.priority, spec.weight if weight is None else weight))
         least = int(bounds.clamp(demand.largest_gang(state, context) if wanted[context] else 0))
         most = math.inf if bounds.max is None else bounds.max
         allocations[context] = Allocation(
@@ -105,10 +105,9 @@ def _allocations(
     capacity = sum(worker.status == "running" for worker in pool)
     for (context, allocation), share in zip(allocations.items(), divide(capacity, claims), strict=True):
         allocation.share = share
-        if strategy == "finish" and wanted[context]:  # so that a shared worker's time follows the shares too
-            context.weight = (
-                max(share, 0.01) / max(capacity, 1) * (parent.weight if parent.parent else len(allocations))
-            )
+        if weights[context] is not None and wanted[context]:  # A shared worker's time must follow the shares too.
+            total = parent.weight if parent.parent else len(allocations)
+            context.weight = max(share, 0.01) / max(capacity, 1) * total
     return allocations
 
 
@@ -134,7 +133,7 @@ def _why_grow(
         return f"its minimum is {least}"
     if lost or len(allocation.target) <= len(allocation.held):
         return "making room for others"
-    if context.parent and context.parent.spec.hypervisor == "finish":
-        return "to finish with the others"
+    if context.parent and (reason := context.parent.resize_policy.reason_to_grow):
+        return reason
     ready = context.counters.ready_tasks
     return f"{ready:,} tasks are ready" if ready > 1 else "it has work for them"

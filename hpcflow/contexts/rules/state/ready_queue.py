@@ -66,7 +66,9 @@ def admits(context: ContextRecord, restrictions: Restrictions, worker: WorkerRec
 
 
 class ReadyQueue:
-    def __init__(self) -> None:
+    def __init__(self, context: ContextRecord) -> None:
+        self.context = context
+        self._subqueue_of: dict[TaskRecord, Subqueue] = {}
         self.subqueues: dict[tuple[str, Restrictions, WorkerRecord | None], Subqueue] = {}
         self.seconds: defaultdict[WorkerRecord, float] = defaultdict(
             float
@@ -78,23 +80,24 @@ class ReadyQueue:
         for subqueue in self.subqueues.values():
             yield from (task for _, _, entry_id, task in subqueue.heap if entry_id == task.entry_id)
 
-    def push(self, task: TaskRecord, client: str, home: WorkerRecord | None, level: float, order: Any) -> None:
+    def push(self, task: TaskRecord, client: str, home: WorkerRecord | None, level: float, order: Any) -> bool:
         key = client, task.restrictions, home
         if (subqueue := self.subqueues.get(key)) is None:
             subqueue = self.subqueues[key] = Subqueue(*key)
             self.clients[client] += 1
             for address in subqueue.addresses:
                 self._by_worker.setdefault(address, {})[subqueue] = None
-        task.subqueue, task.entry_id = subqueue, next(_ENTRY_IDS)
+        self._subqueue_of[task], task.entry_id = subqueue, next(_ENTRY_IDS)
         subqueue.size += 1
         if home:
             self.seconds[home] += task.estimate
         heapq.heappush(subqueue.heap, (level, order, task.entry_id, task))
+        return subqueue.size == 1
 
     def remove(self, task: TaskRecord) -> None:
-        if (subqueue := task.subqueue) is None:
+        if (subqueue := self._subqueue_of.pop(task, None)) is None:
             return
-        task.subqueue, task.entry_id = None, 0
+        task.entry_id = 0
         subqueue.size -= 1
         if subqueue.home:
             self.seconds[subqueue.home] -= task.estimate
@@ -108,15 +111,17 @@ class ReadyQueue:
             if subqueue.home and subqueue.home.address not in self._by_worker:
                 del self.seconds[subqueue.home]
 
-    def next_for(self, context: ContextRecord, worker: WorkerRecord) -> TaskRecord | None:
+    def next_for(self, worker: WorkerRecord) -> TaskRecord | None:
         """The first of the tasks that are meant for this worker or for any."""
+        context = self.context
         own, shared = self._by_worker.get(worker.address, ()), self._by_worker.get(None, ())
         return _first(
             context, [subqueue for subqueue in (*own, *shared) if admits(context, subqueue.restrictions, worker)]
         )
 
-    def spare_for(self, context: ContextRecord, worker: WorkerRecord) -> TaskRecord | None:
+    def spare_for(self, worker: WorkerRecord) -> TaskRecord | None:
         """For a worker that would idle: the first task that is meant for another, which cannot start it now."""
+        context = self.context
         if worker not in context.workers or context.policy.binding:
             return None
         spare = (

@@ -6,12 +6,12 @@ import math
 from collections import Counter, deque
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-if TYPE_CHECKING:
-    from hpcflow.contexts.rules.policies.scheduling import Policy
-    from hpcflow.contexts.rules.state.ready_queue import ReadyQueue, Subqueue
-    from hpcflow.contexts.rules.state.settings import ContextSpec
+from hpcflow.contexts.rules.counters import Counters
+from hpcflow.contexts.rules.policies.resizing import RESIZE_POLICIES, ResizePolicy
+from hpcflow.contexts.rules.policies.scheduling import Policy
+from hpcflow.contexts.rules.state.settings import ContextSpec
 
 DEFAULT = "default"
 DEVICES = ("cpu", "gpu")
@@ -127,7 +127,6 @@ class TaskRecord:
     number: int = 0  # in order of submission
     state: Literal["idle", "waiting", "ready", "sent"] = "idle"
     gang: Gang | None = None
-    subqueue: Subqueue | None = None
     entry_id: int = 0
     worker: WorkerRecord | None = None
     estimate: float = 0.0
@@ -174,31 +173,11 @@ class Gang:
         return workers[self.addresses[0]].info.device if self.addresses else self.members[0].restrictions.device
 
 
-@dataclass(slots=True)
-class Counters:
-    """What a context has been given and has done. Times are in worker-seconds."""
-
-    submitted_tasks: int = 0
-    pending_tasks: int = 0  # not yet ended: waiting for inputs, ready or running
-    ready_tasks: int = 0
-    running_tasks: int = 0
-    finished_tasks: int = 0
-    failed_tasks: int = 0
-    pending_flops: float = 0.0
-    ready_flops: float = 0.0
-    finished_flops: float = 0.0
-    busy_seconds: float = 0.0
-    idle_seconds: float = 0.0
-    flop_rate: float = 0.0
-    iteration: tuple[int, int] = (0, 0)
-
-
 @dataclass(eq=False)
 class ContextRecord:
     id: int
     spec: ContextSpec
     policy: Policy
-    queue: ReadyQueue
     parent: ContextRecord | None = None
     workers: set[WorkerRecord] = field(default_factory=set)
     counters: Counters = field(default_factory=Counters)
@@ -221,6 +200,11 @@ class ContextRecord:
     @property
     def name(self) -> str:
         return self.spec.name
+
+    @property
+    def resize_policy(self) -> ResizePolicy:
+        """How its children are resized."""
+        return RESIZE_POLICIES[self.spec.hypervisor]
 
     @property
     def precedence(self) -> Precedence:
@@ -263,35 +247,3 @@ class Resize:
     before: int
     after: int
     reason: str
-
-
-@dataclass(frozen=True)
-class StartTask:
-    task: TaskRecord
-    worker: WorkerRecord
-
-
-@dataclass(frozen=True)
-class RecallTasks:
-    """Take back those of the tasks that have not started. `if_blocked` leaves them if the worker has a free slot."""
-
-    worker: WorkerRecord
-    tasks: tuple[TaskRecord, ...]
-    if_blocked: bool = False
-
-
-@dataclass(frozen=True)
-class FailTask:
-    task: TaskRecord
-    error: Exception
-
-
-@dataclass(frozen=True)
-class NotifyMember:
-    """News for a gang's member, on its worker."""
-
-    event: Literal["register", "abort", "release"]
-    task: TaskRecord
-
-
-Instruction = StartTask | RecallTasks | FailTask | NotifyMember

@@ -10,18 +10,15 @@ from collections.abc import Callable, Iterable
 
 from hpcflow.contexts.errors import PolicyError
 from hpcflow.contexts.rules.policies.scheduling import Locality, policy_name
+from hpcflow.contexts.rules.state.instructions import FailTask, Instruction, RecallTasks, StartTask
 from hpcflow.contexts.rules.state.ready_queue import ReadyQueue, admits
 from hpcflow.contexts.rules.state.records import (
     ANYWHERE,
     DEFAULT,
     BusyInterval,
     ContextRecord,
-    FailTask,
     Gang,
-    Instruction,
-    RecallTasks,
     Resize,
-    StartTask,
     TaskRecord,
     TaskStats,
     WorkerRecord,
@@ -40,8 +37,9 @@ class SchedulerState:
     def __init__(self, now: Callable[[], float] = time.monotonic) -> None:
         self.now = now
         spec = ContextSpec(DEFAULT, task_priorities=(-math.inf, math.inf), standing=True)
-        self.default = ContextRecord(0, spec, Locality(), ReadyQueue(), rank=(0,) * DEPTH)
+        self.default = ContextRecord(0, spec, Locality(), rank=(0,) * DEPTH)
         self.contexts = {DEFAULT: self.default}
+        self.queues = {self.default: ReadyQueue(self.default)}
         self.closed: dict[str, ContextRecord] = {}  # the latest, for their counters
         self.workers: dict[str, WorkerRecord] = {}
         self.gangs: dict[Gang, None] = {}  # with a member that is pending or holds a result
@@ -84,28 +82,28 @@ class SchedulerState:
             self.ready_gangs[task.gang] = None
 
     def enqueue(self, task: TaskRecord) -> None:
-        context, policy = task.context, task.context.policy
+        context, policy, queue = task.context, task.context.policy, self.queues[task.context]
         if context.fault:
             self.instructions.append(FailTask(task, context.fault))
             return
         client = task.client if policy.fair else ""
-        if client not in context.queue.clients:
+        if client not in queue.clients:
             self._add_client(context, client)
         low, high = context.spec.task_priorities
         workers = context.workers
         if task.restrictions is not ANYWHERE:
             workers = {worker for worker in workers if task.restrictions.met_by(worker)}
         try:
-            home = policy.place(task, workers, context.queue.seconds) if workers else None
+            home = policy.place(task, workers, queue.seconds) if workers else None
             if home is not None and home not in workers:
                 raise ValueError(f"place() returned {home!r:.80}, which is not one of the workers offered")
             task.estimate = self.estimate(task, home)
-            context.queue.push(task, client, home, -min(max(-task.priority[0], low), high), policy.order(task))
+            first = queue.push(task, client, home, -min(max(-task.priority[0], low), high), policy.order(task))
         except (Exception, SystemExit) as error:
             self.instructions.append(FailTask(task, self.fail_policy(context, error)))
         else:
             self.queued[context] = None
-            if task.subqueue and task.subqueue.size == 1:  # every worker has already been offered the older lanes
+            if first:  # The workers have already been offered the older subqueues.
                 self.dirty_workers |= context.workers
                 if task.restrictions is not ANYWHERE:
                     self.restricted.add(context)
@@ -113,7 +111,7 @@ class SchedulerState:
 
     def requeue(self, context: ContextRecord) -> None:
         """Order and place the context's ready tasks afresh."""
-        tasks = sorted(context.queue, key=lambda task: task.entry_id)
+        tasks = sorted(self.queues[context], key=lambda task: task.entry_id)
         for task in tasks:
             self._dequeue(task)
         for task in tasks:
@@ -125,7 +123,7 @@ class SchedulerState:
             f"The policy {policy_name(context.policy)} of context {context.name!r} failed with {error!r}. "
             "Correct it and set the context's policy again."
         )
-        for task in list(context.queue):
+        for task in list(self.queues[context]):
             self._dequeue(task)
             self.instructions.append(FailTask(task, fault))
         return fault
@@ -242,11 +240,11 @@ class SchedulerState:
             self.recall(
                 worker, (t for t in worker.sent if t.context is context and not admits(context, t.restrictions, worker))
             )
-        if context.policy.binding and (context.queue.seconds or not before):
+        if context.policy.binding and (self.queues[context].seconds or not before):
             self.requeue(context)
         else:
             for worker in lost:
-                context.queue.rehome(worker)
+                self.queues[context].rehome(worker)
         for child in self.children(context) if lost else ():
             self.assign(child, child.workers - lost, reason)
 
@@ -291,7 +289,7 @@ class SchedulerState:
         return min((peer.virtual_time - peer.charged_ahead / peer.weight for peer in peers), default=0.0)
 
     def _dequeue(self, task: TaskRecord) -> None:
-        queue = task.context.queue
+        queue = self.queues[task.context]
         queue.remove(task)
         if not queue.subqueues:
             self.queued.pop(task.context, None)
@@ -306,7 +304,7 @@ class SchedulerState:
     def _add_client(self, context: ContextRecord, client: str) -> None:
         """Nor does a client."""
         times = context.client_times
-        others = [times[other] for other in context.queue.clients if other in times]
+        others = [times[other] for other in self.queues[context].clients if other in times]
         times[client] = max(times.get(client, 0.0), min(others, default=max(times.values(), default=0.0)))
 
     def _charge(self, task: TaskRecord, seconds: float) -> None:

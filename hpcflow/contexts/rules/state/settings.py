@@ -10,9 +10,9 @@ from numbers import Integral, Real
 from typing import Any
 
 from hpcflow.contexts.errors import ContextError
+from hpcflow.contexts.rules.policies.resizing import RESIZE_POLICIES
 from hpcflow.formula import suggest
 
-STRATEGIES = ("idle", "finish", "application")
 LONGEST_NAME = 200
 
 
@@ -133,7 +133,10 @@ _READERS: dict[str, tuple[Any, str]] = {
     "inheritor": _NAME,
     "policy": (lambda value: value, ""),
     "task_priorities": (_priorities, "(lowest, highest)"),
-    "hypervisor": (lambda value: _require(value in STRATEGIES, value), f"one of {', '.join(STRATEGIES)}"),
+    "hypervisor": (
+        lambda value: _require(value in list(RESIZE_POLICIES), value),
+        f"one of {', '.join(RESIZE_POLICIES)}",
+    ),
     "paused": _FLAG,
     "standing": _FLAG,
     "data": (lambda value: value, ""),
