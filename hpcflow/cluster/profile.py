@@ -62,6 +62,11 @@ def _lower_case(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def _unquoted(value: object) -> object:
+    """A count in quotes, as the templates that write profiles often give it, can mean nothing else."""
+    return int(value) if isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,18}\s*", value) else value
+
+
 def _one_line(text: str) -> str:
     """A second line would become a command in the job's script."""
     if not re.fullmatch(r"[^\r\n]+", text):
@@ -71,8 +76,8 @@ def _one_line(text: str) -> str:
 
 Size = Annotated[int, BeforeValidator(_bytes), Field(gt=0)]
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
-ZeroOrMore = Annotated[Natural, Field(le=MAX_COUNT)]
-OneOrMore = Annotated[Count, Field(le=MAX_COUNT)]
+ZeroOrMore = Annotated[Natural, Field(le=MAX_COUNT), BeforeValidator(_unquoted)]
+OneOrMore = Annotated[Count, Field(le=MAX_COUNT), BeforeValidator(_unquoted)]
 Line = Annotated[str, AfterValidator(_one_line)]
 LocalPath = Annotated[Path, AfterValidator(_beside_profile)]
 File = Annotated[LocalPath, AfterValidator(_exists)]

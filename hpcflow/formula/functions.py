@@ -98,7 +98,7 @@ ELEMENTWISE: Mapping[str, Function] = {
     **{name: _entry(name) for name in ("sign", "real", "imag", "conj")},
     **{name: _entry(name, how=_in_floats) for name in (*_TRIGONOMETRIC, "expm1", "log1p")},
     **{f"a{name}": _entry(f"arc{name}", how=_in_floats) for name in _TRIGONOMETRIC},
-    "atan2": _entry("arctan2", 2),
+    "atan2": _entry("arctan2", 2, _in_floats),
     "hypot": _entry("hypot", 2, _in_floats),
     "floor": _entry("floor", how=_to_integer),
     "ceil": _entry("ceil", how=_to_integer),

@@ -133,3 +133,8 @@ def test_a_scheduler_by_address_and_tls_files(two_workers, profile, tmp_path):
         pass
     with pytest.raises(InputError, match="Leave out --workers"):
         open_cluster(profile(text), workers=3)
+
+
+def test_a_count_may_stand_in_quotes(tmp_path):
+    (tmp_path / "site.yaml").write_text('kind: local\nworkers: "4"')
+    assert read_profile(tmp_path / "site.yaml").workers == 4

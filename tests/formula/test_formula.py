@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hpcflow.formula.functions import FUNCTIONS
 from hpcflow.formula import FormulaError, Index, Name, Number, evaluate, names_in, parse, parse_statement
 
 OPERATORS = st.sampled_from(["+", "-", "*", "/", "//", "%"])
@@ -124,3 +125,7 @@ def test_arrays_of_integers_never_wrap_around(text):
 def test_arrays_of_integers_refuse_what_numbers_do(text, words):
     with pytest.raises(FormulaError, match=words):
         evaluate(parse(text), INTEGERS)
+
+
+def test_angles_of_short_integers_have_double_precision():
+    assert FUNCTIONS["atan2"](np.int8([1]), np.int8([3])).tolist() == [pytest.approx(math.atan2(1, 3), rel=1e-15)]
