@@ -72,7 +72,7 @@ def _number(value: Any) -> Any:
     return value
 
 
-def _whole(value: Any) -> Any:
+def whole_number(value: Any) -> Any:
     if isinstance(value := _number(value), int) and value.bit_length() > 128:
         raise ValueError(f"expected a whole number of at most 128 bits, but found one of {value.bit_length()}")
     return value
@@ -81,10 +81,10 @@ def _whole(value: Any) -> Any:
 Real: TypeAlias = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_number)]
 """A finite number. Unlike `float`, it refuses text and booleans."""
 Positive: TypeAlias = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
-Integer: TypeAlias = Annotated[int, BeforeValidator(_whole)]
+Integer: TypeAlias = Annotated[int, BeforeValidator(whole_number)]
 """A whole number: 7000.0 passes, and 6999.99 does not."""
-Natural: TypeAlias = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
-Count: TypeAlias = Annotated[int, Field(ge=1), BeforeValidator(_whole)]
+Natural: TypeAlias = Annotated[int, Field(ge=0), BeforeValidator(whole_number)]
+Count: TypeAlias = Annotated[int, Field(ge=1), BeforeValidator(whole_number)]
 Boolean: TypeAlias = Annotated[StrictBool, BeforeValidator(_python_scalar)]
 """True or false, of Python or NumPy. Unlike `bool`, it refuses text and numbers."""
 

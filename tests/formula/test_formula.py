@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpcflow.formula.functions import FUNCTIONS
 from hpcflow.formula import FormulaError, Index, Name, Number, evaluate, names_in, parse, parse_statement
+from hpcflow.formula.functions import FUNCTIONS
 
 OPERATORS = st.sampled_from(["+", "-", "*", "/", "//", "%"])
 ARITHMETIC = st.recursive(

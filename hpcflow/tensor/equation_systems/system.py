@@ -8,20 +8,20 @@ from functools import lru_cache
 from typing import Annotated, Any, TypeAlias
 
 import numpy as np
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from hpcflow.errors import InputError, located
 from hpcflow.formula import Statement, names_in, parse, parse_statement, suggest
 from hpcflow.tensor.einsum_spec import Shape
 from hpcflow.tensor.equation_systems.dataflow import Dataflow, LoopStage, TensorNode
 from hpcflow.tensor.equation_systems.statements import StatementCompiler
-from hpcflow.validation import Arguments, Count, FormulaText
+from hpcflow.validation import Arguments, Count, FormulaText, whole_number
 
 ITERATIONS = "iterations"
 MAX_STATEMENTS = 2000
 MAX_HISTORY = 64
 
-History: TypeAlias = Annotated[Count, Field(ge=2, le=MAX_HISTORY)]
+History: TypeAlias = Annotated[int, Field(ge=2, le=MAX_HISTORY), BeforeValidator(whole_number)]
 """How many passes DIIS keeps."""
 _Texts: TypeAlias = Annotated[tuple[str, ...], Field(max_length=MAX_STATEMENTS)]
 
