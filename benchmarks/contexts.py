@@ -41,7 +41,7 @@ def nothing(_: object) -> None:
 
 
 def stamp(length: float) -> tuple[str, float]:
-    """Where and when it started."""
+    """Sleep for `length` seconds, and return the worker's address and the time at which the task started."""
     start = time.time()
     time.sleep(length)
     return get_worker().address, start
@@ -93,7 +93,7 @@ def beside_dask(_: str) -> Iterator[Row]:
 
 
 def resize(device: str) -> Iterator[Row]:
-    """From the call until the new worker has started a task and the old one has started its last."""
+    """Time a resize: from the call until the new worker has started a task and the old one has started its last."""
     with cluster(device) as client:
         addresses, calls = list(client.nthreads()), []
         with hpcflow.context("moved", addresses=addresses[:1], paused=True) as context:
@@ -118,6 +118,8 @@ def resize(device: str) -> Iterator[Row]:
 
 
 def pending(device: str) -> Iterator[Row]:
+    """Compare the scheduler's cost for a task with 10,000 and with 100,000 tasks pending."""
+
     def cost(context: hpcflow.contexts.Context) -> float:
         before = context.status().counters.finished_tasks
         elapsed = seconds(lambda: (context.resume(), time.sleep(0.3), context.pause()))
@@ -142,7 +144,7 @@ def pending(device: str) -> Iterator[Row]:
 
 
 def urgent(device: str, dims: tuple[int, ...] = (16, 16, 16, 32), kappa: float = 0.125) -> Iterator[Row]:
-    """Short urgent steps arrive all through a solve that holds both workers, and so does a long one that takes one."""
+    """Time the start of short urgent tasks during a solve on both workers. One long task also takes a worker."""
     delays, solved = [], threading.Event()
 
     def interrupt(client: Client, bulk: hpcflow.contexts.Context) -> None:
@@ -173,7 +175,7 @@ def urgent(device: str, dims: tuple[int, ...] = (16, 16, 16, 32), kappa: float =
 
 
 def weights(device: str) -> Iterator[Row]:
-    """The time that the tasks themselves saw, of two contexts whose tasks differ in length."""
+    """Compare the worker time of two contexts with weights 3 and 1, whose tasks differ in length."""
     lengths = {"heavy": 0.02, "light": 0.05}
     with cluster(device) as client:
         futures = {}
@@ -193,8 +195,8 @@ def weights(device: str) -> Iterator[Row]:
 def hypervisor(device: str) -> Iterator[Row]:
     length, sizes = 0.2, {"big": 28, "small": 4}
 
-    def makespan(workers: int | None, strategy: str = "idle") -> float:
-        hpcflow.contexts.Context("default").set(hypervisor=strategy)
+    def makespan(workers: int | None, policy: str = "idle") -> float:
+        hpcflow.contexts.Context("default").set(hypervisor=policy)
         start, futures = time.perf_counter(), []
         for name, size in sizes.items():
             with hpcflow.context(name, workers=workers), annotate(name, flops=1e9):
@@ -206,14 +208,14 @@ def hypervisor(device: str) -> Iterator[Row]:
         client.run(spin, length)
         times = {"even": makespan(1), "idle": makespan(None), "finish": makespan(None, "finish")}
     ideal = length * sum(sizes.values()) / 2
-    for strategy in ("idle", "finish"):
-        note = f"{times[strategy]:.2f} s; even split {times['even']:.2f} s, ideal {ideal:.2f} s; tasks of {length} s"
-        yield Row(f"jobs of 7 to 1, hypervisor {strategy}", times["even"] / times[strategy], "x sooner", 1.5, note=note)
-        yield Row("  over the ideal", 100 * (times[strategy] / ideal - 1), "%", 10, True)
+    for policy in ("idle", "finish"):
+        note = f"{times[policy]:.2f} s; even split {times['even']:.2f} s, ideal {ideal:.2f} s; tasks of {length} s"
+        yield Row(f"jobs of 7 to 1, hypervisor {policy}", times["even"] / times[policy], "x sooner", 1.5, note=note)
+        yield Row("  over the ideal", 100 * (times[policy] / ideal - 1), "%", 10, True)
 
 
 def simulation(_: str, workers: int = 1000, contexts: int = 100) -> Iterator[Row]:
-    """The rules alone, with every worker busy and 50,000 tasks ready."""
+    """Time the rules without Dask, with every worker busy and 50,000 tasks ready."""
     now, random = 0.0, np.random.default_rng(1)
     state = SchedulerState(lambda: now)
     for k in range(workers):
@@ -228,7 +230,7 @@ def simulation(_: str, workers: int = 1000, contexts: int = 100) -> Iterator[Row
         task = next(iter(random.choice([worker for worker in everyone if worker.sent]).sent))
         return seconds(lambda: (events.task_finished(state, task, 0.1), decide(state)))
 
-    def look() -> float:
+    def hypervisor_round() -> float:
         nonlocal now
         now += 0.1
         lifecycle.define(state, {f"c{random.integers(contexts)}": {"weight": 1 + random.integers(7)}})
@@ -240,7 +242,9 @@ def simulation(_: str, workers: int = 1000, contexts: int = 100) -> Iterator[Row
     yield Row(
         "deciding a worker's next task", 1e6 * statistics.median(next_task() for _ in range(500)), "us", note=size
     )
-    yield Row("one look of the hypervisor", 1e3 * statistics.median(look() for _ in range(20)), "ms", note=size)
+    yield Row(
+        "one round of the hypervisor", 1e3 * statistics.median(hypervisor_round() for _ in range(20)), "ms", note=size
+    )
 
 
 if __name__ == "__main__":

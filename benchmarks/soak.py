@@ -1,4 +1,4 @@
-"""workflows/campaign.yaml on a standing cluster, again and again, while workers and clients are killed.
+"""Run workflows/campaign.yaml on a standing cluster again and again, while workers and clients are killed.
 
 python -m benchmarks.soak [MINUTES]
 """
@@ -30,7 +30,7 @@ def command(*arguments: str) -> subprocess.CompletedProcess[str]:
 
 
 def holdings(scheduler: int) -> dict[str, float]:
-    """What the cluster's processes hold once they are idle."""
+    """The processes, memory, file handles and shared mappings that the cluster holds once it is idle."""
     time.sleep(5)
     processes = [psutil.Process(scheduler), *psutil.Process(scheduler).children(recursive=True)]
     maps = [m.path for process in processes for m in process.memory_maps(grouped=False)]

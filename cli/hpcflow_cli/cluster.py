@@ -69,7 +69,7 @@ def list_clusters(as_json: AsJson = False) -> None:
 
 
 def _facts(record: ClusterRecord) -> dict[str, Any]:
-    """All but its key."""
+    """What the commands show of a cluster. Its key is left out."""
     from hpcflow.cluster import describe, standing
 
     facts = {name: getattr(record, name) for name in ("name", "address", "dashboard", "host", "pid", "started")}

@@ -21,7 +21,7 @@ from hpcflow.program.lowering.worker_traits import WorkerTraits, transports_of, 
 from hpcflow.store import Store
 from hpcflow_cli.findings import Finding, attempt
 
-PATIENCE_SECONDS = 120
+TIMEOUT_SECONDS = 120
 
 _WORKER_FIXES = {
     "cpu": "Install this project again in that worker's environment.",
@@ -36,7 +36,7 @@ _ROUTE_FIXES = {
 
 
 def examine_cluster(start: Callable[[], AbstractContextManager[Client]], device: str) -> Iterator[Finding]:
-    """With a `device` of "cpu" or "gpu", only the workers of that kind are tried."""
+    """Start or reach a cluster, and check it. With a `device` of "cpu" or "gpu", only those workers are tried."""
     with ExitStack() as stack:
         try:
             client = stack.enter_context(start())
@@ -57,9 +57,9 @@ def examine_cluster(start: Callable[[], AbstractContextManager[Client]], device:
 
 def _finish(client: Client, work: Callable[..., Awaitable[Any]], *arguments: Any, **keywords: Any) -> Any:
     try:
-        return client.sync(work, *arguments, callback_timeout=PATIENCE_SECONDS, **keywords)
+        return client.sync(work, *arguments, callback_timeout=TIMEOUT_SECONDS, **keywords)
     except TimeoutError:
-        raise TimeoutError(f"no answer came in {PATIENCE_SECONDS} s, so the workers are busy or stuck") from None
+        raise TimeoutError(f"no answer came in {TIMEOUT_SECONDS} s, so the workers are busy or stuck") from None
 
 
 async def _share_folder(client: Client) -> str:
@@ -69,7 +69,7 @@ async def _share_folder(client: Client) -> str:
 
 
 def _examine_workers(client: Client, workers: Sequence[WorkerInfo]) -> Iterator[Finding]:
-    """The `workers` are all of one kind."""
+    """Try a kernel on each of the `workers`, which are all of one kind, and then each route between them."""
     kind, traits = workers[0].device, list[WorkerTraits]()
 
     async def examine(worker: WorkerInfo) -> str:
@@ -85,7 +85,7 @@ def _examine_workers(client: Client, workers: Sequence[WorkerInfo]) -> Iterator[
 
 
 def _examine_route(client: Client, kind: str, route: str, traits: Sequence[WorkerTraits]) -> Finding:
-    """A route is a gang's transport, or "tasks" for Dask's own transfers."""
+    """Send arrays round the workers by one route: a gang's transport, or "tasks" for Dask's own transfers."""
     name, transport = f"{kind.upper()} {route}", None if route == "tasks" else route
     try:
         if transport and (len(traits) == 1 or transport not in transports_of(traits, transport)):

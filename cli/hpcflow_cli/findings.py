@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 
 class Finding(NamedTuple):
-    """The state "none" is for something that is absent, and that a run can do without."""
+    """The outcome of one check. The state "none" is for something that is absent, and that a run can do without."""
 
     name: str
     state: Literal["ok", "none", "FAILED"]
@@ -15,7 +15,7 @@ class Finding(NamedTuple):
 
 
 def attempt(name: str, check: Callable[[], str], fix: str = "") -> Finding:
-    """`check` says what it found, or raises. `fix` is advice to follow its error."""
+    """Run `check`, which says what it found or raises. The advice `fix` is added to its error."""
     try:
         return Finding(name, "ok", check())
     except Exception as error:

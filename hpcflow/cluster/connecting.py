@@ -1,4 +1,4 @@
-"""From what a user says after `--cluster` to a client."""
+"""Turning the argument of `--cluster` into a client."""
 
 from __future__ import annotations
 
@@ -26,9 +26,9 @@ def open_cluster(
     threads: int | None = None,
     device: str = "auto",
 ) -> AbstractContextManager[Client]:
-    """A client of a standing cluster's name, a profile's path, a scheduler's address or, for None, a new local cluster.
+    """A client of the cluster that is named by a standing cluster's name, a profile's path or a scheduler's address.
 
-    Of the clusters that are named, only a local profile takes `workers`, `threads` and `device`.
+    None starts a local cluster. Only that and a local profile take `workers`, `threads` and `device`.
     """
     if cluster is None:
         return local_cluster(workers, threads, device)
@@ -54,7 +54,7 @@ def reach(cluster: str | None) -> AbstractContextManager[Client]:
 
 
 def from_profile(profile: Profile, wait: bool = True) -> AbstractContextManager[Client]:
-    """Without `wait`, a batch cluster has no workers until there is demand."""
+    """A client of the cluster that a profile describes. Without `wait`, a batch cluster starts no job until needed."""
     from hpcflow.cluster.batch.cluster import batch_cluster
     from hpcflow.cluster.profile import Batch, Local
 
@@ -88,7 +88,7 @@ def _existing(profile: Existing) -> Iterator[Client]:
 
 
 def _profile(text: str) -> Profile | None:
-    """None if the text is a standing cluster's name."""
+    """The profile for an address or a path, or None if the text is a standing cluster's name."""
     from hpcflow.cluster.profile import Existing, read_profile
 
     if "://" in text or re.fullmatch(r"[^/]+:\d+", text):

@@ -1,4 +1,4 @@
-"""The way into a private cluster's dashboard: one unguessable prefix, behind which Bokeh loads on the first visit."""
+"""Access to a private cluster's dashboard: it is served only under an unguessable prefix."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ ROUTES = [
 
 
 class DashboardAuth(routing.Router):
-    """Stands before all of Dask's routes, of which `/` and `/sitemap.json` would give the prefix away."""
+    """A router in front of all Dask's routes, of which `/` and `/sitemap.json` would give the prefix away.
+
+    Bokeh is slow to import, so the dashboard is loaded on the first visit.
+    """
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler

@@ -1,4 +1,4 @@
-"""How Dask is set up on the clusters that hpcflow starts, and where they keep their files."""
+"""How Dask is set up on the clusters that hpcflow starts."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ DASK_SETTINGS: dict[str, Any] = {
     "distributed.scheduler.worker-ttl": None,
 }
 
-RESTART = "hpcflow-restart"  # the message on which a worker ends, for its keeper to replace it
-BATCHING = 0.001  # seconds. Dask's 2 to 10 ms on each of four legs would be a tenth of a short program.
+RESTART = "hpcflow-restart"  # On this message a worker ends, so that its supervisor replaces it.
+BATCHING = 0.001  # In seconds. Dask's 2 to 10 ms on each of a task's four trips would be a tenth of a short program.
 
 
 def shorten_batching(stream: Any) -> None:
@@ -36,7 +36,7 @@ def shorten_batching(stream: Any) -> None:
 
 @contextmanager
 def quiet_dask() -> Iterator[None]:
-    """Failures reach the user through futures, and Dask's log would repeat them. HPCFLOW_LOG=info brings it back."""
+    """Silence Dask's log, which would repeat the failures that futures report. HPCFLOW_LOG=info brings it back."""
     level = logging.getLevelNamesMapping().get(os.environ.get("HPCFLOW_LOG", "").upper(), logging.CRITICAL)
     before = {logger: logger.level for logger in map(logging.getLogger, ("distributed", "distributed.client"))}
     for logger in before:

@@ -13,7 +13,7 @@ from hpcflow.errors import InputError
 
 @dataclass(frozen=True)
 class Description:
-    """`device` is "gpu" if any worker is one."""
+    """A cluster's workers by kind, and the address of its dashboard. `device` is "gpu" if any worker is a GPU."""
 
     cpus: int
     gpus: int

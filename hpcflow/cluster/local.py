@@ -40,7 +40,8 @@ def local_cluster(
     note = ", ".join(dict.fromkeys(card.name for card in cards)) or (why_not if find_spec("cupy") else "")
     with ExitStack() as stack:
         folder = tempfile.mkdtemp(prefix="hpcflow-")
-        # The keeper starts first, before any thread, and stops before the scheduler, which would wait for its workers.
+        # The supervisor starts before any thread, so that it can be a fork. It stops before the scheduler, which would
+        # wait for its workers.
         supervisor = Supervisor(folder)
         supervising = stack.enter_context(ExitStack())
         supervising.callback(supervisor.stop)

@@ -20,7 +20,10 @@ NO_DASHBOARD = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
 
 
 class ClusterPlugin(SchedulerPlugin):
-    """What a cluster of ours can say about itself."""
+    """The scheduler plugin of a cluster that hpcflow starts: it shortens batching and restarts supervised workers.
+
+    It also holds the dashboard's `link`, and a `note` about the workers for `describe`.
+    """
 
     name = "hpcflow-cluster"
 
@@ -31,18 +34,18 @@ class ClusterPlugin(SchedulerPlugin):
         shorten_batching(scheduler.stream_comms[worker])
 
     def restart(self, scheduler: Scheduler) -> None:
-        """Dask would only shut down the workers that have no nanny, and the cluster would stay empty."""
+        """Have our supervised workers replaced. Dask would just shut them down, since they have no nanny."""
         for ws in scheduler.workers.values():
             if not ws.nanny and "threads" in ws.extra.get("hpcflow", {}):
                 scheduler.worker_send(ws.address, {"op": RESTART})
 
     def update_graph(self, scheduler: Scheduler, *, client: str, **_: Any) -> None:
-        if stream := scheduler.client_comms.get(client):  # which does not exist yet when a client is added
+        if stream := scheduler.client_comms.get(client):  # The stream does not exist yet in `add_client`.
             shorten_batching(stream)
 
 
 class PrivateClient(Client):
-    """A client whose `dashboard_link` has the secret prefix. What it has `owned` is closed after it."""
+    """A client whose `dashboard_link` has the secret prefix. Closing it also closes what is on the stack `owned`."""
 
     link: str | None = None
 
@@ -51,7 +54,7 @@ class PrivateClient(Client):
         super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def close(self, *args: Any, **kwargs: Any) -> Any:
-        if self.asynchronous:  # on its own event loop, which could not wait for the cluster to stop
+        if self.asynchronous:  # This is the client's own event loop, which cannot wait for the cluster to stop.
             return super().close(*args, **kwargs)  # type: ignore[no-untyped-call]
         with self.owned:
             return super().close(*args, **kwargs)  # type: ignore[no-untyped-call]
@@ -109,5 +112,6 @@ def private_client(address: str, security: Security, loop: IOLoop | None = None,
 
 
 def link_and_note(dask_scheduler: Scheduler) -> tuple[str | None, str] | None:
+    """Runs on the scheduler: the dashboard's link and the note about the workers, if hpcflow started the cluster."""
     plugin = dask_scheduler.plugins.get(ClusterPlugin.name)
     return (plugin.link, plugin.note) if isinstance(plugin, ClusterPlugin) else None

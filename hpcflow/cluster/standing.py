@@ -1,4 +1,4 @@
-"""Standing clusters: ones that outlive a command, so that several runs share them. Each has a name."""
+"""Finding, reaching and stopping standing clusters, which have a name and outlive a command."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ STOP_SECONDS = 15
 
 @dataclass(frozen=True)
 class ClusterRecord:
-    """What a standing cluster leaves in its owner's private folder while it runs."""
+    """How to reach a standing cluster. It is a JSON file in the owner's private folder, while the cluster runs."""
 
     name: str
     address: str
@@ -57,7 +57,7 @@ def running() -> list[ClusterRecord]:
 
 
 def find(name: str | None) -> ClusterRecord:
-    """The cluster of that name. Without a name: the only one, or else "default"."""
+    """The running cluster of that name. Without a name it is the only one, or else the one named "default"."""
     records = {record.name: record for record in running()}
     wanted = name or (next(iter(records)) if len(records) == 1 else "default")
     if wanted in records:
@@ -89,7 +89,7 @@ def file_of(name: str, suffix: str) -> Path:
 
 
 def is_running(name: str) -> bool:
-    """Its process holds a lock, which the system frees however the process ends."""
+    """Whether the cluster's process holds its lock, which the system frees however the process ends."""
     try:
         with FileLock(file_of(name, "lock"), timeout=0):
             # On a shared file system, a lock may hold only on the host that took it.

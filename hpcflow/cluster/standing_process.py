@@ -43,12 +43,12 @@ def start(name: str, profile: Profile) -> ClusterRecord:
             refusal = InputError if process.returncode == 2 else HpcflowError
             raise refusal(f"The cluster {name!r} did not start: {log.read_text(errors='replace').strip()[-2000:]}")
         time.sleep(0.02)
-    process.returncode = 0  # it is nobody's child to wait for
+    process.returncode = 0  # The process is meant to outlive this one, so Popen must not warn that it still runs.
     return record
 
 
 def serve() -> None:
-    """Be the standing cluster that the command line names, until SIGTERM or until its scheduler is shut down."""
+    """Run the standing cluster that the command line names, until SIGTERM or until its scheduler is shut down."""
     name, profile = sys.argv[1], pickle.load(sys.stdin.buffer)
     terminated = on_sigterm()
     try:

@@ -1,4 +1,4 @@
-"""What a client asks of every worker in the handshake, and how a worker examines itself against that."""
+"""What a client requires of every worker in the handshake, and how a worker checks that it complies."""
 
 from __future__ import annotations
 
@@ -36,7 +36,8 @@ class Terms:
 def own_code() -> str:
     """The version of the hpcflow in this process, and a hash of its files.
 
-    A worker takes it as it joins, since a process keeps what it has imported whatever happens to the files afterwards.
+    A worker computes it once, as it joins, since a process keeps the code that it has imported even if the files
+    change.
     """
     root, digest = Path(hpcflow.__file__).parent, hashlib.sha256()
     for path in sorted(root.rglob("*.py")):
@@ -47,7 +48,7 @@ def own_code() -> str:
 
 
 def other_code(theirs: str | None, ours: str) -> str:
-    """Ends a sentence about a worker or a scheduler."""
+    """The end of a sentence that says that a worker or the scheduler runs another hpcflow."""
     return (
         f"runs another hpcflow: {theirs or 'an earlier release'}, where the client has {ours}. "
         "Install the same on both, and restart whichever was running before that"
@@ -55,7 +56,7 @@ def other_code(theirs: str | None, ours: str) -> str:
 
 
 def examine(terms: Terms) -> list[str]:
-    """On a worker: how it falls short of the terms, as ends of sentences about it."""
+    """Check this worker against the terms. Each fault is the end of a sentence that starts "The worker ..."."""
     faults = []
     if terms.mark and not Path(terms.mark).is_dir():
         faults.append(f"cannot see the store '{terms.store}'. Choose a --store or --out that all the hosts share")

@@ -4,12 +4,12 @@ PLUGIN = "hpcflow-contexts"
 
 # Annotations of tasks
 CONTEXT = "hpcflow_context"
-SUBMITTED_IN = "hpcflow_in"  # the same, as it was when the graph was submitted rather than built
+SUBMITTED_IN = "hpcflow_in"  # The context in which the graph was submitted, which overrides that in which it was built.
 DEVICE = "hpcflow_device"
 FLOPS = "hpcflow_flops"
 GPU_PART = "hpcflow_gpu_part"
 GANG = "hpcflow_gang"
-MEMBER_ADDRESS = "hpcflow_member_address"
+MEMBER_ADDRESS = "hpcflow_member_address"  # The worker that a gang's member must run on.
 OWNER = "hpcflow_owner"
 INPUTS = "hpcflow_inputs"
 

@@ -1,4 +1,4 @@
-"""What a scheduler tells a client about its work: plain values, which both sides import."""
+"""The status that the scheduler reports of a client's work, in plain values that both sides import."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Wait:
-    """`reason` follows the words "waits for". Work is `stranded` if no worker of the cluster could ever take it.
+    """What a step waits for. `reason` follows the words "waits for".
 
-    It is stranded `for_good` if neither could the workers that a queue or a scaler brings.
+    The step is `stranded` if no present worker could ever take it, and stranded `for_good` if no worker from a batch
+    queue or an autoscaler could either.
     """
 
     reason: str
@@ -20,7 +21,7 @@ class Wait:
 
 @dataclass(frozen=True)
 class ScalingStatus:
-    """Whether more workers are `coming`, and a `note` of where from or why not."""
+    """Whether more workers are `coming`, with a `note` that says from where or why not."""
 
     coming: bool
     note: str = ""
@@ -28,9 +29,10 @@ class ScalingStatus:
 
 @dataclass(frozen=True)
 class WorkStatus:
-    """`troubles` are sentences about the cluster, `waits` go by the name of the step, and `workers` by device.
+    """How a client's work stands. `troubles` are sentences about the cluster.
 
-    A cluster is `new` if it has never had a worker.
+    `waits` are keyed by the step's name, and `workers` counts them by device. A cluster is `new` if it has never had
+    one.
     """
 
     troubles: Sequence[str] = ()

@@ -56,11 +56,12 @@ class ContextCollector(Collector):
 
 
 def export(scheduler: Scheduler) -> None:
+    """Add the contexts' collector to those of Dask's Prometheus endpoint, once."""
     kinds: list[Any] = COLLECTORS
     if ContextCollector in kinds:
         return
     kinds.append(ContextCollector)
     handler: Any = PrometheusHandler
-    if handler._collectors:  # Dask made its set at the first request, which has already come
+    if handler._collectors:  # Dask has already made its collectors, for an earlier request.
         handler._collectors += (collector := ContextCollector(scheduler),)
         REGISTRY.register(collector)

@@ -1,4 +1,4 @@
-"""Serving the page: Dask's frame and menu around a script that draws snapshots."""
+"""Serving the Contexts page, which is Dask's frame and menu around a script that draws snapshots."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def mount(scheduler: Scheduler, prefix: str) -> None:
     """Add the page under `prefix`, which ends in a slash, and link it from Dask's menu."""
     menu: dict[str, Any] = {"pages": [], "plots": []}
     if dashboard := sys.modules.get("distributed.dashboard.scheduler"):
-        menu = dashboard.template_variables(scheduler)  # which Dask's pages share, so they get the link too
+        menu = dashboard.template_variables(scheduler)  # Dask's pages share it, so they get the link too.
     menu["pages"].append("contexts")
     loader = jinja2.ChoiceLoader(
         [jinja2.FileSystemLoader(FILES), jinja2.PackageLoader("distributed", "http/templates")]

@@ -32,6 +32,7 @@ def snapshot(state: SchedulerState, seconds: float) -> dict[str, Any]:
 
 
 def _served(worker: WorkerRecord, now: float, seconds: float) -> list[tuple[str, float, float]]:
+    """The bars of a worker's row in the timeline: a context's name, a start and a stop."""
     ended = [(each.context, now - each.start, now - each.stop) for each in worker.served if now - each.stop < seconds]
     running = worker.gang.members[0] if worker.gang else next(iter(worker.sent), None)
     if running is None:

@@ -22,15 +22,17 @@ from hpcflow.contexts.work_status import ScalingStatus
 
 logger = logging.getLogger(__name__)
 
-QUEUE_INTERVAL = 30  # seconds between two questions to SLURM about the jobs that have not arrived
-INTERVAL = 0.5  # seconds between two looks at the demand
-MOST_FAILURES = 2  # jobs in a row, before the queue is left alone for a while
-BACK_OFF = 60  # seconds
-GONE_AFTER = 10  # seconds without a worker, after which a job that left no mark counts as ended
+QUEUE_INTERVAL = 30  # SLURM is asked at most this often, in seconds, about a job that has not started.
+INTERVAL = 0.5  # The demand is checked this often, in seconds.
+MOST_FAILURES = 2  # After this many failed jobs in a row, none is submitted for `BACK_OFF` seconds.
+BACK_OFF = 60
+GONE_AFTER = 10  # A job whose workers have been gone for this many seconds has ended, even without its marker file.
 
 
 @dataclass
 class _Submitted:
+    """A job in the queue. It has `arrived` once one of its workers has joined."""
+
     job: Any
     needed_at: float
     seen_at: float
@@ -38,7 +40,7 @@ class _Submitted:
 
 
 class Autoscaler:
-    """Keeps as many jobs in the queue as the contexts ask for.
+    """Keeps as many jobs in the queue as the contexts ask for, and at least one while `eager`.
 
     Dask's own `Adaptive` does not replace a job of several workers that has reached its wall time, and waits for ever
     for one that failed before its first worker.
@@ -63,7 +65,7 @@ class Autoscaler:
         while not self._stopping.is_set():
             try:
                 await self._scale()
-            except Exception as error:  # the queue may be down for a moment
+            except Exception as error:  # The queue may be down for a moment.
                 self._fail(f"{error}".strip())
             self.scheduler.plugins[protocol.PLUGIN].scaling = self._scaling_status()  # type: ignore[attr-defined]
             with suppress(TimeoutError):
@@ -71,7 +73,7 @@ class Autoscaler:
                 await asyncio.wait_for(self._stopping.wait(), pause)
 
     def _scaling_status(self) -> ScalingStatus:
-        """There is hope until a job has also failed after the queue was left alone for a while."""
+        """Whether workers are still expected. They are until a job has also failed after the back-off."""
         queue = QUEUES[self.profile.kind]
         if len(self.failures) > MOST_FAILURES:
             return ScalingStatus(False, f"{queue} gives no workers. {self.failures[-1]}".removesuffix("."))
@@ -96,7 +98,7 @@ class Autoscaler:
                 await self._end(name)
 
     async def _left_the_queue(self, submitted: _Submitted, now: float) -> bool:
-        """A job that is cancelled before its script starts leaves no mark."""
+        """Whether SLURM has dropped the job. One that is cancelled before its script starts writes no marker file."""
         if self.profile.kind != "slurm" or now - submitted.seen_at < QUEUE_INTERVAL:
             return False
         submitted.seen_at = now
@@ -113,7 +115,7 @@ class Autoscaler:
         await self._review(workers, now)
         wanted = max(math.ceil(scheduler.adaptive_target() / profile.workers), profile.jobs.min, self.eager)
         wanted = min(wanted, profile.jobs.max)
-        if not wanted:  # The next run deserves tries of its own.
+        if not wanted:  # The next run starts with no failures counted.
             self.failures.clear()
         while len(self.jobs) < wanted and not self._stopping.is_set():
             name = next(self._names)
@@ -126,11 +128,11 @@ class Autoscaler:
                 submitted.needed_at = now
             elif now - submitted.needed_at > profile.idle:
                 retired = await scheduler.retire_workers(workers[name], close_workers=True) if workers[name] else {}
-                if len(retired) == len(workers[name]):  # a worker that has the only copy of a result stays
+                if len(retired) == len(workers[name]):  # A worker with the only copy of a result stays.
                     await self._end(name)
 
     def _spare(self, workers: dict[str, list[str]]) -> list[str]:
-        """Jobs still in the queue, the last first, and then those whose workers are all idle and hold no state."""
+        """The jobs that can be cancelled: queued ones, the latest first, then idle ones that hold no state."""
         idle = set(self.scheduler.workers_to_close(key=_job_of))
         waiting = [name for name in reversed(self.jobs) if not workers[name]]
         return waiting + [name for name in self.jobs if workers[name] and idle.issuperset(workers[name])]

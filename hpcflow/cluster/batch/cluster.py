@@ -25,13 +25,13 @@ from hpcflow.contexts.client.wait_monitor import listener
 from hpcflow.contexts.work_status import WorkStatus
 from hpcflow.errors import HpcflowError, InputError
 
-QUIET_WAIT = 5  # seconds within which a job may start without a word about the wait
-LAST_WORKER_WAIT = 30  # seconds to wait for the rest of the first job's workers
+QUIET_WAIT = 5  # The user is told of the wait for the first job after this many seconds.
+LAST_WORKER_WAIT = 30  # The first job's other workers have this many seconds to join after its first.
 
 
 @contextmanager
 def batch_cluster(profile: Batch, wait: bool = True) -> Iterator[Client]:
-    """A scheduler in this process, fed by the queue. With `wait`, the client comes once the first job has started."""
+    """Start a scheduler here, with workers from the queue. With `wait`, wait until the first job has started."""
     if not shutil.which(command := job_class(profile.kind).submit_command.split()[0]):
         raise InputError(f"The profile is for {QUEUES[profile.kind]}, but `{command}` is not on the PATH here.")
     logs = profile.folder or state_folder("jobs")
@@ -39,7 +39,7 @@ def batch_cluster(profile: Batch, wait: bool = True) -> Iterator[Client]:
     logs.mkdir(0o700, parents=True, exist_ok=True)
     with ExitStack() as stack:
         folder = Path(tempfile.mkdtemp(prefix="hpcflow-", dir=logs))
-        stack.callback(Supervisor(str(folder)).stop)  # which removes the key even if this process is killed
+        stack.callback(Supervisor(str(folder)).stop)  # It removes the key even if this process is killed.
         security, loop = Security.temporary(), stack.enter_context(event_loop())
         where = {"host": profile.host} if profile.host else {"interface": profile.interface}
         scheduler = stack.enter_context(private_scheduler(loop, security, **where))

@@ -1,4 +1,4 @@
-"""What a batch job runs with `python -m`, with dask-jobqueue's arguments and `--job-spec FILE`."""
+"""What a batch job runs with `python -m`. It starts its workers with `supervise`, just as a local cluster does."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from hpcflow.errors import HpcflowError
 
 @dataclass(frozen=True)
 class JobSpec:
-    """They hold the cluster's key, so they travel in a private file rather than on a command line."""
+    """The workers that one job starts. This holds the cluster's key, so it travels in a private file."""
 
     options: WorkerOptions
     device: str

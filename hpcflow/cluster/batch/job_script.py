@@ -1,4 +1,4 @@
-"""A batch job's header: what a profile asks for, in each queue's own terms. dask-jobqueue writes the lines."""
+"""A batch job's script: what a profile asks for, in each queue's own terms. dask-jobqueue writes the lines."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 from hpcflow.cluster.profile import QUEUES, Batch
 from hpcflow.errors import InputError
 
-# A queue refuses a header with both, or takes the wrong one. So a directive that matches the pattern replaces the line.
+# A user's directive that matches a pattern replaces our line, as a queue would refuse both or take the wrong one.
 _REPLACED_BY = {
     "slurm": {"--mem": r"--mem(-per-cpu|-per-gpu)?\b(?!-)"},
     "sge": {"-pe": r"-pe\b", "-l mem_free": r"-l.*\b(mem_free|m_mem_free|h_vmem|h_data|h_rss|virtual_free|mem)="},
@@ -21,7 +21,7 @@ _REPLACED_BY = {
 
 
 def make_job(profile: Batch, address: str, name: str, folder: Path) -> Any:
-    """One of dask-jobqueue's jobs. Its script leaves a mark in `folder` as it ends, however it ends."""
+    """One of dask-jobqueue's jobs. However its script ends, it writes the marker file `NAME.ended` in `folder`."""
     mark, log = (shlex.quote(str(path)) for path in (folder / f"{name}.ended", log_of(folder, name)))
     prologue = [f"trap {shlex.quote(f'touch {mark}')} EXIT", f"exec >>{log} 2>&1", "hpcflow_started=$(date +%s)"]
     job = job_class(profile.kind)(
@@ -72,7 +72,7 @@ def _resources(profile: Batch) -> dict[str, Any]:
             unit = arguments["lsf_units"] = lsf_detect_units()  # type: ignore[no-untyped-call]
             power = 1 + "kmgtpez".index(unit[0])
             arguments["mem"] = math.ceil(profile.memory / 1024**power) * 1000**power
-        case "sge":  # which multiplies a request by the number of slots
+        case "sge":  # SGE multiplies a request by the number of slots.
             arguments["resource_spec"] = f"{profile.memory_resource or 'mem_free'}={_size(profile.memory / cores)}"
             own += [f"-pe {profile.parallel_environment} {cores}"] * (cores > 1)
         case "oar":
@@ -100,11 +100,11 @@ def _trimmed(header: str, profile: Batch) -> str:
 
 
 def _starts(text: str, start: str) -> bool:
-    """`--mem` starts `--mem=4G`, but not `--mem-per-cpu=1G`."""
+    """Whether a header's line starts with an option: `--mem` starts `--mem=4G`, but not `--mem-per-cpu=1G`."""
     return re.match(rf"{re.escape(start.rstrip('= '))}(?![\w-])", text) is not None
 
 
 def _size(count: float) -> str:
-    """In whole GiB if it is that, and otherwise in MiB, rounded up."""
+    """A count of bytes as queues write it: in GiB if that is a whole number, and otherwise in MiB, rounded up."""
     mebibytes = math.ceil(count / 2**20)
     return f"{mebibytes}M" if mebibytes % 1024 else f"{mebibytes // 1024}G"

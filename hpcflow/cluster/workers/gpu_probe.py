@@ -43,7 +43,7 @@ def find_cards() -> list[Card]:
 
 
 def report() -> None:
-    """The other process's side of `find_cards`."""
+    """Runs in the process that `find_cards` starts: print the usable cards as JSON, or exit with a reason."""
     try:
         cards = _usable_cards()
         _require_working_dask_cuda()
@@ -53,7 +53,7 @@ def report() -> None:
 
 
 def _usable_cards() -> list[Card]:
-    """Each card must be one that NVRTC compiles for, and the first of those must run a kernel."""
+    """The cards that NVRTC compiles for. The first of them must also run a trial kernel."""
     from hpcflow.kernel.cuda import gpu
     from hpcflow.kernel.self_test import try_device
 
@@ -74,7 +74,7 @@ def _usable_cards() -> list[Card]:
 
 
 def _require_working_dask_cuda() -> None:
-    """Left to itself, pip pairs the latest Dask with a dask-cuda so old that it cannot be imported."""
+    """Refuse a dask-cuda that cannot be imported, such as the old one that pip pairs with the latest Dask."""
     try:
         if find_spec("dask_cuda"):
             import_module("dask_cuda.device_host_file")

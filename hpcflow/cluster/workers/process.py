@@ -1,4 +1,4 @@
-"""One worker process of a cluster that hpcflow starts."""
+"""One worker process. Every worker that hpcflow starts, CPU or GPU, local or in a batch job, runs `serve`."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ SPILL_SHARE = 0.8
 
 @dataclass(frozen=True)
 class WorkerOptions:
-    """How workers reach their scheduler, where they listen and spill, and by what `time.time` they must retire."""
+    """What a machine's workers have in common: their scheduler, where they listen and spill, and when they retire.
+
+    `retire_at` is a value of `time.time()`.
+    """
 
     address: str
     security: Security
@@ -39,28 +42,28 @@ class WorkerOptions:
 
 
 def die_with_parent() -> None:
-    """A worker that holds the GIL would never notice that its parent was killed, so the kernel must end it."""
+    """Have Linux kill this process when its parent ends. A worker that holds the GIL would never notice by itself."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def serve(spec: WorkerSpec, options: WorkerOptions) -> None:
-    """Be a worker until the scheduler lets it go."""
+    """Run a Dask worker in this process until it is closed."""
     if spec.cores:
         os.sched_setaffinity(0, spec.cores)
     if spec.cards:
         _place_by_card(spec)
     use_threads(spec.threads)
-    if "numpy.random" in sys.modules:  # or every fork would draw the same numbers
+    if "numpy.random" in sys.modules:  # Every fork would otherwise draw the same numbers.
         sys.modules["numpy.random"].seed()
     with dask.config.set(DASK_SETTINGS), quiet_dask():
         loop = asyncio.new_event_loop()
         asyncio.set_event_loop(loop)
-        loop.run_until_complete(_work(spec, options))  # and then wait for no thread
+        loop.run_until_complete(_work(spec, options))  # Unlike `asyncio.run`, this waits for no thread.
 
 
 def _place_by_card(spec: WorkerSpec) -> None:
-    """Make the seat's card this process's first, and move to those of our cores that are nearest to it."""
+    """Make the worker's card the first that this process sees, and move to the allowed cores nearest to it."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(card.index for card in spec.cards)
     if find_spec("dask_cuda"):
         from dask_cuda.utils import get_cpu_affinity, nvml_device_index
@@ -72,9 +75,10 @@ def _place_by_card(spec: WorkerSpec) -> None:
 
 
 def _results_store(spec: WorkerSpec) -> Any:
-    """Dask's own would count results on a card against the host's memory, and write them to disk.
+    """Where a GPU worker keeps its results. For a CPU worker it is None, which stands for Dask's default.
 
-    That of dask-cuda counts each where it lies, and spills from the card to the host and from there to disk.
+    Dask's own store would count results on a card against the host's memory, and write them to disk. That of dask-cuda
+    counts each where it lies, and spills from the card to the host and from there to disk.
     """
     if not spec.cards:
         return None

@@ -1,7 +1,7 @@
-"""The keeper: a small process that forks the workers, replaces those that die, and leaves nothing behind.
+"""The supervisor: a small process that forks the workers, replaces those that die, and leaves nothing behind.
 
-It outlives a killed command just long enough to kill the workers and remove their folder. Workers forked from it
-start in milliseconds, because it has already imported Dask.
+It does the job of Dask's nannies. If the command is killed, it lives just long enough to kill the workers and remove
+their folder. Workers forked from it start in milliseconds, because it has already imported Dask.
 """
 
 from __future__ import annotations
@@ -26,19 +26,19 @@ from hpcflow.cluster.workers.worker_specs import WorkerSpec
 from hpcflow.contexts.handshake_terms import own_code
 
 POLL = 0.1  # seconds
-FAILED = 113  # the status of a worker that raised, as opposed to one that a task or a signal ended
-RETIRED = 114  # not 0, with which a task may end its worker, as Fortran's STOP does
+FAILED = 113  # The exit status of a worker that raised, as opposed to one that a task or a signal ended.
+RETIRED = 114  # This is not 0, because a task may end its worker with 0, as Fortran's STOP does.
 MOST_FAILURES = 3
 
 
 class Supervisor:
-    """The command's end of the keeper. Make it before starting threads, so that it can be a fork of this process."""
+    """The command's handle on the supervisor. Make it before starting threads, so that it can fork this process."""
 
     def __init__(self, folder: str) -> None:
         reader, self._writer = Pipe(duplex=False)
         self._process: subprocess.Popen[bytes] | None = None
         if _can_fork():
-            own_code()  # The workers inherit it with the code itself, and need not read the files again.
+            own_code()  # The workers inherit the cached hash, and need not read the files again.
             self.pid = _fork(lambda: self._become_supervisor(reader, folder))
         else:
             code = "import sys; _, pipe, folder, *sys.path[:] = sys.argv\n"
@@ -58,7 +58,7 @@ class Supervisor:
         return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
 
     def stop(self) -> None:
-        self._send(None)  # other forks of this process may hold the pipe open, so closing it would not do
+        self._send(None)  # Closing the pipe would not do, since other forks of this process may hold it open.
         self._writer.close()
         if self._process:
             self._process.wait()
@@ -77,7 +77,7 @@ class Supervisor:
 
 
 def run_supervisor(reader: Connection, folder: str) -> NoReturn:
-    """Keep the workers until the command says stop or dies."""
+    """The supervisor's main function: supervise the workers until the command says stop or dies."""
     parent = os.getppid()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     signal.set_wakeup_fd(-1)
@@ -108,8 +108,11 @@ def on_sigterm() -> threading.Event:
 
 
 def supervise(specs: Sequence[WorkerSpec], options: WorkerOptions, wanted: Callable[[], bool]) -> bool:
-    """Keep a worker in each seat until it retires, while `wanted`, which also paces the loop. False if they fail."""
-    gc.freeze()  # the collector would otherwise touch, and so copy, every page that the workers share
+    """Keep a worker running for each spec until it retires. Return False if the workers fail to start.
+
+    It ends early when `wanted()` is false. That function must also sleep a little, as it paces the loop.
+    """
+    gc.freeze()  # The collector would otherwise touch, and so copy, every page that the workers share.
     workers: dict[int, WorkerSpec] = {}
     failures: Counter[WorkerSpec] = Counter()
     try:
@@ -139,11 +142,12 @@ def supervise(specs: Sequence[WorkerSpec], options: WorkerOptions, wanted: Calla
 
 
 def _can_fork() -> bool:
-    """A fork inherits locks that other threads hold, and a CUDA context that it cannot use."""
+    """Whether a fork is safe. It would inherit the locks that other threads hold, and an unusable CUDA context."""
     return sys.platform == "linux" and threading.active_count() == 1 and not {"cupy", "cuda"} & sys.modules.keys()
 
 
 def _fork(run: Callable[[], None]) -> int:
+    """Call `run` in a child process, whose exit status says how it ended. Return the child's process id."""
     sys.stdout.flush()
     sys.stderr.flush()
     if pid := os.fork():
@@ -152,7 +156,7 @@ def _fork(run: Callable[[], None]) -> int:
     try:
         run()
         status = RETIRED
-    except (KeyboardInterrupt, SystemExit):  # Dask lets these out of a task, and the worker is not to blame
+    except (KeyboardInterrupt, SystemExit):  # A task raised these, so the worker has not failed.
         status = 1
     except BaseException:
         traceback.print_exc()
@@ -165,9 +169,9 @@ def _fork_worker(spec: WorkerSpec, options: WorkerOptions) -> int:
 
     def work() -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        os.setpgid(0, 0)  # so that the programs that its steps start can be killed with it
+        os.setpgid(0, 0)  # The programs that its steps start can then be killed with it.
         die_with_parent()
-        os.dup2(2, 1)  # the command's own output may be JSON
+        os.dup2(2, 1)  # Prints go to standard error, as the command's own output may be JSON.
         sys.stdout, sys.stderr = (os.fdopen(number, "w", buffering=1, closefd=False) for number in (1, 2))
         if os.getppid() == supervisor:
             serve(spec, options)

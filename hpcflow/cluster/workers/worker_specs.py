@@ -1,4 +1,4 @@
-"""Dividing a machine into workers."""
+"""Dividing a machine's cores, GPUs and memory into worker specs."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from hpcflow.cluster.workers.gpu_probe import Card, find_cards
 from hpcflow.errors import DeviceError, InputError
 from hpcflow.machine import usable_cores
 
-IDLE_WORKER = 64 << 20  # bytes, at the least
+IDLE_WORKER = 64 << 20  # Even an idle worker needs this many bytes.
 
 
 class NoGpu(DeviceError, InputError):
@@ -22,7 +22,10 @@ class NoGpu(DeviceError, InputError):
 
 @dataclass(frozen=True)
 class WorkerSpec:
-    """What one worker is: a team of `threads` cores, or a GPU with the others that it can see behind it."""
+    """One worker's part of a machine: a team of `threads` cores, or a GPU.
+
+    A GPU worker computes on the first of its `cards`, and sees the others so that it can reach their memory.
+    """
 
     name: str
     memory: int
@@ -72,7 +75,7 @@ def divide_machine(
 
 
 def _count(name: str, given: object, least: int) -> int:
-    """0 stands for none given."""
+    """A checked count, or 0 if none is given."""
     if given is None:
         return 0
     if not (isinstance(given, Integral) and int(given) >= least):

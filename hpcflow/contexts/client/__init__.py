@@ -1,1 +1,1 @@
-"""What runs in a user's process: contexts, gangs, the handshake, and the watch over its own waits."""
+"""What runs in a user's process: context handles, submitting gangs, the handshake, and monitoring of waits."""

@@ -1,4 +1,4 @@
-"""Putting tasks in a context."""
+"""The Dask annotations that tell the scheduler a task's context, device, flops and step."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ from hpcflow.contexts.rules.state.settings import named
 
 @dataclass(frozen=True)
 class Owner:
-    """Whose tasks are being submitted: a `step` of the work that one `watch` follows.
+    """The step whose tasks are being submitted. `watch` is the id of the wait monitor that follows it.
 
-    With a `trace`, the scheduler notes under that name on which hosts they run. `inputs` are paths with their hashes,
-    which each worker checks with the help of the `store`. A gang that is to hold new state fails with `WorkersOccupied`
-    rather than wait behind long tasks, if `fewest` workers are free to take it instead.
+    If `trace` is given, the scheduler records under that name the hosts on which the tasks run. `inputs` are paths with
+    their hashes, which each worker checks with the help of the `store`. A gang that is to hold new state does not wait
+    behind long tasks if `fewest` other workers are free: it fails with `WorkersOccupied`, to be placed again.
     """
 
     watch: str

@@ -1,4 +1,4 @@
-"""A context, from a client's side."""
+"""`hpcflow.context`, and the handle through which a client controls a context."""
 
 from __future__ import annotations
 
@@ -52,9 +52,9 @@ class Context:
 
     def __init__(self, name: str, client: Client | None = None) -> None:
         self.name, self.client = name, _client(client)
-        self._settings: dict[str, Any] | None = None  # with which to open it
-        self._holding = False
-        self._depth = 0
+        self._settings: dict[str, Any] | None = None  # None refers to a context that must exist already.
+        self._holding = False  # Whether this handle keeps the context open.
+        self._depth = 0  # The number of its `with` blocks that have not ended.
 
     def __repr__(self) -> str:
         return f"<Context {self.name!r}>"
@@ -96,6 +96,7 @@ class Context:
         return self._ask("move", add=addresses, remove=())
 
     def remove_workers(self, *addresses: str) -> Any:
+        """Give up these workers. From now on the hypervisor leaves the context's workers alone."""
         return self._ask("move", add=(), remove=addresses)
 
     def pause(self) -> Any:
@@ -204,7 +205,7 @@ class Context:
         return self
 
     def _exit(self) -> bool:
-        """Whether that was its last block."""
+        """End the innermost `with` block, and say whether it was the handle's last."""
         *outer, scope = _entered.get()
         _entered.set(tuple(outer))
         scope.__exit__(None, None, None)

@@ -1,4 +1,4 @@
-"""Submitting a gang, and being one of its members."""
+"""Submitting a gang: tasks that start together, one on each of its workers."""
 
 from __future__ import annotations
 
@@ -50,7 +50,10 @@ def submit_members(
     addresses: Sequence[str] = (),
     **settings: Any,
 ) -> list[Future[Any]]:
-    """Submit the members as one graph, so that the scheduler sees the gang whole."""
+    """Submit the members as one graph, so that the scheduler sees the gang whole.
+
+    Without `addresses`, the scheduler chooses the workers. `settings` are fields of `Gang`.
+    """
     epoch, size = uuid.uuid4().hex, len(arguments)
     keys = [(f"{name}-{epoch}", rank) for rank in range(size)]
     annotations: dict[str, Any] = {protocol.GANG: {"epoch": epoch, "size": size, **settings}}

@@ -23,7 +23,7 @@ _checked: WeakKeyDictionary[Client, object] = WeakKeyDictionary()
 
 
 async def shake_hands(client: Client) -> None:
-    """Insist on the same hpcflow in the scheduler and in every worker, for as long as the client is connected."""
+    """Require the same hpcflow in the scheduler and in every worker, for as long as the client is connected."""
     if _checked.get(client, False) is client.scheduler_comm:
         return
     if (theirs := await connect(client)) != own_code():
@@ -42,8 +42,8 @@ async def handshake(
 ) -> AsyncIterator[None]:
     """Inside, workers must also write to the `store`, import the `modules` and have the `libraries` installed.
 
-    Each function in `sources` hashes some users' code, and must give the same there as here. It raises a `ContextError`
-    that names each worker which falls short.
+    Each function in `sources` hashes some of the user's code, and must give the same hash on the workers as here. A
+    `ContextError` names each worker that fails.
     """
     await shake_hands(client)
     key, hashes = secrets.token_hex(8), {name: (digest, digest()) for name, digest in (sources or {}).items()}
@@ -60,7 +60,10 @@ async def handshake(
 
 @contextmanager
 def _marked(store: Store | None) -> Iterator[str]:
-    """A new, empty folder among the store's data, where `hpcflow clean` finds it if the run is killed."""
+    """The path of a new, empty folder for the workers to find.
+
+    It lies among the store's data, so that `hpcflow clean` removes it if the run is killed.
+    """
     if store is None:
         yield ""
         return

@@ -21,8 +21,9 @@ _connected: WeakKeyDictionary[Client, tuple[object, str | None]] = WeakKeyDictio
 
 
 async def connect(client: Client) -> str | None:
-    """Install the scheduler and worker plugins, unless the cluster has them. Gives the scheduler's `own_code()`."""
-    if client not in _connected or _connected[client][0] is not client.scheduler_comm:  # as after reconnecting
+    """Install the scheduler and worker plugins, unless the cluster has them. Return the scheduler's `own_code()`."""
+    # A client that has reconnected may be talking to a new scheduler.
+    if client not in _connected or _connected[client][0] is not client.scheduler_comm:
         serialise_device_arrays()
         try:
             code = await client._run_on_scheduler(install)
@@ -49,7 +50,7 @@ async def request(client: Client, verb: str, *, ordered: bool = False, **argumen
 
 
 def ceiling(client: Client) -> float:
-    """How many workers the client's own cluster object may come to have, or 0 if it has none."""
+    """The most workers that the client's own cluster object may come to have, or 0 if the client has no such object."""
     if adaptive := getattr(client.cluster, "_adaptive", None):
         return float(adaptive.maximum)
     return len(getattr(client.cluster, "plan", ()))

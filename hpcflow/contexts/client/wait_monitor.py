@@ -1,4 +1,4 @@
-"""The client's watch over its own work: it says what the work waits for, and ends a wait that has become hopeless."""
+"""The client's monitor of its own work: it reports what the work waits for, and ends a wait that cannot succeed."""
 
 from __future__ import annotations
 
@@ -28,18 +28,18 @@ POLL_SECONDS = 0.5
 
 
 class Listener:
-    """Hears what befalls some work. This one logs warnings, which is what a Python caller sees."""
+    """Receives reports about running work. This one logs them as warnings, which is what a Python caller sees."""
 
     def __init__(self) -> None:
         self._present: set[str] = set()
         self._waited: dict[tuple[str, str], float] = {}
 
     def incident(self, text: str, lost: bool = False) -> None:
-        """Something has happened, such as a retry. `lost` says that it was the loss of a worker."""
+        """Report an event, such as a retry. `lost` says that a worker was lost."""
         log.warning("%s", text)
 
     def news(self, news: WorkStatus) -> None:
-        """How things stand, every `POLL_SECONDS`. A trouble or a long wait is an incident, once."""
+        """Take the work's status, every `POLL_SECONDS`. Each trouble or long wait is reported once, as an incident."""
         waits = [(step, wait.reason) for step, wait in news.waits.items()]
         self._waited = {wait: self._waited.get(wait, 0) + POLL_SECONDS for wait in waits}
         present = list(news.troubles)
@@ -60,7 +60,7 @@ _watches: WeakKeyDictionary[Client, tuple[object, list[Listener]]] = WeakKeyDict
 
 
 def listener() -> Listener:
-    """Whoever follows the work that is being done here."""
+    """The listener that `listening` has set, or else one that logs warnings."""
     return _listener.get(None) or Listener()
 
 
@@ -75,7 +75,7 @@ def listening(who: Listener) -> Iterator[None]:
 
 @contextmanager
 def owned(**details: Any) -> Iterator[None]:
-    """Within a watch: say more of the tasks that are submitted inside. `details` are fields of `Owner`."""
+    """Inside `watching`, give further fields of `Owner` for the tasks that are submitted in this block."""
     token = OWNER.set(replace(OWNER.get(), **details))
     try:
         yield
@@ -85,9 +85,9 @@ def owned(**details: Any) -> Iterator[None]:
 
 @asynccontextmanager
 async def watching(client: Client, name: str) -> AsyncIterator[None]:
-    """Watch the work that is done inside, and raise `ClusterLost` there if it can never end. An outer watch suffices.
+    """Monitor the work that is done inside, and raise `ClusterLost` there if it can never end.
 
-    Work that takes less than `POLL_SECONDS` asks the scheduler nothing.
+    Inside another such block it does nothing. Work that takes less than `POLL_SECONDS` asks the scheduler nothing.
     """
     if OWNER.get(None):
         yield
@@ -113,7 +113,7 @@ async def watching(client: Client, name: str) -> AsyncIterator[None]:
 
 
 def _listeners(client: Client) -> list[Listener]:
-    """Those who hear the scheduler's announcements to this client. The first call subscribes to them."""
+    """The listeners that get the scheduler's announcements to this client. The first call subscribes to those."""
     if client not in _watches or _watches[client][0] is not client.scheduler_comm:
         listeners, identity = list[Listener](), client.id
 
@@ -128,7 +128,7 @@ def _listeners(client: Client) -> list[Listener]:
 
 
 async def _watch(client: Client, watch: str, who: Listener, alarm: asyncio.Timeout) -> str:
-    """Runs until the work must end, and gives the reason."""
+    """Poll the scheduler until the work must be given up. Then set off the `alarm`, and return the reason."""
     connection, stranded = client.scheduler_comm, Counter[str]()
     try:
         while True:
@@ -152,7 +152,7 @@ async def _watch(client: Client, watch: str, who: Listener, alarm: asyncio.Timeo
 
 
 async def _ask(client: Client, watch: str, who: Listener) -> WorkStatus:
-    """Time is counted in polls, so that a client which was suspended does not blame the scheduler."""
+    """Get the work's status. Time is counted in polls, so that a suspended client does not blame the scheduler."""
     answer, waited = asyncio.create_task(request(client, "news", watch=watch)), 0.0
     try:
         while not (await asyncio.wait([answer], timeout=POLL_SECONDS))[0]:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 @dataclass(slots=True)
 class Counters:
-    """What a context has been given and has done. Times are in worker-seconds."""
+    """A context's totals and present counts. Times are summed over its workers."""
 
     submitted_tasks: int = 0
-    pending_tasks: int = 0  # not yet ended: waiting for inputs, ready or running
+    pending_tasks: int = 0  # These have not ended: they wait for inputs, are ready or are running.
     ready_tasks: int = 0
     running_tasks: int = 0
     finished_tasks: int = 0
@@ -21,4 +21,4 @@ class Counters:
     busy_seconds: float = 0.0
     idle_seconds: float = 0.0
     flop_rate: float = 0.0
-    iteration: tuple[int, int] = (0, 0)
+    iteration: tuple[int, int] = (0, 0)  # The outer and inner iteration that the application advertised.

@@ -1,4 +1,4 @@
-"""One round of decisions, and the passing of time."""
+"""The two entry points of the rules: a round of decisions after each event, and a periodic tick."""
 
 from hpcflow.contexts.rules import lifecycle
 from hpcflow.contexts.rules.dispatch.assignment import correct_assignments, dispatch
@@ -6,11 +6,11 @@ from hpcflow.contexts.rules.resizing.hypervisor import rebalance
 from hpcflow.contexts.rules.state.scheduler_state import SchedulerState
 
 TICK = 0.1  # seconds
-RATE_WINDOW = 1.0  # seconds over which a flop rate is taken
+RATE_WINDOW = 1.0  # A flop rate is averaged over at least this many seconds.
 
 
 def decide(state: SchedulerState) -> None:
-    """Call it after anything has happened."""
+    """Close drained contexts, resize and dispatch, as far as each is needed. Call it after every event."""
     if state.finishing:
         lifecycle.close_drained(state)
     if state.unbalanced:
@@ -19,12 +19,12 @@ def decide(state: SchedulerState) -> None:
 
 
 def tick(state: SchedulerState) -> None:
-    """Call it every `TICK`, and then `decide`."""
+    """Update the rates and idle times, and act on deadlines. Call it every `TICK`, and then call `decide`."""
     now = state.now()
     for context in state.contexts.values():
         counters, (then, flops) = context.counters, context.history.rate_sample
         counters.idle_seconds += (now - state.ticked_at) * sum(not (w.sent or w.gang) for w in context.workers)
-        # While a long task runs, the last rate stands.
+        # While a long task runs no flops finish, so the last rate is kept.
         if now - then >= RATE_WINDOW and (counters.finished_flops > flops or not state.busy(context)):
             counters.flop_rate = (counters.finished_flops - flops) / (now - then)
             context.history.rate_sample = now, counters.finished_flops
@@ -34,7 +34,10 @@ def tick(state: SchedulerState) -> None:
 
 
 def _cap_credit(state: SchedulerState, most: float = 30.0) -> None:
-    """A context that could not use its share is owed at most `most` seconds of worker time, not hours."""
+    """Keep every busy context within `most` seconds of worker time of its furthest peer.
+
+    A context that could not use its share for hours would otherwise shut its peers out for as long.
+    """
     busy = [context for context in state.contexts.values() if state.busy(context)]
     ahead = {context.rank: context.virtual_time for context in sorted(busy, key=lambda context: context.virtual_time)}
     for context in busy:

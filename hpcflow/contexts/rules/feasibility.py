@@ -1,4 +1,4 @@
-"""Settings that could never work, refused with the numbers."""
+"""Refusing settings, gangs and tasks that could never run, with the numbers that show why."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ MOST_CONTEXTS = 10_000
 
 
 def check(state: SchedulerState, specs: Mapping[str, ContextSpec], changed: Mapping[str, ContextSpec]) -> None:
-    """`specs` are all the contexts as they would be, of which `changed` are new or differ."""
+    """Refuse impossible settings. `specs` are all the contexts as they would be, and `changed` the new or altered."""
     if len(specs) > MOST_CONTEXTS:
         raise ContextError(f"That would make {len(specs)} contexts; a cluster may have {MOST_CONTEXTS}.")
     root = specs[DEFAULT]
@@ -66,8 +66,8 @@ def _require(state: SchedulerState, lineage: list[ContextSpec], device: str, cou
 
 
 def _most(state: SchedulerState, lineage: list[ContextSpec], device: str) -> tuple[float, str]:
-    """The most workers that the first of a line of contexts could ever have, and what limits it."""
-    # Nothing can be said of a cluster whose first worker is still to come.
+    """The most workers that a context could ever have, and words for what limits it. `lineage` runs from it upwards."""
+    # No limit is known for a cluster whose first worker is still to come.
     unknown = 0 if state.workers or state.ceiling else math.inf
     bounds = [(max(state.present[device], state.ceiling.get(device, unknown)), "the cluster cannot grow beyond")]
     for spec in lineage:
@@ -78,7 +78,7 @@ def _most(state: SchedulerState, lineage: list[ContextSpec], device: str) -> tup
 
 
 def _chain(specs: Mapping[str, ContextSpec], spec: ContextSpec, link: str) -> list[ContextSpec]:
-    """The context, its parent or inheritor, that one's, and so on."""
+    """The context and all that follow from it along `link`, which is "parent" or "inheritor"."""
     chain = {spec.name: spec}
     while (name := getattr(spec, link)) is not None:
         if name not in specs:

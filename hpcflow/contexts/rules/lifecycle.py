@@ -18,7 +18,7 @@ from hpcflow.contexts.rules.state.scheduler_state import DEPTH, SchedulerState
 from hpcflow.contexts.rules.state.settings import Limits, named
 from hpcflow.formula import suggest
 
-REMEMBERED = 1000  # closed contexts
+REMEMBERED = 1000  # This many closed contexts are kept, so that their status can still be asked for.
 
 
 def find(state: SchedulerState, name: str | None, closed: bool = False) -> ContextRecord:
@@ -32,7 +32,10 @@ def find(state: SchedulerState, name: str | None, closed: bool = False) -> Conte
 
 
 def define(state: SchedulerState, settings: Mapping[str, Mapping[str, Any]], owner: str | None = None) -> None:
-    """Make the contexts that are new and change the rest: all of them, or none. `owner` keeps them open."""
+    """Create the contexts that are new and change the others, or raise and change nothing.
+
+    `owner` is a client that keeps them open until it leaves.
+    """
     specs = {name: context.spec for name, context in state.contexts.items()}
     changed = {name: (specs.get(name) or named(name)).updated(values) for name, values in settings.items()}
     check(state, specs | changed, changed)
@@ -81,7 +84,7 @@ def client_left(state: SchedulerState, client: str) -> None:
             context.client_times.pop(client, None)
         while client in context.owners:
             leave(state, context, client)
-            if context in state.finishing and context.paused:  # nobody is left to resume it
+            if context in state.finishing and context.paused:  # Nobody is left to resume it.
                 close(state, context, "its client left")
 
 
@@ -92,7 +95,10 @@ def close_drained(state: SchedulerState) -> None:
 
 
 def close(state: SchedulerState, context: ContextRecord, why: str) -> None:
-    """Its workers and its pending tasks go to its inheritor, or else to its parent, which also gets its children."""
+    """Close a context. Its workers and pending tasks go to its inheritor, or else to its parent.
+
+    Its children always go to its parent.
+    """
     _refuse_default(context, "deleted")
     assert context.parent is not None
     successor = state.contexts[context.spec.inheritor] if context.spec.inheritor else context.parent
@@ -120,14 +126,20 @@ def close(state: SchedulerState, context: ContextRecord, why: str) -> None:
 
 
 def gpu_part(context: ContextRecord) -> tuple[int, int] | None:
-    """The first slice and the number of multiprocessors that it, or its nearest ancestor with any, owns of a GPU."""
+    """The part of each GPU for the context's tasks, as its first slice and its number of multiprocessors.
+
+    A context without a part of its own uses its nearest ancestor's. None stands for the whole card.
+    """
     if context.spec.multiprocessors:
         return context.gpu_slices.start, context.spec.multiprocessors
     return gpu_part(context.parent) if context.parent else None
 
 
 def _reserve_slices(state: SchedulerState, context: ContextRecord) -> None:
-    """The first gap that is large enough. A context stays there while others come and go, as its running steps do."""
+    """Give the context the first run of free GPU slices that is long enough.
+
+    It keeps them while other contexts come and go, because its running steps cannot move.
+    """
     count = math.ceil((context.spec.multiprocessors or 0) / GPU_SLICE)
     if count == len(context.gpu_slices):
         return
@@ -139,7 +151,7 @@ def _reserve_slices(state: SchedulerState, context: ContextRecord) -> None:
 
 
 def _inherit(state: SchedulerState, successor: ContextRecord, context: ContextRecord) -> None:
-    """An heir of a fixed size grows by what it inherits. One with a range takes what fits."""
+    """Hand a closing context's workers on. An inheritor of fixed size grows, and one with a range takes what fits."""
     if successor.parent is None:
         return
     workers = set(successor.workers)
@@ -164,7 +176,7 @@ def _inherit(state: SchedulerState, successor: ContextRecord, context: ContextRe
 
 
 def _update_tree(state: SchedulerState) -> None:
-    """Derive what follows from the settings and the tree: parents, ranks, weights and who is paused."""
+    """Derive each context's parent, rank, weight and paused flag from the settings, from the top down."""
     families: dict[str, list[ContextRecord]] = {}
     for context in state.contexts.values():
         if context is not state.default:
@@ -184,7 +196,7 @@ def _update_tree(state: SchedulerState) -> None:
         total = sum(child.spec.weight for child in children)
         for child in children:
             child.parent = context
-            if context is state.default:  # its own tasks compete with its children as one more of them
+            if context is state.default:  # Its own tasks compete with its children as one more of them.
                 settle(child, (), child.spec.weight, False)
             else:
                 settle(child, (*path, -context.spec.priority), weight * child.spec.weight / total, context.paused)

@@ -1,4 +1,4 @@
-"""Why work is not running, in words."""
+"""Putting into words what a step that is not running waits for."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from hpcflow.contexts.rules.state.records import (
 from hpcflow.contexts.rules.state.scheduler_state import SchedulerState
 from hpcflow.contexts.work_status import Wait
 
-PAUSED_FOR_GOOD = 600.0  # seconds after which an idle worker is no longer expected to free the memory that it lacks
+PAUSED_FOR_GOOD = 600.0  # After this many seconds, an idle paused worker is no longer expected to free its memory.
 
 
 def of_tasks(state: SchedulerState, tasks: Collection[TaskRecord]) -> Wait | None:
-    """What one step's tasks wait for, or None if they are getting on."""
+    """What one step's tasks wait for, or None if any is running or all still wait for their inputs."""
     sent = [(task, task.worker) for task in tasks if task.worker]
     if blocked_on := next((worker.blocked_on for _, worker in sent if worker.blocked_on), None):
         return Wait(blocked_on)
@@ -38,7 +38,7 @@ def of_tasks(state: SchedulerState, tasks: Collection[TaskRecord]) -> Wait | Non
 
 
 def of_context(state: SchedulerState, context: ContextRecord, restrictions: Restrictions = ANYWHERE) -> Wait:
-    """What work waits for that any of a context's workers could take."""
+    """What work waits for, if it is tied to no particular worker of its context."""
     kind = f"a {restrictions.device.upper()} worker" if restrictions.device else "a worker"
     if context.paused:
         return Wait(f"the context '{context.name}', which is paused")
@@ -68,7 +68,7 @@ def of_context(state: SchedulerState, context: ContextRecord, restrictions: Rest
 
 
 def _absent(state: SchedulerState, reason: str, kinds: Collection[str]) -> Wait:
-    """A cluster that knows how far it can grow brings only those kinds of worker."""
+    """A wait for workers of `kinds` that the cluster lacks. It is for good if the cluster can never have them."""
     return Wait(reason, stranded=True, for_good=bool(state.ceiling) and not any(map(state.ceiling.get, kinds)))
 
 

@@ -1,1 +1,1 @@
-"""What runs in Dask's scheduler: the plugin that applies the rules, and the watch over the workers."""
+"""What runs in Dask's scheduler: the plugin that applies the rules, its request handlers, and the watchdog."""

@@ -1,8 +1,8 @@
-"""The one module that reaches into the scheduler's internals.
+"""The one module that reaches into the internals of Dask's scheduler.
 
-Dask asks `decide_worker_non_rootish` where a ready task should go, and parks it in `no-worker` when the answer is
-None. The bridge gives that answer until the rules have chosen. Parking by a false worker restriction would do as well,
-but that Dask's P2P shuffle reads and rewrites restrictions.
+Dask asks `decide_worker_non_rootish` where a ready task should go, and parks the task in the state `no-worker` if the
+answer is None. The adapter answers None until the rules have chosen a worker. A false worker restriction would park a
+task too, but Dask's P2P shuffle reads and rewrites restrictions.
 """
 
 from __future__ import annotations
@@ -28,12 +28,12 @@ from hpcflow.contexts.protocol import CONTEXT, SUBMITTED_IN
 from hpcflow.contexts.rules.state.records import ANYWHERE, ContextRecord, Restrictions, WorkerInfo, WorkerRecord
 
 STIMULUS = "hpcflow"
-WIDELY_SHARED = 4  # an input with this many dependents a worker will be copied everywhere, so it attracts no task
-SUPPORTED = "2026.7.1 up to 2026.11"  # the versions of distributed
+WIDELY_SHARED = 4  # An input with this many dependents per worker will be copied everywhere, so placement ignores it.
+SUPPORTED = "2026.7.1 up to 2026.11"  # These are versions of distributed.
 
 
 def check_internals(scheduler: Scheduler) -> None:
-    """Refuse a scheduler that lacks something which the bridge replaces. Dask would ignore the replacement."""
+    """Refuse a scheduler that lacks something which the adapter replaces, since Dask would ignore the replacement."""
     attributes = {
         "Scheduler": (
             scheduler,
@@ -75,13 +75,13 @@ def check_internals(scheduler: Scheduler) -> None:
 
 
 class DaskAdapter:
+    """Reads Dask's state for the rules, and makes Dask start, fail and reschedule tasks."""
+
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
         self._chosen: dict[TaskState, WorkerState] = {}
-        self.adaptive = False  # whether something asks how far to scale the cluster
-        self.without_plugin: set[str] = (
-            set()
-        )  # workers that have yet to take our plugin, and would choke on its messages
+        self.adaptive = False  # Whether anything has asked how far to scale the cluster.
+        self.without_plugin: set[str] = set()  # These workers lack our plugin so far, and would fail on its messages.
         self._graphs: set[asyncio.Future[None]] = set()
 
     def take_over(
@@ -93,10 +93,11 @@ class DaskAdapter:
         seceded: Callable[[TaskState], None],
         context_of: Callable[[TaskState], ContextRecord],
     ) -> None:
-        """From now on no task starts unless `start` says so.
+        """Replace Dask's placement, so that from now on only `start` starts a task.
 
-        Parked tasks would mislead Dask, so it asks the rules for the `target` of adaptive scaling, whether a task is
-        `stranded` without a worker rather than waiting its turn, and whether all parked tasks are `dormant`.
+        Dask would take all parked tasks for unrunnable, so it asks the rules instead. `target` gives the number of
+        workers for adaptive scaling. `stranded` says whether a task has no possible worker, and `dormant` whether all
+        parked tasks are in paused contexts.
         """
         scheduler: Any = self.scheduler
         scheduler.is_rootish = lambda ts: False
@@ -121,6 +122,7 @@ class DaskAdapter:
         scheduler.stream_handlers["long-running"] = secede
 
     def start(self, placements: Iterable[tuple[TaskState, str]]) -> None:
+        """Move parked tasks to `processing`, each on the worker whose address comes with it."""
         workers = self.scheduler.workers
         self._chosen.update((ts, workers[address]) for ts, address in placements)
         validate = self.scheduler.validate
@@ -138,7 +140,7 @@ class DaskAdapter:
     def fail(self, ts: TaskState, error: Exception) -> None:
         message = error_message(error)
         details: dict[str, Any] = {"exception": message["exception"], "traceback": message["traceback"]}
-        if ts.state == "waiting":  # Dask has no transition from here that takes an error
+        if ts.state == "waiting":  # Dask has no transition from this state that takes an error.
             ts.exception, ts.traceback, ts.exception_blame = details["exception"], details["traceback"], ts
             self.scheduler.transitions({ts.key: "erred"}, STIMULUS)
         elif ts.state in ("no-worker", "processing"):
@@ -154,7 +156,7 @@ class DaskAdapter:
             self.scheduler.worker_send(address, message)
 
     async def graphs_taken(self) -> None:
-        """Wait for the graphs that have arrived but are not yet tasks."""
+        """Wait until the graphs that have arrived have been turned into tasks."""
         if self._graphs:
             await asyncio.wait(self._graphs)
 
@@ -170,6 +172,7 @@ class DaskAdapter:
         )
 
     def inputs(self, ts: TaskState) -> dict[str, int] | None:
+        """The bytes of the task's inputs that each worker holds, by address."""
         if not ts.dependencies:
             return None
         held: Counter[str] = Counter()
@@ -181,7 +184,7 @@ class DaskAdapter:
         return held
 
     def started(self, address: str) -> bool:
-        """Whether it runs, and its kind is known. On a host with GPUs only its plugin can tell if it has one."""
+        """Whether the worker runs and its device is known. On a host with GPUs, only its plugin can tell the device."""
         ws = self.scheduler.workers[address]
         known = "gpu" not in ws.extra or "hpcflow" in ws.extra or ws.resources.get("GPU")
         return bool(known) and ws.status in (Status.running, Status.paused)
@@ -241,7 +244,7 @@ class DaskAdapter:
         scheduler.handlers["check_idle"] = check_idle
 
     def _confine_shuffles(self, context_of: Callable[[TaskState], ContextRecord]) -> None:
-        """A P2P shuffle pins its outputs to the workers that its barrier may use, or else to the whole cluster."""
+        """Keep a P2P shuffle in its context. Dask pins its outputs to the workers that its barrier task may use."""
         shuffles: Any = self.scheduler.plugins.get("shuffle")
         if shuffles is None:
             return
@@ -259,12 +262,12 @@ class DaskAdapter:
         shuffles._calculate_worker_for = spread_in_context
 
     def _follow_graphs(self, context_of: Callable[[TaskState], ContextRecord]) -> None:
-        """Know which graphs are being taken in, and from which context. What a task submits is in the task's."""
+        """Track the graphs that are being taken in, and note their context. A task's graph inherits the task's."""
         update_graph = self.scheduler.stream_handlers["update-graph"]
 
         async def followed(**message: Any) -> None:
             annotations = message["annotations"] = dict(message.get("annotations") or {})
-            if CONTEXT in annotations:  # under this name, the annotations of the graph's layers would override it
+            if CONTEXT in annotations:  # Under this name, the annotations of the graph's layers would override it.
                 annotations[SUBMITTED_IN] = annotations.pop(CONTEXT)
             elif submitter := self.scheduler.tasks.get(message["submitting_task"]):
                 annotations[SUBMITTED_IN] = context_of(submitter).name

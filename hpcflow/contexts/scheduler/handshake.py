@@ -1,4 +1,4 @@
-"""The scheduler's side of the handshake: it puts each client's terms to each worker, and bars those that fail."""
+"""The scheduler's side of the handshake: it checks each worker against each client's terms, and excludes failures."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ _MOST_NAMED = 3
 
 @dataclass
 class _Handshake:
-    """One client's terms, and by address the faults of the workers that have answered. They bind once agreed."""
+    """One client's terms, and the workers' answers by address. An empty list of `faults` is a pass.
+
+    The terms become `binding` once the workers that were present have passed.
+    """
 
     client: str
     terms: Terms
@@ -32,7 +35,7 @@ class _Handshake:
 
 
 def refusal(faults: Mapping[str, Iterable[str]]) -> str:
-    """A line for each fault, with the workers that have it."""
+    """The message for workers that failed: a line for each fault, with the workers that have it."""
     workers: dict[str, list[str]] = {}
     for worker, each in faults.items():
         for fault in each:
@@ -46,17 +49,18 @@ def refusal(faults: Mapping[str, Iterable[str]]) -> str:
 
 
 class Handshakes:
-    """`changed(address)` is called whenever `bars(address)` may have changed."""
+    """All the clients' handshakes. `changed(address)` is called whenever `excludes(address)` may have changed."""
 
     def __init__(self, scheduler: Scheduler, watchdog: Watchdog, changed: Callable[[str], None]) -> None:
         self.scheduler, self.watchdog, self.changed = scheduler, watchdog, changed
         self._handshakes: dict[str, _Handshake] = {}
 
     def excludes(self, address: str) -> bool:
+        """Whether the worker has failed some binding terms, or has yet to answer them."""
         return any(handshake.binding and handshake.faults.get(address) != [] for handshake in self._handshakes.values())
 
     def refusals(self) -> str:
-        """Why workers are barred, of those that have answered."""
+        """The faults for which workers are excluded, as a message."""
         return "\n".join(filter(None, (self._refusal(each) for each in self._handshakes.values() if each.binding)))
 
     def is_asking(self) -> bool:
@@ -71,9 +75,9 @@ class Handshakes:
         ]
 
     async def require_terms(self, client: str, key: str, terms: Terms) -> None:
-        """Put terms to the present workers, and refuse if any fails them. Otherwise they hold for later ones too.
+        """Check the present workers against the terms, and raise if any fails. They then bind later workers too.
 
-        Calls with one key have the same terms, and those that overlap share the workers' answers.
+        Calls with the same key have the same terms, and share the workers' answers if they overlap.
         """
         handshake = self._handshakes.setdefault(key, _Handshake(client, terms))
         for address in self.scheduler.workers:
@@ -88,7 +92,7 @@ class Handshakes:
             self.changed(address)
 
     async def settled(self, key: str) -> None:
-        """Wait for the answers to some terms, except from the workers that are in no state to give one."""
+        """Wait for the workers' answers to the terms under `key`, but not for those of workers that are held up."""
         while (handshake := self._handshakes.get(key)) and (
             awaited := [task for address, task in handshake.asking.items() if not self.watchdog.is_held_up(address)]
         ):
@@ -110,7 +114,7 @@ class Handshakes:
             self._ask(handshake, address)
 
     def worker_left(self, address: str) -> None:
-        """Another process may take its address, and must be asked afresh."""
+        """Forget the worker's answers, since another process may take its address."""
         for handshake in self._handshakes.values():
             handshake.faults.pop(address, None)
             if task := handshake.asking.pop(address, None):
@@ -124,7 +128,7 @@ class Handshakes:
             handshake.asking[address] = asyncio.create_task(self._await_answer(handshake, address))
 
     async def _await_answer(self, handshake: _Handshake, address: str) -> None:
-        """The time for which a worker is silent does not count: the watchdog decides whether it is alive."""
+        """Record a worker's answer, or its lateness. Silent time does not count, as the watchdog deals with that."""
         answer, limit, waited = asyncio.create_task(self._faults(handshake.terms, address)), timeout("handshake"), 0.0
         try:
             while not answer.done() and waited < limit:
@@ -144,7 +148,7 @@ class Handshakes:
         self.changed(address)
 
     async def _faults(self, terms: Terms, address: str) -> list[str]:
-        """A worker says which hpcflow it runs as it joins, so only a run's further terms cost a trip to it."""
+        """A worker's faults. It said which hpcflow it runs as it joined, so only further terms need a call to it."""
         code = (await self.watchdog.greeting(address)).get("code")
         if code != terms.code:
             return [other_code(code, terms.code)]

@@ -16,12 +16,12 @@ from hpcflow.contexts.scheduler.plugin import ContextsPlugin
 from hpcflow.contexts.scheduler.request_handlers import RequestHandlers
 from hpcflow.contexts.scheduler.worker_setup import install_worker_plugin
 
-# The page belongs to a higher layer, so it is named here as an op names its implementation.
+# The dashboard is a higher layer, which this one must not import, so its entry point is given by name.
 PAGE = "hpcflow.dashboard:mount"
 
 
 async def install(dask_scheduler: Scheduler) -> str:
-    """Give a scheduler and its workers the contexts, unless they have them. Says which hpcflow the scheduler runs."""
+    """Install the contexts in a scheduler and its workers, if need be. Return the scheduler's `own_code()`."""
     scheduler = dask_scheduler
     async with scheduler.extensions.setdefault(protocol.PLUGIN, asyncio.Lock()):
         if protocol.PLUGIN not in scheduler.plugins:
@@ -50,5 +50,6 @@ def mount_page(scheduler: Scheduler) -> None:
 
 
 def state_of(scheduler: Scheduler) -> SchedulerState | None:
+    """The state of the scheduler's contexts, or None if they are not installed."""
     plugin = scheduler.plugins.get(protocol.PLUGIN)
     return plugin.state if isinstance(plugin, ContextsPlugin) else None

@@ -1,4 +1,4 @@
-"""The scheduler plugin: it tells the board what Dask does, and has Dask do what the board decides."""
+"""The scheduler plugin: it passes Dask's events to the rules, and has Dask carry out the rules' instructions."""
 
 from __future__ import annotations
 
@@ -47,15 +47,15 @@ class ContextsPlugin(SchedulerPlugin):
         self.watchdog = Watchdog(scheduler)
         self.handshakes = Handshakes(scheduler, self.watchdog, self.reconsider)
         self.owners = Owners()
-        self.scaling: ScalingStatus | None = None  # as whatever scales the cluster says, if it is ours
+        self.scaling: ScalingStatus | None = None  # Our own autoscaler sets this, if the cluster has one.
         self.tasks: dict[Hashable, TaskRecord] = {}
-        self.changed = asyncio.Event()  # pulsed after each round of decisions
+        self.changed = asyncio.Event()  # It is set and cleared after each round of decisions.
         self._refused: dict[Hashable, ContextError] = {}
         self._loop = asyncio.get_running_loop()
         self._awake = False
 
     def attach(self) -> None:
-        """Take charge, of the workers and tasks that are already there too."""
+        """Take over the scheduler's placement of tasks, and adopt the workers and tasks that it already has."""
         scheduler, state = self.scheduler, self.state
         scheduler.add_plugin(self, name=self.name)
         self.adapter.take_over(
@@ -76,9 +76,11 @@ class ContextsPlugin(SchedulerPlugin):
         self.adapter.reschedule(list(scheduler.queued))
         self.wake()
 
-    # What Dask tells the plugin. None of these may cause a transition, so decisions wait for `wake`.
+    # Dask's events. None of these methods may cause a transition, so they leave the decisions to `act`, by calling
+    # `wake`.
 
     def update_graph(self, scheduler: Scheduler, *, client: str, tasks: list[Key], **_: Any) -> None:
+        """Make a record of each new task, and gather the members of each gang."""
         new = [scheduler.tasks[key] for key in tasks if key not in self.tasks]
         formed: dict[str, Gang] = {}
         for ts in sorted(new, key=lambda ts: ts.priority or ()):
@@ -96,7 +98,7 @@ class ContextsPlugin(SchedulerPlugin):
             return
         try:
             self._follow(self.scheduler.tasks[key], finish, details)
-        except Exception:  # the scheduler would log it where nobody looks
+        except Exception:  # Dask's own log, where this would go, is silenced on our clusters.
             logger.exception("The contexts lost track of %s between %s and %s", key, start, finish)
         self.wake()
 
@@ -110,7 +112,7 @@ class ContextsPlugin(SchedulerPlugin):
             self.wake()
 
     def reconsider(self, address: str) -> None:
-        """Let a worker into the contexts or keep it out, as its handshakes now stand."""
+        """Let a worker into the contexts or exclude it, after a change in its handshakes."""
         if worker := self.state.workers.get(address):
             events.worker_excluded(self.state, worker, self._excludes(address))
             self.wake()
@@ -129,7 +131,7 @@ class ContextsPlugin(SchedulerPlugin):
             self.handshakes.worker_left(msg["worker"])
             self.adapter.without_plugin.discard(msg["worker"])
         elif action == "worker-status-change" and topic in self.scheduler.workers:
-            if topic not in self.state.workers:  # it has started, or its retirement was called off
+            if topic not in self.state.workers:  # It has started, or its retirement was called off.
                 self.add_worker(self.scheduler, topic)
             elif msg["status"] in STATUSES:
                 self._change(topic, *STATUSES[msg["status"]])
@@ -153,7 +155,7 @@ class ContextsPlugin(SchedulerPlugin):
             try:
                 if protocol.SUBMITTED_IN in annotations:
                     task.context = lifecycle.find(state, annotations[protocol.SUBMITTED_IN], closed=True)
-                else:  # a collection remembers where it was built, perhaps long ago or on another cluster
+                else:  # A collection remembers the context in which it was built, which may no longer exist.
                     task.context = state.contexts.get(annotations.get(protocol.CONTEXT, ""), state.default)
                 if device := annotations.get(protocol.DEVICE):
                     feasibility.check_device(state, device)
@@ -174,6 +176,7 @@ class ContextsPlugin(SchedulerPlugin):
                 self._seceded(ts)
 
     def _follow(self, ts: TaskState, finish: str, details: dict[str, Any]) -> None:
+        """Pass one of Dask's transitions to the rules. A ready task arrives here in the state `no-worker`."""
         state, key = self.state, ts.key
         task = self.tasks.get(key) or self._register(ts, "")
         if finish == "waiting":
@@ -199,7 +202,8 @@ class ContextsPlugin(SchedulerPlugin):
             events.task_stopped(state, task, "failed")
         elif finish in ("released", "forgotten"):
             if task.worker and task.worker.address not in self.scheduler.workers:
-                self._change(task.worker.address, "gone", "died")  # Dask releases its tasks before it says so
+                # Dask releases a dead worker's tasks before it reports the death.
+                self._change(task.worker.address, "gone", "died")
             wanted = finish == "released" and bool(ts.waiters or ts.who_wants)
             events.task_stopped(state, task, "was released", again=wanted)
             if finish == "forgotten":
@@ -226,19 +230,20 @@ class ContextsPlugin(SchedulerPlugin):
             events.task_recalled(self.state, self.tasks[ts.key])
         self.adapter.reschedule(back)
 
-    # What the plugin tells Dask.
+    # The rules' instructions to Dask.
 
     def wake(self) -> None:
+        """Have `act` called soon, once for all the events that arrive until then."""
         if not self._awake:
             self._awake = True
             self._loop.call_soon(self.act)
 
     def act(self) -> None:
-        """Decide, and carry the decisions out."""
+        """Run the rules, and carry out their instructions until there are no more."""
         self._awake = False
         state = self.state
         while True:
-            if not state.instructions:  # failures go first, so that nothing is started which is about to fail
+            if not state.instructions:  # Pending failures go first, so that no task starts which is about to fail.
                 decide(state)
             if not state.instructions:
                 break
@@ -270,9 +275,10 @@ class ContextsPlugin(SchedulerPlugin):
         return self.scheduler.tasks[task.key]  # type: ignore[index]
 
     def _prepare(self, instruction: StartTask) -> TaskState:
+        """Dask's state of a task that is to start, annotated with the part of the GPU that it may use."""
         ts = self._task_state(instruction.task)
         part = lifecycle.gpu_part(instruction.task.context) if instruction.worker.info.device == "gpu" else None
-        if part != (ts.annotations or {}).get(protocol.GPU_PART):  # as it may be from an earlier start
+        if part != (ts.annotations or {}).get(protocol.GPU_PART):  # An earlier start may have left another.
             ts.annotations = {**(ts.annotations or {}), protocol.GPU_PART: part}
         return ts
 

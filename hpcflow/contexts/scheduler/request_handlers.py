@@ -1,4 +1,4 @@
-"""Installing the plugins, and answering clients' requests."""
+"""The scheduler's answers to the requests that clients send with `client.requests.request`."""
 
 from __future__ import annotations
 
@@ -41,14 +41,18 @@ class RequestHandlers:
         self._flushes: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
 
     async def answer(self, verb: str, arguments: bytes, client: str, flush: str | None = None) -> bytes:
-        """A request can overtake the tasks that were submitted before it. With `flush` it waits for them."""
+        """Call the handler named `verb`, and return its result or its `ContextError`, pickled.
+
+        A request can overtake the tasks that were submitted before it. With a `flush` token, it waits until that token
+        has come through the same stream as the tasks.
+        """
         if flush:
             await self._flushes[flush].wait()
             del self._flushes[flush]
         try:
             result = await getattr(self, verb)(client, **_unpickled(arguments))
         except ContextError as error:
-            result = ContextError(str(error))  # without its causes, which may not pickle
+            result = ContextError(str(error))  # The copy drops the error's causes, which may not pickle.
         self.plugin.act()
         return bytes(pickle.dumps(result))
 
@@ -125,14 +129,14 @@ class RequestHandlers:
         return reached()
 
     async def workers(self, client: str, name: str | None, waiter: tuple[str, str] | None = None) -> list[WorkerInfo]:
-        """`waiter` is the watch and the step that ask."""
+        """The context's workers, once it has any. `waiter` is the id of the wait monitor, and the step that asks."""
         state, plugin = self.state, self.plugin
         await plugin.handshakes.settled(client)  # A worker that has just joined is about to say which hpcflow it runs.
         context = lifecycle.find(state, name, closed=True)
         while context.successor:
             context = context.successor
         if context.parent and not (state.busy(context) or demand.bursting(state, context)):
-            # A step is about to plan for what it is told, so it is told of all the workers that it could have.
+            # A step will plan for the workers in the answer, so its context first grows as far as it may.
             context.history.planned_at = state.now()
             rebalance(state)
         if not context.workers:
@@ -151,10 +155,10 @@ class RequestHandlers:
         ]
 
     async def capacity(self, client: str, ceiling: float) -> tuple[list[WorkerInfo], float, float]:
-        """The workers that may be used now, and the most that the cluster is known to be able to have.
+        """The workers that may be used now, the most that the cluster can have, and for how long that has held.
 
-        Last come the seconds for which that has been certain. Unless the size was declared, they count from the last
-        arrival, as others may be on their way.
+        The time is in seconds, and is infinite if the cluster's size was declared. Otherwise it counts from the last
+        worker's arrival, as more may be on their way.
         """
         self._note_ceiling(ceiling)
         state = self.state
@@ -172,6 +176,7 @@ class RequestHandlers:
         return self.plugin.owners.hosts(client, trace)
 
     async def news(self, client: str, watch: str) -> WorkStatus:
+        """The status of the work that the wait monitor `watch` follows."""
         plugin = self.plugin
         scaling = plugin.scaling or (ScalingStatus(True) if plugin.adapter.adaptive else None)
         if plugin.handshakes.is_asking():
@@ -193,7 +198,7 @@ class RequestHandlers:
             await self.plugin.changed.wait()
 
     def _note_ceiling(self, ceiling: float) -> None:
-        """Take the client's word for how far its cluster object can scale. Another scaler has no known limit."""
+        """Record how far the client's cluster object can scale. Under any other autoscaler, no limit is known."""
         state = self.state
         if not ceiling and self.plugin.adapter.adaptive and not state.ceiling:
             ceiling = math.inf

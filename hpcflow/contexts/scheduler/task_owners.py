@@ -1,4 +1,4 @@
-"""On the scheduler: which tasks belong to which watch and step, so that it can say what each step waits for."""
+"""Which tasks belong to which step of which client's work, so that the scheduler can say what each step waits for."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from hpcflow.contexts.work_status import Wait
 
 
 def _owner(task: TaskRecord) -> tuple[str, str, str] | None:
-    """The watch, the step and the trace."""
+    """The fields `watch`, `step` and `trace` of the `Owner` that submitted the task."""
     owner: tuple[str, str, str] | None = (task.annotations or {}).get(protocol.OWNER)
     return owner
 
 
 class Owners:
     def __init__(self) -> None:
-        self._tasks: dict[str, dict[TaskRecord, None]] = {}  # by watch
+        self._tasks: dict[str, dict[TaskRecord, None]] = {}  # The key is the id of a wait monitor.
         self._waiters: list[tuple[str, str, ContextRecord]] = []
         self._hosts: defaultdict[str, defaultdict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
 
@@ -49,7 +49,7 @@ class Owners:
 
     @contextmanager
     def waiting(self, waiter: tuple[str, str] | None, context: ContextRecord) -> Iterator[None]:
-        """Inside, a watch's step waits for a context's first worker before it submits anything."""
+        """Note that, inside this block, a step has submitted nothing yet because its context has no worker."""
         entry = (*(waiter or ("", "")), context)
         self._waiters.append(entry)
         try:
@@ -58,6 +58,7 @@ class Owners:
             self._waiters.remove(entry)
 
     def waits(self, state: SchedulerState, watch: str) -> dict[str, Wait]:
+        """What each of a wait monitor's steps waits for. Steps that are running are left out."""
         steps = defaultdict(list)
         for task in self._tasks.get(watch, ()):
             if task.state != "idle":

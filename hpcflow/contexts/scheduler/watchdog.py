@@ -1,5 +1,6 @@
-"""The scheduler's watch over its workers: it names those that do not answer or cannot reach each other, and gives them
-up in the end. Being slow is no fault: a worker whose process is alive may be silent for as long as it likes.
+"""The scheduler's watchdog: it reports workers that are silent or cannot reach each other, and in the end removes them.
+
+Being slow is no fault. A worker whose process is known to be alive may be silent for any length of time.
 """
 
 from __future__ import annotations
@@ -21,21 +22,21 @@ from hpcflow.contexts.timeouts import timeout
 from hpcflow.contexts.worker.heartbeat import is_stopped
 from hpcflow.contexts.worker.host import process_space
 
-QUIET = 1.5  # seconds by which a heartbeat may be late before the worker counts as silent
-LONGEST_INTERVAL = 0.5  # seconds that count between two looks: while the scheduler stands still, it cannot hear
+QUIET = 1.5  # A heartbeat may be this many seconds late before its worker counts as silent.
+LONGEST_INTERVAL = 0.5  # At most this many seconds count between two checks, as a stalled scheduler hears nobody.
 
 
 @dataclass
 class _Liveness:
-    """`greeting` is what the worker said of itself. It has been `unaccounted` for since it was last seen alive."""
+    """What is known of whether one worker is alive. `greeting` is what its plugin reported as it started."""
 
     ws: WorkerState
     greeting: asyncio.Future[Mapping[str, Any]]
     last_seen: float = 0.0
-    unheard: float = 0.0
-    unaccounted: float = 0.0
-    stopped: bool | None = None  # as its host says, while it is silent
-    given_up: str = ""
+    unheard: float = 0.0  # The seconds since its last heartbeat.
+    unaccounted: float = 0.0  # The seconds since it was last known to be alive, by a heartbeat or from its host.
+    stopped: bool | None = None  # While it is silent, its host reports whether its process is stopped.
+    given_up: str = ""  # The reason for which it is being removed.
 
     @property
     def facts(self) -> Mapping[str, Any]:
@@ -44,7 +45,10 @@ class _Liveness:
 
 @dataclass
 class _Link:
-    """One worker waits for another, and has been asked to call it. Only the time in which both are heard counts."""
+    """A test of the connection from one worker to another that it waits for.
+
+    `unanswered` counts only the seconds in which the scheduler hears both of them.
+    """
 
     call: asyncio.Task[None]
     unanswered: float = 0.0
@@ -60,7 +64,7 @@ class Watchdog:
     _removals: set[asyncio.Task[Any]] = field(default_factory=set)
     _checked_at: float = field(default_factory=time.monotonic)
 
-    # What it hears.
+    # Events.
 
     def joined(self, worker: str) -> None:
         self._of(worker)
@@ -70,7 +74,7 @@ class Watchdog:
             greeting.set_result(facts)
 
     def liveness_reported(self, worker: str, stopped: bool) -> bool:
-        """Word from a silent worker's host. The answer is whether the worker is still one of the cluster's."""
+        """Take a report from a silent worker's host, and answer whether the worker is still in the cluster."""
         if liveness := self._liveness.get(worker):
             liveness.stopped = stopped
             if not stopped:
@@ -78,13 +82,13 @@ class Watchdog:
         return liveness is not None
 
     def awaits(self, worker: str, peers: Iterable[str]) -> None:
-        """A worker has been waiting for these others, which may mean that it cannot reach them."""
+        """Test the worker's connections to `peers`, for which it has been waiting."""
         for peer in peers:
             if (worker, peer) not in self._links and {worker, peer} <= self._liveness.keys():
                 self._links[worker, peer] = _Link(asyncio.create_task(self._call(worker, peer)))
 
     def left(self, worker: str, expected: bool, steps: Iterable[str]) -> None:
-        """`steps` are those whose tasks the worker had."""
+        """Forget a worker, and announce its loss unless that was `expected`. It had tasks of these `steps`."""
         name, liveness = self.name(worker), self._liveness.pop(worker, None)
         for pair in [pair for pair in self._links if worker in pair]:
             self._links.pop(pair).call.cancel()
@@ -100,12 +104,12 @@ class Watchdog:
         self.announce(f"Lost the worker {name}, which {why}." + f" Its work on {work} starts again." * bool(work), True)
 
     def forget_departed_workers(self) -> None:
-        """Those that left before there was a plugin to hear of it."""
+        """Forget the workers that left before the scheduler plugin was there to report it."""
         self._liveness = {
             worker: v for worker, v in self._liveness.items() if self.scheduler.workers.get(worker) is v.ws
         }
 
-    # What it knows.
+    # Queries.
 
     async def greeting(self, worker: str) -> Mapping[str, Any]:
         return await asyncio.shield(self._of(worker).greeting)
@@ -124,17 +128,18 @@ class Watchdog:
         return unheard if unheard > QUIET + heartbeat_interval(len(self._liveness)) else 0.0
 
     def is_held_up(self, worker: str) -> bool:
-        """Whether others should do without it for now. An idle worker's short silence is most likely an import."""
+        """Whether to go on without the worker for now. A short silence of an idle one is most likely just an import."""
         silence = self.silence(worker)
         return silence > self.notice or bool(silence and self._liveness[worker].ws.processing)
 
     def obstacles(self) -> dict[str, str]:
-        """What the tasks on some workers wait for. One that is silent but alive is just running its task."""
+        """By address, what the tasks of silent or cut-off workers wait for. A worker known to be alive is left out."""
         silent = (worker for worker in self._liveness if self.silence(worker) and not self._is_known_alive(worker))
         links = {worker: f"a connection from the worker {worker} to {peer}" for worker, peer in self._cut(self.notice)}
         return links | {worker: f"an answer from the worker {worker}" for worker in silent}
 
     def troubles(self) -> list[str]:
+        """A sentence for each worker and each link that has been silent for longer than `notice`."""
         found, end = [], f"is given up after {self.limit:g} s"
         for worker, liveness in self._liveness.items():
             if self.silence(worker) > self.notice:
@@ -149,13 +154,14 @@ class Watchdog:
             found.append(f"The workers {self.name(first)} and {self.name(second)} cannot reach each other; one {end}.")
         return found
 
-    # What it does.
+    # Actions.
 
     def announce(self, text: str, lost: bool = False, client: str | None = None) -> None:
-        """Tell one client, or all that have work under way."""
+        """Send a message to one client, or to all that have work under way."""
         self.scheduler.log_event(protocol.INCIDENTS, {"text": text, "lost": lost, "client": client})
 
     def check(self) -> None:
+        """Advance the timers of all workers and links, and remove the workers that have reached the limit."""
         now = time.monotonic()
         step, self._checked_at = min(now - self._checked_at, LONGEST_INTERVAL), now
         for worker in self.scheduler.workers:
@@ -166,7 +172,7 @@ class Watchdog:
             else:
                 link.unanswered = 0.0 if any(map(self.silence, pair)) else link.unanswered + step
         if (cut := self._cut(self.limit)) and not self._removals:
-            # The worker with most cuts goes, so that one bad host does not cost all that talk to it.
+            # The worker with most broken links goes, so that one bad host does not cost all that talk to it.
             cuts = Counter(worker for pair in {frozenset(pair) for pair in self._cut(self.notice)} for worker in pair)
             worker, other = sorted(cut[0], key=lambda each: (cuts[each], each), reverse=True)
             self._give_up(self._liveness[worker], f"was cut off from {self.name(other)} for {self.limit:g} s")
@@ -182,7 +188,7 @@ class Watchdog:
             return
         liveness.unheard += step
         liveness.unaccounted += step
-        # Nobody can vouch for a worker that is without our plugin, so it is left to Dask's own `worker-ttl`.
+        # Without our plugin, nothing can tell whether a worker is alive, so it is left to Dask's `worker-ttl`.
         if not (self.silence(worker) and liveness.facts) or liveness.given_up:
             return
         near = liveness.facts["space"] == process_space()
@@ -204,6 +210,7 @@ class Watchdog:
         return self._liveness[worker].stopped is False and self._liveness[worker].unaccounted < self.notice
 
     def _cut(self, seconds: float) -> list[tuple[str, str]]:
+        """The pairs of workers whose link has not answered for more than `seconds`."""
         return [pair for pair, link in self._links.items() if link.unanswered > seconds]
 
     async def _call(self, worker: str, peer: str) -> None:

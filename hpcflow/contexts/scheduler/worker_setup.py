@@ -1,4 +1,4 @@
-"""Giving a scheduler's workers the worker plugin."""
+"""Installing the worker plugin on a scheduler's workers."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ from hpcflow.contexts.worker.plugin import ContextsWorkerPlugin
 
 
 async def install_worker_plugin(plugin: ContextsPlugin) -> None:
-    """Dask gives the plugin to the workers that join later. Those that are here get it now, or all is refused.
+    """Install the plugin on the present workers, and raise if any cannot take it. Dask gives it to later ones.
 
-    One that is held up, as by a function that holds the GIL, takes it when it can and is in no context until then.
+    A worker that is held up, as by a function that holds the GIL, takes it when it can and is in no context until then.
     """
     scheduler, watchdog = plugin.scheduler, plugin.watchdog
     scheduler.stream_handlers[protocol.HELLO] = partial(_greet, plugin)
@@ -43,7 +43,7 @@ async def install_worker_plugin(plugin: ContextsPlugin) -> None:
 
 
 async def _install_on(plugin: ContextsPlugin, address: str, pickled: bytes) -> str:
-    """What is wrong with the worker, if anything."""
+    """Send the plugin to one worker. Return its fault as the end of a sentence, or "" if there is none."""
     scheduler, loop = plugin.scheduler, asyncio.get_running_loop()
     deadline = loop.time() + timeout("handshake")
     while address in scheduler.workers:
@@ -65,7 +65,7 @@ async def _install_on(plugin: ContextsPlugin, address: str, pickled: bytes) -> s
 
 
 def _greet(plugin: ContextsPlugin, worker: str, **facts: Any) -> None:
-    """A worker's plugin has started."""
+    """Take the first message of a worker's plugin, which says what the worker is."""
     scheduler = plugin.scheduler
     if ws := scheduler.workers.get(worker):
         ws.extra.setdefault("hpcflow", {})

@@ -39,10 +39,12 @@ class Member:
         self._callbacks.append(callback)
 
     def hold(self, holder: str) -> None:
+        """Keep the member's state until `release_hold(holder)`. Its future and its running thread each have a hold."""
         with self._lock:
             self._holds.add(holder)
 
     def release_hold(self, holder: str) -> None:
+        """Drop one hold. When the last is gone, call the callbacks of `on_release`."""
         with self._lock:
             self._holds.discard(holder)
             if self._holds:
@@ -66,6 +68,7 @@ def current_member() -> Member:
 
 
 def run_member(function: Callable[..., Any], epoch: str, rank: int, arguments: list[Any]) -> Any:
+    """The task of one member: call `function(*arguments)`, with `current_member()` set."""
     plugin: Any = get_worker().plugins.get(protocol.PLUGIN)
     if plugin is None:
         raise ContextError("This cluster cannot run gangs yet: open a context on it first.")

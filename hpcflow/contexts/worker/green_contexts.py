@@ -18,7 +18,7 @@ def on_part_of_gpu(first: int, count: int) -> Iterator[None]:
     import cupy
 
     stream = _green_stream(first, count)[0]
-    cupy.cuda.get_current_stream().synchronize()  # the task's inputs may still be in the making there
+    cupy.cuda.get_current_stream().synchronize()  # That stream may still be computing the task's inputs.
     with stream:
         try:
             yield
@@ -28,7 +28,7 @@ def on_part_of_gpu(first: int, count: int) -> Iterator[None]:
 
 @functools.cache
 def _green_stream(first: int, count: int) -> tuple[Any, ...]:
-    """A CuPy stream in a green context, and the objects that it must not outlive."""
+    """A CuPy stream in a green context, followed by the objects that must be kept alive for it."""
     import cupy
 
     try:
@@ -50,7 +50,7 @@ def _green_stream(first: int, count: int) -> tuple[Any, ...]:
 
 @functools.cache
 def _slices(device: Any) -> list[Any]:
-    """The card's one split: only the parts of one and the same split are disjoint, and can be joined."""
+    """The card's multiprocessors in slices. It is split only once, as only the parts of one split can be joined."""
     from cuda.core import SMResourceOptions
 
     whole, refusal = device.resources.sm, "it has too few"

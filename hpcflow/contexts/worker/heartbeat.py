@@ -1,8 +1,8 @@
-"""A worker's witness: a small process that tells the scheduler whether its worker is alive while it cannot answer.
+"""The heartbeat process: it tells the scheduler whether its worker is alive, while the worker itself cannot answer.
 
-A function that holds the GIL silences a worker just as SIGSTOP does, and only another process on its host can tell the
-two apart. The scheduler looks for itself at the workers on its own host, and the others each start a witness. It runs
-this file as a script, and imports nothing but the standard library until its worker first falls silent.
+A function that holds the GIL silences a worker just as SIGSTOP does, and only another process on the same host can tell
+the two apart. The scheduler checks the workers on its own host, and each of the others starts a heartbeat process. That
+runs this file as a script, and imports only the standard library until its worker first falls silent.
 """
 
 from __future__ import annotations
@@ -19,21 +19,21 @@ from functools import cache
 from typing import Any
 
 BEAT_SECONDS = 1.0
-LIVENESS = "hpcflow_liveness"  # the scheduler's handler, named here because the script does not import hpcflow
+LIVENESS = "hpcflow_liveness"  # This name is not in protocol.py, because the script does not import hpcflow.
 
 
 class HeartbeatProcess:
-    """The worker's end. Call `beat` from its event loop, every `BEAT_SECONDS`."""
+    """The worker's handle on its heartbeat process. Call `beat` from the worker's event loop every `BEAT_SECONDS`."""
 
     def __init__(self, scheduler: str, address: str, security: Any) -> None:
         reader, self._pipe = os.pipe()
-        # In a session of its own, so that a signal to the worker's whole group does not reach it.
+        # It gets a session of its own, so that a signal to the worker's process group does not reach it.
         command = [sys.executable, "-PS", __file__, str(reader), str(os.getpid())]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[reader], start_new_session=True)
         os.close(reader)
         os.set_blocking(self._pipe, False)
         assert self._process.stdin is not None
-        with self._process.stdin as pipe:  # They hold the cluster's key, which must not be on a command line.
+        with self._process.stdin as pipe:  # The cluster's key must not be on a command line.
             pickle.dump((sys.path, scheduler, address, pickle.dumps(security)), pipe)
 
     def beat(self) -> None:
@@ -57,7 +57,7 @@ def is_stopped(pid: int) -> bool:
 
 
 def _report_liveness(scheduler: str, address: str, security: bytes, stopped: bool) -> bool:
-    """Whether the scheduler still counts on the worker."""
+    """Tell the scheduler whether the worker is stopped, and return whether the worker is still in the cluster."""
     import asyncio
 
     from distributed import rpc
@@ -71,6 +71,7 @@ def _report_liveness(scheduler: str, address: str, security: bytes, stopped: boo
 
 
 def _watch(beats: int, worker: int) -> None:
+    """Read the worker's beats until it ends, and report to the scheduler whenever they stop coming."""
     sys.path[:], scheduler, address, security = pickle.load(sys.stdin.buffer)
     set_up_imports = cache(site.main)  # An editable installation needs the hooks that were skipped for a quick start.
     while os.getppid() == worker:

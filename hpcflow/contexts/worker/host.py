@@ -1,4 +1,4 @@
-"""A worker's host: giving one task more cores than its worker has, and telling which processes share the host."""
+"""Telling whether two processes run on the same host, as the same user."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pathlib import Path
 
 @cache
 def process_space() -> str:
-    """The same in two processes if each can look at the other, and signal it, by its process id."""
+    """A text that is the same in two processes if each can inspect and signal the other by its process id."""
     if sys.platform != "linux":
         return f"{socket.gethostname()} {os.getuid()}"
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()

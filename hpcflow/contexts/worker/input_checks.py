@@ -14,12 +14,15 @@ from hpcflow.store import FileHashes, Store
 
 @lru_cache(maxsize=16)
 def _checked(run: str, store: bytes) -> tuple[FileHashes, set[tuple[bytes, str]]]:
-    """The store remembers hashes by inode and times, so a file that the client hashed is not read again here."""
+    """The store's cache of hashes, and the files that have passed in this run.
+
+    The cache goes by inode and times, so a shared file that the client has hashed is not read again here.
+    """
     return FileHashes(Store(os.fsdecode(store))), set()
 
 
 def check_inputs(worker: str, run: str, store: bytes, inputs: Iterable[tuple[bytes, str]]) -> None:
-    """`inputs` are paths with their hashes. Each is looked at once in a run."""
+    """Raise unless each path in `inputs` has the hash that comes with it. Each file is checked once in a run."""
     hashes, passed = _checked(run, store)
     for name, expected in inputs:
         if (name, expected) in passed:

@@ -1,4 +1,4 @@
-"""The worker plugin: it keeps gangs' members, gives back tasks that have not started, and answers for its worker."""
+"""The worker plugin: it tracks gangs' members, gives back recalled tasks, and answers the scheduler's checks."""
 
 from __future__ import annotations
 
@@ -28,14 +28,14 @@ from hpcflow.contexts.worker.heartbeat import BEAT_SECONDS, HeartbeatProcess
 from hpcflow.contexts.worker.host import process_space
 from hpcflow.contexts.worker.input_checks import check_inputs
 
-LONGEST_NOTICE = 600  # seconds before the end of its lifetime at which a worker starts to hand its work over
+LONGEST_NOTICE = 600  # A worker starts to hand over its work at most this many seconds before its lifetime ends.
 
 
 @dataclass(frozen=True)
 class _Prepared:
-    """Stands in for a task's `run_spec`, to do on the task's own thread what must come before it.
+    """Wraps a task's `run_spec`, to prepare for the task on its own thread.
 
-    That is checking its input `files`, and making the stream of its `part` of a GPU the current one.
+    It checks the task's input `files`, and makes the stream of the task's `part` of a GPU the current one.
     """
 
     task: Any
@@ -54,7 +54,10 @@ class _Prepared:
 
 
 class ContextsWorkerPlugin(WorkerPlugin):
-    """It is made in the scheduler. `awaited` has the peer of each message of a gang that is still on its way."""
+    """The scheduler makes this plugin and sends it to each worker.
+
+    Transports enter in `awaited` the peer of each message that is still on its way, so that broken links are noticed.
+    """
 
     name = protocol.PLUGIN
 
@@ -100,13 +103,13 @@ class ContextsWorkerPlugin(WorkerPlugin):
                 ts.run_spec = _Prepared(ts.run_spec, self.worker.address, files, part)
 
     def _hang_up(self, peers: Iterable[str]) -> None:
-        """The sender of a failed transfer still waits for its receipt, and would take the next request for that."""
+        """Close the connections of a failed transfer, whose sender would take the next request for its receipt."""
         for peer in peers:
             for connection in self.worker.rpc.available[peer]:
                 connection.abort()
 
     def _beat(self) -> None:
-        """Show the witness that the event loop runs, and name the peers that have kept us waiting for a whole pulse."""
+        """Show the heartbeat process that the event loop runs, and report the peers awaited since the last beat."""
         if self._heartbeat:
             self._heartbeat.beat()
         fetching = self.worker.state.in_flight_workers
@@ -119,7 +122,7 @@ class ContextsWorkerPlugin(WorkerPlugin):
         return await asyncio.to_thread(examine, pickle.loads(terms))
 
     async def _call(self, peer: str) -> bool:
-        """Whether another worker answers this one."""
+        """Test the connection to another worker, and say whether it answered."""
         try:
             return bool(await self.worker.rpc(peer).identity())
         except OSError:
@@ -137,6 +140,7 @@ class ContextsWorkerPlugin(WorkerPlugin):
             self._on_member_event("release", epoch, rank)
 
     def _on_member_event(self, event: str, epoch: str, rank: int, **details: Any) -> None:
+        """Carry out a `NotifyMember` instruction."""
         if event == "register":
             self.members[epoch, rank] = Member(epoch, rank, **details)
         elif member := self.members.get((epoch, rank)):
@@ -146,8 +150,9 @@ class ContextsWorkerPlugin(WorkerPlugin):
                 member.release_hold("future")
 
     def _recall(self, runs: Iterable[tuple[Key, int]], if_blocked: bool) -> None:
+        """Give back those of the tasks that have not started, and tell the scheduler which they are."""
         if if_blocked and self.worker.state.executing_count < self.worker.state.nthreads:
-            return  # they are only waiting for their inputs to arrive
+            return  # A thread is free, so the tasks are only waiting for their inputs.
         tasks = self.worker.state.tasks
         unstarted = [
             (key, run)

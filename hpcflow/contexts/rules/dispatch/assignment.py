@@ -1,4 +1,8 @@
-"""Who runs what: gangs take drained workers in one total order, and tasks fill a short window on each of the rest."""
+"""Sending ready tasks and gangs to workers.
+
+Gangs go first, in one order that all workers share, so two gangs cannot deadlock. Each of the other workers gets a task
+for every thread, and a short window of further tasks that wait on the worker.
+"""
 
 from __future__ import annotations
 
@@ -14,23 +18,23 @@ from hpcflow.contexts.rules.state.scheduler_state import UNMEASURED, SchedulerSt
 SATURATION = 1.1
 WIDE_SECONDS = 0.05
 SMALL_BYTES = 1 << 16
-STALL = 0.15  # seconds by which a guess may be wrong before the tasks behind it are recalled
-PAUSE_LIMIT = 10.0  # seconds that a gang waits for a paused worker
+STALL = 0.15  # A task may overrun its estimate by this many seconds before those behind it are recalled.
+PAUSE_LIMIT = 10.0  # A gang waits this many seconds for a worker that Dask has paused.
 
 
 def dispatch(state: SchedulerState) -> None:
+    """Launch the gangs that can start, and fill the windows of the workers for which something has changed."""
     claimed = _dispatch_gangs(state) if state.ready_gangs else set()
-    dirty_workers, state.dirty_workers = (
-        state.dirty_workers - claimed,
-        claimed,
-    )  # those are looked at again when their gang is gone
+    # The claimed workers stay dirty, so that they are considered again when their gang has gone.
+    dirty, state.dirty_workers = state.dirty_workers - claimed, claimed
     if not state.queued:
         return
     workers = sorted(
-        (w for w in dirty_workers if w.available and not _window_is_full(state, w)),
+        (w for w in dirty if w.available and not _window_is_full(state, w)),
         key=lambda w: (len(w.sent), w.number),
     )
-    # Every free slot is filled before any task is sent ahead, and a round at a time, so that few tasks spread out.
+    # Three passes: free threads take their own tasks, then those placed on other workers, and only then are tasks sent
+    # ahead. Each round gives a worker one task, so that a few tasks spread over all the workers.
     for ahead, spare in ((False, False), (False, True), (True, False)):
         candidates = workers
         while candidates and state.queued:
@@ -38,7 +42,10 @@ def dispatch(state: SchedulerState) -> None:
 
 
 def correct_assignments(state: SchedulerState, on_time: bool) -> None:
-    """Undo what time has shown to be wrong. If the call is not `on_time`, workers' news may be late too."""
+    """Act on what only time reveals: missed deadlines, paused or expiring workers, and estimates that were too short.
+
+    If this tick is not `on_time`, the workers' messages may be late too, so no worker is judged to have stalled.
+    """
     now = state.now()
     state.dirty_workers.update(state.workers.values())
     gangs.enforce_deadlines(state)
@@ -59,7 +66,10 @@ def correct_assignments(state: SchedulerState, on_time: bool) -> None:
 
 
 def _window_is_full(state: SchedulerState, worker: WorkerRecord) -> bool:
-    """A wide window is refilled only once half is gone, because each batch of messages has its price."""
+    """Whether to leave a wide window alone. It is refilled only when half empty, as each batch of messages costs time.
+
+    A window never counts as full while a context of higher priority has tasks for the worker.
+    """
     if len(worker.sent) < 16 * worker.slots or worker.backlog / worker.slots < WIDE_SECONDS / 2:
         return False
     rank = next(reversed(worker.sent)).context.rank
@@ -67,7 +77,7 @@ def _window_is_full(state: SchedulerState, worker: WorkerRecord) -> bool:
 
 
 def _overfilled(state: SchedulerState, worker: WorkerRecord) -> bool:
-    """Whether tasks were sent ahead on a guess that has proved far too short."""
+    """Whether tasks were sent ahead on an estimate that has proved far too short."""
     first, last = next(iter(worker.sent)), next(reversed(worker.sent))
     if state.now() - worker.progress_at > 2 * first.estimate + STALL:
         return True
@@ -76,7 +86,7 @@ def _overfilled(state: SchedulerState, worker: WorkerRecord) -> bool:
 
 
 def _dispatch_gangs(state: SchedulerState) -> set[WorkerRecord]:
-    """Launch the gangs whose turn it is. Returns the workers that are being drained for others."""
+    """Launch the gangs whose turn it is. Return the workers that gangs have taken or are draining."""
     claimed: set[WorkerRecord] = set()
     for gang in sorted(state.ready_gangs, key=lambda gang: (_precedence(state, gang), gang.members[0].priority)):
         context = gang.context
@@ -92,7 +102,7 @@ def _dispatch_gangs(state: SchedulerState) -> set[WorkerRecord]:
             gangs.launch(state, gang, workers)
         elif gangs.drains(state, gang, workers):
             claimed.update(workers)
-            # Tasks of equal rank are left to finish: recalled, they would come before the gang and be sent again.
+            # Tasks of equal rank are left to finish. If recalled, they would precede the gang and be sent again.
             for worker in workers:
                 state.recall(worker, (task for task in worker.sent if task.context.rank > context.rank))
     return claimed
@@ -105,7 +115,7 @@ def _precedence(state: SchedulerState, gang: Gang) -> Precedence:
 
 
 def _other_work_comes_first(state: SchedulerState, worker: WorkerRecord, gang: Gang) -> bool:
-    """Whether other work comes before a gang on this worker."""
+    """Whether the worker is reserved, or has a task to run that precedes the gang."""
     member = gang.members[0]
     if _reserved_against(state, worker, member):
         return True
@@ -118,12 +128,16 @@ def _other_work_comes_first(state: SchedulerState, worker: WorkerRecord, gang: G
 
 
 def _reserved_against(state: SchedulerState, worker: WorkerRecord, task: TaskRecord) -> bool:
+    """Whether the worker is waiting for the next burst of a gang that outranks the task."""
     rank, until = worker.reserved
     return task.context.rank > rank and task.context.history.handover_until < state.now() < until
 
 
 def _send_next(state: SchedulerState, worker: WorkerRecord, ahead: bool, spare: bool) -> bool:
-    """Send the worker one task, if it has room for its next."""
+    """Send the worker its next task if it has room, and say whether it got one.
+
+    With `ahead`, the task may wait behind others on the worker. With `spare`, it may be one that was placed elsewhere.
+    """
     free = len(worker.sent) < worker.slots
     if (
         not (free or ahead)
@@ -146,6 +160,7 @@ def _send_next(state: SchedulerState, worker: WorkerRecord, ahead: bool, spare: 
 
 
 def _fits_ahead(state: SchedulerState, worker: WorkerRecord, task: TaskRecord) -> bool:
+    """Whether the task may wait on a worker whose threads are all taken."""
     wait = worker.backlog / worker.slots
     if worker.stalled or wait >= UNMEASURED:
         return False
@@ -156,7 +171,7 @@ def _fits_ahead(state: SchedulerState, worker: WorkerRecord, task: TaskRecord) -
 
 
 def _next_task(state: SchedulerState, worker: WorkerRecord, spare: bool) -> TaskRecord | None:
-    """The next task of the context whose turn it is: the highest priority, then the least time for its weight."""
+    """The worker's next task: from the context of highest priority, and among equals of least virtual time."""
     contexts = [
         context
         for context in worker.contexts | state.restricted
@@ -167,9 +182,10 @@ def _next_task(state: SchedulerState, worker: WorkerRecord, spare: bool) -> Task
     for context in contexts:
         try:
             task = state.queues[context].next_for(worker)
-            if task is None and (spare or context is not contexts[-1]):  # its turn is not lost to locality
+            # A context must not lose its turn because its tasks were placed on other workers.
+            if task is None and (spare or context is not contexts[-1]):
                 task = state.queues[context].spare_for(worker)
-        except Exception as error:  # a user's sort keys are compared here
+        except Exception as error:  # The sort keys of a user's policy are compared here, and may raise.
             state.fail_policy(context, error)
         else:
             if task:

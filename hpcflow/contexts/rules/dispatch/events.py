@@ -1,4 +1,4 @@
-"""What the board does when it hears of a task or a worker."""
+"""How the scheduler state changes when something happens to a task or a worker."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def task_finished(state: SchedulerState, task: TaskRecord, seconds: float, nbyte
 
 
 def task_recalled(state: SchedulerState, task: TaskRecord) -> None:
-    """Its worker gave it back without starting it."""
+    """The task's worker has given it back without starting it."""
     state.withdraw(task)
     if task.gang:
         gangs.recalled(state, task, task.gang)
@@ -39,7 +39,7 @@ def task_recalled(state: SchedulerState, task: TaskRecord) -> None:
 def task_stopped(
     state: SchedulerState, task: TaskRecord, how: Literal["failed", "was released"], again: bool = False
 ) -> None:
-    """It failed, was cancelled, or its result was freed. With `again` it is still wanted, and will be waiting."""
+    """The task failed, was cancelled, or its result was freed. With `again`, it is still wanted and will wait anew."""
     pending, sent = task.state != "idle", task.state == "sent"
     seconds = state.now() - task.sent_at if sent and task.worker and next(iter(task.worker.sent), None) is task else 0
     if pending and again and not task.started:
@@ -64,6 +64,7 @@ def worker_joined(state: SchedulerState, worker: WorkerRecord) -> None:
 
 
 def worker_excluded(state: SchedulerState, worker: WorkerRecord, excluded: bool) -> None:
+    """Take a worker out of all contexts because it has not passed a handshake, or let it in again."""
     if excluded != worker.excluded:
         worker.excluded = excluded
         if excluded:
@@ -73,7 +74,7 @@ def worker_excluded(state: SchedulerState, worker: WorkerRecord, excluded: bool)
 
 
 def worker_changed(state: SchedulerState, worker: WorkerRecord, status: WorkerStatus, what: str) -> None:
-    """`what` ends the sentence "The worker ..."."""
+    """The worker has a new status. `what` completes the sentence "The worker ...", for messages."""
     if status == worker.status:
         return
     worker.status, worker.status_since = status, state.now()

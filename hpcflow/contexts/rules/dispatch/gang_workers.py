@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-LONG_TASK_SECONDS = 1.0  # seconds after which a running task is no longer expected to end at any moment
+LONG_TASK_SECONDS = 1.0  # A task that has run for this long is no longer expected to end at any moment.
 
 
 def worth_waiting_for(occupied: Mapping[str, float], wanted: int, fewest: int) -> list[str]:
-    """The workers from which to choose `wanted` members, given for how long each has had no thread free.
+    """The workers from which to choose `wanted` members, given the seconds for which each has had no free thread.
 
-    A gang does with fewer, down to `fewest`, once the others have been occupied for long enough: the more it would
-    lose, the longer it waits.
+    If too few are free, the gang at first waits for all. It makes do with the free ones, down to `fewest`, once the
+    others have been occupied for long enough. The more workers it would lose, the longer it waits.
     """
     free = [address for address, seconds in occupied.items() if seconds < LONG_TASK_SECONDS]
     if len(free) >= min(wanted, len(occupied)):

@@ -1,4 +1,4 @@
-"""Gangs: all members start or none does, none starts twice, and when one fails all end."""
+"""The rules for gangs: all members start or none does, no member starts twice, and when one fails all end."""
 
 from __future__ import annotations
 
@@ -10,14 +10,15 @@ from hpcflow.contexts.rules.state.instructions import FailTask, NotifyMember
 from hpcflow.contexts.rules.state.records import Gang, TaskRecord, WorkerRecord
 from hpcflow.contexts.rules.state.scheduler_state import SchedulerState
 
-GRACE = 2.0  # seconds for members to end by themselves after an abort, so that each can report its own error
-DRAIN = 1.5 * LONG_TASK_SECONDS  # seconds for which workers idle at first, so that a gang can start on all of them
-URGENT_DRAIN = 30.0  # the same, for a gang that outranks the tasks that it waits for
-RESERVE_SECONDS = 0.1  # seconds for which a worker waits for the next burst, rather than start less urgent work
+GRACE = 2.0  # After an abort, members have this many seconds to end, so that each can report its own error.
+# In the first drain, workers idle for up to this many seconds until all of a gang's are free.
+DRAIN = 1.5 * LONG_TASK_SECONDS
+URGENT_DRAIN = 30.0  # The same, for a gang that outranks the tasks that it waits for.
+RESERVE_SECONDS = 0.1  # A worker waits this long for the next burst before it starts less urgent work.
 
 
 def admit(state: SchedulerState, task: TaskRecord, gang: Gang) -> None:
-    """A member is to be computed. Refuse if it has had its one start, or if its gang cannot run."""
+    """Take in a member that Dask wants computed. It fails if it has already started once, or if its gang cannot run."""
     state.gangs[gang] = None
     if task.started:
         address = gang.workers[gang.members.index(task)].address
@@ -50,7 +51,7 @@ def choose(state: SchedulerState, gang: Gang) -> list[WorkerRecord] | None:
 
 
 def has_room(state: SchedulerState, worker: WorkerRecord, gang: Gang) -> bool:
-    """A member starts on an empty worker, or on a spare thread beside tasks that have proved long."""
+    """Whether a member could start now: on an empty worker, or on a spare thread beside tasks that have proved long."""
     if not worker.available or not worker.sent:
         return worker.available
     spare = len(worker.sent) < worker.slots and not gang.parallel
@@ -58,10 +59,11 @@ def has_room(state: SchedulerState, worker: WorkerRecord, gang: Gang) -> bool:
 
 
 def drains(state: SchedulerState, gang: Gang, workers: list[WorkerRecord]) -> bool:
-    """Whether to keep other tasks off the workers that a gang waits for.
+    """Whether to drain the gang's workers, which means sending them no other task until the gang has started.
 
-    A drain that long tasks outlast is called off until they end, or the idle workers would wait with the gang, perhaps
-    for a task that waits for them. Each drain may last as long as the gang has already waited, so one succeeds.
+    If long tasks outlast a drain, it is called off until they end. The idle workers would otherwise wait with the gang,
+    perhaps for a task that needs them. Each drain may last as long as the gang has already waited, so in the end one
+    succeeds.
     """
     now = state.now()
     gang.blockers = [task for task in gang.blockers if task.state == "sent" and task.worker in workers]
@@ -81,7 +83,7 @@ def drains(state: SchedulerState, gang: Gang, workers: list[WorkerRecord]) -> bo
 
 
 def abort_blocked(state: SchedulerState) -> None:
-    """Hand back the gangs that have not started, if their clients would now choose other workers."""
+    """Abort the gangs that wait behind long tasks, if their clients would now choose other workers for them."""
     for gang in state.gangs:
         if gang.fewest and not gang.error and all(member.state == "ready" for member in gang.members):
             workers = gang.context.on(gang.device(state.workers) or "cpu")
@@ -91,6 +93,7 @@ def abort_blocked(state: SchedulerState) -> None:
 
 
 def launch(state: SchedulerState, gang: Gang, workers: list[WorkerRecord]) -> None:
+    """Register each member on its worker, and send it there."""
     gang.workers = tuple(workers)
     if not gang.solo:
         for worker in workers:
@@ -103,26 +106,27 @@ def launch(state: SchedulerState, gang: Gang, workers: list[WorkerRecord]) -> No
 
 
 def finished(state: SchedulerState, task: TaskRecord, gang: Gang) -> None:
+    """A member has returned. If its step holds state, its worker is briefly reserved for the next burst."""
     _free(state, task, gang)
     if gang.context.history.stateful_gangs:
         gang.workers[gang.members.index(task)].reserved = gang.context.rank, state.now() + RESERVE_SECONDS
 
 
 def recalled(state: SchedulerState, task: TaskRecord, gang: Gang) -> None:
-    """A lone member came back from its worker unstarted."""
+    """The only member of a gang came back from its worker without having started."""
     task.started = False
     _release(state, task, gang)
 
 
 def interrupted(state: SchedulerState, task: TaskRecord, gang: Gang, what: str) -> None:
-    """A member that was pending has failed, was cancelled, or has lost its worker or an input."""
+    """A pending member has failed, was cancelled, or has lost its worker or an input. Abort its gang."""
     _free(state, task, gang)
     _release(state, task, gang)
     abort(state, gang, GangAborted(f"The gang stopped because its member {task.key} {what}."), GRACE)
 
 
 def released(state: SchedulerState, task: TaskRecord, gang: Gang) -> None:
-    """Nobody holds the member's result any more."""
+    """Nobody holds the member's result any more. The gang is forgotten with its last member."""
     _release(state, task, gang)
     if not gang.registered and all(member.state == "idle" for member in gang.members):
         state.gangs.pop(gang, None)
@@ -130,6 +134,7 @@ def released(state: SchedulerState, task: TaskRecord, gang: Gang) -> None:
 
 
 def lose(state: SchedulerState, worker: WorkerRecord, what: str) -> None:
+    """Abort the unfinished gangs that need this worker. `what` says what happened to it."""
     for gang in state.gangs:
         pending = any(member.state != "idle" for member in gang.members)
         if pending and (worker.address in gang.addresses or worker in gang.workers):
@@ -137,6 +142,7 @@ def lose(state: SchedulerState, worker: WorkerRecord, what: str) -> None:
 
 
 def abort(state: SchedulerState, gang: Gang, error: Exception, grace: float = 0.0) -> None:
+    """Fail the gang's members with `error`. Those that are running have `grace` seconds to end by themselves."""
     if gang.error and grace:
         return
     gang.error, gang.deadline = error, state.now() + grace
@@ -157,7 +163,7 @@ def enforce_deadlines(state: SchedulerState) -> None:
 
 
 def holders(state: SchedulerState) -> set[str]:
-    """The workers that must not be scaled away."""
+    """The addresses of the workers that must not be scaled away, as a gang needs them or keeps its state there."""
     return {
         address
         for gang in state.gangs
@@ -181,7 +187,7 @@ def _release(state: SchedulerState, task: TaskRecord, gang: Gang) -> None:
 
 
 def _track_state(state: SchedulerState, gang: Gang, device: str | None) -> None:
-    """The gang has come to hold state on workers of this kind or, with None, no longer does."""
+    """Note that the gang now holds state on workers of this kind or, with None, that it no longer does."""
     history = gang.context.history
     if device:
         history.stateful_gangs[gang] = device

@@ -1,4 +1,7 @@
-"""Scheduling policies: in which order a context's ready tasks go, and where."""
+"""Scheduling policies: in which order a context's ready tasks run, and on which of its workers.
+
+A context chooses one by name with its setting `policy`. To add one, subclass `Policy` and enter it in `POLICIES`.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from typing import Any, Protocol, TypeVar
 from hpcflow.contexts.errors import ContextError
 from hpcflow.formula import suggest
 
-BANDWIDTH = 200e6  # bytes a second between two workers, roughly
+BANDWIDTH = 200e6  # A rough rate of transfer between two workers, in bytes a second.
 
 
 class TaskView(Protocol):
@@ -70,6 +73,8 @@ class Locality(Policy):
 
 
 class Fifo(Policy):
+    """In the order of submission, on the first free worker."""
+
     binding = False
 
     def order(self, task: TaskView) -> Any:
@@ -83,7 +88,7 @@ class EarliestFinish(Policy):
         measured = [worker.seconds[task.kind] for worker in workers if task.kind in worker.seconds]
         if not measured:
             return None
-        hoped = min(measured)  # of a worker that has not run one yet, so that it gets its turn
+        hoped = min(measured)  # A worker that has not run one yet is taken to be the fastest, so that it gets tried.
         inputs = task.inputs or {}
 
         def finish(worker: W) -> tuple[float, int]:
@@ -98,7 +103,7 @@ POLICIES: dict[str, type[Policy]] = {"dask": Locality, "fifo": Fifo, "earliest_f
 
 
 def make_policy(choice: object) -> Policy:
-    """From a name, "module:Class", a class or an instance."""
+    """The policy that `choice` stands for: a name in `POLICIES`, "module:Class", a class or an instance."""
     if isinstance(choice, str) and ":" not in choice:
         if choice not in POLICIES:
             raise ContextError(f"There is no policy {choice!r}{suggest(choice, POLICIES)}")

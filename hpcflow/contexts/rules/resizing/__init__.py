@@ -1,1 +1,1 @@
-"""Which context gets which workers."""
+"""The hypervisor: it measures each context's demand, divides the workers into shares, and picks the workers."""

@@ -8,15 +8,16 @@ from hpcflow.contexts.rules.state.records import DEVICES, ContextRecord, TaskRec
 from hpcflow.contexts.rules.state.scheduler_state import SchedulerState
 from hpcflow.contexts.rules.state.settings import ContextSpec, Limits
 
-DEMAND_SECONDS = (
-    0.2  # seconds for which demand outlasts its cause, so that a gap between two waves of tasks moves no worker
-)
-PLANNING_SECONDS = 0.5  # the same for a step that has asked for its workers, and is planning for them
-BURST_SECONDS = 1.5  # the same for a step that runs in bursts, which may stop to take a checkpoint
+DEMAND_SECONDS = 0.2  # Demand is remembered for this long, so that a gap between two waves of tasks moves no worker.
+PLANNING_SECONDS = 0.5  # The same, for a step that has asked for its workers and is planning for them.
+BURST_SECONDS = 1.5  # The same, for a step that runs in bursts and may stop to write a checkpoint.
 
 
 def limits(state: SchedulerState, spec: ContextSpec, device: str) -> Limits:
-    """On a cluster of GPUs alone, `workers` counts them unless `gpus` is given, so that settings carry over."""
+    """A context's limits for one kind of worker.
+
+    On a cluster of GPUs alone, `workers` counts them unless `gpus` is given, so that the same settings work there.
+    """
     kinds = state.ceiling or state.present
     if kinds.get("gpu") and not (kinds.get("cpu") or state.present["cpu"]) and spec.gpus == Limits():
         return spec.workers if device == "gpu" else Limits()
@@ -26,7 +27,7 @@ def limits(state: SchedulerState, spec: ContextSpec, device: str) -> Limits:
 def _chosen_kinds(state: SchedulerState, spec: ContextSpec) -> list[str]:
     """The kinds of worker for which a context has a size. It gets another kind only for tasks that ask for it.
 
-    A size for GPUs is no choice of them if it is 0, or if the cluster is one of CPUs alone.
+    A size for GPUs does not count if it is 0, or if the cluster has only CPUs.
     """
     kinds = [kind for kind in DEVICES if limits(state, spec, kind) != Limits()]
     cpus_alone = (state.present["cpu"] or state.ceiling) and not (state.present["gpu"] or state.ceiling.get("gpu"))
@@ -34,7 +35,7 @@ def _chosen_kinds(state: SchedulerState, spec: ContextSpec) -> list[str]:
 
 
 def possible_kinds(state: SchedulerState, lineage: list[ContextRecord], device: str | None) -> list[str]:
-    """The kinds of worker that tasks for `device` could get in the first of a line of contexts, child before parent."""
+    """The kinds of worker that a context's tasks for `device` could get. `lineage` runs from the context upwards."""
     spec = lineage[0].spec
     allowed = [kind for kind in DEVICES if all(limits(state, each.spec, kind).max != 0 for each in lineage)]
     chosen = [device] if device else _chosen_kinds(state, spec) or DEVICES
@@ -43,6 +44,7 @@ def possible_kinds(state: SchedulerState, lineage: list[ContextRecord], device: 
 
 
 def bursting(state: SchedulerState, context: ContextRecord) -> bool:
+    """Whether the context runs a step in bursts, or did a moment ago."""
     history = context.history
     return bool(history.stateful_gangs) or state.now() - history.burst_at < BURST_SECONDS
 
@@ -71,6 +73,7 @@ def wanted(state: SchedulerState, context: ContextRecord, device: str) -> float:
     if not bursting(state, context):
         history.declined_size = 0
     elif kind == device:
+        # A gang that fills its context might use more workers, unless it has been offered more and left them idle.
         fills = size >= len(context.on(device)) and size != history.declined_size
         count = math.inf if fills else max(count, size)
     peak, when = history.peaks.get(device, (0, now))
@@ -81,7 +84,7 @@ def wanted(state: SchedulerState, context: ContextRecord, device: str) -> float:
 
 
 def largest_gang(state: SchedulerState, context: ContextRecord) -> int:
-    """The fewest workers with which the context's waiting gangs can start."""
+    """The size of the context's largest waiting gang, which is the fewest workers with which all can start."""
     return max((g.size for g in state.ready_gangs if g.context is context and not g.addresses), default=1)
 
 

@@ -1,7 +1,7 @@
-"""Who gets which workers.
+"""The hypervisor: it resizes the children of each context, as the parent's resize policy directs.
 
-A context that needs workers gets them at once, shared if need be: the dispatcher keeps priorities and weights on a
-shared worker. The one that has too many gives up only those that another wants, and only after a while.
+A context that needs workers gets them at once. If need be it shares them, since the dispatcher respects priorities and
+weights on a shared worker. A context with too many gives up only those that another wants, after a delay.
 """
 
 from __future__ import annotations
@@ -15,19 +15,19 @@ from hpcflow.contexts.rules.state.records import DEVICES, ContextRecord, WorkerR
 from hpcflow.contexts.rules.state.scheduler_state import SchedulerState
 from hpcflow.contexts.rules.state.settings import Limits
 
-SHRINK_DELAY = 0.5  # seconds for which a busy context keeps workers that are due to another
-BURST_SHRINK_DELAY = 2.0  # longer where leaving means redistributing a step's state
-HANDOVER_SECONDS = 2.0  # seconds for which such a step then goes first on the workers that it must leave
+SHRINK_DELAY = 0.5  # For this many seconds, a busy context keeps workers that are due to another.
+BURST_SHRINK_DELAY = 2.0  # A step that runs in bursts keeps them longer, as leaving means redistributing its state.
+HANDOVER_SECONDS = 2.0  # For this long, such a step then goes first on the workers that it must leave.
 
 
 def rebalance(state: SchedulerState, reason: str | None = None) -> None:
-    """Resize every context towards what is due to it. A `reason` means that somebody asked, so nothing waits."""
+    """Resize every context towards its share. A `reason` means that somebody asked for it, so no delay applies."""
     families = state.families()
     for device in DEVICES:
         if families and state.present[device]:
             wanted: dict[ContextRecord, float] = {}
             _total_demand(state, state.default, device, families, wanted)
-            for parent in reversed(wanted):  # from the top down
+            for parent in reversed(wanted):  # Parents come before their children.
                 if parent in families:
                     _resize_children(
                         state, parent, device, {child: wanted[child] for child in families[parent]}, reason
@@ -42,6 +42,7 @@ def _total_demand(
     families: dict[ContextRecord, list[ContextRecord]],
     wanted: dict[ContextRecord, float],
 ) -> float:
+    """Enter in `wanted` the demand of the context and of each descendant, with that of their children included."""
     total = demand.wanted(state, context, device) if context.parent else 0
     total += sum(_total_demand(state, child, device, families, wanted) for child in families.get(context, ()))
     wanted[context] = total
@@ -51,6 +52,7 @@ def _total_demand(
 def _resize_children(
     state: SchedulerState, parent: ContextRecord, device: str, wanted: dict[ContextRecord, float], asked: str | None
 ) -> None:
+    """Grow and shrink a parent's children on one kind of worker, and record the reason for each change."""
     pool = sorted(parent.on(device), key=lambda worker: worker.number)
     allocations = _allocations(state, parent, device, wanted, pool, asked)
     choose_workers(pool, list(allocations.values()))
@@ -81,6 +83,7 @@ def _allocations(
     pool: list[WorkerRecord],
     asked: str | None,
 ) -> dict[ContextRecord, Allocation]:
+    """Each child's share of the `pool`, with the bounds that the choice of particular workers must keep."""
     policy, siblings = parent.resize_policy, sorted(wanted, key=lambda context: context.rank)
     allocations, claims, weights = {}, [], {}
     for context in siblings:
@@ -112,7 +115,7 @@ def _allocations(
 
 
 def _must_yield(state: SchedulerState, context: ContextRecord, device: str, contested: bool, hurry: bool) -> bool:
-    """Whether it has held workers that are due to another for long enough."""
+    """Whether the context must now give up the workers that are due to another. With `hurry` there is no delay."""
     history, now = context.history, state.now()
     bursting = demand.bursting(state, context)
     delay = 0 if hurry else BURST_SHRINK_DELAY if bursting else SHRINK_DELAY
@@ -129,6 +132,7 @@ def _must_yield(state: SchedulerState, context: ContextRecord, device: str, cont
 def _why_grow(
     state: SchedulerState, context: ContextRecord, device: str, allocation: Allocation, lost: list[WorkerRecord]
 ) -> str:
+    """The reason that the dashboard shows for a context's new workers."""
     if len(allocation.held) < (least := demand.limits(state, context.spec, device).min):
         return f"its minimum is {least}"
     if lost or len(allocation.target) <= len(allocation.held):

@@ -1,7 +1,7 @@
-"""From shares to particular workers, moving as few as possible.
+"""Turning fractional shares into particular workers, while moving as few as possible.
 
-The whole part of a share is workers of the context's own. The fractions are laid end to end over as many workers as
-they add up to, and the contexts that meet on a worker share it.
+For the whole part of its share, a context gets workers of its own. The fractions are laid end to end over as many
+workers as they add up to, and the contexts whose fractions fall on one worker share it.
 """
 
 from __future__ import annotations
@@ -17,19 +17,22 @@ ROUNDING = 1e-6
 
 @dataclass(eq=False)
 class Allocation:
-    """A context among its siblings. Whatever its `share`, it gets `least` workers, and no more than `most`."""
+    """The workers that a context has `held` so far, and the `target` that it should hold.
+
+    Whatever its `share`, the target has at least `least` workers and at most `most`.
+    """
 
     held: set[WorkerRecord]
     share: float
     least: int = 0
     most: float = math.inf
-    fixed: bool = False  # it keeps just what it holds
-    whole: bool = False  # it runs gangs, which gain nothing from a small part of a worker
+    fixed: bool = False  # Its workers are named, so it keeps exactly those.
+    whole: bool = False  # It runs gangs, which gain nothing from a small part of a worker.
     target: set[WorkerRecord] = field(default_factory=set)
 
 
 def choose_workers(pool: list[WorkerRecord], allocations: list[Allocation]) -> None:
-    """Fill in each tenant's `target`. Earlier tenants choose first."""
+    """Fill in each allocation's `target`. Earlier allocations choose first."""
     holders = Counter(worker for allocation in allocations for worker in allocation.held)
     free = {worker: None for worker in pool if worker.status == "running"}
 
@@ -45,7 +48,7 @@ def choose_workers(pool: list[WorkerRecord], allocations: list[Allocation]) -> N
     own = {allocation: math.floor(allocation.share + ROUNDING) for allocation in movable}
     for allocation in sorted(
         movable, key=lambda allocation: len(allocation.held) - own[allocation]
-    ):  # those with least choice first
+    ):  # Those with the least choice go first.
         kept = sorted((w for w in allocation.held if w in free), key=lambda w: (holders[w], not w.sent, w.number))
         give(allocation, kept[: own[allocation]])
     lacking = {allocation: own[allocation] - len(allocation.target) for allocation in movable}
@@ -73,7 +76,7 @@ def choose_workers(pool: list[WorkerRecord], allocations: list[Allocation]) -> N
 
 
 def _groups(allocations: list[Allocation], own: dict[Allocation, int]) -> list[list[Allocation]]:
-    """Who meets on each shared worker."""
+    """For each shared worker, the allocations that share it. `own` is the whole part of each share."""
     groups = defaultdict(list)
     start = 0.0
     for allocation in allocations:

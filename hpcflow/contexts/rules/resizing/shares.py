@@ -1,4 +1,4 @@
-"""Dividing a number of workers among claims."""
+"""Weighted max-min fair division of a number of workers, by priority."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Claim:
+    """One context's demand: it must get `low` workers, and can use `high`."""
+
     low: float
     high: float
     priority: float = 0
@@ -18,8 +20,8 @@ class Claim:
 def divide(capacity: float, claims: Sequence[Claim]) -> list[float]:
     """Each claim's share, in fractions of workers.
 
-    Every claim gets its `low`, even if they then overlap. The rest goes to one priority after another, and within a
-    priority the shares are clamp(level * weight, low, high) at the highest level that the capacity allows.
+    Every claim gets its `low`, even if together they exceed the capacity. The rest goes to one priority after another.
+    Within a priority the shares are clamp(level * weight, low, high), at the highest level that the capacity allows.
     """
     shares = [claim.low for claim in claims]
     spare = capacity - sum(shares)
@@ -36,7 +38,7 @@ def divide(capacity: float, claims: Sequence[Claim]) -> list[float]:
 
 
 def _level(claims: list[Claim], spare: float) -> float:
-    """The total is piecewise linear in the level: walk its corners until `spare` is used."""
+    """The level at which the claims use up `spare`. Their total is piecewise linear, so this walks its corners."""
     starts = [(claim.low / claim.weight, claim.weight) for claim in claims]
     stops = [(min(claim.high, claim.low + spare + 1) / claim.weight, -claim.weight) for claim in claims]
     level = slope = 0.0

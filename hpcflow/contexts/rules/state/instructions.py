@@ -10,13 +10,15 @@ from hpcflow.contexts.rules.state.records import TaskRecord, WorkerRecord
 
 @dataclass(frozen=True)
 class StartTask:
+    """Send a ready task to a worker."""
+
     task: TaskRecord
     worker: WorkerRecord
 
 
 @dataclass(frozen=True)
 class RecallTasks:
-    """Take back those of the tasks that have not started. `if_blocked` leaves them if the worker has a free slot."""
+    """Take back those of the tasks that have not started. With `if_blocked`, a worker with a free thread keeps them."""
 
     worker: WorkerRecord
     tasks: tuple[TaskRecord, ...]
@@ -25,13 +27,15 @@ class RecallTasks:
 
 @dataclass(frozen=True)
 class FailTask:
+    """Make a task fail with this error."""
+
     task: TaskRecord
     error: Exception
 
 
 @dataclass(frozen=True)
 class NotifyMember:
-    """News for a gang's member, on its worker."""
+    """Tell a worker that a gang's member is coming, must stop, or may free its state."""
 
     event: Literal["register", "abort", "release"]
     task: TaskRecord

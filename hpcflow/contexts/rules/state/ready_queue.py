@@ -1,4 +1,4 @@
-"""A context's ready tasks, kept so that finding a worker's next one does not depend on how many there are."""
+"""A context's ready queue. Finding a worker's next task takes a time that hardly depends on the number of tasks."""
 
 from __future__ import annotations
 
@@ -11,12 +11,16 @@ from typing import Any
 
 from hpcflow.contexts.rules.state.records import ANYWHERE, ContextRecord, Restrictions, TaskRecord, WorkerRecord
 
+# The task's priority level, the policy's sort key, the entry's id, and the task.
 Entry = tuple[float, Any, int, TaskRecord]
 
 
 @dataclass(eq=False)
 class Subqueue:
-    """A heap of tasks that the same workers may run. Removed tasks stay in it, with a void ticket."""
+    """A heap of one client's tasks that have the same restrictions and the same `home`, where the policy placed them.
+
+    A removed task stays in the heap until it reaches the top. Its `entry_id` then no longer matches the entry's.
+    """
 
     client: str
     restrictions: Restrictions
@@ -37,7 +41,7 @@ class Subqueue:
 
     @property
     def addresses(self) -> list[str | None]:
-        """Under which workers it is filed; None stands for all."""
+        """The workers that look in this subqueue for their tasks. None stands for all."""
         if self.home:
             return [self.home.address]
         restrictions = self.restrictions
@@ -49,9 +53,9 @@ class Subqueue:
 
 
 def admits(context: ContextRecord, restrictions: Restrictions, worker: WorkerRecord) -> bool:
-    """Whether a task may run on the worker.
+    """Whether a task with these restrictions may run on the worker.
 
-    It stays in its context, unless its own `workers=` or `resources=` leave it no worker there.
+    A task stays in its context, unless its own `workers=` or `resources=` leave it no worker there.
     """
     inside = worker in context.workers
     if restrictions is ANYWHERE or (inside and restrictions.met_by(worker)):
@@ -66,14 +70,15 @@ def admits(context: ContextRecord, restrictions: Restrictions, worker: WorkerRec
 
 
 class ReadyQueue:
+    """The ready tasks of one context, in subqueues that are indexed by the workers that may take from them."""
+
     def __init__(self, context: ContextRecord) -> None:
         self.context = context
         self._subqueue_of: dict[TaskRecord, Subqueue] = {}
         self.subqueues: dict[tuple[str, Restrictions, WorkerRecord | None], Subqueue] = {}
-        self.seconds: defaultdict[WorkerRecord, float] = defaultdict(
-            float
-        )  # expected of the tasks placed on each worker
-        self.clients: Counter[str] = Counter()  # how many lanes each has
+        # The estimated time of the tasks that are placed on each worker.
+        self.seconds: defaultdict[WorkerRecord, float] = defaultdict(float)
+        self.clients: Counter[str] = Counter()  # The number of subqueues of each client.
         self._by_worker: dict[str | None, dict[Subqueue, None]] = {}
 
     def __iter__(self) -> Iterator[TaskRecord]:
@@ -81,6 +86,7 @@ class ReadyQueue:
             yield from (task for _, _, entry_id, task in subqueue.heap if entry_id == task.entry_id)
 
     def push(self, task: TaskRecord, client: str, home: WorkerRecord | None, level: float, order: Any) -> bool:
+        """Add a task, and say whether it is the first of its subqueue."""
         key = client, task.restrictions, home
         if (subqueue := self.subqueues.get(key)) is None:
             subqueue = self.subqueues[key] = Subqueue(*key)
@@ -112,7 +118,7 @@ class ReadyQueue:
                 del self.seconds[subqueue.home]
 
     def next_for(self, worker: WorkerRecord) -> TaskRecord | None:
-        """The first of the tasks that are meant for this worker or for any."""
+        """The first of the tasks that are placed on this worker or on none."""
         context = self.context
         own, shared = self._by_worker.get(worker.address, ()), self._by_worker.get(None, ())
         return _first(
@@ -120,7 +126,7 @@ class ReadyQueue:
         )
 
     def spare_for(self, worker: WorkerRecord) -> TaskRecord | None:
-        """For a worker that would idle: the first task that is meant for another, which cannot start it now."""
+        """A task to steal, for a worker that would otherwise idle: the first of those that are placed on others."""
         context = self.context
         if worker not in context.workers or context.policy.binding:
             return None
@@ -132,7 +138,7 @@ class ReadyQueue:
         return _first(context, list(itertools.islice(spare, 8)))
 
     def rehome(self, worker: WorkerRecord) -> None:
-        """Open to all the tasks that were placed on a worker which has left the context."""
+        """Let any worker take the tasks that were placed on one which has left the context."""
         for subqueue in [subqueue for subqueue in self._by_worker.get(worker.address, ()) if subqueue.home is worker]:
             for level, order, entry_id, task in subqueue.heap:
                 if entry_id == task.entry_id:
@@ -144,6 +150,7 @@ _ENTRY_IDS = itertools.count(1)
 
 
 def _first(context: ContextRecord, subqueues: list[Subqueue]) -> TaskRecord | None:
+    """The first task of these subqueues: by priority, then by its client's time so far, then by the policy."""
     if len(subqueues) < 2:
         return subqueues[0].head()[3] if subqueues else None
 

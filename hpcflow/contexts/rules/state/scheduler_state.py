@@ -1,4 +1,4 @@
-"""The board: every context, worker and task, and the bookkeeping as a task moves from state to state."""
+"""The scheduler state: every context, worker and task, with the bookkeeping of each task's transitions."""
 
 from __future__ import annotations
 
@@ -25,14 +25,18 @@ from hpcflow.contexts.rules.state.records import (
 )
 from hpcflow.contexts.rules.state.settings import ContextSpec
 
-DEPTH = 8  # of nested contexts
-UNMEASURED = 0.5  # seconds expected of a kind of task that has not run yet
-OVERHEAD = 2e-4  # seconds that a worker spends on any task
-LINGER = 0.3  # seconds for which a context still counts as busy, to bridge the gap between two bursts
+DEPTH = 8  # Contexts nest at most this deep.
+UNMEASURED = 0.5  # A kind of task that has not run yet is expected to take this many seconds.
+OVERHEAD = 2e-4  # A worker spends about this many seconds on any task, however short.
+LINGER = 0.3  # A context counts as busy for this many seconds after its last task, to cover the gap between bursts.
 
 
 class SchedulerState:
-    """What the rules decide piles up in `instructions`, for whoever drives the board to carry out."""
+    """All that the rules know. They append their decisions to `instructions`, for the caller to carry out.
+
+    A task goes from idle through `submit` to waiting, `make_ready` to ready, `send` to sent, and `finish` or `drop`
+    back to idle. A dictionary whose values are None serves as an ordered set.
+    """
 
     def __init__(self, now: Callable[[], float] = time.monotonic) -> None:
         self.now = now
@@ -40,26 +44,26 @@ class SchedulerState:
         self.default = ContextRecord(0, spec, Locality(), rank=(0,) * DEPTH)
         self.contexts = {DEFAULT: self.default}
         self.queues = {self.default: ReadyQueue(self.default)}
-        self.closed: dict[str, ContextRecord] = {}  # the latest, for their counters
+        self.closed: dict[str, ContextRecord] = {}  # The latest closed contexts, kept for their counters.
         self.workers: dict[str, WorkerRecord] = {}
-        self.gangs: dict[Gang, None] = {}  # with a member that is pending or holds a result
+        self.gangs: dict[Gang, None] = {}  # These have a member that is pending or holds a result.
         self.ready_gangs: dict[Gang, None] = {}
-        self.queued: dict[ContextRecord, None] = {}  # contexts with a task in their queue
-        self.restricted: set[ContextRecord] = set()  # those of them with a task that might run outside
-        self.dirty_workers: set[WorkerRecord] = set()  # workers for which something has changed since the last dispatch
+        self.queued: dict[ContextRecord, None] = {}  # These contexts have a task in their ready queue.
+        self.restricted: set[ContextRecord] = set()  # These have a queued task that might run outside them.
+        self.dirty_workers: set[WorkerRecord] = set()  # The next dispatch need consider only these workers.
         self.task_stats: dict[str, TaskStats] = {}
         self.instructions: list[Instruction] = []
         self.resizes: deque[Resize] = deque(maxlen=500)
         self.numbers = itertools.count(1)
         self.ids = itertools.count(1)
-        self.finishing: dict[ContextRecord, None] = {}  # to be closed once drained
-        self.present: Counter[str] = Counter()  # workers, by device
-        self.ceiling: dict[str, float] = {}  # how many the cluster is known to be able to have
-        self.unbalanced = False  # the hypervisor should look before the next dispatch
+        self.finishing: dict[ContextRecord, None] = {}  # These close once they have drained.
+        self.present: Counter[str] = Counter()  # The number of workers, by device.
+        self.ceiling: dict[str, float] = {}  # By device, the most workers that the cluster can have, if that is known.
+        self.unbalanced = False  # The hypervisor must run before the next dispatch.
         self.ticked_at = now()
 
     def submit(self, task: TaskRecord) -> None:
-        """The task is to be computed, for the first time or again."""
+        """Count a task as waiting, when it is to be computed for the first time or again."""
         while task.context.successor:
             task.context = task.context.successor
         task.state, task.number = "waiting", task.number or next(self.numbers)
@@ -70,6 +74,7 @@ class SchedulerState:
         counters.pending_flops += task.flops
 
     def make_ready(self, task: TaskRecord) -> None:
+        """The task's inputs are there. It joins the ready queue, or waits for the other members of its gang."""
         context, counters = task.context, task.context.counters
         if not (counters.ready_tasks or counters.running_tasks):
             self._activate(context)
@@ -82,6 +87,7 @@ class SchedulerState:
             self.ready_gangs[task.gang] = None
 
     def enqueue(self, task: TaskRecord) -> None:
+        """Put a ready task in its context's queue, in the order and on the worker that the policy chooses."""
         context, policy, queue = task.context, task.context.policy, self.queues[task.context]
         if context.fault:
             self.instructions.append(FailTask(task, context.fault))
@@ -118,7 +124,7 @@ class SchedulerState:
             self.enqueue(task)
 
     def fail_policy(self, context: ContextRecord, error: BaseException) -> Exception:
-        """Fail the context's ready tasks, now and until it gets another policy."""
+        """The context's policy has raised. Its ready tasks fail, now and until it gets another policy."""
         context.fault = fault = PolicyError(
             f"The policy {policy_name(context.policy)} of context {context.name!r} failed with {error!r}. "
             "Correct it and set the context's policy again."
@@ -129,6 +135,7 @@ class SchedulerState:
         return fault
 
     def estimate(self, task: TaskRecord, worker: WorkerRecord | None) -> float:
+        """The seconds that the task should take, on this worker if one is given."""
         stats = self.task_stats.get(task.kind)
         if stats is None:
             return UNMEASURED
@@ -139,7 +146,7 @@ class SchedulerState:
         self.instructions.append(StartTask(task, worker))
 
     def occupy(self, task: TaskRecord, worker: WorkerRecord) -> None:
-        """Count a ready task as on its way to the worker, and charge its context the time that it should take."""
+        """Count a ready task as sent to the worker, and charge its context the estimated time."""
         self.withdraw(task)
         task.state, task.worker, task.estimate = "sent", worker, self.estimate(task, worker)
         task.sent_at = self.now()
@@ -153,7 +160,7 @@ class SchedulerState:
         self._charge(task, task.estimate)
 
     def withdraw(self, task: TaskRecord, seconds: float = 0.0) -> None:
-        """Take a ready or sent task back to waiting. It has used `seconds` of its worker."""
+        """Take a ready or sent task back to waiting, and charge the `seconds` that it used in place of the estimate."""
         counters = task.context.counters
         if task.state == "ready":
             self._dequeue(task)
@@ -182,6 +189,7 @@ class SchedulerState:
                 worker.stalled = False
 
     def finish(self, task: TaskRecord, seconds: float, nbytes: int = 0) -> None:
+        """The task has given its result. Learn its duration and size, and count it."""
         if worker := task.worker:
             stats = self.task_stats.setdefault(task.kind, TaskStats(seconds, nbytes))
             stats.seconds += (seconds - stats.seconds) / 2
@@ -273,7 +281,10 @@ class SchedulerState:
         return next((worker.slots for worker in self.workers.values()), 1)
 
     def occupied_for(self, worker: WorkerRecord) -> float:
-        """For how long a worker has had no thread for a gang. Other programs' bursts do not count: they take turns."""
+        """The seconds for which a worker has had no free thread for a gang.
+
+        The bursts of other programs do not count, because gangs take turns.
+        """
         running = list(itertools.islice(worker.sent, worker.slots))
         if len(running) < worker.slots or any(task.gang and task.gang.addresses for task in running):
             return worker.silence
@@ -284,7 +295,7 @@ class SchedulerState:
         return bool(counters.ready_tasks or counters.running_tasks) or self.now() - context.active_at < LINGER
 
     def virtual_time_at(self, rank: tuple[float, ...]) -> float:
-        """Where a newcomer to this rank starts: level with whoever is furthest behind."""
+        """The virtual time at which a context starts in this rank: that of the busy peer which is furthest behind."""
         peers = (context for context in self.contexts.values() if context.rank == rank and self.busy(context))
         return min((peer.virtual_time - peer.charged_ahead / peer.weight for peer in peers), default=0.0)
 
@@ -296,13 +307,13 @@ class SchedulerState:
             self.restricted.discard(task.context)
 
     def _activate(self, context: ContextRecord) -> None:
-        """A context earns no credit while it has nothing to run."""
+        """A context has work again. It starts level with its peers, as it earns no credit while it is idle."""
         if not self.busy(context):
             context.virtual_time = self.virtual_time_at(context.rank)
             self.unbalanced = True
 
     def _add_client(self, context: ContextRecord, client: str) -> None:
-        """Nor does a client."""
+        """A client has tasks here again. It starts level with the others, as it earns no credit while idle."""
         times = context.client_times
         others = [times[other] for other in self.queues[context].clients if other in times]
         times[client] = max(times.get(client, 0.0), min(others, default=max(times.values(), default=0.0)))
@@ -316,6 +327,7 @@ class SchedulerState:
             context.client_times[task.client] += seconds
 
     def _record(self, worker: WorkerRecord, context: str, seconds: float) -> None:
+        """Add the last `seconds` to the worker's timeline on the dashboard."""
         now, served = self.now(), worker.served
         if served and served[-1].context == context and now - seconds - served[-1].stop < 0.1:
             served[-1].stop = now

@@ -1,4 +1,4 @@
-"""A context's settings, as users give them and as the rules keep them."""
+"""A context's settings: checking what users give, and the form in which the rules keep it."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class ContextSpec:
-    """docs/contexts.md describes each setting."""
+    """A context's settings. docs/contexts.md describes each."""
 
     name: str
     priority: float = 0
@@ -51,7 +51,7 @@ class ContextSpec:
     data: Any = None
 
     def updated(self, settings: Mapping[str, Any]) -> ContextSpec:
-        """A copy with a user's settings, each checked."""
+        """A copy with a user's settings applied. A wrong one raises a `ContextError`."""
         changes = {}
         for setting, value in settings.items():
             if setting not in _READERS:
@@ -69,6 +69,7 @@ class ContextSpec:
 
 
 def named(name: object) -> ContextSpec:
+    """The default settings under this name, which is checked."""
     if not (isinstance(name, str) and name.strip() and name.isprintable() and len(name) <= LONGEST_NAME):
         raise ContextError(f"A context's name is 1 to {LONGEST_NAME} printable characters; found {name!r:.80}.")
     return ContextSpec(name)
@@ -81,7 +82,7 @@ def _require(condition: bool, value: Any) -> Any:
 
 
 def _number(value: Any) -> Any:
-    """As one of Python's own, since the settings are shown as JSON."""
+    """A finite number, as a plain int or float, since the settings are shown as JSON."""
     _require(isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value), value)
     return int(value) if isinstance(value, Integral) else float(value)
 
