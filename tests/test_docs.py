@@ -72,3 +72,13 @@ def test_links_lead_to_files(page):
 def test_public_names_exist(package):
     module = import_module(package)
     assert module.__all__ and [name for name in module.__all__ if not hasattr(module, name)] == []
+
+
+def test_the_files_that_the_architecture_names_exist():
+    named = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs/architecture.md").read_text())
+    files = [
+        str(path) + "/" * path.is_dir()
+        for top in ("hpcflow", "cli", "tests")
+        for path in [ROOT / top, *(ROOT / top).rglob("*")]
+    ]
+    assert named and [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []

@@ -16,10 +16,10 @@ from hpcflow.workflow.parse.templates import Broken
 
 
 def check_contexts(workflow: Workflow) -> None:
-    source, board = workflow.source, SchedulerState()
+    source, state = workflow.source, SchedulerState()
     specs = {name: _spec(workflow, name, given) for name, given in workflow.contexts.items()}
     try:
-        check(board, {board.default.name: board.default.spec, **specs}, specs)
+        check(state, {state.default.name: state.default.spec, **specs}, specs)
     except ContextError as error:
         message = str(error)
         first_named = min(specs, key=lambda name: (message + repr(name)).index(repr(name)))
