@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeVar
 
 from hpcflow.field.fetching import value_of, values_of
 from hpcflow.kernel import Device, get_device
 from hpcflow.machine import usable_cores
+from hpcflow.program.driver.running_job import RunningJob
 from hpcflow.program.lowering.executor import Executor
 from hpcflow.program.lowering.routing import Router
 from hpcflow.program.phases import Outcome, Program
@@ -30,19 +29,14 @@ def local_device() -> Device:
 
 
 def run_inline(job: Job[T], device: Device | None = None) -> T:
-    device = device or local_device()
-    resume: Callable[[], Request] = partial(next, job)
-    while True:
+    device, running = device or local_device(), RunningJob(job)
+    for request in running:
         try:
-            request = resume()
-        except StopIteration as stop:
-            return stop.value  # type: ignore[no-any-return]
-        del resume  # It holds the last answer.
-        try:
-            resume = partial(job.send, _answer(request, device))
+            running.answer(_answer(request, device))
         except Exception as error:
-            resume = partial(job.throw, error)
+            running.fail(error)
         del request  # It holds the program's inputs.
+    return running.result
 
 
 def _answer(request: Request, device: Device) -> Any:

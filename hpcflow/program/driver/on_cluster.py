@@ -23,6 +23,7 @@ from hpcflow.errors import DeviceError, InputError
 from hpcflow.field.fetching import fetch
 from hpcflow.program.driver.in_process import execute, local_device
 from hpcflow.program.driver.job_workers import JobWorkers, RecentAnswers
+from hpcflow.program.driver.running_job import RunningJob
 from hpcflow.program.lowering.gang_client import run_as_gang
 from hpcflow.program.lowering.graph_client import run_as_graph
 from hpcflow.program.lowering.submitting import Submission, finished
@@ -107,20 +108,15 @@ class _Run:
     async def drive(self, job: Job[T]) -> T:
         """A request's error is raised inside the job, unless the cluster caused it, which no job can mend."""
         self.workers.surveyed, self.workers.recent, self.short_handed = None, RecentAnswers(), False
-        resume: Callable[[], Request] = partial(next, job)
-        while True:
+        for request in (running := RunningJob(job)):
             try:
-                request = resume()
-            except StopIteration as stop:
-                return stop.value  # type: ignore[no-any-return]
-            del resume  # It holds the last answer.
-            try:
-                resume = partial(job.send, await self._answer(request))
+                running.answer(await self._answer(request))
             except (WorkerLost, GangAborted, ClusterLost, CommClosedError):
                 raise
             except Exception as error:
-                resume = partial(job.throw, error)
+                running.fail(error)
             del request  # It holds the program's inputs.
+        return running.result
 
     async def _answer(self, request: Request) -> Any:
         match request:
