@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ class Distribution:
     chunks: tuple[tuple[int, ...], ...]
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "chunks", tuple(tuple(map(operator.index, lengths)) for lengths in self.chunks))
         if any(not lengths or min(lengths) < 0 for lengths in self.chunks):
             raise InputError(f"each axis needs one or more block lengths, none negative, but got {self.chunks}")
 

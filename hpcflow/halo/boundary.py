@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import TypeAlias
 
+import numpy as np
+
 from hpcflow.errors import InputError
 from hpcflow.formula import suggest
 
@@ -19,6 +21,7 @@ RULES = ("periodic", "edge", "symmetric", "antisymmetric")
 
 def as_boundary(given: BoundaryLike, rank: int) -> Boundary:
     """From one rule for all, or one for each axis, which may be a (lower, upper) pair."""
+    given = given.tolist() if isinstance(given, np.ndarray) else given
     axes = list(given) if isinstance(given, list | tuple) else [given] * rank
     pairs = [tuple(axis) if isinstance(axis, list | tuple) else (axis, axis) for axis in axes]
     if len(pairs) != rank or any(len(pair) != 2 for pair in pairs):

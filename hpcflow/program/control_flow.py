@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count
 
+from hpcflow.errors import InputError
+from hpcflow.formula import suggest
 from hpcflow.program.phases import If, Phase, Program, Repeat, Step, mentioned
 
 
@@ -59,6 +61,9 @@ class ControlFlow:
     """Iterates over a program's events. Setting `pause` leaves pausable loops at the end of their pass."""
 
     def __init__(self, program: Program) -> None:
+        known = set(program.inputs).union(*map(mentioned, program.phases))
+        for name in {*program.outputs, *program.scalars} - known:
+            raise InputError(f"no phase of the program '{program.name}' makes '{name}'{suggest(name, known)}")
         self.pause = self.paused = False
         self._events = self._phases(with_frees(program), in_loop=False)
 

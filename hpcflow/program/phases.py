@@ -14,7 +14,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from hpcflow.errors import DeviceError
+from hpcflow.errors import DeviceError, InputError
+from hpcflow.formula import suggest
 from hpcflow.kernel import Array, Device
 from hpcflow.program.exchanges import Finish, Start, quietly
 
@@ -68,12 +69,22 @@ def create(name: str, shape: Shape, dtype: DTypeLike) -> Create:
     return Create(name, shape, np.dtype(dtype))
 
 
+class Values(dict[str, Any]):
+    """One block's values, by name."""
+
+    def __missing__(self, name: str) -> Any:
+        raise InputError(
+            f"the program uses the value '{name}' before any input or phase has made it{suggest(name, self)}. "
+            "A loop tests its `until` before its first pass too"
+        )
+
+
 class Run:
     """Call `function(block, *args, **kwargs)` on each block, or on those in `only`.
 
     An argument from `read`, `update` or `create`, alone or in a plain tuple, becomes the block's value. The function
-    returns the new value that `makes` names, or a tuple of them if `makes` is a tuple. What it returns must
-    share no memory with an argument if either is updated later. Time is counted under `label`.
+    returns the new value that `makes` names, or a tuple of them if `makes` is a tuple. It must not return
+    a view of a value that it updates if either is updated later. Time is counted under `label`.
     With `aside`, a replayed loop runs the phase on its own thread or stream until the end of the next `Finish`.
     """
 
@@ -267,9 +278,9 @@ def mentioned(phase: Phase) -> set[str]:
             return {condition}.union(*map(mentioned, (*then, *otherwise)))
 
 
-def written_in_place(phases: Sequence[Phase]) -> set[str]:
-    """The names whose values may be written into, under that name or a later one."""
-    names: set[str] = set()
+def written_in_place(phases: Sequence[Phase], later: Iterable[str] = ()) -> set[str]:
+    """The names whose values may be written into, under that name or another, here or under a `later` name."""
+    names = set(later)
     renamed: list[tuple[str, str]] = []
     for phase in flatten(phases):
         match phase:

@@ -9,7 +9,18 @@ from typing import Any
 from hpcflow.errors import InputError
 from hpcflow.program.device_values import borrowed
 from hpcflow.program.memory import footprint
-from hpcflow.program.phases import Block, Outcome, Phase, Program, Run, mentioned, read, written_in_place
+from hpcflow.program.phases import (
+    Block,
+    Outcome,
+    Phase,
+    Program,
+    Rename,
+    Run,
+    flatten,
+    mentioned,
+    read,
+    written_in_place,
+)
 from hpcflow.program.requests import Job
 from hpcflow.program.scopes import scope
 
@@ -27,7 +38,8 @@ class Prepared:
         self.name, self.names = name, tuple(names)
         self.blocks: Sequence[Any] | None = None
         self._phases = scope(name, phases, self.names)
-        self._inputs = {f"{name}/{input_name}": blocks for input_name, blocks in inputs.items()}
+        self._inputs = {key if key in self.names else f"{name}/{key}": blocks for key, blocks in inputs.items()}
+        self._packed = f"{name}/"
 
     def nbytes(self, block: int = 0) -> int:
         """What they take on one block, as far as they are declared buffers."""
@@ -39,15 +51,22 @@ class Prepared:
 
     def before(self, program: Program) -> Program:
         """The program, with the phases that give it these values and that keep them for later programs."""
-        if written := written_in_place(program.phases).intersection(self.names):
-            raise InputError(f"the program '{program.name}' writes into '{min(written)}', which is a prepared value")
+        changed = written_in_place(program.phases).union(program.inputs)
+        for phase in flatten(program.phases):
+            if isinstance(phase, Run | Rename):
+                changed |= phase.writes if isinstance(phase, Run) else mentioned(phase)
+        for name in changed.intersection(self.names):
+            raise InputError(
+                f"the program '{program.name}' changes the prepared value '{name}': give the new one another name"
+            )
         if self.blocks is not None:
-            needed = tuple(sorted(set(self.names) & set().union(*map(mentioned, program.phases))))
-            phases = [Run(_unpack, read(self.name), needed, makes=needed, label="prepare"), *program.phases]
-            return replace(program, phases=phases, inputs={**program.inputs, self.name: self.blocks})
-        packing = Run(_pack, self.names, tuple(map(read, self.names)), makes=self.name, label="prepare")
+            used = {*program.outputs, *program.scalars, *program.watch}.union(*map(mentioned, program.phases))
+            needed = tuple(name for name in self.names if name in used)
+            phases = [Run(_unpack, read(self._packed), needed, makes=needed, label="prepare"), *program.phases]
+            return replace(program, phases=phases, inputs={**program.inputs, self._packed: self.blocks})
+        packing = Run(_pack, self.names, tuple(map(read, self.names)), makes=self._packed, label="prepare")
         return self.once_before(
-            replace(program, phases=[*program.phases, packing], outputs=[*program.outputs, self.name])
+            replace(program, phases=[*program.phases, packing], outputs=[*program.outputs, self._packed])
         )
 
     def run(self, program: Program) -> Job[Outcome]:
@@ -55,7 +74,7 @@ class Prepared:
         outcome: Outcome = yield self.before(program)
         outputs = dict(outcome.outputs)
         if self.blocks is None:
-            self.blocks, self._inputs = outputs.pop(self.name), {}
+            self.blocks, self._inputs = outputs.pop(self._packed), {}
         return replace(outcome, outputs=outputs)
 
 

@@ -8,7 +8,7 @@ from functools import cache
 
 from hpcflow.errors import InputError
 from hpcflow.program.exchanges import Exchange, Finish, Part, Start
-from hpcflow.program.phases import AllReduce, If, Phase, Rename, Repeat, Run
+from hpcflow.program.phases import AllReduce, If, Phase, Rename, Repeat, Run, flatten
 
 
 def scope(name: str, phases: Iterable[Phase], shared: Mapping[str, str] | Iterable[str] = ()) -> list[Phase]:
@@ -20,6 +20,11 @@ def scope(name: str, phases: Iterable[Phase], shared: Mapping[str, str] | Iterab
     names = _Names(name, dict(shared) if isinstance(shared, Mapping) else {each: each for each in shared})
     if len(set(names.shared.values())) < len(names.shared):
         raise InputError(f"the scope '{name}' gives two of its names to one value outside it: {dict(names.shared)}")
+
+    phases = list(phases)
+    starts, finishes = ({each.exchange for each in flatten(phases) if isinstance(each, end)} for end in (Start, Finish))
+    if starts != finishes:
+        raise InputError(f"the scope '{name}' holds only one end of an exchange: put its Start and its Finish in it")
 
     # A `Start` must keep the same exchange as its `Finish`, and a loop that stands twice is recorded only once.
     @cache

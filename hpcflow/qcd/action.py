@@ -31,7 +31,7 @@ class Action:
 
     def __post_init__(self) -> None:
         for name, keys in (("csw", ("spatial", "temporal")), ("anisotropy", ("xi", "nu"))):
-            if isinstance(given := getattr(self, name), Mapping | Sequence):
+            if isinstance(given := getattr(self, name), Mapping | Sequence) or getattr(given, "ndim", 0) > 0:
                 pair = tuple(map(given.get, keys)) if isinstance(given, Mapping) else tuple(given)
                 if len(given) != 2 or None in pair:
                     raise InputError(f"{name} has the two parts {' and '.join(keys)}, but got {given}")

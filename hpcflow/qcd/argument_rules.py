@@ -191,6 +191,7 @@ _MEANS = {"gi": "gx gy gz", "gig5": "gxg5 gyg5 gzg5", "gigt": "gxgt gygt gzgt", 
 
 def meson_channels(gamma: object) -> list[tuple[str, tuple[int, ...]]]:
     """The name of each channel that is asked for, and the numbers of the matrices that it averages."""
+    gamma = gamma.tolist() if hasattr(gamma, "tolist") else gamma
     given = gamma if isinstance(gamma, list | tuple) else [gamma]
     if isinstance(gamma, str) and gamma.removeprefix(TWISTED) == "all":
         given = [gamma.removesuffix("all") + name for name in CHANNELS]

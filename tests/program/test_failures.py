@@ -11,7 +11,8 @@ from distributed import Client
 from hpcflow.contexts import GangAborted
 from hpcflow.errors import HpcflowError, InputError
 from hpcflow.field import Distribution, Field
-from hpcflow.program import Exchange, Finish, Message, Part, Program, Run, Start, run
+from hpcflow.program import AllReduce, Exchange, Finish, Message, Part, Program, Run, Start, run
+from hpcflow.program.driver.on_cluster import Driver
 from hpcflow.program.transports.shared_memory import SharedMemory
 
 
@@ -85,3 +86,16 @@ def test_a_field_of_an_asynchronous_client_says_how_to_wait_for_it():
             return await client.compute(field.to_dask()), await asyncio.to_thread(np.asarray, field)
 
     assert [found.tolist() for found in asyncio.run(use())] == [[0, 1, 2]] * 2
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_gang_with_an_input_that_has_already_failed_raises_its_error(client, order):
+    failed = client.submit(int, "no number", pure=False)
+    failed.exception()
+
+    def summing():
+        yield Program("sum", 2, [AllReduce("x")], {"x": [failed, np.ones(1)][::order]}, outputs=["x"])
+
+    for _ in range(10):
+        with pytest.raises(ValueError, match="no number"):
+            client.sync(Driver(client, "gang").run, summing, callback_timeout=20)

@@ -9,6 +9,7 @@ from benchmarks import programs
 from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Field
 from hpcflow.halo import Schedule, Shadow
+from hpcflow.kernel import get_device
 from hpcflow.program import (
     AllReduce,
     If,
@@ -170,7 +171,7 @@ def test_the_footprint_follows_the_lives_of_the_declared_buffers():
         Rename({"c": "result"}),
     ]
     program = Program("chain", 2, phases, outputs=["result"])
-    assert [footprint(program, block) for block in (0, 1)] == [(1234, 4), (2468, 8)]
+    assert [footprint(program, block) for block in (0, 1)] == [(2264, 4), (4528, 8)]  # b, c, and each pass's a
 
 
 def test_prepared_values_are_made_once_and_then_found_on_the_workers(running, tmp_path):
@@ -194,12 +195,70 @@ def test_prepared_values_are_made_once_and_then_found_on_the_workers(running, tm
     assert [(tmp_path / f"calls {block}").read_text() for block in (0, 1)] == ["x", "x"]
 
 
-def test_nothing_may_write_into_a_prepared_value():
+@pytest.mark.parametrize("phase", [AllReduce("x"), assign("x", lambda x: 2 * x, "x"), Rename({"y": "x"})])
+def test_nothing_may_change_a_prepared_value(phase):
     prepared = Prepared("table", [zeros(create("x", (1,), float))], {}, ["x"])
-    with pytest.raises(InputError, match="writes into 'x'"):
-        prepared.before(Program("sum", 1, [AllReduce("x")]))
+    with pytest.raises(InputError, match="changes the prepared value 'x'"):
+        prepared.before(Program("sum", 1, [phase]))
+
+
+def increment(block, array):
+    array += 1
+
+
+def with_views(updated):
+    phases = [assign("view", lambda x: x[:], "x"), Repeat([Run(increment, update(updated))], limit=2)]
+    scalars = (yield Program("views", 1, phases, {"x": [np.zeros(1)]}, scalars=["x", "view"])).scalars
+    return {name: values[0].item() for name, values in scalars.items()}
+
+
+@pytest.mark.parametrize("updated", ["x", "view"])
+def test_a_view_that_a_phase_returns_is_a_value_of_its_own(running, updated):
+    assert running(partial(with_views, updated)) == {"x": 0, "view": 0, updated: 2}
+
+
+@pytest.mark.gpu
+def test_so_is_a_view_on_a_gpu():
+    assert run_inline(with_views("x"), get_device("gpu")) == {"x": 2, "view": 0}
+
+
+@pytest.mark.parametrize(
+    ("phases", "scalars", "message"),
+    [
+        ([Repeat([assign("done", lambda: True)], until="done")], [], "uses the value 'done' before"),
+        ([Run(increment, update("totl"))], [], "uses the value 'totl' before"),
+        ([], ["sum"], "no phase of the program 'typo' makes 'sum'"),
+    ],
+)
+def test_a_name_that_has_no_value_is_an_error(running, phases, scalars, message):
+    def mistaken():
+        yield Program("typo", 1, phases, {"total": [np.zeros(1)]}, scalars=scalars)
+
+    with pytest.raises(InputError, match=message):
+        running(mistaken)
 
 
 def test_what_a_member_of_a_large_gang_is_sent_stays_small():
     sizes = {name: size for name, _, size in programs.measure()}
     assert sizes.keys() == {"evolve", "heatbath", "bicgstab"} and max(sizes.values()) < 100_000
+
+
+def test_prepared_values_may_be_inputs_and_scalars_and_share_their_name_with_a_programs_value(running):
+    def twice():
+        prepared = Prepared("y", [assign("double", lambda x: 2 * x, "x")], {"x": [3]}, ["x", "double"])
+        program = Program("sum", 1, [assign("y", lambda x: x + 1, "x")], scalars=["y", "double"])
+        return [(yield from prepared.run(program)).scalars, (yield from prepared.run(program)).scalars]
+
+    assert running(twice) == [{"y": (4,), "double": (6,)}] * 2
+
+
+def test_the_footprint_of_a_branch_is_that_of_its_larger_side():
+    large, small = (zeros(create("x", (size,), np.uint8)) for size in (1000, 1))
+    phases = [If("flag", [large], [small]), Run(lambda *_: None, create("y", (1000,), np.uint8), read("x"))]
+    assert footprint(Program("branch", 1, phases)).peak == 2000
+
+
+def test_a_scope_refuses_half_of_an_exchange():
+    start, _ = Schedule(Shadow(Distribution.even([4], [2]), 1), boundary="periodic").phases("x")
+    with pytest.raises(InputError, match="only one end of an exchange"):
+        scope("inner", [start])

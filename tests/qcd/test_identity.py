@@ -231,3 +231,14 @@ def test_a_python_step_keeps_what_a_propagator_is(client, tmp_path):
     steps["nucleon"] = {"op": "qcd.nucleon", "quark": "$doubled", "momentum": MOMENTUM}
     found = run_workflow(flow(**steps), out=tmp_path / "out", client=client).value("nucleon")
     assert_allclose(found, 8 * qcd.nucleon(solved(time_boundary="periodic"), MOMENTUM), atol=1e-12)
+
+
+def test_numpy_numbers_and_arrays_stand_for_pythons(tmp_path):
+    def correlators(given):
+        gauge = qcd.generate(given([2, 2, 2, 4]), seed=1, start="weak", blocks=given([1, 1, 1, 2]))
+        qcd.save(gauge, tmp_path / "links.nersc", rows=given([2])[0])
+        action = qcd.Action(kappa=0.1, csw=given([1.0, 0.9]), anisotropy=given([2.0, 1.0]))
+        quark = qcd.dslash(gauge, qcd.source(gauge), action, blocks=given([1, 1, 1, 2]))
+        return qcd.meson(quark, gamma=given(["g5", "gx"]))
+
+    np.testing.assert_array_equal(correlators(np.array), correlators(list))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import traceback
 from typing import Any, TypeVar
 
 from hpcflow.field.fetching import value_of, values_of
@@ -58,7 +59,13 @@ def execute(program: Program, device: Device) -> Outcome:
         for name, blocks in program.inputs.items()
     }
     executor = Executor(program, device, Router([0] * program.blocks), inputs)
-    executor.burst()
+    try:
+        executor.burst()
+    except Exception as error:
+        # A job may catch this and go on, and the error's frames would keep the program's memory meanwhile.
+        executor.values.clear()
+        traceback.clear_frames(error.__traceback__)
+        raise
     outputs = {name: tuple(values.get(name) for values in executor.values.values()) for name in program.outputs}
     scalars = {name: tuple(by_block.values()) for name, by_block in executor.scalars(program.scalars).items()}
     return Outcome(outputs, scalars, seconds=dict(executor.seconds))

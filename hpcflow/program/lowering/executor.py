@@ -19,7 +19,8 @@ from hpcflow.program.device_values import borrowed, for_client, owned
 from hpcflow.program.exchanges import Exchange, Finish, Start
 from hpcflow.program.lowering.agreement import AgreementCheck, agreed
 from hpcflow.program.lowering.routing import Router
-from hpcflow.program.phases import AllReduce, Block, Program, Rename, Repeat, Run, mentioned, written_in_place
+from hpcflow.program.lowering.views import copy_views, views_to_check
+from hpcflow.program.phases import AllReduce, Block, Program, Rename, Repeat, Run, Values, mentioned, written_in_place
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,11 @@ class Executor:
     ) -> None:
         self.program, self.device, self.router = program, device, router
         self.blocks = [Block(index, device) for index in router.mine]
-        self.values: dict[int, dict[str, Any]] = {index: {} for index in router.mine}
+        self.values: dict[int, dict[str, Any]] = {index: Values() for index in router.mine}
         self.seconds: dict[str, float] = defaultdict(float)
         self.flow = ControlFlow(program)
         self._recordings: dict[Repeat, tuple[list[str], _Recording]] = {}
+        self._views = views_to_check(program.phases)
         self._aside: list[Callable[[], object]] = []
         peer = next(iter(router.transports.values()), None)
         self._agreement = peer and AgreementCheck(peer.connections, router.rank, len(router.transports) + 1)
@@ -120,6 +122,8 @@ class Executor:
         for block in self.blocks:
             if run.runs_on(block.index):
                 run(block, self.values[block.index])
+                if run in self._views:
+                    copy_views(self._views[run], self.values[block.index], self.device)
 
     def _rename(self, rename: Rename) -> None:
         for values in self.values.values():

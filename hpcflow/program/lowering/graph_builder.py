@@ -14,7 +14,7 @@ from hpcflow.kernel import get_device
 from hpcflow.program.control_flow import ControlFlow, Event, Free, Question, Replay
 from hpcflow.program.device_values import borrowed, for_client, owned
 from hpcflow.program.exchanges import Exchange, Finish, Message, Start
-from hpcflow.program.phases import AllReduce, Block, Program, Rename, Run
+from hpcflow.program.phases import AllReduce, Block, Program, Rename, Run, Values
 
 
 class Ref(NamedTuple):
@@ -79,7 +79,7 @@ class GraphBuilder:
     def __init__(self, program: Program, name: str, token: str, device: str) -> None:
         self.tasks: dict[Hashable, Any] = {}
         self.effects: list[Hashable] = []
-        self.refs: list[dict[str, Ref]] = [{} for _ in range(program.blocks)]
+        self.refs: list[dict[str, Ref]] = [Values() for _ in range(program.blocks)]
         self._name, self._token, self._device, self._serial = name, token, device, count()
         self._travelling: dict[Exchange, list[tuple[Message, Ref]]] = {}
         for input_name, blocks in program.inputs.items():
@@ -106,7 +106,7 @@ class GraphBuilder:
                 for refs in self.refs:
                     event(refs)
             case Free(names):
-                self.refs = [{name: ref for name, ref in refs.items() if name not in names} for refs in self.refs]
+                self.refs = [Values(item for item in refs.items() if item[0] not in names) for refs in self.refs]
             case Replay(loop):
                 for step in loop.body:
                     self.add(step)  # type: ignore[arg-type]

@@ -26,9 +26,11 @@ async def run_as_graph(program: Program, submission: Submission) -> Outcome:
         block.key: block for blocks in program.inputs.values() for block in blocks if isinstance(block, Future)
     }
 
+    def present(names: Sequence[str], on: Sequence[int]) -> list[tuple[str, int]]:
+        return [(name, block) for name in names for block in on if name in builder.refs[block]]
+
     async def compute(keep: set[Hashable], wanted: Sequence[tuple[str, int]]) -> dict[tuple[str, int], Any]:
         nonlocal held
-        wanted = [(name, block) for name, block in wanted if name in builder.refs[block]]
         answer = [builder.scalars(wanted)] if wanted else []
         keys = [key for key in (*keep, *answer) if key in builder.tasks]
         with annotate(submission.context, device=submission.device):
@@ -41,7 +43,7 @@ async def run_as_graph(program: Program, submission: Submission) -> Outcome:
     for event in flow:
         if isinstance(event, Question) or (isinstance(event, PassEnd) and len(builder.tasks) > _TASKS_A_GRAPH):
             tested = [(event.name, block) for block in blocks] if isinstance(event, Question) else []
-            values = await compute(builder.live_keys(), [*tested, *((name, 0) for name in program.watch)])
+            values = await compute(builder.live_keys(), [*tested, *present(program.watch, [0])])
             if isinstance(event, Question):
                 event.answer = agreed(event.name, (values[each] for each in tested))
             submission.observer.progress(
@@ -52,7 +54,7 @@ async def run_as_graph(program: Program, submission: Submission) -> Outcome:
             builder.add(event)
     keys = {name: [builder.output(name, block) for block in blocks] for name in program.outputs}
     keep = {key for each in keys.values() for key in each if key is not None}.union(builder.effects)
-    values = await compute(keep, [(name, block) for name in program.scalars for block in blocks])
+    values = await compute(keep, present(program.scalars, blocks))
     outputs = {name: tuple(held.get(key) for key in each) for name, each in keys.items()}
     return Outcome(
         outputs, {name: tuple(values.get((name, b)) for b in blocks) for name in program.scalars}, flow.paused

@@ -41,13 +41,13 @@ def _apply_phases(operator: DiracOperator, cell: Cell, dagger: bool) -> list[Pha
     """Phases that apply M to the value "quark" and make the value "result", both in the plain layout."""
     phases = list(operator.halo(DOUBLE).make())
     for parity in (EVEN, ODD):
-        phases.append(from_plain(operator.spinor(f"in {parity}", DOUBLE, parity), parity, "quark", 0, cell))
+        phases.append(from_plain(operator.spinor(f"in {parity}", DOUBLE, parity), parity, "quark", cell))
     for parity in (EVEN, ODD):
         args = update(f"out {parity}"), read(f"in {parity}"), operator.diagonal(DOUBLE, parity)
         phases.append(zeros(operator.spinor(f"out {parity}", DOUBLE, parity)))
         phases += operator.dslash(schur.apply_dirac, parity, f"in {1 - parity}", DOUBLE, *args, dagger=dagger)
     result = create_field("result", operator.distribution, COMPLEX, cell)
-    return [*phases, to_plain(result, ["out 0", "out 1"], 0, cell)]
+    return [*phases, to_plain(result, ["out 0", "out 1"], cell)]
 
 
 def dslash_bytes(dims: Sequence[int], action: Action) -> int:

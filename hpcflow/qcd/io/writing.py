@@ -34,7 +34,7 @@ def _write(block: Block, links: Array, path: Path, storage: LinkStorage, distrib
             file.flush()
             os.fsync(file.fileno())
     except OSError as error:
-        raise InputError(f"a worker cannot write in '{path.parent}': {error.strerror}") from None
+        raise InputError(f"a worker cannot write in '{path.parent}': {error.strerror or error}") from None
     return storage.combine(shares)
 
 
@@ -68,7 +68,7 @@ def save(
     gauge = yield from accept_gauge(gauge)
     measured, links = (yield from plaquette.job(gauge)), gauge.links
     dtype = np.dtype(f"{'>' if byte_order == 'big' else '<'}c{precision // 4}")
-    storage = LinkStorage(format.upper(), gauge.dims, dtype, rows, 0, (0, 0), measured.mean, measured.link_trace)
+    storage = LinkStorage(format.upper(), gauge.dims, dtype, int(rows), 0, (0, 0), measured.mean, measured.link_trace)
     storage = replace(storage, offset=len(_HEADERS_AND_TRAILERS[format](storage)[0]))
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
@@ -86,6 +86,6 @@ def save(
             os.fsync(file.fileno())
         partial.replace(target)
     except OSError as error:
-        raise InputError(f"cannot write '{path}': {error.strerror}") from None
+        raise InputError(f"cannot write '{path}': {error.strerror or error}") from None
     finally:
         partial.unlink(missing_ok=True)

@@ -15,13 +15,12 @@ from hpcflow.qcd.fermions.dslash.layout_conversion import from_plain, to_plain
 from hpcflow.qcd.fermions.dslash.simd_layout import DOUBLE, EVEN, ODD, SINGLE
 from hpcflow.qcd.fermions.operator import DiracOperator
 from hpcflow.qcd.fermions.preparation import prepared_from
-from hpcflow.qcd.fields import QUARK_CELL
 from hpcflow.qcd.solvers import reliable_updates
 from hpcflow.qcd.solvers.krylov import KrylovMethod
+from hpcflow.qcd.solvers.partial_fields import PROPAGATOR_RHS, cell_of
 from hpcflow.qcd.solvers.progress import Progress, layout_signature
 from hpcflow.qcd.solvers.solver_scalars import new_scalars, reduction_buffers, scalar_row
 
-PROPAGATOR_RHS = 12
 _PLAIN_TYPES: dict[str, np.dtype[Any]] = {"solution": np.dtype(np.complex128), "direction": np.dtype(np.complex64)}
 _GPU_UNROLLED = 4
 """A GPU runs this many iterations between two tests for convergence, because each test makes the host wait."""
@@ -55,9 +54,10 @@ def solve_bytes(operator: DiracOperator, method: KrylovMethod) -> int:
     """The most memory that a solve holds at once on a block, beyond its inputs, by the buffers that it declares."""
     prepared = prepared_from(operator, (), [DOUBLE, operator.sloppy])
     iterating = footprint(prepared.before(_solver_program(operator, method, Progress(), 1e-10, 1, 1)))
-    solution = footprint(_into_plain_layout(operator, 0, {}, with_direction=False)).outputs
-    earlier_batches = solution if operator.layout.rhs_count < PROPAGATOR_RHS else 0
-    return earlier_batches + max(iterating.peak, prepared.nbytes() + iterating.outputs + solution)
+    solution = footprint(_into_plain_layout(operator, {}, with_direction=False)).outputs
+    whole = solution * PROPAGATOR_RHS // operator.layout.rhs_count
+    last_batch = whole - solution + max(iterating.peak, prepared.nbytes() + iterating.outputs + solution)
+    return last_batch if whole == solution else max(last_batch, 2 * whole)  # Joining the batches copies them.
 
 
 def _solver_program(
@@ -83,6 +83,10 @@ def _on_blocks_of(progress: Progress, operator: DiracOperator) -> Job[Progress]:
     for name, field in vars(progress).items():
         if isinstance(field, Field):
             fields[name] = yield from redistribute.job(field, operator.distribution)
+    if progress.solved:
+        fields["solved"] = []
+        for field in progress.solved:
+            fields["solved"].append((yield from redistribute.job(field, operator.distribution)))
     if progress.scalars is not None and progress.layout != layout_signature(operator):
         fields["scalars"] = scalars = np.array(progress.scalars)
         scalar_row(scalars, "direction_factor")[:] = 0
@@ -101,7 +105,7 @@ def _initial_phases(operator: DiracOperator, method: KrylovMethod, progress: Pro
         ("p", "direction", operator.sloppy, progress.direction is not None),
     ):
         spinor = operator.spinor(name, precision, EVEN)
-        yield from_plain(spinor, EVEN, field, progress.first, QUARK_CELL) if resumes else zeros(spinor)
+        yield from_plain(spinor, EVEN, field, cell_of(operator.layout.rhs_count)) if resumes else zeros(spinor)
     if progress.direction is None and progress.slice_mask is None:
         yield from reliable_updates.measure_source(progress.first)
 
@@ -116,11 +120,9 @@ def _collect(program: Program, operator: DiracOperator, prepared: Prepared, prog
         scalar_row(scalars := np.array(scalars), "stalled_updates")[:] = 0
     inputs = {name: blocks for name, blocks in outcome.outputs.items() if name != "p" or paused}
     del outcome
-    if progress.solution is not None:
-        inputs["others"] = progress.solution.blocks
-    plain = yield from prepared.run(_into_plain_layout(operator, progress.first, inputs, with_direction=paused))
+    plain = yield from prepared.run(_into_plain_layout(operator, inputs, with_direction=paused))
     fields = {
-        name: Field(operator.distribution, blocks, _PLAIN_TYPES[name], QUARK_CELL)
+        name: Field(operator.distribution, blocks, _PLAIN_TYPES[name], cell_of(operator.layout.rhs_count))
         for name, blocks in plain.outputs.items()
     }
     return replace(
@@ -134,16 +136,12 @@ def _collect(program: Program, operator: DiracOperator, prepared: Prepared, prog
     )
 
 
-def _into_plain_layout(
-    operator: DiracOperator, first: int, inputs: Mapping[str, Sequence[Any]], with_direction: bool
-) -> Program:
-    """The program that converts a batch. The input "others" is the solution so far, which fills the other batches."""
+def _into_plain_layout(operator: DiracOperator, inputs: Mapping[str, Sequence[Any]], with_direction: bool) -> Program:
+    cell = cell_of(operator.layout.rhs_count)
     solution, direction = (
-        create_field(name, operator.distribution, dtype, QUARK_CELL) for name, dtype in _PLAIN_TYPES.items()
+        create_field(name, operator.distribution, dtype, cell) for name, dtype in _PLAIN_TYPES.items()
     )
-    phases = {
-        "solution": to_plain(solution, ["x 0", "x 1"], first, QUARK_CELL, "others" if "others" in inputs else None)
-    }
+    phases = {"solution": to_plain(solution, ["x 0", "x 1"], cell)}
     if with_direction:
-        phases["direction"] = to_plain(direction, ["p"], first, QUARK_CELL)
+        phases["direction"] = to_plain(direction, ["p"], cell)
     return Program("layout", len(operator.distribution), list(phases.values()), inputs, outputs=list(phases))

@@ -17,7 +17,6 @@ from hpcflow.field import Field
 from hpcflow.kernel import Array
 from hpcflow.program import Block, Job, Program, Run, read
 from hpcflow.qcd.action import Action
-from hpcflow.qcd.fields import QUARK_CELL
 
 LOOSEST_TOLERANCE = 1e-8
 """A looser tolerance asks for an approximate solution, and gets no restarts."""
@@ -36,17 +35,17 @@ class Restart(NamedTuple):
     reduction: float
 
 
-def next_restart(solution: Field, action: Action, first: int, residuals: NDArray[Any]) -> Job[Restart | None]:
-    """The restart that the right-hand sides from `first` on need, or None if all their slices are resolved.
+def next_restart(solution: Field, action: Action, residuals: NDArray[Any]) -> Job[Restart | None]:
+    """The restart that a batch's right-hand sides need, or None if all their slices are resolved.
 
     `residuals` has the norm of each one's residual, on the slices that counted in the last run.
     """
     distribution, measure = solution.distribution, Run(_slice_norms, read("x"), makes="norms")
     outcome = yield Program("slices", len(distribution), [measure], {"x": solution.blocks}, scalars=["norms"])
-    squares = np.zeros((distribution.shape[0], 12))
+    squares = np.zeros((distribution.shape[0], len(residuals)))
     for block, norms in enumerate(outcome.scalars["norms"]):
         squares[distribution.region(block)[0]] += norms
-    sizes = _sizes(np.sqrt(squares[:, first : first + len(residuals)]), action)
+    sizes = _sizes(np.sqrt(squares), action)
     ratio = sizes / np.maximum(residuals, _SMALLEST)
     if not (unresolved := (ratio < SOLUTION_OVER_RESIDUAL) & (residuals > _SMALLEST)).any():
         return None
@@ -72,7 +71,7 @@ def _sizes(norms: NDArray[Any], action: Action) -> NDArray[Any]:
 
 def _slice_norms(block: Block, x: Array) -> Array:
     """|x|^2 by time and right-hand side."""
-    xp = block.device.xp
-    slices = (each.view(np.float64).reshape(-1, 2 * math.prod(QUARK_CELL)) for each in x)
+    xp, cell = block.device.xp, x.shape[4:]
+    slices = (each.view(np.float64).reshape(-1, 2 * math.prod(cell)) for each in x)
     squares = xp.stack([xp.einsum("nk,nk->k", reals, reals) for reals in slices])
-    return squares.reshape(-1, *QUARK_CELL, 2).sum((1, 3, 5)).reshape(-1, 12)
+    return squares.reshape(-1, *cell, 2).sum((1, 3, 5)).reshape(len(x), -1)

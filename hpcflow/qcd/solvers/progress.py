@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from numpy.typing import NDArray
 
 from hpcflow.field import Field
+from hpcflow.program import Job, Restore
 from hpcflow.qcd.fermions.operator import DiracOperator
+from hpcflow.qcd.solvers.partial_fields import cell_of, select
 
 # These two tables are the format of a checkpoint. They stay as they are when the code's own names change.
 _STORED_NAMES = {
     "first": "first",
     "iterations": "iterations",
     "residual": "residual",
+    "solved": "solved",
     "solution": "solution",
     "attempt": "attempt",
     "needs_single": "needs_single",
@@ -40,7 +43,8 @@ class Progress:
     """The most iterations that any finished batch took."""
     residual: float = 0.0
     """The largest true residual among the solved right-hand sides."""
-    solution: Field | None = None
+    solved: Sequence[Field] | None = None
+    """The solution of each finished batch."""
     attempt: int = 0
     """How many Krylov methods have failed."""
     needs_single: bool = False
@@ -48,6 +52,8 @@ class Progress:
 
     rhs_count: int = 0
     """How many right-hand sides the batch has, or 0 between two batches."""
+    solution: Field | None = None
+    """Its solution so far."""
     scalars: NDArray[Any] | None = None
     """The batch's solver scalars, as solver_scalars.py lays them out."""
     layout: str = ""
@@ -62,7 +68,7 @@ class Progress:
     """Whether the heavy-quark restarts are over."""
 
     def without_batch(self) -> Progress:
-        return Progress(self.first, self.iterations, self.residual, self.solution, self.attempt, self.needs_single)
+        return Progress(self.first, self.iterations, self.residual, self.solved, self.attempt, self.needs_single)
 
     def to_checkpoint(self) -> dict[str, Any]:
         return {_STORED_NAMES[name]: value for name, value in vars(self).items() if value is not None}
@@ -70,6 +76,24 @@ class Progress:
     @classmethod
     def from_checkpoint(cls, state: Mapping[str, Any]) -> Progress:
         return cls(**{name: state[stored] for name, stored in _STORED_NAMES.items() if stored in state})
+
+
+def restore() -> Job[Progress]:
+    """The progress in the job's checkpoint, or none yet.
+
+    Release 0.1.0 stored all batches in one field of twelve right-hand sides. Such a checkpoint is taken apart here.
+    """
+    progress = Progress.from_checkpoint((yield Restore()) or {})
+    if progress.solution is None or progress.solution.cell == cell_of(progress.rhs_count):
+        return progress
+    parts: dict[str, Any] = {
+        "solved": [(yield from select(progress.solution, 0, progress.first))] if progress.first else None
+    }
+    for name, field in {"solution": progress.solution, "direction": progress.direction}.items():
+        parts[name] = (
+            (yield from select(field, progress.first, progress.rhs_count)) if field and progress.rhs_count else None
+        )
+    return replace(progress, **parts)
 
 
 def layout_signature(operator: DiracOperator) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 from hpcflow.errors import ConvergenceError, InputError
 from hpcflow.field import Distribution
 from hpcflow.machine import MEMORY_SHARE
-from hpcflow.program import Checkpoint, Job, Resources, Restore, Survey, job
+from hpcflow.program import Checkpoint, Job, Resources, Survey, job
 from hpcflow.qcd.action import Action
 from hpcflow.qcd.argument_rules import MAX_ITERATIONS, TOLERANCE, Solver, check_choice
 from hpcflow.qcd.fermions.apply import check_arguments
@@ -24,11 +24,12 @@ from hpcflow.qcd.fermions.source_slices import source_inputs
 from hpcflow.qcd.field_arguments import accept_gauge, accept_quark
 from hpcflow.qcd.fields import COMPLEX, GAUGE_CELL, Gauge, Propagator, Source
 from hpcflow.qcd.solvers import heavy_quark_residual, reliable_updates
-from hpcflow.qcd.solvers.batch import PROPAGATOR_RHS, advance, solve_bytes
+from hpcflow.qcd.solvers.batch import advance, solve_bytes
 from hpcflow.qcd.solvers.bicgstab import BICGSTAB
 from hpcflow.qcd.solvers.cg import CG
 from hpcflow.qcd.solvers.krylov import KrylovMethod
-from hpcflow.qcd.solvers.progress import Progress
+from hpcflow.qcd.solvers.partial_fields import PROPAGATOR_RHS, join
+from hpcflow.qcd.solvers.progress import Progress, restore
 from hpcflow.qcd.solvers.solver_scalars import scalar_row
 
 BATCHES = (12, 6, 4, 3, 2, 1)
@@ -57,7 +58,7 @@ def propagator(
     check_choice("solver", solver, get_args(Solver))
     TOLERANCE.check(tolerance)
     MAX_ITERATIONS.check(max_iterations)
-    methods, progress = _methods(solver, action), Progress.from_checkpoint((yield Restore()) or {})
+    methods, progress = _methods(solver, action), (yield from restore())
     operator: DiracOperator | None = None
     while progress.first < PROPAGATOR_RHS:
         resources: Resources = yield Survey()
@@ -73,9 +74,10 @@ def propagator(
             progress = yield from _conclude(progress, action, tolerance, max_iterations, methods)
         if progress.first < PROPAGATOR_RHS:
             yield Checkpoint(progress.to_checkpoint())
-    assert progress.solution is not None
+    del prepared  # Joining the batches needs its memory.
+    assert progress.solved is not None
     return Propagator(
-        progress.solution,
+        (yield from join(progress.solved)),
         source.origin,
         iterations=progress.iterations,
         residual=progress.residual,
@@ -127,7 +129,7 @@ def _conclude(
     residual, iterations = float(residuals.max()), int(iteration_counts.max())
     if residual <= goal and tolerance <= heavy_quark_residual.LOOSEST_TOLERANCE and not progress.slices_resolved:
         norms = residuals * np.sqrt(b2)
-        if restart := (yield from heavy_quark_residual.next_restart(progress.solution, action, progress.first, norms)):
+        if restart := (yield from heavy_quark_residual.next_restart(progress.solution, action, norms)):
             return replace(
                 progress,
                 scalars=reliable_updates.scalars_for_restart(iteration_counts, norms),
@@ -144,7 +146,10 @@ def _conclude(
             )
     ended = replace(progress.without_batch(), iterations=max(progress.iterations, iterations))
     if residual <= goal:
-        return replace(ended, first=ended.first + len(iteration_counts), residual=max(ended.residual, residual))
+        solved = [*(ended.solved or ()), progress.solution]
+        return replace(
+            ended, first=ended.first + len(iteration_counts), solved=solved, residual=max(ended.residual, residual)
+        )
     if ended.attempt + 1 < len(methods):
         return replace(ended, attempt=ended.attempt + 1, needs_single=True)
     where = " of its last value on the time slices where the solution is smallest" if progress.reduction else ""

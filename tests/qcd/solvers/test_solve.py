@@ -11,7 +11,7 @@ from hpcflow.errors import ConvergenceError, InputError
 from hpcflow.field import Distribution, Field
 from hpcflow.kernel import get_device
 from hpcflow.kernel.llvm import cpu
-from hpcflow.program import Survey, run
+from hpcflow.program import Checkpoint, Restore, Survey, run
 from hpcflow.program.driver.in_process import run_inline
 from hpcflow.program.driver.on_cluster import Driver
 from hpcflow.program.lowering import gang_member
@@ -299,3 +299,36 @@ def test_the_declared_buffers_are_the_memory_that_a_solve_takes(action, monkeypa
     assert solve_bytes(DiracOperator.for_planning(dims, Action(**action), 12), BICGSTAB) == pytest.approx(
         peak, rel=0.05
     )
+
+
+def resuming(job, state, checkpoints):
+    """The job, restored from `state`. The checkpoints that it offers are added to a list."""
+    answer = None
+    try:
+        while True:
+            request = job.send(answer)
+            checkpoints += [request.state] if isinstance(request, Checkpoint) else []
+            answer = state if isinstance(request, Restore) else (yield request)
+    except StopIteration as stop:
+        return stop.value
+
+
+@pytest.mark.parametrize("release", ["this", "0.1.0"])
+def test_a_checkpoint_between_two_batches_resumes(monkeypatch, release):
+    monkeypatch.setattr(solve, "BATCHES", [4])
+    offered = []
+    expected = np.asarray(run_inline(resuming(solving(), None, offered)))
+    state = next(state for state in offered if state["first"] == 8)
+    if release == "0.1.0":
+        whole = np.where(np.arange(12).reshape(4, 1, 3) < 8, expected, 0)
+        del state["solved"]
+        state["solution"] = Field.from_numpy(whole, Distribution.even(SHAPE))
+    found = run_inline(resuming(solving(), state, offered := []))
+    np.testing.assert_array_equal(np.asarray(found), expected)
+    assert all(state["first"] >= 8 for state in offered)
+
+
+def test_smaller_batches_take_less_memory():
+    operators = [DiracOperator.for_planning((16,) * 4, Action(**WILSON), count) for count in solve.BATCHES]
+    needs = [solve_bytes(operator, BICGSTAB) / (16**4 * 144 * 16) for operator in operators]
+    assert needs[0] > needs[1] > needs[2] > needs[3] and 2 <= needs[-1] < 2.1

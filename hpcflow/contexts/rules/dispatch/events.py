@@ -49,7 +49,7 @@ def task_stopped(
         state.drop(task, seconds)
         task.context.counters.failed_tasks += how == "failed"
     if task.gang:
-        if pending:
+        if pending or how == "failed":  # A member whose input has failed was never pending.
             gangs.interrupted(state, task, task.gang, how)
         gangs.released(state, task, task.gang)
 

@@ -17,32 +17,27 @@ Cell = tuple[int, ...]
 """The shape of a quark field at a site: sink spin, source spins, sink colour, source colours."""
 
 
-def from_plain(spinor: Create, parity: int, field: str, first: int, cell: Cell) -> Phase:
-    """A phase that fills a new spinor with one parity of a plain field's right-hand sides, from `first` on."""
+def from_plain(spinor: Create, parity: int, field: str, cell: Cell) -> Phase:
+    """A phase that fills a new spinor with one parity of a plain field, which has the same right-hand sides."""
     how: dict[str, Any] = {"at_site": _read_spinor, "parity": parity, "precision": spinor.dtype, "cell": cell}
-    return Run(launch_site_kernel, SITES, spinor, read(field), first, label="layout", **how)
+    return Run(launch_site_kernel, SITES, spinor, read(field), label="layout", **how)
 
 
-def to_plain(field: Create, spinors: Sequence[str], first: int, cell: Cell, others: str | None = None) -> Phase:
-    """A phase that fills a new plain field from its even and its odd part.
-
-    These become the right-hand sides from `first` on. The rest are copied from the value `others`, or are zero.
-    """
-    return Run(_to_plain, SITES, field, tuple(map(read, spinors)), first, cell, others and read(others), label="layout")
+def to_plain(field: Create, spinors: Sequence[str], cell: Cell) -> Phase:
+    """A phase that fills a new plain field from its even and its odd part. Odd sites with no part are zero."""
+    return Run(_to_plain, SITES, field, tuple(map(read, spinors)), cell, label="layout")
 
 
-def _to_plain(
-    block: Block, sites: SiteTables, out: Array, parities: Sequence[Array], first: int, cell: Cell, others: Array | None
-) -> None:
-    if len(parities) < 2 or sites.layout.rhs_count < cell[1] * cell[3]:
-        out[...] = 0 if others is None else others
+def _to_plain(block: Block, sites: SiteTables, out: Array, parities: Sequence[Array], cell: Cell) -> None:
+    if len(parities) < 2:
+        out.fill(0)
     for parity, field in enumerate(parities):
         launch_site_kernel(
-            block, sites, out, field, first, at_site=_write_spinor, parity=parity, precision=field.dtype, cell=cell
+            block, sites, out, field, at_site=_write_spinor, parity=parity, precision=field.dtype, cell=cell
         )
 
 
-def _rhs_in_plain(site: Site, plain: Buffer, index: Value, first: Value, cell: Cell) -> tuple[Buffer, list[int]]:
+def _rhs_in_plain(site: Site, plain: Buffer, index: Value, first: Value | int, cell: Cell) -> tuple[Buffer, list[int]]:
     """Where this lane's right-hand side, counted from `first`, starts in a plain field, and its components' offsets."""
     _, spins, _, colours = cell
     rhs = first + site.rhs
@@ -50,13 +45,13 @@ def _rhs_in_plain(site: Site, plain: Buffer, index: Value, first: Value, cell: C
     return plain.at(start), [(3 * spins * s + c) * colours for s in range(4) for c in range(3)]
 
 
-def _read_spinor(site: Site, out: Buffer, plain: Buffer, first: Value, *, cell: Cell) -> None:
-    here, offsets = _rhs_in_plain(site, plain, site.plain_index(), first, cell)
+def _read_spinor(site: Site, out: Buffer, plain: Buffer, *, cell: Cell) -> None:
+    here, offsets = _rhs_in_plain(site, plain, site.plain_index(), 0, cell)
     site.spinor(out).overwrite([here[k].astype(out.dtype) for k in offsets])
 
 
-def _write_spinor(site: Site, plain: Buffer, field: Buffer, first: Value, *, cell: Cell) -> None:
-    (here, offsets), spinor = _rhs_in_plain(site, plain, site.plain_index(), first, cell), site.spinor(field)
+def _write_spinor(site: Site, plain: Buffer, field: Buffer, *, cell: Cell) -> None:
+    (here, offsets), spinor = _rhs_in_plain(site, plain, site.plain_index(), 0, cell), site.spinor(field)
     for k, offset in enumerate(offsets):
         here[offset] = spinor[k]
 
