@@ -22,7 +22,7 @@ from rich.table import Table
 from hpcflow.cluster import local_cluster
 from hpcflow.kernel import get_device
 from hpcflow.program import AllReduce, Block, Program, Repeat, Run, Survey, read, run, update
-from hpcflow.program.clock import clock
+from hpcflow.program.timing_phase import clock
 
 COPY_BYTES = 256 * 2**20
 

@@ -12,14 +12,14 @@ from hypothesis import settings
 
 from hpcflow.errors import DeviceError
 from hpcflow.kernel import get_device
-from tests.simulated_gpu import ledger
+from tests.simulated_gpu import event_log
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 ROOT = Path(__file__).parent.parent
 os.environ.setdefault("HPCFLOW_CACHE", str(ROOT / ".kernel_cache"))
-LEDGER = os.environ.get("SIMULATED_GPU_LEDGER")
+EVENT_LOG = os.environ.get("SIMULATED_GPU_LOG")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "cli"), os.environ.get("PYTHONPATH")]))
 
 
@@ -32,17 +32,19 @@ def has_gpu():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not LEDGER and not has_gpu():
+    if item.get_closest_marker("gpu") and not EVENT_LOG and not has_gpu():
         pytest.skip("needs a CUDA device; `make test` runs these again on a simulated one")
-    if item.get_closest_marker("simulated") and not LEDGER:
+    if item.get_closest_marker("simulated") and not EVENT_LOG:
         pytest.skip("needs the simulated GPU")
-    if item.get_closest_marker("hardware") and LEDGER:
+    if item.get_closest_marker("hardware") and EVENT_LOG:
         pytest.skip("needs a real card")
 
 
 def pytest_terminal_summary(terminalreporter):
     compiled = (
-        [entry.detail.split() for entry in ledger.read(Path(LEDGER)) if entry.event == "compile"] if LEDGER else []
+        [entry.detail.split() for entry in event_log.read(Path(EVENT_LOG)) if entry.event == "compile"]
+        if EVENT_LOG
+        else []
     )
     if compiled:
         terminalreporter.section("kernels compiled by NVRTC for sm_90: most registers, and bytes spilled")

@@ -16,9 +16,9 @@ from hpcflow.field.field import array_of, is_dask_array
 from hpcflow.kernel import Array, get_device, to_host
 from hpcflow.qcd.action import Action
 from hpcflow.qcd.argument_rules import TimeBoundary, are_four_integers, check_choice
-from hpcflow.qcd.contraction_rules import QuarkFacts
 from hpcflow.qcd.propagator_attributes import facts_in
 from hpcflow.qcd.quark_arrays import QuarkArray
+from hpcflow.qcd.quark_compatibility import QuarkFacts
 
 Coordinates: TypeAlias = tuple[int, ...]
 """Four integers in the order x, y, z, t."""

@@ -16,7 +16,7 @@ from hpcflow.field import Distribution, Field
 from hpcflow.formula import Expression
 from hpcflow.program import Block, Checkpoint, Job, Program, Restore, Run, Survey, as_field, job, read, redistribute
 from hpcflow.stencil.frontend.arguments import PythonArguments
-from hpcflow.stencil.frontend.points import Points, Snapshot
+from hpcflow.stencil.frontend.injection_sampling import Points, Snapshot
 from hpcflow.stencil.frontend.problem import STEPS_TAKEN, Problem, Setup
 from hpcflow.stencil.frontend.problem_builder import describe
 from hpcflow.stencil.schedule.tuning import choose_blocks, choose_layout

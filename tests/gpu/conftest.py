@@ -5,17 +5,17 @@ import sys
 import pytest
 
 from tests import simulated_gpu
-from tests.simulated_gpu import ledger
+from tests.simulated_gpu import event_log
 
 
 class Simulation:
     """Starts processes that see simulated cards, and reads what the cards did."""
 
     def __init__(self, folder):
-        self.folder, self.ledger = folder, folder / "ledger"
+        self.folder, self.event_log = folder, folder / "event_log"
 
     def environment(self, cards, **more):
-        return simulated_gpu.environment(cards, self.ledger, HPCFLOW_STATE=str(self.folder / "state"), **more)
+        return simulated_gpu.environment(cards, self.event_log, HPCFLOW_STATE=str(self.folder / "state"), **more)
 
     def python(self, cards, *arguments, expect=0, **more):
         command, environment = [sys.executable, *map(str, arguments)], self.environment(cards, **more)
@@ -31,7 +31,9 @@ class Simulation:
     def cards_that(self, event, caller=""):
         """The trial kernel, with which a card is probed, does not count."""
         entries = (
-            each for each in ledger.read(self.ledger) if (each.event, each.detail) != ("launch", "hpcflow__double")
+            each
+            for each in event_log.read(self.event_log)
+            if (each.event, each.detail) != ("launch", "hpcflow__double")
         )
         return {each.card for each in entries if each.event == event and caller in each.caller}
 
@@ -50,7 +52,7 @@ def simulation(tmp_path):
     if not shutil.which("g++"):
         pytest.skip("the simulated GPU needs g++")
     yield (simulation := Simulation(tmp_path))
-    assert ledger.faults(simulation.ledger) == []
+    assert event_log.faults(simulation.event_log) == []
 
 
 @pytest.fixture

@@ -52,7 +52,7 @@ def test_the_cpu_path_still_runs(tmp_path):
 
 
 def test_the_installed_packages_pass_the_doctor_on_simulated_cards(tmp_path):
-    simulated = runpy.run_path(str(SIMULATION / "__init__.py"))["environment"]("0,1", tmp_path / "ledger")
+    simulated = runpy.run_path(str(SIMULATION / "__init__.py"))["environment"]("0,1", tmp_path / "event_log")
     (tmp_path / "only").mkdir(), (tmp_path / "only/tests").symlink_to(SIMULATION.parent)
     simulated["PYTHONPATH"] = os.pathsep.join([str(SIMULATION / "names"), str(tmp_path / "only")])
     checks = json.loads(hpcflow(tmp_path, "doctor", "--device", "gpu", "--json", env=simulated))

@@ -19,7 +19,7 @@ from hpcflow.program.driver.on_cluster import Driver
 from hpcflow.program.lowering.worker_traits import WorkerTraits, transports_of
 from hpcflow.workflow import run_workflow
 from tests.program.test_lowerings import ring_by_numpy, ring_job
-from tests.simulated_gpu import ledger
+from tests.simulated_gpu import event_log
 
 
 def worker(card, reachable, host="a"):
@@ -108,7 +108,7 @@ def test_outgrown_mailboxes_go_back_to_the_pool(gpus, eventually, transport):
 @pytest.mark.simulated
 def test_a_mailbox_is_freed_only_after_its_receiver_has_closed_it(gpus):
     Driver(gpus, "gang").run_blocking(partial(growing, "cuda-ipc"))
-    entries = ledger.read(Path(os.environ["SIMULATED_GPU_LEDGER"]))
+    entries = event_log.read(Path(os.environ["SIMULATED_GPU_LOG"]))
     assert [each for each in entries if each.event == "fault" or each.detail == "from the driver"] == []
 
 

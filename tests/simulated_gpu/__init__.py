@@ -10,7 +10,7 @@ cards that `SIMULATED_GPUS` lists, and the product cannot tell them from real on
 | memory | device memory, which is limited and starts as rubbish; pinned memory; IPC |
 | arrays | CuPy's arrays and functions, and what they refuse |
 | driver, kernels | loading and launching kernels, whose CUDA C is compiled for the host |
-| ledger | a record of what each card did, for tests to assert on |
+| event_log | a record of what each card did, for tests to assert on |
 
 It says nothing about speed, and is no proof that a card works.
 """
@@ -24,13 +24,13 @@ DASK_CUDA = ROOT / ".venv/dask-cuda"
 """Where `make test` puts dask-cuda, with the Dask that it pins."""
 
 
-def environment(cards, ledger, **more):
+def environment(cards, event_log, **more):
     """The environment of a process that sees the cards in these slots, such as "0,1"."""
     path = [NAMES, *[DASK_CUDA] * DASK_CUDA.is_dir(), ROOT, *filter(None, [os.environ.get("PYTHONPATH")])]
     ours = {
         "PYTHONPATH": os.pathsep.join(map(str, path)),
         "SIMULATED_GPUS": cards,
-        "SIMULATED_GPU_LEDGER": str(ledger),
+        "SIMULATED_GPU_LOG": str(event_log),
         "HPCFLOW_CACHE": str(ROOT / ".kernel_cache/simulated"),  # Its cubins would not suit a real card's runs.
     }
     return {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"} | ours | more

@@ -6,7 +6,7 @@ import operator
 
 import numpy as np
 
-from tests.simulated_gpu import cards, ledger, streams
+from tests.simulated_gpu import cards, event_log, streams
 from tests.simulated_gpu.memory import Allocation, MemoryPointer
 
 LACKING = """
@@ -54,7 +54,7 @@ def call(function, *args, **kwargs):
     if wrong := kwargs.keys() & (_LACKING_KEYWORDS | (_LACKING_IN_EINSUM if name == "einsum" else set())):
         raise TypeError(f"Wrong arguments {sorted(wrong)}")
     if name == "matmul":
-        ledger.note("launch", cards.current().place, "cuBLAS")
+        event_log.note("launch", cards.current().place, "cuBLAS")
     if name in _SIZED_BY_THEIR_DATA or (name == "where" and len(args) == 1):
         streams.current().synchronize()
     if name in _WRITE_TO_THEIR_FIRST or kwargs.get("out") is not None:

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from cuda.bindings import nvrtc
 from cuda.bindings.driver import CUresult
 
-from tests.simulated_gpu import cards, kernels, ledger, memory, streams
+from tests.simulated_gpu import cards, event_log, kernels, memory, streams
 
 OK = CUresult.CUDA_SUCCESS
 SOURCE_FOLLOWS = b"\0simulated source\0"
@@ -84,7 +84,7 @@ def cuLaunchKernel(function, blocks, _y, _z, threads, _b, _c, shared_bytes, stre
         return (CUresult.CUDA_ERROR_INVALID_VALUE,)
     typed = [kind(value) for kind, value in zip(types, values, strict=True)]
     regions = [memory.region_of(each.value) for each in typed if isinstance(each, ctypes.c_void_p) and each.value]
-    ledger.note("launch", cards.current().place, function.name)
+    event_log.note("launch", cards.current().place, function.name)
     streams.by_handle(stream).enqueue(lambda _mapped=regions: function(blocks, threads, shared_bytes, together, typed))
     return (OK,)
 

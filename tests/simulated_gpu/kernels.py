@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from hpcflow.kernel.cuda.codegen import PRELUDE
-from tests.simulated_gpu import cards, ledger
+from tests.simulated_gpu import cards, event_log
 
 OTHER_ARCHITECTURE = "sm_90"
 """The product compiles for its card, which is an sm_80. Each kernel is also compiled for this one."""
@@ -156,7 +156,7 @@ class HostFunction:
         self._meets = "__sync" in source or "__shfl" in source
         with ThreadPoolExecutor() as pool:
             library = pool.submit(_library, HOST + source.removeprefix(PRELUDE) + ENTRY.format(name=name))
-            ledger.note("compile", cards.current().place, f"{name} {_usage(source, flags)}")
+            event_log.note("compile", cards.current().place, f"{name} {_usage(source, flags)}")
         self._library, sizes = ctypes.CDLL(str(library.result())), (ctypes.c_int * 4096)()
         self.parameter_sizes = sizes[: self._library.parameter_sizes(sizes)]
 

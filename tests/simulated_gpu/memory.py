@@ -10,7 +10,7 @@ import weakref
 import numpy as np
 from sortedcontainers import SortedDict
 
-from tests.simulated_gpu import cards, ledger, streams
+from tests.simulated_gpu import cards, event_log, streams
 from tests.simulated_gpu.cards import CUDARuntimeError
 
 RUBBISH = 0x7FFF
@@ -64,7 +64,7 @@ class Allocation:
             raise OutOfMemoryError(
                 f"Out of memory allocating {size:,} bytes (allocated so far: {Region.used:,} bytes)."
             )
-        ledger.note("allocate", card.place, "from the pool" if offset else "from the driver")
+        event_log.note("allocate", card.place, "from the pool" if offset else "from the driver")
         pages = -(-(offset + size + 1) // mmap.PAGESIZE)
         self.region = Region(np.frombuffer(mmap.mmap(-1, pages * mmap.PAGESIZE, mmap.MAP_PRIVATE), np.uint8))
         self.region.scribble()
@@ -78,7 +78,7 @@ def _free(region, size, stream, place):
         try:
             fcntl.flock(region.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            ledger.note("fault", place, "memory was freed before its importer had closed its IPC handle")
+            event_log.note("fault", place, "memory was freed before its importer had closed its IPC handle")
         os.close(region.descriptor)
     stream.enqueue_cleanup(region.scribble)
 
@@ -104,7 +104,7 @@ _pinned = {}
 
 def pin(address, size, flags):
     """The region is a bare view: using it after the host has unmapped it crashes, as it would on a card."""
-    ledger.note("pin", cards.current().place)
+    event_log.note("pin", cards.current().place)
     _pinned[address] = Region(np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address)))
 
 
@@ -131,9 +131,9 @@ def open_handle(handle):
         raise CUDARuntimeError("cudaErrorInvalidValue: invalid argument")
     path = f"/proc/{process}/fd/{descriptor}"
     if not os.path.exists(path) or os.stat(path).st_ino != inode:  # noqa: PTH110, PTH116
-        ledger.note("fault", place, "an IPC handle was opened after its memory had been freed")
+        event_log.note("fault", place, "an IPC handle was opened after its memory had been freed")
         raise CUDARuntimeError("cudaErrorInvalidResourceHandle: invalid resource handle")
-    ledger.note("open IPC handle", cards.current().place, place)
+    event_log.note("open IPC handle", cards.current().place, place)
     descriptor = os.open(path, os.O_RDWR)
     fcntl.flock(descriptor, fcntl.LOCK_SH)
     region = Region(np.frombuffer(mmap.mmap(descriptor, 0), np.uint8))

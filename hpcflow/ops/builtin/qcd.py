@@ -32,7 +32,7 @@ from hpcflow.ops.core.declaration import Cost, Op
 from hpcflow.ops.core.library_checks import checked
 from hpcflow.ops.core.planner_hooks import HasPlannerHooks
 from hpcflow.ops.core.sketch import Sketch
-from hpcflow.qcd import argument_rules, contraction_rules
+from hpcflow.qcd import argument_rules, quark_compatibility
 from hpcflow.qcd.argument_rules import ALPHA, MAX_ITERATIONS, RHO, TOLERANCE, WIDTH, Solver, SourceKind
 from hpcflow.qcd.fields import site
 from hpcflow.qcd.io.format_detection import read_header
@@ -260,7 +260,7 @@ class _Correlator(Op):
     """Three integers n, for exp(-2 pi i n.(x - x_source)/L). A list of such adds a dimension before time."""
 
     def _momentum_mistakes(self, *quarks: Sketch) -> Iterator[Mistake]:
-        return checked("momentum", contraction_rules.check_momentum, self.momentum, *map(quark_facts, quarks))
+        return checked("momentum", quark_compatibility.check_momentum, self.momentum, *map(quark_facts, quarks))
 
     def _sketch(self, **labels: list[Any]) -> Sketch:
         if (momenta := argument_rules.momenta(self.momentum)).ndim == 2:
@@ -282,8 +282,8 @@ class Meson(_Correlator, name="qcd.meson", runs="hpcflow.qcd:meson", gives="arra
     def mistakes(self) -> Iterator[Mistake]:
         quarks = self.quark, self.antiquark or self.quark
         yield from self._momentum_mistakes(*quarks)
-        yield from checked("gamma", contraction_rules.check_basis, self.gamma, *map(quark_facts, quarks))
-        yield from checked("antiquark", contraction_rules.check_pair, *map(quark_facts, quarks))
+        yield from checked("gamma", quark_compatibility.check_basis, self.gamma, *map(quark_facts, quarks))
+        yield from checked("antiquark", quark_compatibility.check_pair, *map(quark_facts, quarks))
         other = self.antiquark and dims_of(self.antiquark)
         yield from checked("antiquark", argument_rules.check_same_lattice, quark=dims_of(self.quark), antiquark=other)
 
@@ -301,7 +301,7 @@ class Nucleon(_Correlator, name="qcd.nucleon", runs="hpcflow.qcd:nucleon", gives
 
     def mistakes(self) -> Iterator[Mistake]:
         yield from self._momentum_mistakes(self.quark)
-        yield from checked("quark", contraction_rules.check_nucleon, quark_facts(self.quark))
+        yield from checked("quark", quark_compatibility.check_nucleon, quark_facts(self.quark))
 
     def sketch(self) -> Sketch:
         return self._sketch()

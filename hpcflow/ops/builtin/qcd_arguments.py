@@ -18,7 +18,7 @@ from hpcflow.ops.core.sketch import Sketch
 from hpcflow.qcd import argument_rules
 from hpcflow.qcd.action import Action
 from hpcflow.qcd.argument_rules import KAPPA, NU, POLICIES, XI, NumberRange, TimeBoundary
-from hpcflow.qcd.contraction_rules import QuarkFacts
+from hpcflow.qcd.quark_compatibility import QuarkFacts
 from hpcflow.validation import Arguments, Count, Real
 
 GaugeField: TypeAlias = Annotated[Sketch, Takes("gauge")]

@@ -14,7 +14,7 @@ from distributed import Client, Future
 
 from hpcflow.contexts import WorkerInfo, WorkerLost, workers_of
 from hpcflow.contexts.client.wait_monitor import POLL_SECONDS
-from hpcflow.contexts.rules.dispatch.gang_workers import LONG_TASK_SECONDS
+from hpcflow.contexts.rules.dispatch.occupied_workers import LONG_TASK_SECONDS
 from hpcflow.errors import InputError
 from hpcflow.program.lowering.routing import owners_of
 from hpcflow.program.lowering.worker_traits import WorkerTraits, prepare_worker

@@ -18,7 +18,7 @@ from hpcflow.contexts.client.annotations import OWNER
 from hpcflow.contexts.client.handshake import shake_hands
 from hpcflow.contexts.client.wait_monitor import POLL_SECONDS, listener, owned, watching
 from hpcflow.contexts.errors import WorkersOccupied
-from hpcflow.contexts.rules.dispatch.gang_workers import worth_waiting_for
+from hpcflow.contexts.rules.dispatch.occupied_workers import worth_waiting_for
 from hpcflow.errors import DeviceError, InputError
 from hpcflow.field.fetching import fetch
 from hpcflow.program.driver.in_process import execute, local_device

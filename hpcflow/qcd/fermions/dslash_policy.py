@@ -10,7 +10,7 @@ import numpy as np
 
 from hpcflow.kernel.tuner import remember, remembered, winner
 from hpcflow.program import Job, Phase, Program, Repeat, Resources, Run, read, update, zeros
-from hpcflow.program.clock import clock
+from hpcflow.program.timing_phase import clock
 from hpcflow.qcd.argument_rules import OVERLAPS
 from hpcflow.qcd.fermions.dslash.schur import eliminate_odd
 from hpcflow.qcd.fermions.dslash.simd_layout import EVEN, ODD

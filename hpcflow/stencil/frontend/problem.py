@@ -12,7 +12,7 @@ import numpy as np
 from hpcflow.field import Distribution, Region
 from hpcflow.formula import Expression
 from hpcflow.halo.boundary import Boundary
-from hpcflow.stencil.frontend.points import Points, PointSource, Snapshot
+from hpcflow.stencil.frontend.injection_sampling import Points, PointSource, Snapshot
 from hpcflow.stencil.frontend.scheme import Scheme
 
 STEPS_TAKEN = "steps"

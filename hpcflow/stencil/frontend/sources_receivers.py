@@ -14,7 +14,7 @@ from hpcflow.field.field import require_unmasked
 from hpcflow.field.file_conventions import decoded
 from hpcflow.formula import parse, suggest
 from hpcflow.stencil.frontend.arguments import LineArguments, ReceiverArguments, SnapshotArguments, SourceArguments
-from hpcflow.stencil.frontend.points import Points, PointSource, Snapshot
+from hpcflow.stencil.frontend.injection_sampling import Points, PointSource, Snapshot
 from hpcflow.stencil.frontend.statements import STEP, TracedStep
 from hpcflow.stencil.frontend.terms import value_of
 from hpcflow.validation import validated

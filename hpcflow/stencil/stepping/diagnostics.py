@@ -12,7 +12,7 @@ from hpcflow.field import Distribution, Region
 from hpcflow.formula.functions import ENTRIES
 from hpcflow.kernel import Array, to_host
 from hpcflow.program import Block
-from hpcflow.stencil.frontend.points import Snapshot
+from hpcflow.stencil.frontend.injection_sampling import Snapshot
 from hpcflow.stencil.frontend.problem import Problem
 from hpcflow.stencil.frontend.statements import REDUCTIONS, STEP
 from hpcflow.stencil.frontend.terms import value_of

@@ -27,7 +27,7 @@ from hpcflow.program import (
     job,
     read,
 )
-from hpcflow.program.clock import clock
+from hpcflow.program.timing_phase import clock
 
 _PROCESS_BYTES = 96 * 2**20
 """What a worker holds before it has any data."""

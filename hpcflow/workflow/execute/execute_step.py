@@ -26,9 +26,9 @@ from hpcflow.ops.user_code.step_task import StepError
 from hpcflow.program import Job
 from hpcflow.program.driver.on_cluster import Driver
 from hpcflow.store import CorruptError, Entry, FileLocks
+from hpcflow.workflow.execute.error_messages import explain
 from hpcflow.workflow.execute.job_steps import JobObserver, ResultTransfer
 from hpcflow.workflow.execute.memory_budget import MemoryBudget
-from hpcflow.workflow.execute.messages import explain
 from hpcflow.workflow.execute.task_steps import TaskBatcher
 from hpcflow.workflow.execute.task_worker import StepCall, StepOutcome
 from hpcflow.workflow.plan.nodes import Dependency, StepNode

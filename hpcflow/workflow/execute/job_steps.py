@@ -17,7 +17,7 @@ from hpcflow.program import Job, gather
 from hpcflow.program.driver.on_cluster import Driver
 from hpcflow.program.observer import Observer
 from hpcflow.store import CorruptError, Entry, Store
-from hpcflow.workflow.execute.messages import explain
+from hpcflow.workflow.execute.error_messages import explain
 from hpcflow.workflow.execute.task_worker import StepOutcome
 from hpcflow.workflow.plan.nodes import StepNode
 from hpcflow.workflow.plan.step_queue import StepResult

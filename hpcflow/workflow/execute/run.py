@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from hpcflow.errors import HpcflowError, InputError
 from hpcflow.store import locked
-from hpcflow.workflow.execute.messages import collecting_warnings, explain
+from hpcflow.workflow.execute.error_messages import collecting_warnings, explain
 from hpcflow.workflow.execute.options import RunOptions
 from hpcflow.workflow.execute.write_outputs import set_aside_stale_outputs, write_output
 from hpcflow.workflow.output.result_reader import ResultReader

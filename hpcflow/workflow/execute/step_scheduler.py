@@ -18,8 +18,8 @@ from hpcflow.contexts.timeouts import timeout
 from hpcflow.errors import InputError
 from hpcflow.machine import MEMORY_SHARE
 from hpcflow.ops.user_code.step_task import stop_commands
+from hpcflow.workflow.execute.error_messages import explain
 from hpcflow.workflow.execute.execute_step import Claimed, StepExecutor, job_of
-from hpcflow.workflow.execute.messages import explain
 from hpcflow.workflow.parse.structure import Step
 from hpcflow.workflow.plan.nodes import StepNode
 from hpcflow.workflow.plan.step_queue import QueuedNode, StepQueue, Unavailable

@@ -22,7 +22,7 @@ from hpcflow.ops import Sketch
 from hpcflow.ops.user_code.environment import Environment
 from hpcflow.ops.user_code.step_task import TASK, StepError, StepTask, describe_exit, supervise
 from hpcflow.store import Checksum, Store
-from hpcflow.workflow.execute.messages import collecting_warnings, explain
+from hpcflow.workflow.execute.error_messages import collecting_warnings, explain
 from hpcflow.workflow.records.codec import encode
 from hpcflow.workflow.records.leaves import KeepPolicy, write_leaf
 

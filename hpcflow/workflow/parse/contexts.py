@@ -10,7 +10,7 @@ from hpcflow.contexts.rules.policies.scheduling import make_policy
 from hpcflow.contexts.rules.state.scheduler_state import SchedulerState
 from hpcflow.contexts.rules.state.settings import ContextSpec, named
 from hpcflow.formula import suggest
-from hpcflow.workflow.parse.file_keys import ContextSettings
+from hpcflow.workflow.parse.sections import ContextSettings
 from hpcflow.workflow.parse.structure import Workflow
 from hpcflow.workflow.parse.templates import Broken
 

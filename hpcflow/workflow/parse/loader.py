@@ -14,7 +14,7 @@ from hpcflow.formula import suggest
 from hpcflow.ops import Op, find_op
 from hpcflow.ops.core.arguments import CommandLineText
 from hpcflow.ops.core.sketch import shown
-from hpcflow.workflow.parse.file_keys import Sections, StepSettings
+from hpcflow.workflow.parse.sections import Sections, StepSettings
 from hpcflow.workflow.parse.size_limit import limit_size
 from hpcflow.workflow.parse.structure import Step, Workflow, WorkflowError
 from hpcflow.workflow.parse.sweeps import Axis, make_axis

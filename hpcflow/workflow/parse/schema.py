@@ -6,7 +6,7 @@ from typing import Any
 
 from hpcflow.ops import all_ops
 from hpcflow.ops.manual import describe, schema_of
-from hpcflow.workflow.parse.file_keys import ContextSettings, Sections, StepSettings
+from hpcflow.workflow.parse.sections import ContextSettings, Sections, StepSettings
 
 _REFERENCE = {"anyOf": [{"type": "string", "pattern": r"\$"}, {"type": "object", "required": ["from", "at"]}]}
 _SHOWN = ("description", "default")

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from hpcflow.errors import Place
 from hpcflow.ops import Arguments, Op
 from hpcflow.workflow.parse.argument_mistakes import validation_mistakes
-from hpcflow.workflow.parse.file_keys import StepSettings
+from hpcflow.workflow.parse.sections import StepSettings
 from hpcflow.workflow.parse.sweeps import Axis
 from hpcflow.workflow.parse.template_values import Resolver, Unresolved
 from hpcflow.workflow.parse.templates import (

@@ -17,7 +17,7 @@ from hpcflow.ops.core.arguments import ValidationContext
 from hpcflow.ops.core.planner_hooks import HasPlannerHooks, Lineage, TakesSamples
 from hpcflow.store import UndeclaredInputs, digest
 from hpcflow.workflow.parse.argument_mistakes import validation_mistakes
-from hpcflow.workflow.parse.file_keys import StepSettings
+from hpcflow.workflow.parse.sections import StepSettings
 from hpcflow.workflow.parse.structure import Step, Workflow
 from hpcflow.workflow.parse.sweeps import grid_indices
 from hpcflow.workflow.parse.template_values import Point, Resolver, Unresolved, part_of

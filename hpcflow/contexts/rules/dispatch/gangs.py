@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from hpcflow.contexts.errors import GangAborted, WorkerLost, WorkersOccupied
-from hpcflow.contexts.rules.dispatch.gang_workers import LONG_TASK_SECONDS, worth_waiting_for
+from hpcflow.contexts.rules.dispatch.occupied_workers import LONG_TASK_SECONDS, worth_waiting_for
 from hpcflow.contexts.rules.state.instructions import FailTask, NotifyMember
 from hpcflow.contexts.rules.state.records import Gang, TaskRecord, WorkerRecord
 from hpcflow.contexts.rules.state.scheduler_state import SchedulerState

@@ -6,7 +6,7 @@ from functools import partial as _partial
 import numpy as _np
 
 from tests.simulated_gpu import cards as _cards
-from tests.simulated_gpu import ledger as _ledger
+from tests.simulated_gpu import event_log as _ledger
 from tests.simulated_gpu import memory as _memory
 from tests.simulated_gpu import streams as _streams
 

@@ -1,4 +1,4 @@
-"""What the simulated cards of all processes did, in the file that `SIMULATED_GPU_LEDGER` names."""
+"""What the simulated cards of all processes did, in the file that `SIMULATED_GPU_LOG` names."""
 
 import json
 import os
@@ -24,7 +24,7 @@ def note(event, card, detail=""):
     while frame and not frame.f_globals.get("__name__", "").startswith("hpcflow."):
         frame = frame.f_back
     entry = Entry(event, card, frame.f_globals["__name__"] if frame else "", detail)
-    if (path := os.environ.get("SIMULATED_GPU_LEDGER")) and (path, entry) not in _noted:
+    if (path := os.environ.get("SIMULATED_GPU_LOG")) and (path, entry) not in _noted:
         _noted.add((path, entry))
         with Path(path).open("a") as file:
             file.write(json.dumps(entry) + "\n")
