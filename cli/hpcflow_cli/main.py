@@ -56,6 +56,10 @@ def _prepare_process() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     # Skip the garbage collection at exit, which would walk every object that Dask and NumPy made.
     atexit.register(gc.freeze)
+    # For the same reason, this process collects less often. Its forks are workers, which must free arrays promptly.
+    thresholds = gc.get_threshold()
+    os.register_at_fork(after_in_child=lambda: gc.set_threshold(*thresholds))
+    gc.set_threshold(20_000, *thresholds[1:])
 
 
 def main() -> NoReturn:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -39,11 +40,14 @@ def own_code() -> str:
     A worker computes it once, as it joins, since a process keeps the code that it has imported even if the files
     change.
     """
-    root, digest = Path(hpcflow.__file__).parent, hashlib.sha256()
-    for path in sorted(root.rglob("*.py")):
-        names = path.relative_to(root).with_suffix("").parts
-        if all(name.isidentifier() for name in names):  # An editor's backups are no modules.
-            digest.update(os.fsencode("/".join(names)) + hashlib.sha256(path.read_bytes()).digest())
+    root, digest, modules = Path(hpcflow.__file__).parent, hashlib.sha256(), []
+    for folder, subfolders, files in os.walk(root):
+        subfolders[:] = [name for name in subfolders if name.isidentifier() and name != "__pycache__"]
+        # An editor's backups are no modules.
+        modules += [f"{folder}/{name}" for name in files if name.endswith(".py") and name[:-3].isidentifier()]
+    for path in sorted(modules):
+        with io.FileIO(path) as file:
+            digest.update(os.fsencode(path.removeprefix(str(root))) + hashlib.sha256(file.readall()).digest())
     return f"{hpcflow.__version__} with the fingerprint {digest.hexdigest()[:12]}"
 
 

@@ -8,7 +8,6 @@ from typing import Any
 
 from hpcflow.errors import InputError
 from hpcflow.program.device_values import borrowed
-from hpcflow.program.memory import footprint
 from hpcflow.program.phases import (
     Block,
     Outcome,
@@ -40,10 +39,6 @@ class Prepared:
         self._phases = scope(name, phases, self.names)
         self._inputs = {key if key in self.names else f"{name}/{key}": blocks for key, blocks in inputs.items()}
         self._packed = f"{name}/"
-
-    def nbytes(self, block: int = 0) -> int:
-        """What they take on one block, as far as they are declared buffers."""
-        return footprint(Program(self.name, block + 1, self._phases, outputs=self.names), block).outputs
 
     def once_before(self, program: Program) -> Program:
         """The program, preceded by the phases that make these values. They are freed after their last use in it."""

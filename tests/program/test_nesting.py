@@ -189,9 +189,9 @@ def test_prepared_values_are_made_once_and_then_found_on_the_workers(running, tm
             totals.append(
                 (yield from prepared.run(Program("sum", 2, phases, scalars=["sum"]))).scalars["sum"][0].item()
             )
-        return totals, prepared.nbytes()
+        return totals
 
-    assert running(three_programs) == ([14, 28, 42], 16)
+    assert running(three_programs) == [14, 28, 42]
     assert [(tmp_path / f"calls {block}").read_text() for block in (0, 1)] == ["x", "x"]
 
 

@@ -27,7 +27,7 @@ from hpcflow.program import (
 )
 from hpcflow.qcd.argument_rules import check_generation
 from hpcflow.qcd.field_arguments import accept_gauge, block_fingerprint
-from hpcflow.qcd.fields import COMPLEX, GAUGE_CELL, Gauge, configuration_fingerprint
+from hpcflow.qcd.fields import COMPLEX, GAUGE_CELL, Gauge
 from hpcflow.qcd.gauge.heatbath import random_links, update_links
 from hpcflow.qcd.geometry import Lattice, cut, launch_on_sites
 from hpcflow.qcd.philox import key_for
@@ -71,18 +71,21 @@ def generate(
     return gauge
 
 
-def _start_links(block: Block, distribution: Distribution, start: str, key: int) -> tuple[Array, float]:
+def _start_links(block: Block, distribution: Distribution, start: str, key: int) -> Array:
     links = allocate(block, distribution, COMPLEX, GAUGE_CELL)
     if start == "cold":
         links[...] = block.device.xp.eye(3)
     else:
         sites = Lattice(distribution).sites(block)
         launch_on_sites(block.device, random_links, len(sites), links, sites, key, _CENTRES[start])
-    return links, configuration_fingerprint(links)
+    return links
 
 
 def _start(distribution: Distribution, start: str, key: int) -> Job[Gauge]:
-    phases = [Run(_start_links, distribution, start, key, makes=("links", "fingerprint"))]
+    phases = [
+        Run(_start_links, distribution, start, key, makes="links"),
+        Run(block_fingerprint, read("links"), makes="fingerprint", only=[0]),
+    ]
     outcome = yield Program("start", len(distribution), phases, outputs=["links"], scalars=["fingerprint"])
     return Gauge(
         Field(distribution, outcome.outputs["links"], COMPLEX, GAUGE_CELL), float(outcome.scalars["fingerprint"][0])
@@ -141,7 +144,7 @@ def _sweep(links: Field, beta: float, reflections: int, key: int, done: int, swe
         *reflect,
         Repeat([*body, Run(_count_sweep, update("random state"), makes="sweep")], limit=sweeps - done, pausable=True),
         Run(lattice.shadow.crop, read("padded"), makes="new"),
-        Run(block_fingerprint, read("new"), makes="fingerprint"),
+        Run(block_fingerprint, read("new"), makes="fingerprint", only=[0]),
     ]
     inputs = {"links": links.blocks}
     outcome = yield Program(

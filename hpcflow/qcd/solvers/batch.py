@@ -8,9 +8,25 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hpcflow.field import Field
-from hpcflow.program import Job, Phase, Prepared, Program, create_field, footprint, redistribute, zeros
+from hpcflow.kernel import Array, to_host
+from hpcflow.program import (
+    Block,
+    Create,
+    If,
+    Job,
+    Phase,
+    Prepared,
+    Program,
+    Run,
+    create_field,
+    footprint,
+    read,
+    redistribute,
+    zeros,
+)
 from hpcflow.qcd.fermions.dslash.layout_conversion import from_plain, to_plain
 from hpcflow.qcd.fermions.dslash.simd_layout import DOUBLE, EVEN, ODD, SINGLE
 from hpcflow.qcd.fermions.operator import DiracOperator
@@ -40,7 +56,7 @@ def advance(
     """Iterate on the batch until it converges or fails, pauses for a checkpoint, or has to leave 16 bits."""
     progress, distribution = (yield from _on_blocks_of(progress, operator)), operator.distribution
     blocks, unrolled = len(distribution), _GPU_UNROLLED if device == "gpu" else 1
-    carried = {name: field.blocks for name, field in vars(progress).items() if isinstance(field, Field)}
+    carried = {f"earlier {name}": field.blocks for name, field in vars(progress).items() if isinstance(field, Field)}
     carried["scalars"] = (new_scalars() if progress.scalars is None else progress.scalars,) * blocks
     if progress.slice_mask is not None:
         carried["slice_mask"] = tuple(progress.slice_mask[distribution.region(block)[0]] for block in range(blocks))
@@ -53,10 +69,10 @@ def advance(
 def solve_bytes(operator: DiracOperator, method: KrylovMethod) -> int:
     """The most memory that a solve holds at once on a block, beyond its inputs, by the buffers that it declares."""
     prepared = prepared_from(operator, (), [DOUBLE, operator.sloppy])
-    iterating = footprint(prepared.before(_solver_program(operator, method, Progress(), 1e-10, 1, 1)))
-    solution = footprint(_into_plain_layout(operator, {}, with_direction=False)).outputs
+    one_batch = footprint(prepared.before(_solver_program(operator, method, Progress(), 1e-10, 1, 1))).peak
+    solution = _plain_buffer(operator, "solution").nbytes(0)
     whole = solution * PROPAGATOR_RHS // operator.layout.rhs_count
-    last_batch = whole - solution + max(iterating.peak, prepared.nbytes() + iterating.outputs + solution)
+    last_batch = whole - solution + one_batch
     return last_batch if whole == solution else max(last_batch, 2 * whole)  # Joining the batches copies them.
 
 
@@ -72,9 +88,12 @@ def _solver_program(
     phases = [
         *_initial_phases(operator, method, progress),
         *reliable_updates.solve(operator, method, progress.first, goal, max_iterations, unrolled, masked),
+        *_final_phases(operator),
     ]
-    outputs, watch = ["x 0", "x 1", "p"], ["residual", "iterations"]
-    return Program(method.name, len(operator.distribution), phases, outputs=outputs, scalars=["scalars"], watch=watch)
+    outputs, watch = list(_PLAIN_TYPES), ["residual", "iterations"]
+    return Program(
+        method.name, len(operator.distribution), phases, outputs=outputs, scalars=["scalars", "goes on"], watch=watch
+    )
 
 
 def _on_blocks_of(progress: Progress, operator: DiracOperator) -> Job[Progress]:
@@ -101,8 +120,8 @@ def _initial_phases(operator: DiracOperator, method: KrylovMethod, progress: Pro
     yield zeros(operator.spinor("e", SINGLE, EVEN), operator.spinor("r", sloppy, EVEN))
     yield from method.prepare(operator)
     for name, field, precision, resumes in (
-        ("x 0", "solution", DOUBLE, progress.scalars is not None),
-        ("p", "direction", operator.sloppy, progress.direction is not None),
+        ("x 0", "earlier solution", DOUBLE, progress.scalars is not None),
+        ("p", "earlier direction", operator.sloppy, progress.direction is not None),
     ):
         spinor = operator.spinor(name, precision, EVEN)
         yield from_plain(spinor, EVEN, field, cell_of(operator.layout.rhs_count)) if resumes else zeros(spinor)
@@ -110,38 +129,43 @@ def _initial_phases(operator: DiracOperator, method: KrylovMethod, progress: Pro
         yield from reliable_updates.measure_source(progress.first)
 
 
+def _final_phases(operator: DiracOperator) -> Iterator[Phase]:
+    """Phases that bring the solution into the plain layout, and the search direction too if the batch will go on."""
+    rhs_count = operator.layout.rhs_count
+    yield to_plain(_plain_buffer(operator, "solution"), ["x 0", "x 1"], cell_of(rhs_count))
+    yield Run(_goes_on, read("finished"), read("scalars"), rhs_count, makes="goes on", label="reduce")
+    yield If("goes on", [to_plain(_plain_buffer(operator, "direction"), ["p"], cell_of(rhs_count))])
+
+
+def _plain_buffer(operator: DiracOperator, name: str) -> Create:
+    return create_field(name, operator.distribution, _PLAIN_TYPES[name], cell_of(operator.layout.rhs_count))
+
+
+def _goes_on(block: Block, finished: Array, scalars: Array, rhs_count: int) -> bool:
+    """Whether the iteration only paused, or stopped in order to leave 16 bits."""
+    return not to_host(finished)[0] or _half_is_too_coarse(to_host(scalars), rhs_count)
+
+
+def _half_is_too_coarse(scalars: NDArray[Any], rhs_count: int) -> bool:
+    return bool(scalar_row(scalars, "half_too_coarse")[:rhs_count].any())
+
+
 def _collect(program: Program, operator: DiracOperator, prepared: Prepared, progress: Progress) -> Job[Progress]:
-    """Run a batch's program, and bring its solution, and its search direction if it paused, into the plain layout."""
-    outcome = yield from prepared.run(program)
-    scalars = outcome.scalars["scalars"][0]
-    coarse = bool(scalar_row(scalars, "half_too_coarse")[: operator.layout.rhs_count].any())
-    paused = outcome.paused or coarse
-    if coarse:  # Updates that stalled in 16 bits do not count against 32.
-        scalar_row(scalars := np.array(scalars), "stalled_updates")[:] = 0
-    inputs = {name: blocks for name, blocks in outcome.outputs.items() if name != "p" or paused}
-    del outcome
-    plain = yield from prepared.run(_into_plain_layout(operator, inputs, with_direction=paused))
-    fields = {
-        name: Field(operator.distribution, blocks, _PLAIN_TYPES[name], cell_of(operator.layout.rhs_count))
-        for name, blocks in plain.outputs.items()
-    }
+    """Run a batch's program, and give the progress after it."""
+    outcome, rhs_count = (yield from prepared.run(program)), operator.layout.rhs_count
+    scalars = np.array(outcome.scalars["scalars"][0])
+    if coarse := _half_is_too_coarse(scalars, rhs_count):  # Updates that stalled in 16 bits do not count against 32.
+        scalar_row(scalars, "stalled_updates")[:] = 0
+    solution, direction = (
+        Field(operator.distribution, outcome.outputs[name], dtype, cell_of(rhs_count))
+        for name, dtype in _PLAIN_TYPES.items()
+    )
     return replace(
         progress,
-        solution=fields["solution"],
-        direction=fields.get("direction"),
+        solution=solution,
+        direction=direction if outcome.scalars["goes on"][0] else None,
         scalars=scalars,
         needs_single=progress.needs_single or coarse,
-        rhs_count=operator.layout.rhs_count,
+        rhs_count=rhs_count,
         layout=layout_signature(operator),
     )
-
-
-def _into_plain_layout(operator: DiracOperator, inputs: Mapping[str, Sequence[Any]], with_direction: bool) -> Program:
-    cell = cell_of(operator.layout.rhs_count)
-    solution, direction = (
-        create_field(name, operator.distribution, dtype, cell) for name, dtype in _PLAIN_TYPES.items()
-    )
-    phases = {"solution": to_plain(solution, ["x 0", "x 1"], cell)}
-    if with_direction:
-        phases["direction"] = to_plain(direction, ["p"], cell)
-    return Program("layout", len(operator.distribution), list(phases.values()), inputs, outputs=list(phases))
