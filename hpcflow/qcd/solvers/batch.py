@@ -25,12 +25,15 @@ from hpcflow.program import (
     footprint,
     read,
     redistribute,
+    update,
     zeros,
 )
+from hpcflow.qcd.fermions.dslash import schur
 from hpcflow.qcd.fermions.dslash.layout_conversion import from_plain, to_plain
 from hpcflow.qcd.fermions.dslash.simd_layout import DOUBLE, EVEN, ODD, SINGLE
 from hpcflow.qcd.fermions.operator import DiracOperator
 from hpcflow.qcd.fermions.preparation import prepared_from
+from hpcflow.qcd.fields import QUARK_CELL
 from hpcflow.qcd.solvers import reliable_updates
 from hpcflow.qcd.solvers.krylov import KrylovMethod
 from hpcflow.qcd.solvers.partial_fields import PROPAGATOR_RHS, cell_of
@@ -88,7 +91,7 @@ def _solver_program(
     phases = [
         *_initial_phases(operator, method, progress),
         *reliable_updates.solve(operator, method, progress.first, goal, max_iterations, unrolled, masked),
-        *_final_phases(operator),
+        *_final_phases(operator, progress.first),
     ]
     outputs, watch = list(_PLAIN_TYPES), ["residual", "iterations"]
     return Program(
@@ -129,12 +132,19 @@ def _initial_phases(operator: DiracOperator, method: KrylovMethod, progress: Pro
         yield from reliable_updates.measure_source(progress.first)
 
 
-def _final_phases(operator: DiracOperator) -> Iterator[Phase]:
-    """Phases that bring the solution into the plain layout, and the search direction too if the batch will go on."""
+def _final_phases(operator: DiracOperator, first: int) -> Iterator[Phase]:
+    """Phases that bring the solution into the plain layout, and the search direction too if the batch will go on.
+
+    The odd sites are computed once more from the even ones. So "x 1" is freed before the plain solution is allocated,
+    which would otherwise be the moment at which a solve takes the most memory.
+    """
     rhs_count = operator.layout.rhs_count
-    yield to_plain(_plain_buffer(operator, "solution"), ["x 0", "x 1"], cell_of(rhs_count))
+    cell, source = cell_of(rhs_count), reliable_updates.source_arguments(first)
+    yield to_plain(_plain_buffer(operator, "solution"), ["x 0"], cell)
+    odd = update("solution"), operator.half_inverse(DOUBLE), source
+    yield from operator.dslash(schur.reconstruct_odd, ODD, "x 0", DOUBLE, *odd, cell=QUARK_CELL, plain_cell=cell)
     yield Run(_goes_on, read("finished"), read("scalars"), rhs_count, makes="goes on", label="reduce")
-    yield If("goes on", [to_plain(_plain_buffer(operator, "direction"), ["p"], cell_of(rhs_count))])
+    yield If("goes on", [to_plain(_plain_buffer(operator, "direction"), ["p"], cell, zeroed=True)])
 
 
 def _plain_buffer(operator: DiracOperator, name: str) -> Create:

@@ -54,9 +54,14 @@ class UpdateCriterion(NamedTuple):
 UPDATE_CRITERIA = {HALF: UpdateCriterion(3e-3, 1.05), SINGLE: UpdateCriterion(1e-3, 1.0)}
 
 
+def source_arguments(first: int) -> tuple[Any, ...]:
+    """The source of the batch that starts at the right-hand side `first`, as `read_source` takes it in a kernel."""
+    return read("slices"), read("shifts"), first
+
+
 def measure_source(first: int) -> Iterator[Phase]:
     """Phases that add |b|^2 to the solver scalars, for the right-hand sides from `first` on."""
-    source = (read("slices"), read("shifts"), first)
+    source = source_arguments(first)
     for parity in (EVEN, ODD):
         yield Run(
             launch_site_kernel,
@@ -94,7 +99,7 @@ def solve(
     The loop pauses just before a true residual, so "x 0", "p" and the solver scalars are all that it needs to resume.
     If it is `masked`, a residual counts only on the time slices for which the value "slice_mask" has a one.
     """
-    source, scalars = (read("slices"), read("shifts"), first), read("scalars")
+    source, scalars = source_arguments(first), read("scalars")
     slice_mask = read("slice_mask") if masked else None
 
     def residual(parity: int, r: Any) -> list[Phase]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,13 +23,13 @@ def from_plain(spinor: Create, parity: int, field: str, cell: Cell) -> Phase:
     return Run(launch_site_kernel, SITES, spinor, read(field), label="layout", **how)
 
 
-def to_plain(field: Create, spinors: Sequence[str], cell: Cell) -> Phase:
-    """A phase that fills a new plain field from its even and its odd part. Odd sites with no part are zero."""
-    return Run(_to_plain, SITES, field, tuple(map(read, spinors)), cell, label="layout")
+def to_plain(field: Create, spinors: Sequence[str], cell: Cell, zeroed: bool = False) -> Phase:
+    """A phase that writes an even part, and perhaps an odd one, into a new plain field, which may be `zeroed` first."""
+    return Run(_to_plain, SITES, field, tuple(map(read, spinors)), cell, zeroed, label="layout")
 
 
-def _to_plain(block: Block, sites: SiteTables, out: Array, parities: Sequence[Array], cell: Cell) -> None:
-    if len(parities) < 2:
+def _to_plain(block: Block, sites: SiteTables, out: Array, parities: Sequence[Array], cell: Cell, zeroed: bool) -> None:
+    if zeroed:
         out.fill(0)
     for parity, field in enumerate(parities):
         launch_site_kernel(
@@ -51,9 +51,15 @@ def _read_spinor(site: Site, out: Buffer, plain: Buffer, *, cell: Cell) -> None:
 
 
 def _write_spinor(site: Site, plain: Buffer, field: Buffer, *, cell: Cell) -> None:
-    (here, offsets), spinor = _rhs_in_plain(site, plain, site.plain_index(), 0, cell), site.spinor(field)
-    for k, offset in enumerate(offsets):
-        here[offset] = spinor[k]
+    spinor = site.spinor(field)
+    write_plain(site, plain, (spinor[k] for k in range(SPINOR)), cell)
+
+
+def write_plain(site: Site, plain: Buffer, components: Iterable[Complex], cell: Cell) -> None:
+    """Store this lane's right-hand side at this site of a plain field."""
+    here, offsets = _rhs_in_plain(site, plain, site.plain_index(), 0, cell)
+    for offset, component in zip(offsets, components, strict=True):
+        here[offset] = component
 
 
 def read_source(site: Site, source: Sequence[Any], cell: Cell) -> list[Complex]:

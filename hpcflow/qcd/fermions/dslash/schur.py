@@ -11,7 +11,7 @@ from typing import Any
 
 from hpcflow.kernel import Buffer, Complex
 from hpcflow.qcd.fermions.dslash.clover_term import Diagonal, multiply, next_lines
-from hpcflow.qcd.fermions.dslash.layout_conversion import Cell, read_source
+from hpcflow.qcd.fermions.dslash.layout_conversion import Cell, read_source, write_plain
 from hpcflow.qcd.fermions.dslash.links import Links
 from hpcflow.qcd.fermions.dslash.site_kernel import Components, Site
 from hpcflow.qcd.fermions.dslash.wilson import wilson_dslash
@@ -31,10 +31,39 @@ def eliminate_odd(
     cell: Cell = (),
 ) -> None:
     """t = (A^-1 / 2) (D x + 2 b)."""
+    components = _odd_part(site, inputs, half_inverse, source, links, dagger, cell)
+    site.spinor(t).overwrite(components)
+
+
+def reconstruct_odd(
+    site: Site,
+    inputs: Inputs,
+    plain: Buffer,
+    half_inverse: Diagonal,
+    source: Sequence[Any],
+    *,
+    links: Links,
+    dagger: bool,
+    cell: Cell,
+    plain_cell: Cell,
+) -> None:
+    """As `eliminate_odd`, but into the odd sites of a plain field."""
+    write_plain(site, plain, _odd_part(site, inputs, half_inverse, source, links, dagger, cell), plain_cell)
+
+
+def _odd_part(
+    site: Site,
+    inputs: Inputs,
+    half_inverse: Diagonal,
+    source: Sequence[Any] | None,
+    links: Links,
+    dagger: bool,
+    cell: Cell,
+) -> Iterator[Complex]:
     total = wilson_dslash(site, inputs, links, dagger, [next_lines(site, half_inverse)])
     if source is not None:
         total = [z.plus(2, b) for z, b in zip(total, read_source(site, source, cell), strict=True)]
-    site.spinor(t).overwrite(multiply(site, half_inverse, total, dagger))
+    return multiply(site, half_inverse, total, dagger)
 
 
 def dirac_components(
