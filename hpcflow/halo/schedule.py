@@ -137,23 +137,22 @@ class Schedule:
     @cached_property
     def _copies(self) -> list[dict[int | None, list[_Stretch]]]:
         """Along each axis, the stretches of all the blocks, by the position of their owner."""
-        grid = self.shadow.distribution.grid
-        by_owner: list[dict[int | None, list[_Stretch]]] = [defaultdict(list) for _ in grid]
-        for axis, count in enumerate(grid):
-            for position in range(count):
-                for stretch in self._stretches(axis, position):
-                    by_owner[axis][stretch.owner].append(stretch)
+        by_owner: list[dict[int | None, list[_Stretch]]] = [defaultdict(list) for _ in self.widths]
+        for axis, stretch in self._all_stretches():
+            by_owner[axis][stretch.owner].append(stretch)
         return by_owner
 
     @cached_property
     def _copies_anything(self) -> bool:
-        distribution = self.shadow.distribution
-        return 0 not in distribution.shape and any(
-            stretch.in_shadow and stretch.owner is not None
-            for axis, count in enumerate(distribution.grid)
-            for position in range(count)
-            for stretch in self._stretches(axis, position)
-        )
+        """Unlike `_copies` it stops at the first one, which keeps building a program quick."""
+        copies = (stretch.in_shadow and stretch.owner is not None for _, stretch in self._all_stretches())
+        return 0 not in self.shadow.distribution.shape and any(copies)
+
+    def _all_stretches(self) -> Iterator[tuple[int, _Stretch]]:
+        """Those of every block, each with its axis."""
+        for axis, count in enumerate(self.shadow.distribution.grid):
+            for position in range(count):
+                yield from ((axis, stretch) for stretch in self._stretches(axis, position))
 
     def _transfers(self, along_axes: Iterable[Iterable[_Stretch]]) -> list[Transfer]:
         block_at = self.shadow.distribution.block_at
