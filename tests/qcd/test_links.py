@@ -1,13 +1,16 @@
 """Plaquettes, the field strength and smearing of the links."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 from hpcflow import qcd
 from hpcflow.errors import InputError
+from hpcflow.program import Program, job
 from hpcflow.program.driver.in_process import run_inline
-from hpcflow.qcd.gauge.field_strength import field_strength
+from hpcflow.qcd.gauge.field_strength import STRENGTH_CELL, strength_phases
 from tests.qcd import twins
 
 DIMS = (3, 2, 5, 3)
@@ -21,6 +24,14 @@ def test_the_plaquette_matches_its_twin(device, blocks):
     spatial, temporal = twins.plaquettes(LINKS)
     trace = np.trace(LINKS, 0, -1, -2).real.mean() / 3
     assert_allclose(list(vars(found).values()), [(spatial + temporal) / 2, spatial, temporal, trace], 1e-13)
+
+
+@job
+def field_strength(gauge):
+    links = gauge.links
+    phases = strength_phases(links.distribution, open_in_time=False)
+    outcome = yield Program("field_strength", len(links.blocks), phases, {"links": links.blocks}, outputs=["F"])
+    return replace(links, blocks=outcome.outputs["F"], cell=STRENGTH_CELL)
 
 
 @CUTS

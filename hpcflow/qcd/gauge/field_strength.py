@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 
-from hpcflow.field import Distribution, Field
+from hpcflow.field import Distribution
 from hpcflow.kernel import Array, Buffer, Complex, Thread, Value, loop, otherwise, select, when
-from hpcflow.program import Block, Job, Phase, Program, Run, create_field, job, read
+from hpcflow.program import Block, Phase, Run, create_field, read
 from hpcflow.qcd import su3
-from hpcflow.qcd.fields import COMPLEX, Gauge
+from hpcflow.qcd.fields import COMPLEX
 from hpcflow.qcd.geometry import (
     PLANES,
     Lattice,
@@ -75,21 +74,13 @@ def _field_strength(
 
 
 def strength_phases(distribution: Distribution, open_in_time: bool) -> list[Phase]:
-    """Phases that compute the value "F" from the value "links"."""
+    """Phases that compute the value "F" from the value "links".
+
+    F = (Q - Q^dagger)/8, where Q sums the four plaquettes around a site, in the planes xy, xz, xt, yz, yt, zt.
+    If the lattice is `open_in_time`, Q lacks the plaquettes that hold a link from the last time slice to the first.
+    """
     lattice, strength = Lattice(distribution), create_field("F", distribution, COMPLEX, STRENGTH_CELL)
     return [
         *lattice.prepare("links"),
         Run(_field_strength, strength, lattice, read("padded"), read("sites"), open_in_time),
     ]
-
-
-@job
-def field_strength(gauge: Gauge, open_in_time: bool = False) -> Job[Field]:
-    """F = (Q - Q^dagger)/8, where Q sums the four plaquettes around a site, in the planes xy, xz, xt, yz, yt, zt.
-
-    If the lattice is `open_in_time`, Q lacks the plaquettes that hold a link from the last time slice to the first.
-    """
-    links = gauge.links
-    phases = strength_phases(links.distribution, open_in_time)
-    outcome = yield Program("field_strength", len(links.blocks), phases, {"links": links.blocks}, outputs=["F"])
-    return replace(links, blocks=outcome.outputs["F"], cell=STRENGTH_CELL)
