@@ -19,6 +19,22 @@ pytestmark = pytest.mark.timeout(600)
 WORKFLOWS = Path(__file__).parents[2] / "workflows"
 BATCH = {"kind": "slurm", "host": "127.0.0.1", "walltime": "20m", "memory": "4GB", "dashboard": False}
 NEW_HOST = ["unshare", "--map-root-user", "--uts", "--pid", "--ipc", "--fork", "--kill-child", "--mount-proc"]
+# A command starts once the first job has workers, and a small run may be over before the queue starts the second.
+AFTER_ALL_JOBS = """
+import time
+from hpcflow.cluster.batch import cluster
+from hpcflow_cli.main import main
+
+def wait(autoscaler, for_first=cluster._wait_for_first_job):
+    for_first(autoscaler)
+    profile, deadline = autoscaler.profile, time.monotonic() + 120
+    while len(autoscaler.scheduler.running) < profile.jobs.min * profile.workers:
+        assert time.monotonic() < deadline, "the queue did not start every job"
+        time.sleep(0.05)
+
+cluster._wait_for_first_job = wait
+main()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -38,13 +54,15 @@ class Arrangement:
         if profile:
             YAML().dump(profile, simulation.folder / "site.yaml")
             self.options += ["--cluster", "site.yaml"]
+        self.entry = {"entry": ("-c", AFTER_ALL_JOBS)} if profile and "jobs" in profile else {}
+
+    def hpcflow(self, *arguments):
+        return self.simulation.hpcflow(self.seen, *arguments, *self.options, **self.entry, **self.variables)
 
     def run(self, flow, *options):
         """The folder of its outputs, once every card has run kernels and the expected transports have been used."""
         YAML().dump(flow, self.simulation.folder / "flow.yaml")
-        self.simulation.hpcflow(
-            self.seen, "run", "flow.yaml", "--out", "out", *self.options, *options, **self.variables
-        )
+        self.hpcflow("run", "flow.yaml", "--out", "out", *options)
         assert len(self.simulation.cards_that("launch")) == self.count
         assert self.simulation.transports() == (set() if "graph" in options else self.transports)
         return self.simulation.folder / "out"
@@ -155,7 +173,7 @@ def test_shortest_paths(simulation, request, client):
 
 def test_the_doctor_tries_every_worker_and_transport(simulation, request):
     arrangement = two_hosts(simulation, request)
-    done = simulation.hpcflow("", "doctor", "--json", *arrangement.options, **arrangement.variables)
+    done = arrangement.hpcflow("doctor", "--json")
     checks = json.loads(done.stdout)
     assert sum(name.startswith("worker ") and check["state"] == "ok" for name, check in checks.items()) == 4
     assert len(simulation.cards_that("compile")) == 4
