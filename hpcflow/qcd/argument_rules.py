@@ -127,13 +127,27 @@ def check_generation(
     if sweeps is None and beta is not None:
         raise InputError("beta has no effect without sweeps: say how many, or 0 for the start alone")
     check_counts(sweeps=sweeps or 0, overrelaxation=overrelaxation, seed=0 if seed is None else seed)
-    if seed is None and (sweeps or start in ("hot", "weak")):
+    if seed is None and isinstance(start, str) and (sweeps or start != "cold"):
         raise InputError("a random field needs a seed: give each configuration its own")
     if sweeps and not _is_within(beta, 0, sys.float_info.max):
         raise InputError(f"sweeps need a beta of 0 or more, such as 5.7, but got {'none' if beta is None else beta}")
     if sweeps:
         check_even(extents, "the heatbath")
     return extents
+
+
+def check_continuation(seed: int | None, sweeps: int | None, has_random_state: bool, open_time: bool = False) -> None:
+    """Check that `generate` can go on from a field."""
+    if sweeps and open_time:
+        raise InputError(
+            "the start is open in time, and the heatbath samples periodic fields only: go on with the program that "
+            "made the field"
+        )
+    if sweeps and seed is None and not has_random_state:
+        raise InputError(
+            "a random field needs a seed, unless its start comes straight from qcd.generate with a seed. A field that "
+            "was loaded, smeared or stored by an earlier release has no random numbers to go on with: give a seed"
+        )
 
 
 def smeared_axes(directions: str | Sequence[str | int]) -> tuple[int, ...]:

@@ -6,8 +6,9 @@ are on workers are taken unchecked. The job that uses the field then converts, c
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -21,30 +22,38 @@ from hpcflow.qcd.fields import (
     Gauge,
     Propagator,
     Source,
+    closes_time,
     configuration_fingerprint,
+    ends_time,
     is_cut_by_site,
     require,
     require_finite,
 )
-from hpcflow.qcd.unitarity import ARRAY_ADVICE, distance, require_unitary
+from hpcflow.qcd.unitarity import ARRAY_ADVICE, LinkCheck, check_links, require_unitary
 
 AnyQuark = TypeVar("AnyQuark", bound=Source | Propagator)
 
 
 def accept_gauge(gauge: Gauge, name: str = "gauge") -> Job[Gauge]:
-    """The gauge field in complex128 and cut by site, with its links checked and its fingerprint known."""
+    """The gauge field in complex128 and cut by site, with its links checked, and its fingerprint and boundary known."""
     require(Gauge, **{name: gauge})
     if not is_cut_by_site(gauge.links, GAUGE_CELL):
-        links, worst = yield from _converted(gauge.links, GAUGE_CELL)
-        require_unitary(worst, "this field", ARRAY_ADVICE)
-        gauge = replace(gauge, links=links)
-    if gauge.configuration is not None:
+        links, checks = yield from _converted(gauge.links, GAUGE_CELL)
+        gauge = Gauge(links, gauge.configuration, require_unitary(checks, "this field", ARRAY_ADVICE))
+    if gauge.configuration is not None and gauge.knows_boundary:
         return gauge
-    phases, blocks = [Run(block_fingerprint, read("links"), makes="fingerprint")], gauge.links.blocks
-    outcome = yield Program("fingerprint", len(blocks), phases, {"links": blocks}, [], ["fingerprint"])
-    return replace(
-        gauge, configuration=next(float(value) for value in outcome.scalars["fingerprint"] if not np.isnan(value))
-    )
+    links, scalars = gauge.links, ["fingerprint", "closes"]
+    phases = [
+        Run(block_fingerprint, read("links"), makes="fingerprint"),
+        Run(_closes_time, read("links"), links.distribution, makes="closes"),
+    ]
+    found = (yield Program("fingerprint", len(links.blocks), phases, {"links": links.blocks}, [], scalars)).scalars
+    own = next(float(value) for value in found["fingerprint"] if not np.isnan(value))
+    return Gauge(links, own if gauge.configuration is None else gauge.configuration, not any(found["closes"]))
+
+
+def _closes_time(block: Block, links: Array, distribution: Distribution) -> bool:
+    return closes_time(links, distribution, block.index)
 
 
 def accept_propagator(quark: Propagator, name: str = "quark") -> Job[Propagator]:
@@ -64,17 +73,17 @@ def accept_quark(quark: AnyQuark) -> Job[AnyQuark]:
     return (yield from accept_propagator(quark))  # type: ignore[return-value]
 
 
-def _converted(field: Field, cell: tuple[int, ...]) -> Job[tuple[Field, float]]:
-    """The field in complex128 and cut by site, and a number to check it by.
+def _converted(field: Field, cell: tuple[int, ...]) -> Job[tuple[Field, Sequence[Any]]]:
+    """The field in complex128 and cut by site, and something to check each block by.
 
-    For a gauge field that is the worst link's distance from SU(3), and for a propagator the largest entry.
+    For a gauge field that is a `LinkCheck`, and for a propagator the largest entry.
     """
     sites = Distribution(tuple(tuple(filter(None, lengths)) for lengths in field.full_cut.chunks[:4]))
     wanted = Field(sites, (), COMPLEX, cell)
     moved = yield from redistribute.job(Field(field.full_cut, field.blocks, field.dtype), wanted.full_cut)
-    phases = [Run(_convert, read("given"), cell == GAUGE_CELL, makes=("converted", "worst"))]
+    phases = [Run(_convert, read("given"), sites, cell == GAUGE_CELL, makes=("converted", "worst"))]
     outcome = yield Program("convert", len(sites), phases, {"given": moved.blocks}, ["converted"], ["worst"])
-    return replace(wanted, blocks=outcome.outputs["converted"]), float(np.max(outcome.scalars["worst"]))
+    return replace(wanted, blocks=outcome.outputs["converted"]), outcome.scalars["worst"]
 
 
 def block_fingerprint(block: Block, links: Array) -> float:
@@ -82,6 +91,8 @@ def block_fingerprint(block: Block, links: Array) -> float:
     return configuration_fingerprint(links) if links.size else np.nan
 
 
-def _convert(block: Block, given: Array, is_gauge: bool) -> tuple[Array, float]:
+def _convert(block: Block, given: Array, sites: Distribution, is_gauge: bool) -> tuple[Array, LinkCheck | float]:
     values = block.device.xp.ascontiguousarray(given, COMPLEX)
-    return values, distance(block.device, values) if is_gauge else float(abs(values).max())
+    if is_gauge:
+        return values, check_links(block.device, values, ends_time(sites, block.index))
+    return values, float(abs(values).max())

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias, get_args
 
@@ -70,6 +71,16 @@ def configuration_fingerprint(links: Array) -> float:
     return float(links[0, 0, 0, 0].real.sum())
 
 
+def ends_time(distribution: Distribution, block: int) -> bool:
+    """Whether a block has sites of the last time slice."""
+    return distribution.region(block)[0].stop == distribution.shape[0] and 0 not in distribution.block_shape(block)
+
+
+def closes_time(links: Array, distribution: Distribution, block: int) -> bool:
+    """Whether a block of a gauge field has a link across the time boundary that is not zero."""
+    return ends_time(distribution, block) and bool(links[-1, ..., 3, :, :].any())
+
+
 class _Dense:
     """A field with a value on every site. NumPy takes it as an array."""
 
@@ -97,21 +108,47 @@ class Gauge(_Dense):
 
     `configuration` is a fingerprint of the unsmeared links, which smeared copies inherit. By default an array is a
     configuration of its own.
+
+    `open_time` says that the links U_t on the last time slice are zero, as in openQCD's open lattices. It is found from
+    the links, so it need not be given. While those are on workers, the job that uses the field finds it.
+
+    `random_state` is set by `generate` alone: the key of its random numbers, and how many sweeps have used them.
     """
 
     links: Field
     configuration: float | None = None
+    open_time: bool = False
+    random_state: tuple[int, int] | None = field(default=None, init=False)
 
-    def __init__(self, links: Field | ArrayLike, configuration: float | None = None) -> None:
-        vars(self).update(links=(field := _as_field(links, GAUGE_CELL, "gauge field")), configuration=configuration)
-        if field is not links and not _is_remote(field):
+    knows_boundary = True
+    """False until a job has looked at the links, if they are on workers and `open_time` was not given."""
+
+    def __init__(
+        self, links: Field | ArrayLike, configuration: float | None = None, open_time: bool | None = None
+    ) -> None:
+        values, found = _as_field(links, GAUGE_CELL, "gauge field"), open_time
+        blocks = [] if _is_remote(values) else [(k, block) for k, block in enumerate(values.blocks) if block.size]
+        if blocks and values is not links:
             # Checking a workflow imports this module, and must not load the kernels.
-            from hpcflow.qcd.unitarity import ARRAY_ADVICE, distance, require_unitary
+            from hpcflow.qcd.unitarity import ARRAY_ADVICE, check_links, require_unitary
 
-            worst = max(distance(get_device(), to_host(block)) for block in field.blocks if block.size)
-            require_unitary(worst, "this array", ARRAY_ADVICE)
-            if configuration is None:
-                vars(self).update(configuration=configuration_fingerprint(next(b for b in field.blocks if b.size)))
+            checks = [check_links(get_device(), to_host(b), ends_time(values.distribution, k)) for k, b in blocks]
+            found = require_unitary(checks, "this array", ARRAY_ADVICE)
+            if open_time not in (None, found):
+                raise InputError(
+                    f"open_time is {open_time}, but the links U_t on the last time slice are {'not ' * (not found)}"
+                    "zero: leave open_time out, and to open a field, set array[-1, :, :, :, 3] = 0"
+                )
+            configuration = configuration_fingerprint(blocks[0][1]) if configuration is None else configuration
+        elif blocks and found is None:
+            found = not any(closes_time(block, values.distribution, k) for k, block in blocks)
+        vars(self).update(links=values, configuration=configuration, open_time=bool(found))
+        vars(self).update(knows_boundary=found is not None)
+
+    def with_random_state(self, state: tuple[int, int] | None) -> Gauge:
+        """The same field, at this place in a Markov chain."""
+        vars(gauge := copy(self)).update(random_state=state)
+        return gauge
 
     @property
     def _field(self) -> Field:

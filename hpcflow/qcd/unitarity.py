@@ -1,6 +1,9 @@
-"""Checking that links are in SU(3)."""
+"""Checking that links are in SU(3), or else zero all across an open time boundary."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,17 +35,46 @@ def complete_links(
             su3.store(links.at(index * su3.ELEMENTS), [*u, third][:3])
 
 
-def distance(device: Device, stored: Array, links: Array | None = None) -> float:
-    """The largest distance from SU(3) among matrices that are stored with two or three rows.
+def distances(device: Device, stored: Array, links: Array | None = None) -> Array:
+    """The distance from SU(3) of each of some matrices, which are stored with two or three rows.
 
     If `links` is given, it gets the matrices with all three rows, in double precision.
     """
     errors = device.empty(stored.shape[:-2], np.float64)
     launch_on_sites(device, complete_links, errors.size, links, errors, stored, rows=stored.shape[-2])
-    return float(errors.max())
+    return errors
 
 
-def require_unitary(worst: float, what: str, advice: str) -> None:
-    if not worst <= TOLERANCE:
-        found = f"is {worst:.2g} from SU(3), and {TOLERANCE:g} is allowed" if np.isfinite(worst) else "is not finite"
-        raise InputError(f"a link of {what} {found}: {advice}")
+class LinkCheck(NamedTuple):
+    """A block's worst distances from SU(3): of the links across the time boundary, and of all the others."""
+
+    boundary: float
+    others: float
+    boundary_is_zero: bool
+
+
+def check_links(device: Device, links: Array, ends_time: bool, errors: Array | None = None) -> LinkCheck:
+    """Measure a block, which `ends_time` if it has the last time slice. `errors` are its `distances`, if known."""
+    errors = distances(device, links) if errors is None else errors
+    if not ends_time:
+        return LinkCheck(0.0, float(errors.max()), True)
+    boundary = float(errors[-1, ..., 3].max())
+    errors[-1, ..., 3] = 0
+    return LinkCheck(boundary, float(errors.max()), not links[-1, ..., 3, :, :].any())
+
+
+def require_unitary(checks: Sequence[Sequence[float]], what: str, advice: str) -> bool:
+    """Refuse a field by its blocks' `LinkCheck`s, or return whether it is open in time."""
+    boundary, others, are_zero = np.array(checks, float).T
+    if not (worst := others.max()) <= TOLERANCE:
+        raise InputError(f"a link of {what} {_how_far(worst)}: {advice}")
+    if not are_zero.all() and not (worst := boundary.max()) <= TOLERANCE:
+        raise InputError(
+            f"a link of {what} across the time boundary {_how_far(worst)}: {advice}. "
+            "At an open boundary, all the links U_t on the last time slice are exactly zero"
+        )
+    return bool(are_zero.all())
+
+
+def _how_far(worst: float) -> str:
+    return f"is {worst:.2g} from SU(3), and {TOLERANCE:g} is allowed" if np.isfinite(worst) else "is not finite"

@@ -148,3 +148,13 @@ def test_a_chain_resumes_from_any_checkpoint():
 def test_senseless_arguments_are_refused(arguments, message):
     with pytest.raises(InputError, match=message):
         qcd.generate(**arguments)
+
+
+def test_without_a_seed_a_chain_goes_on_as_one_long_run():
+    gauge = qcd.generate((2, 2, 2, 4), seed=3, start="hot")
+    for sweeps, blocks in [(2, None), (0, None), (1, (1, 1, 1, 2))]:
+        gauge = qcd.generate(start=gauge, beta=5.7, sweeps=sweeps, blocks=blocks)
+    assert np.array_equal(gauge, qcd.generate((2, 2, 2, 4), seed=3, start="hot", beta=5.7, sweeps=3))
+    for other in (qcd.stout(gauge, 0.1), qcd.Gauge(np.asarray(gauge)), qcd.generate((2, 2, 2, 4))):
+        with pytest.raises(InputError, match="give a seed"):
+            qcd.generate(start=other, beta=5.7, sweeps=1)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from dataclasses import replace
 from typing import Annotated, Any, TypeAlias
 
 from pydantic import Field
 
-from hpcflow.errors import InputError, Mistake
+from hpcflow.errors import Mistake
 from hpcflow.ops.builtin.qcd_arguments import (
     GAUGE_FILES,
     Four,
@@ -27,7 +27,8 @@ from hpcflow.ops.builtin.qcd_arguments import (
     sites_of,
     within,
 )
-from hpcflow.ops.core.arguments import InputPath, Takes, Unkeyed
+from hpcflow.ops.builtin.qcd_files import LoadGauge as LoadGauge
+from hpcflow.ops.core.arguments import Takes, Unkeyed
 from hpcflow.ops.core.declaration import Cost, Op
 from hpcflow.ops.core.library_checks import checked
 from hpcflow.ops.core.planner_hooks import HasPlannerHooks
@@ -35,32 +36,7 @@ from hpcflow.ops.core.sketch import Sketch
 from hpcflow.qcd import argument_rules, quark_compatibility
 from hpcflow.qcd.argument_rules import ALPHA, MAX_ITERATIONS, RHO, TOLERANCE, WIDTH, Solver, SourceKind
 from hpcflow.qcd.fields import site
-from hpcflow.qcd.io.format_detection import read_header
 from hpcflow.validation import Arguments, Integer, Natural, Real
-
-
-class LoadGauge(GivesGauge, name="qcd.load", runs="hpcflow.qcd:load", gives="gauge", bulky=True, exports=GAUGE_FILES):
-    """Read an ILDG, SciDAC, MILC or NERSC gauge file, and verify its checksum and its links."""
-
-    path: InputPath
-    """The file. Its contents tell its format."""
-    dims: Four | None = None
-    """The extents x, y, z and t, for a file that does not state them."""
-    blocks: Unkeyed[Four | None] = None
-    """How many blocks to cut x, y, z and t into."""
-
-    def sketch(self) -> Sketch:
-        # A corrupt file fails its own step, so that the rest of an ensemble still runs.
-        with suppress(InputError):
-            return gauge_sketch(read_header(self.path, self.dims).dims)
-        return gauge_sketch(None)
-
-    def mistakes(self) -> Iterator[Mistake]:
-        if self.blocks and (dims := dims_of(self.sketch())):
-            yield from checked("blocks", argument_rules.check_blocks, self.blocks, dims)
-
-    def cost(self, workers: int) -> Cost:
-        return Cost(self.sketch().nbytes / 5e8, self.sketch().nbytes)
 
 
 class Generate(GivesGauge, name="qcd.generate", runs="hpcflow.qcd:generate", gives="gauge", exports=GAUGE_FILES):
@@ -69,7 +45,7 @@ class Generate(GivesGauge, name="qcd.generate", runs="hpcflow.qcd:generate", giv
     dims: Four | None = None
     """The extents x, y, z and t. Not needed if `start` is a field."""
     seed: Natural | None = None
-    """Needed for anything random. Give each configuration its own."""
+    """Needed for anything random. Leave it out to go on with the random numbers of a `start` that this op made."""
     start: Annotated[Sketch, Takes("gauge", "text")] = Field("cold", validate_default=True)
     """`cold` (identities), `hot` (random), `weak` (near the identity), or a gauge field to go on from."""
     beta: Real | None = None
@@ -86,11 +62,14 @@ class Generate(GivesGauge, name="qcd.generate", runs="hpcflow.qcd:generate", giv
             settings = (self.dims, self.seed, start, self.beta, self.sweeps, self.overrelaxation)
             at = "start" if isinstance(start, str) and start not in argument_rules.STARTS else None
             yield from checked(at, argument_rules.check_generation, *settings)
+        if self.start.kind == "gauge" and self.start.parts is not None:
+            generated = "random_state" in self.start.parts
+            yield from checked(None, argument_rules.check_continuation, self.seed, self.sweeps, generated)
         if self.blocks and (dims := dims_of(self.sketch())):
             yield from checked("blocks", argument_rules.check_blocks, self.blocks, dims)
 
     def sketch(self) -> Sketch:
-        return gauge_sketch(self.dims or dims_of(self.start))
+        return replace(gauge_sketch(self.dims or dims_of(self.start)), parts={"random_state": Sketch()})
 
     def cost(self, workers: int) -> Cost:
         field, sweeps = self.sketch(), (self.sweeps or 0) * (3 + self.overrelaxation)

@@ -25,7 +25,7 @@ from hpcflow.program import (
     redistribute,
     update,
 )
-from hpcflow.qcd.argument_rules import check_generation
+from hpcflow.qcd.argument_rules import check_continuation, check_generation
 from hpcflow.qcd.field_arguments import accept_gauge, block_fingerprint
 from hpcflow.qcd.fields import COMPLEX, GAUGE_CELL, Gauge
 from hpcflow.qcd.gauge.heatbath import random_links, update_links
@@ -49,26 +49,31 @@ def generate(
     """A field that starts "cold", "hot", "weak" or as another, after some sweeps with the Wilson action.
 
     A sweep is one heatbath update of every link, and then `overrelaxation` reflections of every link. The result
-    is the same, bit for bit, however the lattice is cut.
+    is the same, bit for bit, however the lattice is cut. Without a `seed`, a `start` that `generate` made goes on with
+    its own random numbers, so that two calls give the bits of one longer call.
     """
     if not isinstance(start, str | Gauge):
         raise InputError(f"start is cold, hot, weak or a Gauge, not a {type(start).__name__}")
     dims = check_generation(dims, seed, start if isinstance(start, str) else start.dims, beta, sweeps, overrelaxation)
+    if isinstance(start, Gauge):
+        start = yield from accept_gauge(start, "start")
+        check_continuation(seed, sweeps, start.random_state is not None, start.open_time)
+    continued = start.random_state if isinstance(start, Gauge) and seed is None else None
+    last = (continued[1] if continued else 0) + (sweeps or 0)
     if sweeps and (state := (yield Restore())):
         gauge, key, done = Gauge(state["links"]), int(state["key"]), int(state["done"])
     elif isinstance(start, str):
         gauge = yield from _start((yield from cut(dims, blocks)), start, key_for("start", str(seed)))
         key, done = key_for("sweeps", str(seed), start), 0
     else:
-        # The start's bits enter the key, so that a chain that goes on with its seed does not reuse random numbers.
-        gauge = yield from accept_gauge(start, "start")
-        key, done = key_for("sweeps", str(seed), (yield from _checksum(gauge.links))), 0
-    while sweeps and done < sweeps:
+        # The start's bits enter a new key, so that a chain that goes on with its seed does not reuse random numbers.
+        gauge, (key, done) = start, continued or (key_for("sweeps", str(seed), (yield from _checksum(start.links))), 0)
+    while done < last:
         links = yield from redistribute.job(gauge.links, (yield from cut(dims, blocks)))
-        gauge, done = yield from _sweep(links, float(beta or 0), overrelaxation, key, done, sweeps)
-        if done < sweeps:
+        gauge, done = yield from _sweep(links, float(beta or 0), overrelaxation, key, done, last)
+        if done < last:
             yield Checkpoint({"links": gauge.links, "key": str(key), "done": done})
-    return gauge
+    return gauge.with_random_state((key, done) if continued or seed is not None else None)
 
 
 def _start_links(block: Block, distribution: Distribution, start: str, key: int) -> Array:
@@ -88,7 +93,9 @@ def _start(distribution: Distribution, start: str, key: int) -> Job[Gauge]:
     ]
     outcome = yield Program("start", len(distribution), phases, outputs=["links"], scalars=["fingerprint"])
     return Gauge(
-        Field(distribution, outcome.outputs["links"], COMPLEX, GAUGE_CELL), float(outcome.scalars["fingerprint"][0])
+        Field(distribution, outcome.outputs["links"], COMPLEX, GAUGE_CELL),
+        float(outcome.scalars["fingerprint"][0]),
+        False,
     )
 
 
@@ -150,5 +157,5 @@ def _sweep(links: Field, beta: float, reflections: int, key: int, done: int, swe
     outcome = yield Program(
         "heatbath", len(links.blocks), phases, inputs, ["new"], ["random state", "fingerprint"], watch=["sweep"]
     )
-    gauge = Gauge(replace(links, blocks=outcome.outputs["new"]), float(outcome.scalars["fingerprint"][0]))
+    gauge = Gauge(replace(links, blocks=outcome.outputs["new"]), float(outcome.scalars["fingerprint"][0]), False)
     return gauge, int(outcome.scalars["random state"][0][1])

@@ -95,7 +95,7 @@ def _smeared(gauge: Gauge, steps: int, axes: Sequence[int], rule: Rule, *weights
         Run(lattice.shadow.crop, read("old"), makes="smeared"),
     ]
     outcome = yield Program("smear_links", len(links.blocks), phases, {"links": links.blocks}, outputs=["smeared"])
-    return Gauge(replace(links, blocks=outcome.outputs["smeared"]), gauge.configuration)
+    return Gauge(replace(links, blocks=outcome.outputs["smeared"]), gauge.configuration, gauge.open_time)
 
 
 @job

@@ -12,12 +12,12 @@ from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Field
 from hpcflow.kernel import Array
 from hpcflow.program import Block, Job, Program, Run, allocate, job
-from hpcflow.qcd.fields import COMPLEX, GAUGE_CELL, Gauge, configuration_fingerprint
+from hpcflow.qcd.fields import COMPLEX, GAUGE_CELL, Gauge, configuration_fingerprint, ends_time
 from hpcflow.qcd.gauge.plaquettes import plaquette
 from hpcflow.qcd.geometry import cut
 from hpcflow.qcd.io.format_detection import read_header
 from hpcflow.qcd.io.link_storage import Checksum, LinkStorage, hex_words
-from hpcflow.qcd.unitarity import distance, require_unitary
+from hpcflow.qcd.unitarity import LinkCheck, check_links, distances, require_unitary
 
 _log = logging.getLogger("hpcflow.qcd")
 _HEADER_TOLERANCE = 1e-4
@@ -25,10 +25,11 @@ _HEADER_TOLERANCE = 1e-4
 
 def _read(
     block: Block, path: Path, storage: LinkStorage, distribution: Distribution
-) -> tuple[Array, Checksum, float, float]:
-    """A block's links, its share of the checksum, its worst link's distance from SU(3), and its fingerprint."""
+) -> tuple[Array, Checksum, LinkCheck, float]:
+    """A block's links, its share of the checksum, its distance from SU(3), and its fingerprint."""
     links = allocate(block, distribution, COMPLEX, GAUGE_CELL)
-    by_site, shares, distances = links.reshape(-1, *GAUGE_CELL), [], []
+    by_site, shares = links.reshape(-1, *GAUGE_CELL), []
+    errors = block.device.empty(by_site.shape[:2], np.float64)
     try:
         with path.open("rb") as file:
             for first, sites in storage.runs(distribution.region(block.index)):
@@ -38,10 +39,11 @@ def _read(
                     raise InputError(f"'{path}' became shorter while it was read: wait until it is written")
                 shares.append(storage.checksum_of(stored, first))
                 native = block.device.asarray(stored.astype(storage.dtype.newbyteorder("="), copy=False))
-                distances.append(distance(block.device, native, by_site[sites]))
+                errors[sites] = distances(block.device, native, by_site[sites])
     except OSError as error:
         raise InputError(f"a worker cannot read '{path}': {error.strerror}; all workers must see the file") from None
-    return links, storage.combine(shares), float(np.max(distances)), configuration_fingerprint(links)
+    check = check_links(block.device, links, ends_time(distribution, block.index), errors.reshape(links.shape[:5]))
+    return links, storage.combine(shares), check, configuration_fingerprint(links)
 
 
 @job
@@ -60,9 +62,11 @@ def load(path: str | Path, dims: Sequence[int] | None = None, blocks: Sequence[i
             f"the links of '{path}' have the {storage.format} checksum {hex_words(found)}, but it states "
             f"{hex_words(storage.checksum or ())}: it is damaged, so copy it again"
         )
-    require_unitary(np.max(outcome.scalars["distance"]), f"'{path}'", "it is damaged, or holds no SU(3) gauge field")
+    is_open = require_unitary(outcome.scalars["distance"], f"'{path}'", "it is damaged, or holds no SU(3) gauge field")
     gauge = Gauge(
-        Field(distribution, outcome.outputs["links"], COMPLEX, GAUGE_CELL), float(outcome.scalars["fingerprint"][0])
+        Field(distribution, outcome.outputs["links"], COMPLEX, GAUGE_CELL),
+        float(outcome.scalars["fingerprint"][0]),
+        is_open,
     )
     if storage.plaquette is not None or storage.link_trace is not None:
         # NERSC's checksum is a plain sum, which sees neither swapped sites nor swapped extents.
