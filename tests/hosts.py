@@ -6,6 +6,7 @@ They are joined by a bridge that leads nowhere else, and they all end with the p
 import os
 import shutil
 import subprocess
+import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,8 +14,15 @@ import psutil
 import pytest
 
 NAMESPACES = ["--net", "--uts", "--pid", "--mount"]
+MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+"""For ranks on this machine. Those of tests that run side by side must not all be bound to the first cores."""
 SCRATCH = Path("/dev/shm")
 """A folder of which each host has its own."""
+AGENT = """#!/bin/bash
+pipe=$(dirname "$0")/$1
+shift
+{ export -p; echo "$*"; } >"$pipe"
+"""
 
 
 def _start(setup):
@@ -32,7 +40,7 @@ class Host:
     def __init__(self, name, address, setup):
         self.name, self.address = name, address
         self._holder, self._first = _start(setup)
-        self.pid = self._first.pid
+        self.pid, self._started = self._first.pid, []
 
     def command(self, *words):
         """A command line that runs the words on this host, in the present folder."""
@@ -41,16 +49,24 @@ class Host:
     def run(self, *words, **options):
         return subprocess.run(self.command(*words), check=True, capture_output=True, text=True, **options).stdout
 
+    def start(self, *words, **options):
+        """A process that lasts at most as long as the host."""
+        self._started.append(subprocess.Popen(self.command(*words), stdin=subprocess.DEVNULL, **options))
+        return self._started[-1]
+
     def halt(self):
         """End every process on it."""
         if self._holder.poll() is None:
             self._first.kill()
+            for process in self._started:
+                process.wait()
             self._holder.communicate()
 
 
 class Network:
     def __init__(self):
         self.hosts = []
+        self._folder = Path(tempfile.mkdtemp(prefix="hosts-"))
         self._switch = Host("switch", None, "ip link add bridge0 up type bridge")
 
     def add(self, count):
@@ -59,13 +75,38 @@ class Network:
             self._switch.run("nft", rules)
         except subprocess.CalledProcessError as error:
             pytest.skip(f"test hosts need nftables on a bridge: {error.stderr.strip()}")
-        for k in range(count):
-            host = Host(f"node{k}", f"10.91.0.{k + 1}", f"hostname node{k}; mount -t tmpfs scratch {SCRATCH}")
+        addresses = {f"node{k}": f"10.91.0.{k + 1}" for k in range(count)}
+        names = self._folder / "hosts"
+        names.write_text("".join(f"{at} {name}\n" for name, at in {"localhost": "127.0.0.1", **addresses}.items()))
+        for name, address in addresses.items():
+            setup = f"hostname {name}; mount -t tmpfs scratch {SCRATCH}; mount --bind {names} /etc/hosts"
+            host = Host(name, address, setup)
             self.hosts.append(host)
             cable = f"ip link add {host.name} master bridge0 up type veth peer name eth0 netns {host.pid}"
             # Process ids are this side's, so only the switch's network is entered.
             subprocess.run(["nsenter", "--target", str(self._switch.pid), "--net", *cable.split()], check=True)
             host.run("sh", "-ec", f"ip address add {host.address}/24 dev eth0; ip link set eth0 up")
+
+    def mpirun(self, *words, ranks_per_host=1, hosts=None, options=()):
+        """A command line that runs the words as MPI ranks on `hosts`, by default all. The first host has rank 0.
+
+        The ranks inherit the environment and the folder of the process that runs it.
+        """
+        if not shutil.which("mpirun"):
+            pytest.skip("needs mpirun, from Debian's openmpi-bin")
+        hosts = hosts or self.hosts
+        # In place of ssh, each host has a shell that reads the environment and MPI's daemon from a named pipe.
+        folder = Path(tempfile.mkdtemp(dir=self._folder))
+        agent = folder / "agent"
+        agent.write_text(AGENT)
+        agent.chmod(0o700)
+        for host in hosts[1:]:
+            os.mkfifo(folder / host.name)
+            host.start("sh", "-c", f"exec bash <{folder / host.name}")
+        settings = {"plm_rsh_agent": agent, "plm_rsh_no_tree_spawn": 1, "routed": "direct", "orte_tmpdir_base": SCRATCH}
+        mca = [word for setting in settings.items() for word in ("--mca", *setting)]
+        places = ",".join(f"{host.name}:{ranks_per_host}" for host in hosts)
+        return hosts[0].command(*MPIRUN, *mca, "--host", places, "-n", ranks_per_host * len(hosts), *options, *words)
 
     def cut(self, host, other=None):
         """Drop in silence all that passes between two hosts, or between one and the rest."""
@@ -84,6 +125,7 @@ class Network:
     def close(self):
         for host in (*self.hosts, self._switch):
             host.halt()
+        shutil.rmtree(self._folder)
 
 
 @contextmanager

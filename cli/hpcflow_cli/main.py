@@ -14,6 +14,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import hpcflow
+from hpcflow.cluster.ranks.launcher import find_launch, forget_launch
 from hpcflow.errors import HpcflowError, InputError
 from hpcflow_cli import authoring, cluster, ctx, doctor, results, workflows
 
@@ -62,10 +63,23 @@ def _prepare_process() -> None:
     gc.set_threshold(20_000, *thresholds[1:])
 
 
+def _leave_to_rank_zero() -> None:
+    """Under a launcher only rank 0 runs the command. The other ranks are its workers, or have nothing to do."""
+    if launch := find_launch():
+        from hpcflow.cluster.ranks.rank_process import join_ranks
+
+        if sys.argv[1:2] in (["run"], ["doctor"]):
+            join_ranks()
+        elif launch.rank:
+            sys.exit(os.EX_OK)
+    forget_launch()
+
+
 def main() -> NoReturn:
     """Exit codes: 0 done, 1 something failed, 2 refused before anything ran, 130 interrupted."""
     _prepare_process()
     try:
+        _leave_to_rank_zero()
         app(prog_name="hpcflow")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -1,7 +1,6 @@
-"""Starting and reaching clusters: local, CUDA, standing, by address, or from a batch queue."""
+"""Starting and reaching clusters: local, CUDA, standing, by address, from a batch queue, or on a launcher's ranks."""
 
-from hpcflow.cluster.connecting import open_cluster
-from hpcflow.cluster.description import Description, describe
-from hpcflow.cluster.local import local_cluster
+import lazy_loader
 
-__all__ = ["Description", "describe", "local_cluster", "open_cluster"]
+# The public names are in __init__.pyi. Each loads on first use, so that a rank can find its role without Dask.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

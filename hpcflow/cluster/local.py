@@ -11,11 +11,13 @@ from importlib.util import find_spec
 from distributed import Client, Security
 from distributed.utils import sync
 
+from hpcflow.cluster.ranks.cluster import rank_cluster
+from hpcflow.cluster.ranks.rank_process import join_ranks
 from hpcflow.cluster.scheduler import event_loop, private_client, private_scheduler, set_up_scheduler
 from hpcflow.cluster.workers.process import WorkerOptions
 from hpcflow.cluster.workers.supervisor import Supervisor
 from hpcflow.cluster.workers.worker_specs import choose_cards, divide_machine
-from hpcflow.errors import HpcflowError
+from hpcflow.errors import HpcflowError, InputError
 
 START_SECONDS = 300
 
@@ -34,7 +36,13 @@ def local_cluster(
     There is one worker for each GPU, or else for each `threads` usable cores. More `workers` than GPUs share them, and
     `cpu_workers` adds teams of cores beside GPUs. They divide `memory` bytes, by default all. Only this user can reach
     the cluster. It stops when the client closes, as at the end of a `with`, and nothing of it outlives this process.
+
+    Under a launcher, such as `srun` or `mpirun`, each rank is a worker, and only rank 0 returns from this call.
     """
+    if rank_zero := join_ranks():
+        if cpu_workers:
+            raise InputError("Under a launcher each rank is one worker, so there are no cpu_workers. Leave them out.")
+        return rank_cluster(rank_zero, workers, threads, device, dashboard, memory)
     cards, why_not = choose_cards(device)
     specs = divide_machine(cards, workers, threads, cpu_workers, memory)
     note = ", ".join(dict.fromkeys(card.name for card in cards)) or (why_not if find_spec("cupy") else "")

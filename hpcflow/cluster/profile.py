@@ -125,12 +125,13 @@ class Jobs(Arguments):
 
 
 class Batch(Arguments):
-    """Workers from a batch system. `workers` and `memory` are those of one job."""
+    """Workers from a batch system. A job has `nodes` nodes, and `workers` and `memory` are those of one node."""
 
     kind: str
     walltime: Seconds
     memory: Size
     jobs: Jobs = Jobs(max=1)
+    nodes: OneOrMore = 1
     workers: OneOrMore = 1
     threads: OneOrMore = 1
     device: Annotated[Literal["cpu", "gpu"], BeforeValidator(_lower_case)] = "cpu"
@@ -148,6 +149,10 @@ class Batch(Arguments):
     lifetime: Seconds | None = None
     idle: Seconds = 60
     dashboard: bool = True
+
+    @property
+    def workers_per_job(self) -> int:
+        return self.nodes * self.workers
 
     @model_validator(mode="after")
     def _suits_the_queue(self) -> Self:

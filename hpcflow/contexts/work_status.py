@@ -32,7 +32,7 @@ class WorkStatus:
     """How a client's work stands. `troubles` are sentences about the cluster.
 
     `waits` are keyed by the step's name, and `workers` counts them by device. A cluster is `new` if it has never had
-    one.
+    one. After a `fatal_loss`, which is a sentence, no work can go on.
     """
 
     troubles: Sequence[str] = ()
@@ -40,3 +40,4 @@ class WorkStatus:
     workers: Mapping[str, int] | None = None
     scaling: ScalingStatus | None = None
     new: bool = False
+    fatal_loss: str = ""

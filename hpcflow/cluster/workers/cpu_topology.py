@@ -15,12 +15,19 @@ def domains(core: int, sysfs: Path = SYSFS) -> tuple[str, ...]:
     return (*(node.name for node in folder.glob("node*")), *(cache.read_text().strip() for cache in caches))
 
 
-def teams(workers: int, threads: int, sysfs: Path = SYSFS) -> list[tuple[int, ...]]:
-    """The cores to pin each worker to, neighbours together.
+def allowed_cores() -> frozenset[int]:
+    """The cores that this process may run on, or none where the system does not say."""
+    return frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ())
+
+
+def teams(
+    workers: int, threads: int, sysfs: Path = SYSFS, allowed: frozenset[int] = frozenset()
+) -> list[tuple[int, ...]]:
+    """The cores to pin each worker to, neighbours together, of those `allowed` or else of this process's.
 
     Only a cluster that takes every core it may use is pinned: smaller ones would all crowd onto the first cores.
     """
-    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+    allowed = allowed or allowed_cores()
     if workers * threads != len(allowed):
         return [()] * workers
     cores = sorted(allowed, key=lambda core: (domains(core, sysfs), core))

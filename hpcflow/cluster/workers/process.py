@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import asyncio
-import ctypes
 import os
-import signal
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
 import dask
-from distributed import Security, Worker
+from distributed import Security, Worker, WorkerPlugin
 
 from hpcflow.cluster.dask_settings import DASK_SETTINGS, RESTART, quiet_dask, shorten_batching
 from hpcflow.cluster.workers.worker_specs import WorkerSpec
 from hpcflow.contexts.worker.threads import use_threads
 
-PR_SET_PDEATHSIG = 1
 CONNECT_SECONDS = 60
 SPILL_SHARE = 0.8
 """Of a card's memory. As in dask-cuda's own workers, results beyond it move to the host."""
@@ -41,14 +39,16 @@ class WorkerOptions:
     retire_at: float | None = None
 
 
-def die_with_parent() -> None:
-    """Have Linux kill this process when its parent ends. A worker that holds the GIL would never notice by itself."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+@dataclass
+class _OnClose(WorkerPlugin):
+    call: Callable[[], None]
+
+    def teardown(self, worker: Worker) -> None:
+        self.call()
 
 
-def serve(spec: WorkerSpec, options: WorkerOptions) -> None:
-    """Run a Dask worker in this process until it is closed."""
+def serve(spec: WorkerSpec, options: WorkerOptions, on_close: Callable[[], None] = lambda: None) -> None:
+    """Run a Dask worker in this process until it is closed. It calls `on_close` before it waits for its tasks."""
     if spec.cores:
         os.sched_setaffinity(0, spec.cores)
     if spec.cards:
@@ -59,7 +59,7 @@ def serve(spec: WorkerSpec, options: WorkerOptions) -> None:
     with dask.config.set(DASK_SETTINGS), quiet_dask():
         loop = asyncio.new_event_loop()
         asyncio.set_event_loop(loop)
-        loop.run_until_complete(_work(spec, options))  # Unlike `asyncio.run`, this waits for no thread.
+        loop.run_until_complete(_work(spec, options, on_close))  # Unlike `asyncio.run`, this waits for no thread.
 
 
 def _place_by_card(spec: WorkerSpec) -> None:
@@ -90,7 +90,7 @@ def _results_store(spec: WorkerSpec) -> Any:
     return DeviceHostFile, {"device_memory_limit": int(spec.device_memory * SPILL_SHARE), "memory_limit": int(on_host)}
 
 
-async def _work(spec: WorkerSpec, options: WorkerOptions) -> None:
+async def _work(spec: WorkerSpec, options: WorkerOptions, on_close: Callable[[], None]) -> None:
     worker = await Worker(
         options.address,
         name=f"{spec.name}-{os.getpid()}",
@@ -109,6 +109,7 @@ async def _work(spec: WorkerSpec, options: WorkerOptions) -> None:
         startup_information={"hpcflow": spec.startup_information},
     )
     worker.http_server.stop()
+    await worker.plugin_add(_OnClose(on_close), name="hpcflow-on-close")
     worker.stream_handlers[RESTART] = lambda: os._exit(1)
     shorten_batching(worker.batched_stream)
     await worker.finished()

@@ -21,7 +21,8 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, Pipe
 from typing import NoReturn
 
-from hpcflow.cluster.workers.process import WorkerOptions, die_with_parent, serve
+from hpcflow.cluster.signals import die_with_parent, outlast_warnings
+from hpcflow.cluster.workers.process import WorkerOptions, serve
 from hpcflow.cluster.workers.worker_specs import WorkerSpec
 from hpcflow.contexts.handshake_terms import own_code
 
@@ -82,6 +83,7 @@ def run_supervisor(reader: Connection, folder: str) -> NoReturn:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    outlast_warnings()
     terminated = on_sigterm()
 
     def wanted() -> bool:

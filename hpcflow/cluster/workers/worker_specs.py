@@ -40,10 +40,14 @@ class WorkerSpec:
         return {"threads": self.threads, "cores": self.cores, "domains": shared, "device_memory": self.device_memory}
 
 
-def choose_cards(device: str) -> tuple[list[Card], str]:
-    """The GPUs to use and, if "auto" found none that works, why not."""
+def require_device(device: str) -> None:
     if device not in ("auto", "cpu", "gpu"):
         raise InputError(f"The device is {device!r}; expected auto, cpu or gpu.")
+
+
+def choose_cards(device: str) -> tuple[list[Card], str]:
+    """The GPUs to use and, if "auto" found none that works, why not."""
+    require_device(device)
     try:
         return [] if device == "cpu" else find_cards(), ""
     except DeviceError as error:
@@ -53,9 +57,14 @@ def choose_cards(device: str) -> tuple[list[Card], str]:
 
 
 def divide_machine(
-    cards: list[Card], workers: int | None, threads: int | None, cpu_workers: int = 0, memory: int | None = None
+    cards: list[Card],
+    workers: int | None,
+    threads: int | None,
+    cpu_workers: int = 0,
+    memory: int | None = None,
+    cores: frozenset[int] = frozenset(),
 ) -> list[WorkerSpec]:
-    """`workers` on the cards in turn, with `cpu_workers` beside them. Without cards, `workers` teams of cores."""
+    """`workers` on the cards in turn, with `cpu_workers` beside them. Without cards, `workers` teams of `cores`."""
     workers, cpu_workers = _count("workers", workers, 1), _count("cpu_workers", cpu_workers, 0)
     threads, memory = _count("threads", threads, 1) or 1, _count("memory, in bytes,", memory, 1) or MEMORY_LIMIT
     on_gpus = (workers or len(cards)) if cards else 0
@@ -65,8 +74,8 @@ def divide_machine(
         raise InputError(f"{total} workers need more than the {memory / 2**30:.1f} GiB that there are. Ask for fewer.")
     if threads > (most := max(64, 4 * usable_cores())):
         raise InputError(f"threads is {threads}, on {usable_cores()} cores; expected at most {most}.")
-    pinned = [()] * on_cpus if cards else teams(on_cpus, threads)
-    specs = [WorkerSpec(f"cpu{k}", memory // total, threads, cores) for k, cores in enumerate(pinned)]
+    pinned = [()] * on_cpus if cards else teams(on_cpus, threads, allowed=cores)
+    specs = [WorkerSpec(f"cpu{k}", memory // total, threads, team) for k, team in enumerate(pinned)]
     for k in range(on_gpus):
         first = k % len(cards)
         share = cards[first].memory // len(range(first, on_gpus, len(cards)))

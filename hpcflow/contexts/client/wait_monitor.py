@@ -136,6 +136,8 @@ async def _watch(client: Client, watch: str, who: Listener, alarm: asyncio.Timeo
             if client.scheduler_comm is not connection or client.status != "running":
                 raise ClusterLost("The connection to the scheduler was lost.")
             who.news(news := await _ask(client, watch, who))
+            if news.fatal_loss:
+                raise ClusterLost(news.fatal_loss)
             coming = news.scaling.coming if news.scaling else _is_starting_workers(client)
             hopeless = [step for step, wait in news.waits.items() if wait.for_good or (wait.stranded and not coming)]
             stranded = Counter({step: stranded[step] + 1 for step in hopeless})

@@ -131,6 +131,7 @@ class RequestHandlers:
     async def workers(self, client: str, name: str | None, waiter: tuple[str, str] | None = None) -> list[WorkerInfo]:
         """The context's workers, once it has any. `waiter` is the id of the wait monitor, and the step that asks."""
         state, plugin = self.state, self.plugin
+        await self._until(client, lambda: not plugin.watchdog.fatal_loss)  # The wait monitor ends the work.
         await plugin.handshakes.settled(client)  # A worker that has just joined is about to say which hpcflow it runs.
         context = lifecycle.find(state, name, closed=True)
         while context.successor:
@@ -189,7 +190,8 @@ class RequestHandlers:
             waits |= {step: Wait(f"{reason}. {scaling.note}", stranded=True) for step, reason in reasons.items()}
         workers = Counter(worker.info.device for worker in self.state.default.workers)
         troubles = plugin.watchdog.troubles() + plugin.handshakes.troubles()
-        return WorkStatus(troubles, waits, workers, scaling, plugin.adapter.never_had_a_worker())
+        new = plugin.adapter.never_had_a_worker()
+        return WorkStatus(troubles, waits, workers, scaling, new, plugin.watchdog.fatal_loss)
 
     async def _until(self, client: str, condition: Callable[[], bool]) -> None:
         while not condition():

@@ -59,6 +59,8 @@ class Watchdog:
     scheduler: Scheduler
     notice: float = field(default_factory=lambda: timeout("notice"))
     limit: float = field(default_factory=lambda: timeout("silence"))
+    needs_all: bool = False  # The workers are the ranks of an MPI world, which cannot go on without one of them.
+    fatal_loss: str = ""  # The sentence that reports the first loss, if the cluster needs all of its workers.
     _liveness: dict[str, _Liveness] = field(default_factory=dict)
     _links: dict[tuple[str, str], _Link] = field(default_factory=dict)
     _removals: set[asyncio.Task[Any]] = field(default_factory=set)
@@ -100,6 +102,9 @@ class Watchdog:
             why = "ended as it joined, as a worker does that cannot import hpcflow"
         else:
             why = "stopped answering" if liveness.unaccounted > self.notice else "ended"
+        if self.needs_all:
+            self.fatal_loss = self.fatal_loss or f"Lost the worker {name}, which {why}. A lost rank ends the run."
+            return
         work = ", ".join(sorted(set(steps)))
         self.announce(f"Lost the worker {name}, which {why}." + f" Its work on {work} starts again." * bool(work), True)
 

@@ -1,0 +1,1 @@
+"""A worker for each rank that a launcher, such as `srun` or `mpirun`, has started."""
