@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from hpcflow.errors import DeviceError, InputError
+from hpcflow.field import Distribution
 from hpcflow.formula import suggest
 from hpcflow.kernel import Array, Device
 from hpcflow.program.exchanges import Finish, Start, quietly
@@ -224,6 +225,7 @@ class Program:
     `outputs` stay on the workers and `scalars` come back. `watch` names scalars to show as progress.
     A value is freed after the last top-level phase that mentions it. `transport` overrides a gang's default.
     A `brief` program takes less time than a trip to a worker, so a caller that holds its inputs may run it itself.
+    If the blocks are those of a `distribution` and exchange their faces, a gang keeps the largest faces inside hosts.
     """
 
     name: str
@@ -235,6 +237,7 @@ class Program:
     watch: Sequence[str] = ()
     transport: str | None = None
     brief: bool = False
+    distribution: Distribution | None = None
 
     @property
     def loops(self) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
 from hpcflow.program.phases import Program
@@ -13,7 +13,11 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Resources:
-    """What a job may count on: `workers` alike, each one `device` with `memory` bytes."""
+    """What a job may count on: `workers` alike, each one `device` with `memory` bytes.
+
+    `hosts` has how many of them are on each host, with the largest first. It may be empty if they are all on one.
+    `one_host` says that all the context's workers can share memory.
+    """
 
     workers: int
     device: str
@@ -21,6 +25,7 @@ class Resources:
     memory: int
     vector_bytes: int
     one_host: bool = True
+    hosts: tuple[int, ...] = field(default=(), repr=False)  # Tuning results are cached under the repr.
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from hpcflow.halo import Schedule, Shadow
 from hpcflow.kernel import Array, Buffer, Device, Thread, Value, con, constant, loop, par, select, when
 from hpcflow.kernel.language.tracer import Kernel
 from hpcflow.program import Block, Job, Part, Phase, Run, Survey, read
+from hpcflow.program.spreading import HaloWork
 from hpcflow.qcd import su3
 from hpcflow.qcd.argument_rules import check_blocks
 
@@ -35,9 +36,14 @@ Factors: TypeAlias = tuple[su3.Matrix, su3.Matrix]
 
 
 def cut(dims: Sequence[int], blocks: Sequence[int] | None = None) -> Job[Distribution]:
-    """A new field's distribution: `blocks` along x, y, z and t, or else a block for each worker that it keeps busy."""
-    workers = (yield Survey()).workers if blocks is None else 1
-    return distribute(dims, blocks, min(workers, math.prod(dims) // SMALLEST_BLOCK))
+    """A new field's distribution: `blocks` along x, y, z and t, or else a block for each worker that is worth using."""
+    return gauge_work(dims).distribution((yield Survey())) if blocks is None else distribute(dims, blocks, 1)
+
+
+def gauge_work(dims: Sequence[int]) -> HaloWork:
+    """A typical pass over a gauge field, such as a step of smearing, in a step that holds eight such fields."""
+    sites, links = math.prod(dims), 576  # the bytes of a site's links
+    return HaloWork(partial(distribute, dims, None), sites // SMALLEST_BLOCK, 8 * links * sites, 1.5e-6, links)
 
 
 def distribute(dims: Sequence[int], blocks: Sequence[int] | None, count: int) -> Distribution:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -19,9 +18,9 @@ from hpcflow.program import Job, gather, job, run
 from hpcflow.program.driver.in_process import local_device
 from hpcflow.tensor.einsum_spec import from_sublists
 from hpcflow.tensor.execution.output_arrays import check_out, on_device_of, write_chunks, write_slabs
-from hpcflow.tensor.execution.plans import Plan, computed_operand, core_seconds, machine_for, plan_and_run
+from hpcflow.tensor.execution.plans import Plan, computed_operand, machine_for, plan_and_run
 from hpcflow.tensor.operands import SMALL_BYTES, is_lazy, is_on_disk, locate, operand_of
-from hpcflow.tensor.planning.calibration import Machine
+from hpcflow.tensor.planning.calibration import Machine, calibrate
 from hpcflow.tensor.planning.placement import Placement
 from hpcflow.tensor.planning.search import Constraints
 from hpcflow.tensor.request import OPTIONS, Request, SemiringLike, check_keywords
@@ -136,9 +135,8 @@ def plan(
     constraints = Constraints(cells, loops, stationary, layers)
 
     def start() -> Job[Plan]:
-        found = machine or (
-            yield from machine_for(core_seconds(steps, arrays) if constraints == Constraints() else math.inf)
-        )
+        is_free = constraints == Constraints() and not workers
+        found = machine or (yield from machine_for(steps, arrays) if is_free else calibrate.job())
         found = replace(found, workers=workers or found.workers)
         found = replace(found, memory=memory, libraries=0) if memory else found
         placed = iter((yield from locate([x for x in given if not isinstance(x, tuple)], found.workers)))

@@ -21,10 +21,9 @@ from hpcflow.stencil.frontend.arguments import EvolveArguments, FieldArguments, 
 from hpcflow.stencil.frontend.problem import STEPS_TAKEN, Problem
 from hpcflow.stencil.frontend.problem_builder import build_problem
 from hpcflow.stencil.frontend.statements import INDICES, STEP
+from hpcflow.stencil.schedule.tuning import cell_seconds
 from hpcflow.validation import Arguments, Count, Positive, Real
 
-_BYTES_PER_SECOND = 2e11
-"""How many bytes of operands one core works through in a second."""
 _USUAL_STEPS = 1000
 """What the cost estimate assumes if only `until` says when to stop."""
 _FLOPS = {op: entry.flops for op, entry in ENTRIES.items()} | {"fma": 2}
@@ -154,9 +153,7 @@ class Evolve(
         updates = math.prod(problem.shape) * (self.steps or _USUAL_STEPS)
         flops = updates * sum(_FLOPS.get(each.op, 0) for each in instructions) * (self.until is None)
         note = f"buffers: {len(problem.scheme.models)}, sweeps a step: {len(stages)}"
-        return Cost(
-            updates * len(instructions) * problem.dtype.itemsize / _BYTES_PER_SECOND, problem.nbytes, note, flops=flops
-        )
+        return Cost(updates * cell_seconds(problem), problem.nbytes, note, flops=flops)
 
     @classmethod
     def plot(cls, result: Any) -> str:

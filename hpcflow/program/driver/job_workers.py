@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,10 +16,12 @@ from hpcflow.contexts import WorkerInfo, WorkerLost, workers_of
 from hpcflow.contexts.client.wait_monitor import POLL_SECONDS
 from hpcflow.contexts.rules.dispatch.occupied_workers import LONG_TASK_SECONDS
 from hpcflow.errors import InputError
+from hpcflow.program.driver.placement import Candidate, choose_team
 from hpcflow.program.lowering.routing import owners_of
 from hpcflow.program.lowering.worker_traits import WorkerTraits, prepare_worker
 from hpcflow.program.phases import Program
 from hpcflow.program.requests import Resources
+from hpcflow.program.spreading import fill_hosts
 
 _FRESH_SECONDS = 0.05
 """How long the scheduler's answers are reused, which spares a round trip between a survey and the next program."""
@@ -84,6 +86,7 @@ class JobWorkers:
             min(worker.memory for worker in workers),
             min(each.vector_bytes for each in traits),
             len({each.neighbourhood for each in traits}) == 1 and not unseen_hosts,
+            fill_hosts(sorted(Counter(worker.host for worker in workers).values(), reverse=True), self.offer(workers)),
         )
         return self.surveyed
 
@@ -131,22 +134,17 @@ class JobWorkers:
     async def place(
         self, program: Program, workers: dict[str, WorkerInfo], members: int, recent: RecentAnswers
     ) -> list[str]:
-        """A worker for each member: among the least busy, the one that already holds most of its inputs."""
+        """A worker for each member, by the rule of `choose_team`."""
         owners = owners_of(program.blocks, members)
         inputs = [
             (owners[b], x) for blocks in program.inputs.values() for b, x in enumerate(blocks) if isinstance(x, Future)
         ]
         holders = await self.holders([x for _, x in inputs], recent) if len(workers) > 1 else {}
-        holds: dict[int, Counter[str]] = defaultdict(Counter)
+        holds = [Counter[str]() for _ in range(members)]
         for rank, x in inputs:
             holds[rank].update(holders.get(x.key, ()))
-        busy = {
-            address: (worker.occupied >= LONG_TASK_SECONDS, self.cluster.load[address])
+        candidates = {
+            address: Candidate(worker.host, (worker.occupied >= LONG_TASK_SECONDS, self.cluster.load[address]))
             for address, worker in workers.items()
         }
-        free, team = dict.fromkeys(sorted(workers, key=busy.__getitem__)), list[str]()
-        for rank in range(members):
-            candidates = [next(iter(free)), *(address for address in holds[rank] if address in free)]
-            team.append(min(candidates, key=lambda address: (busy[address], -holds[rank][address])))
-            del free[team[-1]]
-        return team
+        return choose_team(candidates, holds, program.distribution)

@@ -11,6 +11,7 @@ import numpy as np
 
 from hpcflow.field import Distribution
 from hpcflow.program import Create, Phase, Resources, Run, create, read
+from hpcflow.program.spreading import HaloWork
 from hpcflow.qcd.action import Action
 from hpcflow.qcd.argument_rules import check_even
 from hpcflow.qcd.fermions.dslash.halo import Halo
@@ -30,8 +31,17 @@ _SMALLEST_IN_HALF = 2**18
 def decompose(dims: Sequence[int], blocks: Sequence[int] | None, resources: Resources, rhs_count: int) -> Distribution:
     """The blocks that were asked for, as counts along x, y, z and t, or as many as are worth having."""
     check_even(dims, "the Dirac operator")
-    worthwhile = int(np.prod(dims)) * rhs_count // (_SMALLEST_BLOCK * (64 if resources.device == "gpu" else 1))
-    return distribute(dims, blocks, min(resources.workers, worthwhile))
+    if blocks is not None:
+        return distribute(dims, blocks, 1)
+    return dirac_work(dims, rhs_count, resources.device).distribution(resources)
+
+
+def dirac_work(dims: Sequence[int], rhs_count: int, device: str) -> HaloWork:
+    """A solver's hops on both parities: 1,320 flop a site at 38 GFlop/s, with half spinors in single precision."""
+    sites = int(np.prod(dims))
+    most = sites * rhs_count // (_SMALLEST_BLOCK * (64 if device == "gpu" else 1))
+    memory, cut = sites * (3000 + 1000 * rhs_count), partial(distribute, dims, None)
+    return HaloWork(cut, most, memory, rhs_count * 1320 / 38e9, rhs_count * 48, exchanges=2, reductions=2)
 
 
 def sloppy_precision(distribution: Distribution, rhs_count: int, resources: Resources) -> str:

@@ -64,7 +64,7 @@ def advance(
     if progress.slice_mask is not None:
         carried["slice_mask"] = tuple(progress.slice_mask[distribution.region(block)[0]] for block in range(blocks))
     program = _solver_program(operator, method, progress, tolerance, max_iterations, unrolled)
-    program = replace(program, inputs={**source, **carried}, transport=transport)
+    program = replace(program, inputs={**source, **carried}, transport=transport, distribution=distribution)
     return (yield from _collect(program, operator, prepared, progress))
 
 

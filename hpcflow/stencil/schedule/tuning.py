@@ -8,17 +8,23 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from hpcflow.field import Distribution
 from hpcflow.kernel import Device
 from hpcflow.kernel.tuner import remember, remembered, winner
 from hpcflow.program import Block, Resources
+from hpcflow.program.spreading import HaloWork
 from hpcflow.stencil.frontend.problem import Problem
 from hpcflow.stencil.schedule.halo_layout import HaloLayout, round_up
 from hpcflow.stencil.schedule.work_table import Tiling
 
 SECONDS_BEFORE_TUNING = 1.5
 """The seconds that a run computes before it tries other tilings."""
+_BYTES_PER_SECOND = 2e11
+"""How many bytes of operands one core works through in a second."""
+_USUAL_DEPTH = 4
+"""How many time steps share the latency of one exchange."""
 _REMATCHES = 2
 _CELLS_PER_BLOCK = {"cpu": 2**16, "gpu": 2**24}
 _UPDATES_PER_BLOCK = {"cpu": 2**25, "gpu": 2**32}
@@ -30,15 +36,31 @@ _MAX_DEPTH, _POINTS_PER_PASS = 64, 2**18
 
 
 def choose_blocks(problem: Problem, resources: Resources) -> Distribution:
-    """As many blocks as have enough work each, or as memory requires. Rows are not cut if that can be avoided."""
-    cells = math.prod(problem.shape)
+    return stencil_work(problem, resources).distribution(resources)
+
+
+def stencil_work(problem: Problem, resources: Resources) -> HaloWork:
+    """One time step, in as many blocks as have enough work each, or as memory requires."""
+    cells, scheme = math.prod(problem.shape), problem.scheme
     busy = min(
         cells // _CELLS_PER_BLOCK[resources.device], cells * problem.steps // _UPDATES_PER_BLOCK[resources.device]
     )
-    count = min(resources.workers, max(busy, 1 + 2 * problem.nbytes // resources.memory))
-    *leading, row = problem.shape
+    most, memory = max(busy, 1 + 2 * problem.nbytes // resources.memory), 2 * problem.nbytes
+    face_bytes = max(scheme.radius) * len(scheme.stages) * problem.dtype.itemsize
+    return HaloWork(partial(_cut, problem.shape), most, memory, cell_seconds(problem), face_bytes, 1 / _USUAL_DEPTH)
+
+
+def cell_seconds(problem: Problem) -> float:
+    """Roughly how long a core takes for one cell and one time step."""
+    instructions = sum(len(stage.tape.instructions) for stage in problem.scheme.stages)
+    return instructions * problem.dtype.itemsize / _BYTES_PER_SECOND
+
+
+def _cut(shape: tuple[int, ...], count: int) -> Distribution:
+    """Rows are not cut if that can be avoided."""
+    *leading, row = shape
     if math.prod(leading) < 8 * count:
-        return Distribution.balanced(problem.shape, count)
+        return Distribution.balanced(shape, count)
     return Distribution((*Distribution.balanced(leading, count).chunks, (row,)))
 
 

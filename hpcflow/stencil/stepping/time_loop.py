@@ -64,7 +64,8 @@ def build(
     passes = Repeat(list(_one_pass(layout, slots)), until="arrived")
     cycle = [Run(diagnostics.set_next_stop, update("stepper"), makes="arrived"), passes, *at_stop]
     phases = [*begin, Repeat(cycle, until="diagnostics", pausable=True), *end]
-    return Program("evolve", len(blocks), phases, inputs, outputs, ["diagnostics", "traces"], watch=["step"])
+    scalars = ["diagnostics", "traces"]
+    return Program("evolve", len(blocks), phases, inputs, outputs, scalars, ["step"], distribution=layout.distribution)
 
 
 def owned_by(layout: HaloLayout, block: int, cells: Cells) -> NDArray[np.bool_]:

@@ -17,8 +17,10 @@ from hpcflow.tensor.equation_systems.dataflow import LoopStage
 from hpcflow.tensor.equation_systems.program_builder import CONVERGED, NOT_A_NUMBER, PASSES, STATUS, ProgramBuilder
 from hpcflow.tensor.equation_systems.system import ITERATIONS, CompiledSystem, System, TensorType, real_type
 from hpcflow.tensor.execution.schedule import DistributedTensor
+from hpcflow.tensor.local.block_product import Product
 from hpcflow.tensor.operands import SMALL_BYTES, default_placement, is_lazy, locate, operand_of
-from hpcflow.tensor.planning.calibration import Machine, Rates, calibrate
+from hpcflow.tensor.planning.calibration import Machine, Rates, calibrated
+from hpcflow.tensor.planning.hosts import on_fewest_hosts
 from hpcflow.tensor.request import check_keywords
 from hpcflow.validation import Arguments, Count, validated
 
@@ -71,6 +73,12 @@ def seconds_of(builder: ProgramBuilder) -> float:
     return sum(builder.seconds(stage) * (passes if stage == LoopStage.LOOP else 1) for stage in LoopStage)
 
 
+def main_products(builder: ProgramBuilder) -> list[Product]:
+    """The products that decide how many hosts pay: those of the loop, if it has any."""
+    everything = [each for stage in LoopStage for each in builder.strategies[stage]]
+    return [each.product for each in builder.strategies[LoopStage.LOOP] or everything]
+
+
 def compile_cached(system: System, tensors: Mapping[str, TensorType], scope: Mapping[str, Any]) -> CompiledSystem:
     """The system for tensors of these shapes and types, with the numbers in `scope` as constants."""
     numbers = _numbers_of(scope)
@@ -98,14 +106,21 @@ def _sending_seconds(given: Mapping[str, Any]) -> float:
     return _ROUND_TRIP_SECONDS + sum(block.nbytes for block in blocks if is_array(block)) / Rates.read
 
 
-def _machine(system: System, compiled: CompiledSystem, least_shared: float) -> Job[Machine]:
-    """The machine with all its workers, or with one if that takes less than `least_shared` seconds for any stage."""
-    machine = Machine.of((yield Survey()))
+def _machine(system: System, compiled: CompiledSystem, least_shared: float, workers: int | None) -> Job[Machine]:
+    """The machine with so many `workers`, or else with the hosts that are worth using.
+
+    It has one worker if that takes less than `least_shared` seconds for any stage.
+    """
+    machine = Machine.of(resources := (yield Survey()))
     if (one := dataclasses.replace(machine, workers=1)) == machine or _seconds_alone(
         system, compiled, one
     ) < least_shared:
-        return one
-    return (yield from calibrate.job())
+        return dataclasses.replace(one, workers=workers or 1)
+    machine = yield from calibrated(resources)
+    if workers or len(resources.hosts) < 2:
+        return dataclasses.replace(machine, workers=workers or machine.workers)
+    alone = estimate(system, compiled, Machine())
+    return on_fewest_hosts(machine, resources, main_products(alone), alone.resident)
 
 
 @job
@@ -134,8 +149,7 @@ def equations(
     compiled = compile_cached(checked, shapes, scope or {})
     state, sending = dict((yield Restore()) or {}), _sending_seconds(given)
     while True:
-        machine = yield from _machine(checked, compiled, _LEAST_SHARED_PASS if checked.repeat else sending)
-        machine = dataclasses.replace(machine, workers=workers or machine.workers)
+        machine = yield from _machine(checked, compiled, _LEAST_SHARED_PASS if checked.repeat else sending, workers)
         passes = int(state.pop(ITERATIONS, 0))
         builder, outcome = yield from _run(checked, compiled, machine, given, state, passes, sending)
         passes = outcome.scalars[PASSES][0] if checked.repeat else 0

@@ -13,9 +13,10 @@ from hpcflow.field import Field
 from hpcflow.program import Job, Phase, Program, Repeat, Survey, run
 from hpcflow.tensor.contraction_path import PathStep
 from hpcflow.tensor.execution.schedule import DistributedTensor, schedule
-from hpcflow.tensor.operands import SMALL_BYTES, is_lazy, locate, operand_of
-from hpcflow.tensor.planning.calibration import Machine, calibrate
+from hpcflow.tensor.operands import SMALL_BYTES, DiskArray, is_lazy, locate, operand_of
+from hpcflow.tensor.planning.calibration import Machine, calibrated
 from hpcflow.tensor.planning.cost_model import Level, size_text
+from hpcflow.tensor.planning.hosts import on_fewest_hosts
 from hpcflow.tensor.planning.placement import Placement
 from hpcflow.tensor.planning.search import Constraints, Strategy, choose
 from hpcflow.tensor.request import Request
@@ -132,7 +133,7 @@ def _interruptible(steps: Sequence[list[Phase]], seconds: float) -> Iterator[Pha
 
 def plan_and_run(request: Request) -> Job[Field]:
     """Plan a contraction for the cluster as it is now, and run it."""
-    machine = yield from machine_for(core_seconds(request.steps, request.arrays))
+    machine = yield from machine_for(request.steps, request.arrays)
     located = yield from locate(request.arrays, machine.workers)
     plan = Plan.of(request.steps, [placement for placement, _ in located], machine, Constraints())
     return (yield from plan.job(located))
@@ -143,11 +144,14 @@ def computed_operand(value: Any) -> Any:
     return Field.from_dask(operand) if is_lazy(operand := operand_of(value)) else operand
 
 
-def machine_for(seconds: float) -> Job[Machine]:
-    """The machine to plan for, if the work would take one ordinary core `seconds`. Brief work gets one worker."""
-    if seconds < _BRIEF_SECONDS:
-        return replace(Machine.of((yield Survey())), workers=1)
-    return (yield from calibrate.job())
+def machine_for(steps: Sequence[PathStep], operands: Sequence[Any]) -> Job[Machine]:
+    """The machine to plan for. Brief work gets one worker, and other work the hosts that are worth using."""
+    resources, products = (yield Survey()), [step.product for step in steps]
+    if core_seconds(steps, operands) < _BRIEF_SECONDS:
+        return replace(Machine.of(resources), workers=1)
+    tensors = [*(x for x in operands if not isinstance(x, DiskArray)), *products]
+    held = sum(math.prod(x.shape) * x.dtype.itemsize for x in tensors)
+    return on_fewest_hosts((yield from calibrated(resources)), resources, products, held, operands)
 
 
 def core_seconds(steps: Sequence[PathStep], operands: Sequence[Any]) -> float:

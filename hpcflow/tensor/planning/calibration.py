@@ -59,6 +59,10 @@ class Rates:
 _GPU_RATES = Rates(flops=3e13, copy=1e12, fresh=1e12, mailbox=1e11, bandwidth=2e10)
 
 
+def typical_rates(resources: Resources) -> Rates:
+    return _GPU_RATES if resources.device == "gpu" else Rates(flops=Rates.flops * resources.threads)
+
+
 @dataclass(frozen=True)
 class Machine:
     """What a plan is made for. It may use `memory` bytes on each worker, of which `libraries` go to code."""
@@ -74,10 +78,9 @@ class Machine:
     @classmethod
     def of(cls, resources: Resources) -> Machine:
         """The machine that a cluster is, with its cached rates, or with typical ones if it was never measured."""
-        typical = _GPU_RATES if resources.device == "gpu" else Rates(flops=Rates.flops * resources.threads)
         known = recall("rates", _key(resources))
         memory = max(int(MEMORY_SHARE * resources.memory) - _PROCESS_BYTES, resources.memory // 8)
-        rates = Rates(**json.loads(known)) if known else typical
+        rates = Rates(**json.loads(known)) if known else typical_rates(resources)
         libraries = min(_LIBRARY_BYTES, memory // 2) * (resources.device == "cpu")
         return cls(resources.workers, memory, rates, resources.device, resources.threads, resources.one_host, libraries)
 
@@ -129,7 +132,11 @@ def _median_interval(block: Block, clocks: tuple[float, ...]) -> float:
 @job
 def calibrate(again: bool = False) -> Job[Machine]:
     """The current cluster as a `Machine`. Its rates are measured if they are not in the cache, or with `again`."""
-    resources: Resources = yield Survey()
+    return (yield from calibrated((yield Survey()), again))
+
+
+def calibrated(resources: Resources, again: bool = False) -> Job[Machine]:
+    """As `calibrate`, for a job that has just made its survey."""
     if again or recall("rates", _key(resources)) is None:
         gpu, workers = resources.device == "gpu", resources.workers
         side, size = (4096, 2**28) if gpu else (int(768 * resources.threads**0.33), 2**24)
