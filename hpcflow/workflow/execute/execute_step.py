@@ -81,7 +81,7 @@ class StepExecutor:
         self.progress: dict[StepNode, dict[str, Any]] = {}
         self.flops_done: dict[str, float] = defaultdict(float)
         # Counted once, so that how a job is split, and with it its last bits, never depends on timing.
-        self._points = {name: counts["waiting"] for name, counts in queue.counts.items()}
+        self._points = {name: queue.independent_points(name) for name in queue.counts}
         self._claimed: set[str] = set()
 
     async def execute(

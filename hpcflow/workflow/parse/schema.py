@@ -8,7 +8,13 @@ from hpcflow.ops import all_ops
 from hpcflow.ops.manual import describe, schema_of
 from hpcflow.workflow.parse.sections import ContextSettings, Sections, StepSettings
 
-_REFERENCE = {"anyOf": [{"type": "string", "pattern": r"\$"}, {"type": "object", "required": ["from", "at"]}]}
+_REFERENCE = {
+    "anyOf": [
+        {"type": "string", "pattern": r"\$"},
+        {"type": "object", "required": ["from", "at"]},
+        {"type": "object", "required": ["previous", "along", "first"]},
+    ]
+}
 _SHOWN = ("description", "default")
 _AXIS = {
     "anyOf": [

@@ -51,6 +51,11 @@ class StepSettings(Arguments):
     timeout: Positive | None = None
     """The seconds after which a try is stopped."""
 
+    @property
+    def gathered(self) -> list[str]:
+        """`over` as a list."""
+        return [self.over] if isinstance(self.over, str) else self.over
+
 
 class Bounds(Arguments):
     min: Natural = 0

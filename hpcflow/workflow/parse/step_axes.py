@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import typing
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
 from hpcflow.formula import suggest
 from hpcflow.workflow.parse.structure import Step, Workflow
-from hpcflow.workflow.parse.templates import Broken, Container, Gather, Pick, contain, descendants, references
+from hpcflow.workflow.parse.templates import Broken, Container, Gather, Pick, Previous, contain, descendants, references
 
 
 def with_axes(workflow: Workflow, step: Step, axes_known: bool) -> Step:
@@ -20,7 +20,7 @@ def with_axes(workflow: Workflow, step: Step, axes_known: bool) -> Step:
     """
     check_picks(workflow, step.arguments.values(), axes_known)
     varying = {axis.name: axis for axis in workflow.axes_of(*step.arguments.values())}
-    over = [step.settings.over] if isinstance(step.settings.over, str) else step.settings.over
+    over = step.settings.gathered
     for index, name in enumerate(over):
         place = (*step.place, "over", index)
         if name not in workflow.axes:
@@ -59,8 +59,15 @@ def _gathered(workflow: Workflow, value: Any, step: Step, is_list: bool = False)
     return Gather(value.place, 0, value, tuple(a.name for a in step.over) if step.settings.allow_missing else axes)
 
 
-def check_picks(workflow: Workflow, templates: Iterable[Any], axes_known: bool = True) -> None:
-    """Check that each `{from, at}` names axes along which its value varies, and points known before the run."""
+def check_picks(workflow: Workflow, templates: Collection[Any], axes_known: bool = True) -> None:
+    """Check that each `{from, at}` names axes along which its value varies, and points known before the run.
+
+    Also check that each `{previous, along, first}` names an axis.
+    """
+    for inner in (inner for template in templates for inner in descendants(template)):
+        if isinstance(inner, Previous) and inner.along not in workflow.axes:
+            message = f"'{inner.along}' is no axis of the sweep{suggest(inner.along.lstrip('$'), workflow.axes)}"
+            workflow.source.complain((*inner.place, "along"), message)
     for pick in (inner for template in templates for inner in descendants(template) if isinstance(inner, Pick)):
         varying = workflow.varying(pick.value)
         for name, value in list(pick.at.items()):

@@ -18,6 +18,7 @@ from hpcflow.workflow.parse.templates import (
     Broken,
     Gather,
     Pick,
+    Previous,
     Reference,
     Spelling,
     children,
@@ -51,6 +52,10 @@ class Step:
     """The axes that the step repeats over."""
     over: tuple[Axis, ...] = ()
     """The axes that it gathers."""
+    chain_axes: frozenset[str] = frozenset()
+    """The axes along which it is part of a chain: each of its points waits for the one before."""
+    starts_next: bool = False
+    """Whether the next point of a chain starts from its result."""
 
     @property
     def place(self) -> Place:
@@ -62,9 +67,12 @@ class Step:
 
     @property
     def bulky(self) -> bool:
-        """Whether its large fields are freed after their last use, instead of being stored."""
+        """Whether its large fields are freed after their last use, instead of being stored.
+
+        What a chain goes on from is stored by default, since making it again would take every point before it.
+        """
         keep = self.settings.keep
-        return bool(self.op and self.op.declared.bulky) if keep is None else not keep
+        return bool(self.op and self.op.declared.bulky and not self.starts_next) if keep is None else not keep
 
 
 @dataclass(eq=False)
@@ -81,7 +89,7 @@ class Workflow:
     axes: dict[str, Axis] = field(default_factory=dict)
     contexts: dict[str, Any] = field(default_factory=dict)
     steps: dict[str, Step] = field(default_factory=dict)
-    """Each comes after those that it uses."""
+    """Each comes after those that it uses at the same point."""
     outputs: list[tuple[Any, Any, Place]] = field(default_factory=list)
     """The templates of each output's name and value, and its place in the file."""
 
@@ -112,6 +120,8 @@ class Workflow:
                     raise Unresolved(f"{message}, and '{reference.name}' is none", reference.place, reference.offset)
             if any(isinstance(inner, Pick) for inner in descendants(template)):
                 raise Unresolved("'from' and 'at' pick a point only in steps and outputs", place)
+            if any(isinstance(inner, Previous) for inner in descendants(template)):
+                raise Unresolved("'previous' and 'along' name a point only in steps and outputs", place)
             result = self._constants(template, {})
             if template is not value and not _fits(result):
                 raise Unresolved(f"a value holds at most {MAX_VALUES:,} others, nested {MAX_DEPTH} deep", place)
@@ -141,6 +151,8 @@ class Workflow:
                 return (
                     self.varying(template.value).difference(template.at).union(*map(self.varying, template.at.values()))
                 )
+            case Previous():
+                return inner | {template.along}
             case Gather():
                 return inner.difference(template.axes)
         return inner

@@ -19,6 +19,7 @@ from hpcflow.workflow.parse.templates import (
     Container,
     Gather,
     Pick,
+    Previous,
     Reference,
     Template,
     TextTemplate,
@@ -76,6 +77,9 @@ class Resolver:
                     at = {name: self(value, point) for name, value in template.at.items()}
                     axes = valid_axes([self.axes[name] for name in at])
                     return self(template.value, {**point, **{axis.name: axis.find(at[axis.name]) for axis in axes}})
+                case Previous(along=axis) if axis in self.axes:
+                    before = {**point, axis: point[axis] - 1}
+                    return self(template.value, before) if point[axis] else self(template.first, point)
                 case Arithmetic():
                     return self._arithmetic(template, self._locally(template.references, point))
                 case TextTemplate():

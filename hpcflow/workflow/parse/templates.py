@@ -14,6 +14,8 @@ from hpcflow.formula import FUNCTIONS, Expression, FormulaError
 from hpcflow.formula.evaluation import unknown_function
 from hpcflow.yaml_document import Spelled, YamlDocument
 
+PREVIOUS_FORM = "{previous: $step, along: AXIS, first: VALUE}"
+
 _WHOLE = re.compile(r"\$([^\W\d]\w*(?:\.[\w-]+)*)")
 _PIECE = re.compile(r"\$(?:(\$)|\{([^{}:]*)(?::([^{}]*))?\}|(\(|\{|[^\W\d]\w*))")
 _PADDING = re.compile(r"(.?[<>^]\d*)?")
@@ -73,6 +75,15 @@ class Pick(Template):
 
 
 @dataclass(frozen=True)
+class Previous(Template):
+    """`{previous: $gauge, along: n, first: hot}`: a value at the point before this one, or `first` if there is none."""
+
+    value: Any
+    along: str
+    first: Any
+
+
+@dataclass(frozen=True)
 class Container(Template):
     """A list or a mapping with a template somewhere inside."""
 
@@ -115,6 +126,13 @@ def compile_value(
         if value.keys() == {"from", "at"} and isinstance(value["at"], dict):
             at = {axis: inner(item, "at", axis, spelling=Spelling.EVERYWHERE) for axis, item in value["at"].items()}
             return Pick(place, 0, inner(value["from"], "from"), at)
+        if value.keys() >= {"previous", "along"}:
+            if value.keys() != {"previous", "along", "first"} or not isinstance(value["along"], str):
+                source.complain(place, f"the point before this one is written {PREVIOUS_FORM}")
+                return Broken(place, 0)
+            return Previous(
+                place, 0, inner(value["previous"], "previous"), value["along"], inner(value["first"], "first")
+            )
         if value.keys() == {"file"}:
             return contain({"file": inner(value["file"], "file", spelling=Spelling.EVERYWHERE)}, place)
         return contain({name: inner(item, name) for name, item in value.items()}, place)
@@ -196,6 +214,8 @@ def children(value: Any) -> Iterator[Any]:
             yield from inner
         case Pick():
             yield from (value.value, *value.at.values())
+        case Previous():
+            yield from (value.value, value.first)
         case Container():
             yield from value.items.values() if isinstance(value.items, dict) else value.items
         case Gather():
@@ -211,3 +231,15 @@ def descendants(value: Any) -> Iterator[Template]:
 
 def references(value: Any) -> Iterator[Reference]:
     return (template for template in descendants(value) if isinstance(template, Reference))
+
+
+def references_by_point(value: Any, along: tuple[str, ...] = ()) -> Iterator[tuple[Reference, tuple[str, ...]]]:
+    """Each reference, with the axes along which it names an earlier point. For the same point there are none."""
+    if isinstance(value, Reference):
+        yield value, along
+    elif isinstance(value, Previous):
+        yield from references_by_point(value.value, (*along, value.along))
+        yield from references_by_point(value.first, along)
+    else:
+        for child in children(value):
+            yield from references_by_point(child, along)

@@ -3,31 +3,34 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from hpcflow.ops.core.planner_hooks import Lineage
 from hpcflow.store import digest
-from hpcflow.workflow.parse.templates import Container
+from hpcflow.workflow.parse.structure import Step
+from hpcflow.workflow.parse.templates import Container, Previous, descendants, references
 from hpcflow.workflow.plan.nodes import NO_LINEAGE, Dependency, StepNode
 
 
-def lineage_of(node: StepNode) -> Lineage:
+def lineage_of(node: StepNode, steps: Mapping[str, Step]) -> Lineage:
     """The configurations that a node's result comes from.
 
     A gauge field is a new configuration, unless it is a smeared copy of another. Other results inherit the
     configurations of their inputs.
     """
     facts = node.sketch.facts
-    if node.sketch.kind == "gauge" and not facts:
+    if (node.sketch.kind == "gauge" and not facts) or _updates_gauge_field(node, steps):
         return Lineage(frozenset([node.key]))
     if not (uses := [use for use in node.uses if use.node.lineage is not NO_LINEAGE]) and not facts:
         return NO_LINEAGE
     gathered = _merged(use.node.lineage for use in uses if use.gather_index is not None)
     if len(gathered.configurations) > 1:
         # An ensemble counts as one thing, so that samples stay apart when each is compared with their mean.
-        gathered = Lineage(frozenset([digest(" ".join(sorted(gathered.configurations)))]), gathered.is_open)
+        gathered = _as_one(gathered)
     inherited = _merged([gathered, *(use.node.lineage for use in uses if use.gather_index is None)])
+    if node.step.starts_next and len(inherited.configurations) > 1:
+        inherited = _as_one(inherited)  # Or else the sets would grow with every point of the chain.
     own = frozenset([facts["links"]] if facts.get("links") else [])
     return Lineage(inherited.configurations or own, inherited.is_open or facts.get("time_boundary") == "open")
 
@@ -43,6 +46,19 @@ def lineages_of_samples(template: Any, uses_of: Callable[[Any], Sequence[Depende
     for use in uses_of(template):
         points[use.gather_index].append(use.node.lineage)
     return list(map(_merged, points.values()))
+
+
+def _as_one(lineage: Lineage) -> Lineage:
+    return Lineage(frozenset([digest(" ".join(sorted(lineage.configurations)))]), lineage.is_open)
+
+
+def _updates_gauge_field(node: StepNode, steps: Mapping[str, Step]) -> bool:
+    """Whether it is a point of a chain in which a user's own code goes on from a gauge field."""
+    if not node.step.starts_next or node.sketch.kind != "any":
+        return False
+    templates = (inner for value in node.step.arguments.values() for inner in descendants(value))
+    starts = (steps.get(r.name) for inner in templates if isinstance(inner, Previous) for r in references(inner.first))
+    return any(start and start.op and start.op.declared.gives == "gauge" for start in starts)
 
 
 def _merged(lineages: Iterable[Lineage]) -> Lineage:

@@ -101,13 +101,14 @@ class Plan:
         for name, nodes in self.queue.graph.nodes.items():
             step, todo = self.workflow.steps[name], [node for node in nodes if node in self.queue.todo]
             costs = self.costs(name, workers or usable_cores())
+            ends = nodes[:1] if step.chain_axes else [nodes[0], nodes[-1]]  # Only later points use `previous`.
             seconds = [cost.seconds for cost in costs if cost.seconds] or self._past_seconds(before.get(name, {}))
             plans.append(
                 StepPlan(
                     name,
                     step.settings.op,
                     step.context,
-                    list(dict.fromkeys(use.node.step.name for use in nodes[0].uses)),
+                    list(dict.fromkeys(use.node.step.name for node in ends for use in node.uses)),
                     len(nodes),
                     len(todo),
                     sum(node in self.queue.results and node not in self.queue.todo for node in nodes),

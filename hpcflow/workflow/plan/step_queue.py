@@ -50,8 +50,8 @@ class StepQueue:
     `todo` maps each unfinished node to the number of results that it waits for. At zero, the node moves to `ready`.
 
     Ready nodes sort in the order of the sweep, with the axes of bulky steps outermost. So everything that needs a field
-    runs soon after the field is made, and the field can be freed early. `holding` has, for each step, the nodes whose
-    fields are waiting in memory.
+    runs soon after the field is made, and the field can be freed early. The axes of chains are innermost, so
+    that few streams are under way at once. `holding` has, for each step, the nodes whose fields are waiting in memory.
     """
 
     def __init__(self, graph: SweepGraph, store: Store, outputs: Sequence[Dependency]) -> None:
@@ -72,11 +72,13 @@ class StepQueue:
         self._rank = {step: rank for rank, step in enumerate(steps)}
         by_weight = sorted(steps, key=lambda step: not (step.op and step.op.declared.bulky) and not step.bulky)
         self._axes = list(dict.fromkeys(axis.name for step in by_weight for axis in step.axes))
+        chained = frozenset().union(*(step.chain_axes for step in steps))
+        self._axes.sort(key=chained.__contains__)
         for use in outputs:
             self._kept[use.node].add(use.parts)
         used = {use.node for node in graph for use in node.uses}.union(self._kept)
         # If only some points of a bulky step are used, the others are skipped: their fields would be freed at once.
-        picked = {node.step for node in used if node.step.bulky}
+        picked = {node.step for node in used if node.step.bulky and not node.step.chain_axes}
         for node in graph:
             if node.step.settings.keep:
                 self._kept[node].add(())
@@ -88,6 +90,13 @@ class StepQueue:
         result = self.find(node)
         if node not in self.todo and not (result and self._is_kept(node, result)):
             self._schedule(node)
+
+    def independent_points(self, name: str) -> int:
+        """How many of a step's unfinished points could run at once. Of each chain, that is one."""
+        if not (step := self.graph.workflow.steps[name]).chain_axes:
+            return self.counts[name]["waiting"]
+        free = [k for k, axis in enumerate(step.axes) if axis.name not in step.chain_axes]
+        return len({tuple(node.index[k] for k in free) for node in self.graph.nodes[name] if node in self.todo})
 
     def keep_policy(self, node: StepNode) -> KeepPolicy:
         before = self.results.get(node)
@@ -205,11 +214,11 @@ class StepQueue:
         """Free a result's fields if no node needs them, and bring `holding` up to date.
 
         A field that only waits to be gathered does not count in `holding`: the gather needs the step's other points
-        too, so they must not be held back.
+        too, so they must not be held back. Nor does one that only waits for the next point of its chain.
         """
         if not result.holders:
             result.held.clear()
-        if result.held and any(not holder.step.over for holder in result.holders):
+        if result.held and any(not holder.step.over and holder.step is not node.step for holder in result.holders):
             self.holding[node.step].add(node)
         else:
             self.holding[node.step].discard(node)

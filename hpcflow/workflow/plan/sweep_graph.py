@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,13 +17,14 @@ from hpcflow.ops.core.planner_hooks import HasPlannerHooks, Lineage, TakesSample
 from hpcflow.store import UndeclaredInputs, digest
 from hpcflow.workflow.parse.argument_mistakes import validation_mistakes
 from hpcflow.workflow.parse.sections import StepSettings
-from hpcflow.workflow.parse.structure import Step, Workflow
+from hpcflow.workflow.parse.structure import Workflow
 from hpcflow.workflow.parse.sweeps import grid_indices
 from hpcflow.workflow.parse.template_values import Point, Resolver, Unresolved, part_of
 from hpcflow.workflow.parse.templates import Reference, Template
 from hpcflow.workflow.plan.keys import KeyHasher
 from hpcflow.workflow.plan.lineage import lineage_of, lineages_of_samples
 from hpcflow.workflow.plan.nodes import NO_LINEAGE, Dependency, StepNode
+from hpcflow.workflow.plan.step_mistakes import StepMistakes
 
 
 @dataclass
@@ -60,18 +60,24 @@ class Recipe:
 class SweepGraph:
     """The nodes of every step, each with its key.
 
-    Mistakes are reported to `workflow.source`. One that recurs at many points is reported once, for the first of them.
+    Mistakes are reported to `workflow.source`.
     """
 
     def __init__(self, workflow: Workflow, hash_file: Callable[[Path], str], reads: UndeclaredInputs) -> None:
         self.workflow, self.hasher, self.reads = workflow, KeyHasher(hash_file), reads
-        self.nodes: dict[str, list[StepNode]] = {}
+        steps = workflow.steps.values()
+        self.nodes = {step.name: [StepNode(step, index) for index in grid_indices(step.axes)] for step in steps}
         self.inputs: set[Path] = set()
         self._memo: dict[Any, Any] = {}
         self._has_lineages = False
         self._unkeyed = {step.op: step.op.unkeyed() for step in workflow.steps.values() if step.op}
-        for step in workflow.steps.values():
-            self._expand(step)
+        self._mistakes = {step: StepMistakes() for step in steps}
+        self._last_sketch = dict.fromkeys(steps, Sketch())
+        for node in self:
+            self._expand(node)
+        for step, mistakes in self._mistakes.items():
+            for mistake in mistakes.summary(len(self.nodes[step.name])):
+                workflow.source.report(mistake.under(*step.place))
 
     def __iter__(self) -> Iterator[StepNode]:
         return (node for nodes in self.nodes.values() for node in nodes)
@@ -177,38 +183,40 @@ class SweepGraph:
 
         return lineages_of_samples(samples, uses_of)
 
-    def _expand(self, step: Step) -> None:
-        """Make a step's nodes, and report their mistakes."""
-        nodes = self.nodes[step.name] = [StepNode(step, index) for index in grid_indices(step.axes)]
-        first: dict[tuple[Any, ...], tuple[Mistake, StepNode, int]] = {}
-        sketch, failures = Sketch(), 0
-        for node in nodes if step.op else ():
+    def _expand(self, first: StepNode) -> None:
+        """Give a node its key and sketch, after any node that it uses and that has none yet, as happens in chains."""
+        stack, waiting = [first], set[StepNode]()
+        while stack:
+            if not self._lacks_key(node := stack.pop()):
+                continue
             try:
                 recipe = self.recipe(node)
-                mistakes, node.key, node.uses = recipe.instance.mistakes, self.reads.key(recipe.key), recipe.uses
-                self.inputs.update(recipe.instance.files)
-                if not _same(recipe.instance.sketch, sketch):
-                    sketch = recipe.instance.sketch
-                node.sketch = sketch
-                node.lineage = lineage_of(node)
-                self._has_lineages |= node.lineage is not NO_LINEAGE
+                if needed := [use.node for use in recipe.uses if self._lacks_key(use.node)]:
+                    waiting.add(node)
+                    if circle := next((other for other in needed if other in waiting), None):
+                        raise InputError(
+                            f"points use each other in a circle: {node} needs {circle}, which needs it in turn. "
+                            "In a chain, a point may use only those before it, so not through `over` or `at`"
+                        )
+                    stack += [node, *reversed(needed)]
+                else:
+                    self._describe(node, recipe)
             except InputError as error:
-                mistakes = [Mistake(str(error))]
-            for mistake in mistakes:
-                kind = (mistake.at, mistake.offset, re.sub(r"\d+", "", mistake.message)[:20])
-                found, example, count = first.get(kind, (mistake, node, 0))
-                first[kind] = (found, example, count + 1)
-            if (failures := failures + bool(mistakes)) == _ENOUGH:
-                break
-        for mistake, node, count in first.values():
-            others = f", and at {count - 1}{' or more' * (failures == _ENOUGH)} other points" * (count > 1)
-            where = f" (at {node.label}{others})" if count < min(len(nodes), _ENOUGH) else ""
-            if mistake.message:
-                self.workflow.source.report(replace(mistake, message=mistake.message + where).under(*step.place))
+                node.key = digest("")
+                self._mistakes[node.step].add(node, [Mistake(str(error))])
 
+    def _lacks_key(self, node: StepNode) -> bool:
+        return not node.key and node.step.op is not None and not self._mistakes[node.step].are_enough
 
-_ENOUGH = 200
-"""The checking of a step stops once this many of its points have mistakes."""
+    def _describe(self, node: StepNode, recipe: Recipe) -> None:
+        node.key, node.uses = self.reads.key(recipe.key), recipe.uses
+        self.inputs.update(recipe.instance.files)
+        if not _same(recipe.instance.sketch, self._last_sketch[node.step]):
+            self._last_sketch[node.step] = recipe.instance.sketch
+        node.sketch = self._last_sketch[node.step]
+        node.lineage = lineage_of(node, self.workflow.steps)
+        self._has_lineages |= node.lineage is not NO_LINEAGE
+        self._mistakes[node.step].add(node, recipe.instance.mistakes)
 
 
 def _arguments(op: Op | None, given: dict[str, Any]) -> dict[str, Any]:
