@@ -21,11 +21,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from hpcflow.errors import InputError
 from hpcflow.formula import suggest
+from hpcflow.lattice.extents import AXES, check_dims
 from hpcflow.qcd.gamma import CHANNELS
 
 STARTS = ("cold", "hot", "weak")
-AXES = ("x", "y", "z", "t")
-MOST_SITES = 2**36
 TWISTED = "twisted_"
 """Before a channel's name, it says that the name is meant in the twisted basis."""
 
@@ -71,18 +70,6 @@ def check_choice(name: str, given: object, choices: Collection[str]) -> None:
         raise InputError(f"unknown {name} {given!r:.60}{suggest(given, choices)}")
 
 
-def are_four_integers(given: object) -> bool:
-    return isinstance(given, Collection) and len(given) == 4 and all(isinstance(each, Integral) for each in given)
-
-
-def check_dims(dims: Sequence[int]) -> tuple[int, ...]:
-    if not are_four_integers(dims) or min(dims) < 1:
-        raise InputError(f"dims is four positive integers, x, y, z and t, but got {dims!r:.60}")
-    if math.prod(extents := tuple(map(int, dims))) > MOST_SITES:
-        raise InputError(f"the lattice {list(dims)} has more than 2^36 sites, which is the limit")
-    return extents
-
-
 def _is_within(given: Any, least: float, most: float) -> bool:
     return isinstance(given, Real) and least <= float(given) <= most
 
@@ -91,11 +78,6 @@ def check_counts(least: int = 0, **counts: object) -> None:
     for name, count in counts.items():
         if not isinstance(count, Integral) or count < least:
             raise InputError(f"{name} is an integer, {least} or more, but got {count!r}")
-
-
-def check_blocks(blocks: Sequence[int], dims: Sequence[int]) -> None:
-    if not are_four_integers(blocks) or any(not 1 <= n <= length for n, length in zip(blocks, dims, strict=True)):
-        raise InputError(f"blocks needs a count from 1 to each of the extents {list(dims)}, but got {blocks!r:.60}")
 
 
 def check_even(dims: Sequence[int], user: str) -> None:

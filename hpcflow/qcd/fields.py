@@ -15,8 +15,9 @@ from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Field
 from hpcflow.field.field import array_of, is_dask_array
 from hpcflow.kernel import Array, get_device, to_host
+from hpcflow.lattice.extents import are_four_integers
 from hpcflow.qcd.action import Action
-from hpcflow.qcd.argument_rules import TimeBoundary, are_four_integers, check_choice
+from hpcflow.qcd.argument_rules import TimeBoundary, check_choice
 from hpcflow.qcd.propagator_attributes import facts_in
 from hpcflow.qcd.quark_arrays import QuarkArray
 from hpcflow.qcd.quark_compatibility import QuarkFacts

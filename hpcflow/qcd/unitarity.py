@@ -10,8 +10,8 @@ import numpy as np
 from hpcflow.errors import InputError
 from hpcflow.kernel import Array, Buffer, Device, Thread, Value
 from hpcflow.kernel.functions import sqrt
-from hpcflow.qcd import su3
-from hpcflow.qcd.geometry import each_site, launch_on_sites
+from hpcflow.lattice.kernels import su3
+from hpcflow.qcd.plain_layout import each_site, launch_on_sites
 
 TOLERANCE = 1e-4
 """Links that went through single precision are within about 1e-6."""

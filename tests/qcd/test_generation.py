@@ -5,11 +5,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from hpcflow import qcd
 from hpcflow.errors import InputError
 from hpcflow.kernel import get_device
+from hpcflow.lattice.kernels.philox import philox
 from hpcflow.program import Block, Checkpoint, Program, Repeat, Restore, run
 from hpcflow.program.driver.in_process import run_inline
 from hpcflow.qcd.gauge.heatbath import update_links
-from hpcflow.qcd.geometry import Lattice, each_site, launch_on_sites
-from hpcflow.qcd.philox import philox
+from hpcflow.qcd.plain_layout import Lattice, each_site, launch_on_sites
 from tests.qcd import twins
 
 DIMS = (2, 4, 2, 6)

@@ -10,6 +10,7 @@ from typing import Annotated, Any, TypeAlias
 from pydantic import Field
 
 from hpcflow.errors import Mistake
+from hpcflow.lattice.extents import check_blocks
 from hpcflow.ops.builtin.qcd_arguments import (
     GAUGE_FILES,
     Four,
@@ -66,7 +67,7 @@ class Generate(GivesGauge, name="qcd.generate", runs="hpcflow.qcd:generate", giv
             generated = "random_state" in self.start.parts
             yield from checked(None, argument_rules.check_continuation, self.seed, self.sweeps, generated)
         if self.blocks and (dims := dims_of(self.sketch())):
-            yield from checked("blocks", argument_rules.check_blocks, self.blocks, dims)
+            yield from checked("blocks", check_blocks, self.blocks, dims)
 
     def sketch(self) -> Sketch:
         return replace(gauge_sketch(self.dims or dims_of(self.start)), parts={"random_state": Sketch()})

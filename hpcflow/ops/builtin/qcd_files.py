@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from hpcflow.errors import InputError, Mistake
+from hpcflow.lattice.extents import check_blocks
 from hpcflow.ops.builtin.qcd_arguments import GAUGE_FILES, Four, GivesGauge, dims_of, gauge_sketch
 from hpcflow.ops.core.arguments import InputPath, Unkeyed
 from hpcflow.ops.core.declaration import Cost
 from hpcflow.ops.core.library_checks import checked
 from hpcflow.ops.core.sketch import Sketch
-from hpcflow.qcd import argument_rules
 from hpcflow.qcd.io.format_detection import read_header
 
 
@@ -33,7 +33,7 @@ class LoadGauge(GivesGauge, name="qcd.load", runs="hpcflow.qcd:load", gives="gau
 
     def mistakes(self) -> Iterator[Mistake]:
         if self.blocks and (dims := dims_of(self.sketch())):
-            yield from checked("blocks", argument_rules.check_blocks, self.blocks, dims)
+            yield from checked("blocks", check_blocks, self.blocks, dims)
 
     def cost(self, workers: int) -> Cost:
         return Cost(self.sketch().nbytes / 5e8, self.sketch().nbytes)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from hpcflow.field import Distribution
+from hpcflow.lattice.geometry import distribute
 from hpcflow.program import Create, Phase, Resources, Run, create, read
 from hpcflow.program.spreading import HaloWork
 from hpcflow.qcd.action import Action
@@ -20,7 +21,6 @@ from hpcflow.qcd.fermions.dslash.simd_layout import DOUBLE, HALF, SINGLE, SPINOR
 from hpcflow.qcd.fermions.dslash.site_kernel import SITES, SiteFunction, launch_site_kernel
 from hpcflow.qcd.fermions.dslash.site_tables import count_sites
 from hpcflow.qcd.fermions.dslash.tuning import tuned_sites
-from hpcflow.qcd.geometry import distribute
 
 _SMALLEST_BLOCK = 8**4 * 6
 """With fewer sites times right-hand sides than this, a block's halo costs more than another worker saves."""

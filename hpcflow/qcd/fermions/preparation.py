@@ -7,8 +7,8 @@ from typing import Any
 
 from hpcflow.halo import Schedule, Shadow
 from hpcflow.kernel import Array
+from hpcflow.lattice.kernels import su3
 from hpcflow.program import Block, Create, Job, Phase, Prepared, Run, create_field, read, redistribute, scope
-from hpcflow.qcd import su3
 from hpcflow.qcd.action import BOUNDARY_FACTORS
 from hpcflow.qcd.fermions.dslash import clover_term, temporal_gauge
 from hpcflow.qcd.fermions.dslash.links import GAUGE_SHADOW, TRANSFORM_SHADOW, read_links

@@ -11,12 +11,12 @@ import numpy as np
 
 from hpcflow.field import Distribution
 from hpcflow.kernel import Array, Buffer, Complex, Device, Thread, Value, con, loop, par
+from hpcflow.lattice.kernels import su3
 from hpcflow.program import Block, Job, Program, Run, Survey, job, read, redistribute
-from hpcflow.qcd import su3
 from hpcflow.qcd.argument_rules import check_same_lattice, check_smearing
 from hpcflow.qcd.field_arguments import accept_gauge, accept_propagator
 from hpcflow.qcd.fields import Gauge, Propagator
-from hpcflow.qcd.geometry import Lattice, PlainSite, link
+from hpcflow.qcd.plain_layout import Lattice, PlainSite, link
 
 
 class _Matrices:

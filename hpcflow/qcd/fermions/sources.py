@@ -9,13 +9,13 @@ from typing import Any
 from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Field
 from hpcflow.kernel import Array, Buffer, Thread, Value, select
+from hpcflow.lattice.kernels.philox import Stream, key_for
 from hpcflow.program import Block, Exchange, Job, Message, Part, Phase, Program, Run, job, read
 from hpcflow.qcd.argument_rules import check_smearing, check_source, source_name
 from hpcflow.qcd.fermions.quark_smearing import smear_slices
 from hpcflow.qcd.field_arguments import accept_gauge
 from hpcflow.qcd.fields import COMPLEX, GAUGE_CELL, QUARK_CELL, Coordinates, Gauge, Source, site
-from hpcflow.qcd.geometry import each_site, launch_on_sites
-from hpcflow.qcd.philox import Stream, key_for
+from hpcflow.qcd.plain_layout import each_site, launch_on_sites
 
 
 def z2_noise(thread: Thread, count: Value, signs: Buffer, key: Value, time: Value) -> None:

@@ -6,11 +6,11 @@ import math
 
 from hpcflow.field import Distribution
 from hpcflow.kernel import Array, Buffer, Complex, Thread, Value, loop, otherwise, select, when
+from hpcflow.lattice.geometry import PLANES
+from hpcflow.lattice.kernels import su3
 from hpcflow.program import Block, Phase, Run, create_field, read
-from hpcflow.qcd import su3
 from hpcflow.qcd.fields import COMPLEX
-from hpcflow.qcd.geometry import (
-    PLANES,
+from hpcflow.qcd.plain_layout import (
     Lattice,
     PlainSite,
     each_site,

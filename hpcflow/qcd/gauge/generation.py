@@ -10,6 +10,8 @@ import numpy as np
 from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Field
 from hpcflow.kernel import Array
+from hpcflow.lattice.geometry import cut
+from hpcflow.lattice.kernels.philox import key_for
 from hpcflow.program import (
     Block,
     Checkpoint,
@@ -29,8 +31,7 @@ from hpcflow.qcd.argument_rules import check_continuation, check_generation
 from hpcflow.qcd.field_arguments import accept_gauge, block_fingerprint
 from hpcflow.qcd.fields import COMPLEX, GAUGE_CELL, Gauge
 from hpcflow.qcd.gauge.heatbath import random_links, update_links
-from hpcflow.qcd.geometry import Lattice, cut, launch_on_sites
-from hpcflow.qcd.philox import key_for
+from hpcflow.qcd.plain_layout import Lattice, launch_on_sites
 
 _CENTRES = {"hot": 0.0, "weak": 10.0}
 """The multiple of the identity to which a random start adds Gaussian noise."""

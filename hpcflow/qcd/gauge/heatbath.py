@@ -11,9 +11,9 @@ from typing import TypeAlias
 
 from hpcflow.kernel import Buffer, Complex, Thread, Value, Var, loop, loop_while, otherwise, select, when
 from hpcflow.kernel.functions import cos, expm1, log, log1p, maximum, sin, sqrt
-from hpcflow.qcd import su3
-from hpcflow.qcd.geometry import PlainSite, each_site, link_at, staples
-from hpcflow.qcd.philox import Stream
+from hpcflow.lattice.kernels import su3
+from hpcflow.lattice.kernels.philox import Stream
+from hpcflow.qcd.plain_layout import PlainSite, each_site, link_at, staples
 
 Pair: TypeAlias = tuple[Complex, Complex]
 

@@ -9,12 +9,12 @@ from itertools import count as naturals
 
 from hpcflow.kernel import Array, Buffer, Complex, Thread, Value, Var, loop, loop_while, when
 from hpcflow.kernel.functions import arctan2, cbrt, cos, sin, sqrt
+from hpcflow.lattice.kernels import su3
 from hpcflow.program import Block, Job, Phase, Program, Rename, Repeat, Run, job, read, update
-from hpcflow.qcd import su3
 from hpcflow.qcd.argument_rules import ALPHA, RHO, check_counts, smeared_axes
 from hpcflow.qcd.field_arguments import accept_gauge
 from hpcflow.qcd.fields import Gauge
-from hpcflow.qcd.geometry import Lattice, PlainSite, each_site, launch_on_sites, link, link_at, staples
+from hpcflow.qcd.plain_layout import Lattice, PlainSite, each_site, launch_on_sites, link, link_at, staples
 
 Rule = Callable[..., su3.Matrix]
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from hpcflow.kernel import Array, Buffer, Thread, Value, Var, loop, select
+from hpcflow.lattice.geometry import PLANES
+from hpcflow.lattice.kernels import su3
 from hpcflow.program import Block, Job, Program, Run, job, read
-from hpcflow.qcd import su3
 from hpcflow.qcd.field_arguments import accept_gauge
 from hpcflow.qcd.fields import Gauge
-from hpcflow.qcd.geometry import (
-    PLANES,
+from hpcflow.qcd.plain_layout import (
     Lattice,
     PlainSite,
     each_site,

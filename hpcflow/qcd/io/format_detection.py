@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hpcflow.errors import InputError
-from hpcflow.qcd.argument_rules import check_dims
+from hpcflow.lattice.extents import check_dims
 from hpcflow.qcd.io import lime, milc, nersc
 from hpcflow.qcd.io.link_storage import LinkStorage
 

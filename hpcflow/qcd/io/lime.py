@@ -10,7 +10,7 @@ from typing import BinaryIO
 import numpy as np
 
 from hpcflow.errors import InputError
-from hpcflow.qcd.argument_rules import check_dims
+from hpcflow.lattice.extents import check_dims
 from hpcflow.qcd.io.link_storage import LinkStorage, other_group
 
 MAGIC = bytes.fromhex("456789ab")

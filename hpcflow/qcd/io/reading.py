@@ -11,10 +11,10 @@ import numpy as np
 from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Field
 from hpcflow.kernel import Array
+from hpcflow.lattice.geometry import cut
 from hpcflow.program import Block, Job, Program, Run, allocate, job
 from hpcflow.qcd.fields import COMPLEX, GAUGE_CELL, Gauge, configuration_fingerprint, ends_time
 from hpcflow.qcd.gauge.plaquettes import plaquette
-from hpcflow.qcd.geometry import cut
 from hpcflow.qcd.io.format_detection import read_header
 from hpcflow.qcd.io.link_storage import Checksum, LinkStorage, hex_words
 from hpcflow.qcd.unitarity import LinkCheck, check_links, distances, require_unitary

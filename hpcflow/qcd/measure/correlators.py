@@ -17,13 +17,13 @@ from hpcflow.errors import InputError
 from hpcflow.field import Distribution
 from hpcflow.kernel import Array, Buffer, Complex, Thread, Value, loop, select
 from hpcflow.kernel.language.tracer import Kernel
+from hpcflow.lattice.kernels import su3
 from hpcflow.program import Block, Job, Program, Run, job, read, redistribute
-from hpcflow.qcd import su3
 from hpcflow.qcd.argument_rules import check_same_lattice, meson_channels, momenta
 from hpcflow.qcd.field_arguments import accept_propagator
 from hpcflow.qcd.fields import COMPLEX, QUARK_CELL, Coordinates, Propagator
 from hpcflow.qcd.gamma import GAMMA, GAMMA5, product
-from hpcflow.qcd.geometry import each_site, launch_on_sites
+from hpcflow.qcd.plain_layout import each_site, launch_on_sites
 from hpcflow.qcd.quark_compatibility import check_basis, check_momentum, check_nucleon, check_pair
 
 _SITES_AT_ONCE = 2**18

@@ -13,10 +13,10 @@ from operator import add
 from typing import TypeAlias
 
 from hpcflow.kernel import Buffer, Complex, Value, loop
-from hpcflow.qcd import su3
+from hpcflow.lattice.geometry import PLANES
+from hpcflow.lattice.kernels import su3
 from hpcflow.qcd.fermions.dslash.site_kernel import CacheLines, Components, Site
 from hpcflow.qcd.gamma import GAMMA
-from hpcflow.qcd.geometry import PLANES
 
 Diagonal: TypeAlias = Value | Complex | Buffer
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from hpcflow.kernel import Buffer, Complex, Value, constant, select
-from hpcflow.qcd import su3
+from hpcflow.lattice.kernels import su3
 from hpcflow.qcd.fermions.dslash.simd_layout import LEGS, Leg
 from hpcflow.qcd.fermions.dslash.site_kernel import CacheLines, Components, Site
-from hpcflow.qcd.geometry import link_at
+from hpcflow.qcd.plain_layout import link_at
 
 SPACE, TIME = 0, 1
 _LEGS_IN_SPACE, _LEGS_IN_TIME = 6, 2

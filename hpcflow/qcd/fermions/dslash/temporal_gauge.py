@@ -14,12 +14,12 @@ from itertools import product
 import numpy as np
 
 from hpcflow.kernel import Array, Buffer, Complex, Thread, Value, loop
+from hpcflow.lattice.kernels import su3
 from hpcflow.program import Block
-from hpcflow.qcd import su3
 from hpcflow.qcd.fermions.dslash.clover_term import CHIRAL, MATRICES
 from hpcflow.qcd.fermions.dslash.simd_layout import SPINOR
 from hpcflow.qcd.fermions.dslash.site_kernel import Components, Site
-from hpcflow.qcd.geometry import each_site, launch_on_sites, link
+from hpcflow.qcd.plain_layout import each_site, launch_on_sites, link
 
 
 def compute_transform(block: Block, transform: Array, gauge: Array) -> None:

@@ -15,7 +15,7 @@ from itertools import product
 import numpy as np
 
 from hpcflow.kernel import Buffer, Complex, Value, choose, limit_registers, select
-from hpcflow.qcd import su3
+from hpcflow.lattice.kernels import su3
 from hpcflow.qcd.fermions.dslash.links import Links
 from hpcflow.qcd.fermions.dslash.simd_layout import HALF_SPINOR, LEGS, SPINOR, Leg, SimdLayout
 from hpcflow.qcd.fermions.dslash.site_kernel import CacheLines, Components, Site

@@ -1,4 +1,4 @@
-"""How a lattice is cut into blocks, and how a kernel finds a site's neighbours and links in the plain layout.
+"""How a kernel finds a site's neighbours and links in the plain layout.
 
 The plain layout is that of the fields' own arrays, with x running fastest. The solver has another: see simd_layout.py.
 """
@@ -6,10 +6,9 @@ The plain layout is that of the fields' own arrays, with x running fastest. The 
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import combinations
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,41 +17,15 @@ from hpcflow.field import Distribution
 from hpcflow.halo import Schedule, Shadow
 from hpcflow.kernel import Array, Buffer, Device, Thread, Value, con, constant, loop, par, select, when
 from hpcflow.kernel.language.tracer import Kernel
-from hpcflow.program import Block, Job, Part, Phase, Run, Survey, read
-from hpcflow.program.spreading import HaloWork
-from hpcflow.qcd import su3
-from hpcflow.qcd.argument_rules import check_blocks
-
-SMALLEST_BLOCK = 8**4
-"""A block with fewer sites than this would spend more time on its halo than another worker saves."""
-PLANES = tuple(combinations(range(4), 2))
-"""The directions (mu, nu) of the planes xy, xz, xt, yz, yt and zt."""
+from hpcflow.lattice.geometry import PLANES
+from hpcflow.lattice.kernels import su3
+from hpcflow.program import Block, Part, Phase, Run, read
 
 # A row of the site table has four steps to the neighbours above, four to those below, the site's position in the
 # padded block, and its number in the whole lattice.
 _UP, _DOWN, _POSITION, _NUMBER, _ROW = 0, 4, 8, 9, 10
 
 Factors: TypeAlias = tuple[su3.Matrix, su3.Matrix]
-
-
-def cut(dims: Sequence[int], blocks: Sequence[int] | None = None) -> Job[Distribution]:
-    """A new field's distribution: `blocks` along x, y, z and t, or else a block for each worker that is worth using."""
-    return gauge_work(dims).distribution((yield Survey())) if blocks is None else distribute(dims, blocks, 1)
-
-
-def gauge_work(dims: Sequence[int]) -> HaloWork:
-    """A typical pass over a gauge field, such as a step of smearing, in a step that holds eight such fields."""
-    sites, links = math.prod(dims), 576  # the bytes of a site's links
-    return HaloWork(partial(distribute, dims, None), sites // SMALLEST_BLOCK, 8 * links * sites, 1.5e-6, links)
-
-
-def distribute(dims: Sequence[int], blocks: Sequence[int] | None, count: int) -> Distribution:
-    """`blocks` along x, y, z and t if they are given, or else `count` blocks, with even extents where possible."""
-    shape = tuple(dims)[::-1]
-    if blocks is None:
-        return Distribution.balanced(shape, max(1, count), unit=2)
-    check_blocks(blocks, dims)
-    return Distribution.even(shape, tuple(blocks)[::-1], unit=2)
 
 
 def launch_on_sites(device: Device, kernel: Kernel, count: int, *args: Any, **static: Hashable) -> None:

@@ -1,0 +1,1 @@
+"""The lattice algebra: formulas on whole fields, which are compiled and run on all blocks."""

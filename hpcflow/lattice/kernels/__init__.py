@@ -1,0 +1,1 @@
+"""What runs at each site: colour algebra, random numbers, and the kernel that executes a list of statements."""
