@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import get_args
 
 from hpcflow.errors import InputError
-from hpcflow.qcd.argument_rules import KAPPA, NU, XI, TimeBoundary, check_choice
+from hpcflow.qcd.argument_rules import KAPPA, NU, OPEN_BOUNDARIES, XI, TimeBoundary, check_choice
 
-BOUNDARY_FACTORS = {"antiperiodic": -1, "periodic": 1, "open": 0}
+BOUNDARY_FACTORS = {"antiperiodic": -1, "periodic": 1, "open": 0, "openqcd": 0}
 """The factor on a hop across the time boundary."""
 
 
@@ -20,6 +20,9 @@ class Action:
 
     Give `kappa` or `mass`. `csw` is one coefficient or (spatial, temporal), and `anisotropy` is (xi, nu);
     either pair may be a dict, as in a workflow.
+
+    With the `time_boundary` "openqcd", quarks vanish on the first and the last time slice, and `cf` - 1 is added to the
+    mass on the slices next to those.
     """
 
     kappa: float | None = None
@@ -28,6 +31,7 @@ class Action:
     twisted_mass: float = 0.0
     anisotropy: tuple[float, float] | None = None
     time_boundary: str = "antiperiodic"
+    cf: float = 1.0
 
     def __post_init__(self) -> None:
         for name, keys in (("csw", ("spatial", "temporal")), ("anisotropy", ("xi", "nu"))):
@@ -44,10 +48,43 @@ class Action:
         if self.anisotropy:
             XI.check(self.anisotropy[0])
             NU.check(self.anisotropy[1])
-        if not all(map(math.isfinite, (self.diagonal, self.twisted_mass, *self.clover))):
+        if not all(map(math.isfinite, (self.diagonal, self.twisted_mass, self.cf, *self.clover))):
             raise InputError(f"the parameters of an action must be finite, but it is {self}")
-        if self.diagonal == self.twisted_mass == 0:
+        if self.cf != 1 and self.time_boundary != "openqcd":
+            raise InputError(f"cf belongs to time_boundary: openqcd, but that is {self.time_boundary}: leave cf out")
+        if self.twisted_mass == 0 and 0 in (self.diagonal, self.diagonal + self.cf - 1):
             raise InputError(f"at mass {self.mass} the operator has no diagonal to precondition with: change the mass")
+
+    @property
+    def is_open(self) -> bool:
+        """Whether nothing crosses the time boundary."""
+        return self.time_boundary in OPEN_BOUNDARIES
+
+    @property
+    def has_site_matrices(self) -> bool:
+        """Whether A differs from site to site."""
+        return any(self.clover) or self.cf != 1
+
+    def quark_times(self, extent: int) -> range:
+        """The time slices on which quarks live, out of so many."""
+        return range(1, extent - 1) if self.time_boundary == "openqcd" else range(extent)
+
+    def check_lattice(self, extent: int, open_time: bool = False) -> None:
+        """Refuse a gauge field that contradicts the boundary, by its extent in time and whether it is open."""
+        if open_time and not self.is_open:
+            raise InputError(
+                f"the gauge field is open in time, but the quarks' time_boundary is {self.time_boundary}: write "
+                "openqcd for quarks that vanish on the first and last time slices, or open to keep those slices"
+            )
+        if not self.quark_times(extent):
+            raise InputError(f"time_boundary: openqcd needs at least 4 time slices, but the lattice has {extent}")
+
+    def check_source_time(self, time: int, extent: int) -> None:
+        if time not in (times := self.quark_times(extent)):
+            raise InputError(
+                f"the source is at t = {time}, where quarks vanish with time_boundary: openqcd. "
+                f"Put it at a time from {times[0]} to {times[-1]}"
+            )
 
     @property
     def spatial_hop(self) -> float:

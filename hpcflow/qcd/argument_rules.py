@@ -34,7 +34,8 @@ POLICIES = ("auto", *OVERLAPS, *(f"{overlap}/{transport}" for overlap in OVERLAP
 
 SourceKind = Literal["point", "wall", "z2"]
 Solver = Literal["auto", "cg", "bicgstab"]
-TimeBoundary = Literal["antiperiodic", "periodic", "open"]
+TimeBoundary = Literal["antiperiodic", "periodic", "open", "openqcd"]
+OPEN_BOUNDARIES = ("open", "openqcd")
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Reading a propagator's origin, action and so on from the attributes that an .h5 or .zarr output stores with it."""
+"""A propagator's origin, action and so on as the attributes that a file stores with it."""
 
 from __future__ import annotations
 
@@ -24,6 +24,19 @@ def facts_in(array: Any) -> dict[str, Any]:
     for name, coordinate in getattr(array, "coords", {}).items():
         if name.startswith(prefix := f"{array.name}.") and not coordinate.ndim:
             stated[name.removeprefix(prefix)] = coordinate
+    return facts_from(stated)
+
+
+def attributes_of(quark: Any) -> dict[str, Any]:
+    """What a `Propagator` knows, under the names that an output gives it."""
+    stated = {part.name: getattr(quark, part.name) for part in fields(quark) if part.name not in ("values", "action")}
+    if quark.action:
+        stated |= {f"action.{part.name}": getattr(quark.action, part.name) for part in fields(quark.action)}
+    return {name: np.asarray(value).tolist() for name, value in stated.items() if value is not None}
+
+
+def facts_from(stated: Mapping[str, Any]) -> dict[str, Any]:
+    """Keywords of `Propagator`, from attributes."""
     names = "origin", "time_boundary", "source", "configuration", "iterations", "residual"
     action = {
         part.name: value for part in fields(Action) if (value := _read(stated, f"action.{part.name}")) is not None

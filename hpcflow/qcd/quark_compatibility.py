@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from numpy.typing import ArrayLike
 
 from hpcflow.errors import InputError
-from hpcflow.qcd.argument_rules import TWISTED, meson_channels, momenta
+from hpcflow.qcd.argument_rules import OPEN_BOUNDARIES, TWISTED, meson_channels, momenta
 
 _SAME_LINKS = 1e-4
 """How far two fingerprints of one configuration may differ, as they do after a file in single precision."""
@@ -42,10 +42,10 @@ def check_pair(quark: QuarkFacts, antiquark: QuarkFacts) -> None:
             "noise would not cancel, and the meson would average to zero: solve both from one z2 source"
         )
     boundaries = quark.time_boundary, antiquark.time_boundary
-    if None not in boundaries and boundaries.count("open") == 1:
+    if None not in boundaries and any(boundaries.count(kind) == 1 for kind in OPEN_BOUNDARIES):
         raise InputError(
             f"the quark's time boundary is {quark.time_boundary} and the antiquark's is {antiquark.time_boundary}: "
-            "a boundary is open to both or to neither"
+            "a boundary is open to both or to neither, and in the same way"
         )
     match quark.configuration, antiquark.configuration:
         case float(one), float(other) if math.isclose(one, other, abs_tol=_SAME_LINKS):

@@ -32,6 +32,7 @@ STEPS = {
     },
     "python": {"call": "own.py:trace", "with": {"matrix": "$array_random"}},
     "qcd.load": {"path": "gauge.lime", "blocks": HALVES},
+    "qcd.load_propagator": {"path": "quark.scidac", "blocks": HALVES},
     "qcd.generate": {"dims": [4, 4, 4, 8], "seed": 1, "start": "hot", "beta": 5.7, "sweeps": 1, "blocks": HALVES},
     "qcd.plaquette": {"gauge": "$qcd_load"},
     "qcd.stout": {"gauge": "$qcd_load", "rho": 0.1},
@@ -79,6 +80,7 @@ def run_on(tmp_path_factory):
     np.save(folder / "correlators.npy", np.cosh(0.5 * (np.arange(8) - 4)) * noise)
     (folder / "integrals.fcidump").write_text(twins.fcidump_text(*twins.molecule()[:2], electrons=4))
     qcd.save(qcd.generate([4, 4, 4, 8], seed=2, start="weak"), folder / "gauge.lime")
+    qcd.save_propagator(qcd.Propagator(np.resize(noise, (2, 2, 2, 2, 4, 4, 3, 3))), folder / "quark.scidac")
     shutil.copy(Path(__file__).parents[2] / "workflows/reduction.py", folder)
     (folder / "own.py").write_text("import numpy\ndef trace(matrix): return float(numpy.trace(matrix).real.round(8))")
     steps = {name_of(op): {"op": op, "keep": True, **arguments} for op, arguments in STEPS.items()}

@@ -66,6 +66,48 @@ def test_other_programs_files_give_their_plaquettes(shared, name, blocks):
     assert_allclose([found.spatial, found.temporal, found.link_trace], PUBLISHED[name], atol=tolerance, rtol=0)
 
 
+def test_milcs_old_format_gives_its_plaquette_in_either_byte_order(shared, tmp_path):
+    words = np.fromfile(shared / "data/gauge/lat.sample.inst", "<u4")
+    for order in "<>":
+        found = qcd.plaquette(load_bytes(tmp_path, words.astype(f"{order}u4").tobytes(), blocks=(1, 2, 1, 1)))
+        assert_allclose(
+            [3 * found.spatial, 3 * found.temporal, found.link_trace], [2.973028, 2.973028, 0.9916278], 2e-7
+        )
+
+
+@pytest.mark.parametrize(("name", "mean"), [("periodic", 0.0016696811441035), ("open", 0.7665845200107655)])
+def test_openqcds_files_give_their_plaquettes(shared, name, mean, caplog):
+    gauge = qcd.load(shared / f"data/gauge/openqcd_{name}", blocks=(1, 2, 1, 2))
+    assert qcd.plaquette(gauge).mean == pytest.approx(mean, abs=1e-14)
+    assert gauge.open_time is (name == "open")
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("blocks", [(1, 1, 1, 1), (2, 1, 2, 1), (1, 3, 3, 2)])
+def test_an_openqcd_file_has_the_links_around_each_odd_site(client, tmp_path, blocks):
+    links, records = twins.random_links((2, 4, 6, 2)), []
+    for t, x, y, z in np.ndindex(2, 2, 4, 6):
+        for mu in (3, 0, 1, 2) if (t + x + y + z) % 2 else ():
+            records += [links[t, z, y, x, mu], np.roll(links, 1, 3 - mu)[t, z, y, x, mu]]
+    qcd.save(twins.gauge(links, blocks), tmp_path / "cfg.openqcd")
+    data = (tmp_path / "cfg.openqcd").read_bytes()
+    assert struct.unpack_from("<4i", data) == (2, 2, 4, 6)
+    assert data[24:] == np.array(records, "<c16").tobytes()
+    assert_array_equal(qcd.load(tmp_path / "cfg.openqcd", blocks=blocks), links)
+
+
+def test_an_openqcd_file_is_guarded_by_its_size_and_its_plaquette(tmp_path):
+    qcd.save(qcd.Gauge(twins.random_links((2, 2, 2, 4))), tmp_path / "cfg", "openqcd")
+    data = (tmp_path / "cfg").read_bytes()
+    swapped = data[:24] + data[168:312] + data[24:168] + data[312:]
+    for changed, message in [(data[:-8], "truncated"), (data[:20], "truncated"), (swapped, "plaquette")]:
+        with pytest.raises(InputError, match=message):
+            load_bytes(tmp_path, changed)
+    for options, message in [({}, "even extents"), ({"precision": 32}, "64 bits")]:
+        with pytest.raises(InputError, match=message):
+            qcd.save(qcd.Gauge(LINKS), tmp_path / "cfg", "openqcd", **options)
+
+
 def test_a_nersc_file_of_two_rows_gives_its_plaquette(shared, client):
     found = qcd.plaquette(qcd.load(shared / "data/gauge/t_nersc.cfg", blocks=(1, 2, 1, 1)))
     assert_allclose([found.mean, found.link_trace], [0.0382422893, 0.4630322094], atol=1e-8)
@@ -115,7 +157,7 @@ def test_workers_write_and_read_an_ildg_file(client, tmp_path, precision):
 
 @pytest.mark.parametrize("order", "<>")
 def test_milc_files_load_in_either_byte_order_and_in_short_runs(tmp_path, order, monkeypatch):
-    monkeypatch.setattr("hpcflow.qcd.io.link_storage._RUN_BYTES", 5000)
+    monkeypatch.setattr("hpcflow.qcd.io.site_storage._RUN_BYTES", 5000)
     assert_array_equal(load_bytes(tmp_path, milc_bytes(LINKS, order)), LINKS.astype(np.complex64))
 
 

@@ -13,9 +13,11 @@ from hpcflow.errors import Mistake
 from hpcflow.lattice.extents import check_blocks
 from hpcflow.ops.builtin.qcd_arguments import (
     GAUGE_FILES,
+    QUARK_FILES,
     Four,
     GaugeField,
     GivesGauge,
+    GivesQuark,
     Quark,
     QuarkOrSource,
     WithAction,
@@ -29,6 +31,7 @@ from hpcflow.ops.builtin.qcd_arguments import (
     within,
 )
 from hpcflow.ops.builtin.qcd_files import LoadGauge as LoadGauge
+from hpcflow.ops.builtin.qcd_files import LoadPropagator as LoadPropagator
 from hpcflow.ops.core.arguments import Takes, Unkeyed
 from hpcflow.ops.core.declaration import Cost, Op
 from hpcflow.ops.core.library_checks import checked
@@ -168,7 +171,13 @@ class MakeSource(HasPlannerHooks, name="qcd.source", runs="hpcflow.qcd:source", 
 
 
 class SolvePropagator(
-    WithAction, name="qcd.propagator", runs="hpcflow.qcd:propagator", gives="propagator", bulky=True, version=2
+    WithAction,
+    name="qcd.propagator",
+    runs="hpcflow.qcd:propagator",
+    gives="propagator",
+    bulky=True,
+    version=2,
+    exports=QUARK_FILES,
 ):
     """Solve the Dirac equation for twelve sources. `.iterations` and `.residual` are the largest over them."""
 
@@ -181,7 +190,11 @@ class SolvePropagator(
     """A solve that needs more fails."""
 
     def mistakes(self) -> Iterator[Mistake]:
-        return self._mistakes("source", self.source)
+        yield from (found := list(self._mistakes("source", self.source)))
+        if not found and (dims := dims_of(self.gauge)):
+            yield from checked("gauge", self.action().check_lattice, dims[3])
+            if dims[3] > 2 and self.source.kind == "source" and (origin := self.source.facts.get("origin")):
+                yield from checked("source", self.action().check_source_time, origin[3], dims[3])
 
     def cost(self, workers: int) -> Cost:
         from hpcflow.qcd.solvers.solve import least_solve_bytes
@@ -191,7 +204,15 @@ class SolvePropagator(
         return Cost(sites_of(self.gauge) * 200 * 1e-6, memory, "at 200 iterations")
 
 
-class Dslash(WithAction, name="qcd.dslash", runs="hpcflow.qcd:dslash", gives="propagator", bulky=True, version=2):
+class Dslash(
+    WithAction,
+    name="qcd.dslash",
+    runs="hpcflow.qcd:dslash",
+    gives="propagator",
+    bulky=True,
+    version=2,
+    exports=QUARK_FILES,
+):
     """Apply the Dirac operator M to each of the twelve fields of a source or a propagator."""
 
     quark: QuarkOrSource
@@ -207,7 +228,9 @@ class Dslash(WithAction, name="qcd.dslash", runs="hpcflow.qcd:dslash", gives="pr
         return Cost(sites_of(self.gauge) * 8e-6, memory)
 
 
-class Smear(HasPlannerHooks, name="qcd.smear", runs="hpcflow.qcd:smear", gives="propagator", bulky=True):
+class Smear(
+    GivesQuark, name="qcd.smear", runs="hpcflow.qcd:smear", gives="propagator", bulky=True, exports=QUARK_FILES
+):
     """Smear a propagator at the sink by (1 + width^2/(4 steps) L)^steps, with L the covariant Laplacian in space."""
 
     gauge: GaugeField

@@ -12,7 +12,7 @@ from pydantic import Field, GetPydanticSchema
 
 from hpcflow.errors import Mistake
 from hpcflow.lattice.extents import check_blocks
-from hpcflow.ops.core.arguments import Takes, Unkeyed
+from hpcflow.ops.core.arguments import Takes, Unkeyed, UnkeyedAtDefault
 from hpcflow.ops.core.library_checks import checked
 from hpcflow.ops.core.planner_hooks import HasPlannerHooks
 from hpcflow.ops.core.sketch import Sketch
@@ -27,7 +27,8 @@ Quark: TypeAlias = Annotated[Sketch, Takes("propagator")]
 QuarkOrSource: TypeAlias = Annotated[Sketch, Takes("source", "propagator")]
 Four: TypeAlias = Annotated[list[Count], Field(min_length=4, max_length=4)]
 
-GAUGE_FILES = (".ildg", ".lime", ".nersc")
+GAUGE_FILES = (".ildg", ".lime", ".nersc", ".openqcd")
+QUARK_FILES = (".scidac", ".lime")
 
 
 def within(bounds: NumberRange, number: Any = Real) -> GetPydanticSchema:
@@ -86,7 +87,18 @@ class GivesGauge(HasPlannerHooks):
         from hpcflow.program.driver.in_process import run_inline
         from hpcflow.qcd import save
 
-        run_inline(save.job(result, path, "nersc" if extension == ".nersc" else "ildg"))
+        run_inline(save.job(result, path, "ildg" if extension == ".lime" else extension[1:]))
+
+
+class GivesQuark(HasPlannerHooks):
+    """An op whose result is a propagator, which an output can write as a SciDAC file."""
+
+    @classmethod
+    def export(cls, result: Any, path: Path, extension: str) -> None:
+        from hpcflow.program.driver.in_process import run_inline
+        from hpcflow.qcd import save_propagator
+
+        run_inline(save_propagator.job(result, path, "scidac"))
 
 
 class Clover(Arguments):
@@ -99,7 +111,7 @@ class Anisotropy(Arguments):
     nu: Annotated[float, within(NU)]
 
 
-class WithAction(HasPlannerHooks):
+class WithAction(GivesQuark):
     gauge: GaugeField
     kappa: Annotated[float, within(KAPPA)] | None = None
     """The hopping parameter. Give this or `mass`."""
@@ -112,7 +124,9 @@ class WithAction(HasPlannerHooks):
     anisotropy: Anisotropy | None = None
     """`{xi, nu}`: the bare anisotropy and the speed of light."""
     time_boundary: TimeBoundary = "antiperiodic"
-    """The hop across it is multiplied by -1, 1 or 0."""
+    """The hop across it is multiplied by -1, 1 or 0. With `openqcd`, quarks vanish on the first and last slices."""
+    cf: UnkeyedAtDefault[Real] = 1.0
+    """openQCD's boundary coefficient cF, for `time_boundary: openqcd`."""
     blocks: Unkeyed[Four | None] = None
     """How many blocks to cut x, y, z and t into."""
     policy: Unkeyed[str] = "auto"
@@ -138,7 +152,7 @@ class WithAction(HasPlannerHooks):
     def action(self) -> Action:
         csw = (self.csw.spatial, self.csw.temporal) if isinstance(self.csw, Clover) else self.csw
         anisotropy = (self.anisotropy.xi, self.anisotropy.nu) if self.anisotropy else None
-        return Action(self.kappa, self.mass, csw, self.twisted_mass, anisotropy, self.time_boundary)
+        return Action(self.kappa, self.mass, csw, self.twisted_mass, anisotropy, self.time_boundary, self.cf)
 
     def _mistakes(self, name: str, quark: Sketch) -> Iterator[Mistake]:
         yield from checked("mass" if self.mass is not None else None, self.action)

@@ -23,6 +23,7 @@ from hpcflow.validation import QUOTE_NUMBER
 T = TypeVar("T")
 
 NOT_IN_KEY = "not in the key"
+NOT_IN_KEY_AT_DEFAULT = "not in the key at its default"
 
 
 class CommandLineText(str):
@@ -156,3 +157,6 @@ Unkeyed: TypeAlias = Annotated[T, NOT_IN_KEY]
 
 It must be around the argument's whole type, and has no effect inside nested `Arguments`.
 """
+
+UnkeyedAtDefault: TypeAlias = Annotated[T, NOT_IN_KEY_AT_DEFAULT]
+"""As `Unkeyed`, but only while the argument has its default. An op can gain such an argument and keep its keys."""

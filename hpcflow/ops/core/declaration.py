@@ -32,7 +32,7 @@ from pydantic import PrivateAttr, ValidationInfo, model_validator
 
 from hpcflow.errors import Mistake
 from hpcflow.ops.code_hashing.packages import op_digest
-from hpcflow.ops.core.arguments import NOT_IN_KEY, ValidationContext
+from hpcflow.ops.core.arguments import NOT_IN_KEY, NOT_IN_KEY_AT_DEFAULT, ValidationContext
 from hpcflow.ops.core.plots import Plot
 from hpcflow.ops.core.sketch import Sketch
 from hpcflow.validation import Arguments
@@ -154,6 +154,12 @@ class Op(Arguments):
     def unkeyed(cls) -> frozenset[str]:
         """The names, as users write them, of the arguments that stay out of the key."""
         return frozenset(f.alias or name for name, f in cls.model_fields.items() if NOT_IN_KEY in f.metadata)
+
+    @classmethod
+    def unkeyed_defaults(cls) -> Mapping[str, Any]:
+        """The defaults at which arguments stay out of the key, by the names that users write."""
+        marked = {f.alias or name: f for name, f in cls.model_fields.items() if NOT_IN_KEY_AT_DEFAULT in f.metadata}
+        return {name: f.get_default(call_default_factory=True) for name, f in marked.items()}
 
 
 def _plain(value: Any) -> Any:

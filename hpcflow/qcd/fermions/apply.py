@@ -10,8 +10,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcflow.field import Field
-from hpcflow.kernel import to_host
-from hpcflow.program import Job, Phase, Prepared, Program, Survey, create_field, footprint, job, read, update, zeros
+from hpcflow.kernel import Array, to_host
+from hpcflow.program import (
+    Block,
+    Job,
+    Phase,
+    Prepared,
+    Program,
+    Run,
+    Survey,
+    create_field,
+    footprint,
+    job,
+    read,
+    update,
+    zeros,
+)
 from hpcflow.program.driver.in_process import run_inline
 from hpcflow.qcd.action import Action
 from hpcflow.qcd.argument_rules import POLICIES, check_choice, check_same_lattice
@@ -32,6 +46,7 @@ if TYPE_CHECKING:
 def check_arguments(gauge: Gauge, quark: Source | Propagator | None, action: Action, policy: str = "auto") -> None:
     require(Gauge, gauge=gauge)
     require(Action, action=action)
+    action.check_lattice(gauge.dims[3], gauge.open_time)
     if quark is not None:
         check_same_lattice(gauge=gauge.dims, quark=quark.dims)
     check_choice("policy", policy, POLICIES)
@@ -47,7 +62,18 @@ def _apply_phases(operator: DiracOperator, cell: Cell, dagger: bool) -> list[Pha
         phases.append(zeros(operator.spinor(f"out {parity}", DOUBLE, parity)))
         phases += operator.dslash(schur.apply_dirac, parity, f"in {1 - parity}", DOUBLE, *args, dagger=dagger)
     result = create_field("result", operator.distribution, COMPLEX, cell)
-    return [*phases, to_plain(result, ["out 0", "out 1"], cell)]
+    phases.append(to_plain(result, ["out 0", "out 1"], cell))
+    if operator.action.time_boundary == "openqcd":
+        phases.append(Run(_clear_boundary, update("result"), operator))
+    return phases
+
+
+def _clear_boundary(block: Block, result: Array, operator: DiracOperator) -> None:
+    """Zero the time slices on which no quark lives. No hop connects them to the others."""
+    times = operator.action.quark_times(operator.distribution.shape[0])
+    for k in range(len(result)):
+        if operator.distribution.origin(block.index)[0] + k not in times:
+            result[k] = 0
 
 
 def dslash_bytes(dims: Sequence[int], action: Action) -> int:
@@ -94,7 +120,9 @@ def linear_operator(gauge: Gauge, action: Action) -> LinearOperator:
         resources = yield Survey()
         distribution = decompose(gauge.dims, (1, 1, 1, 1), resources, 1)
         operator = DiracOperator(distribution, SimdLayout.choose(distribution, 1, resources), action)
-        prepared = yield from prepare(operator, (yield from accept_gauge(gauge)), DOUBLE)
+        accepted = yield from accept_gauge(gauge)
+        action.check_lattice(accepted.dims[3], accepted.open_time)
+        prepared = yield from prepare(operator, accepted, DOUBLE)
         yield from prepared.run(Program("prepare", 1, []))
         return operator, prepared
 

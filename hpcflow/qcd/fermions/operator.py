@@ -81,12 +81,14 @@ class DiracOperator:
         """The format of the links. Reconstructing the third row pays where few right-hand sides share each link.
 
         Double precision stores all three rows and keeps the original gauge, so that the true residual is that of the
-        field as it was given.
+        field as it was given. Nor has openQCD's boundary a temporal gauge, since it cuts hops inside a block.
         """
         rebuilds = self.shared_precision(precision) == SINGLE and (
             self.layout.rhs_count <= 2 or self.layout.interleaved
         )
-        in_temporal_gauge = precision != DOUBLE and not self.layout.interleaved
+        in_temporal_gauge = (
+            precision != DOUBLE and not self.layout.interleaved and self.action.time_boundary != "openqcd"
+        )
         return Links(2 if rebuilds else 3, self.action.spatial_hop, in_temporal_gauge)
 
     def transform(self, parity: int) -> object:
@@ -118,11 +120,13 @@ class DiracOperator:
 
     def diagonal(self, precision: str, parity: int) -> object:
         """A, as an argument of a phase."""
-        return read(f"diagonal {parity} {precision}") if any(self.action.clover) else self._number(precision, 1, 1)
+        return (
+            read(f"diagonal {parity} {precision}") if self.action.has_site_matrices else self._number(precision, 1, 1)
+        )
 
     def half_inverse(self, precision: str) -> object:
         """A^-1 / 2 on the odd sites, as an argument of a phase."""
-        return read(f"half inverse {precision}") if any(self.action.clover) else self._number(precision, 0.5, -1)
+        return read(f"half inverse {precision}") if self.action.has_site_matrices else self._number(precision, 0.5, -1)
 
     def dslash(
         self,

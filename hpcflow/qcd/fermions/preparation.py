@@ -69,17 +69,30 @@ def _lay_out_links(
     precision: str,
     parity: int,
 ) -> None:
-    first = sites.origin[0]
-    ends = operator.distribution.shape[0] - 1 - first, -first
+    ends = _ends(operator, sites)
     args = fields, gauge, transform, sites.shape, ends, float(BOUNDARY_FACTORS[operator.action.time_boundary])
     launch_site_kernel(
         block, sites, *args, at_site=read_links, parity=parity, precision=None, links=operator.links(precision)
     )
 
 
+def _ends(operator: DiracOperator, sites: SiteTables) -> tuple[int, int]:
+    """The first and the last time slice of the quarks, counted from the start of the block."""
+    times = operator.action.quark_times(operator.distribution.shape[0])
+    return times[0] - sites.origin[0], times[-1] - sites.origin[0]
+
+
+def _lay_out_diagonal(
+    block: Block, sites: SiteTables, field: Array, strength: Array, operator: DiracOperator, parity: int
+) -> None:
+    action = operator.action
+    terms = operator.mass, tuple(map(float, action.clover)), _ends(operator, sites), float(action.cf - 1)
+    launch_site_kernel(block, sites, field, strength, *terms, at_site=clover_term.clover, parity=parity, precision=None)
+
+
 def _clover(operator: DiracOperator, precisions: Sequence[str]) -> Iterator[Phase]:
     action, sloppy = operator.action, operator.sloppy
-    if not any(action.clover):
+    if not action.has_site_matrices:
         return
 
     def matrices(name: str, precision: str, parity: int, *how: Any, **static: Any) -> Phase:
@@ -88,10 +101,11 @@ def _clover(operator: DiracOperator, precisions: Sequence[str]) -> Iterator[Phas
         )
         return _filling(field, parity, *how, **static)
 
-    strength = strength_phases(operator.distribution, open_in_time=action.time_boundary == "open")
+    strength = strength_phases(operator.distribution, open_in_time=action.is_open)
     yield from scope("strength", strength, {"links": "gauge", "F": "F"})
-    terms = read("F"), operator.mass, tuple(map(float, action.clover))
-    yield from (matrices(f"diagonal {parity}", DOUBLE, parity, clover_term.clover, *terms) for parity in (EVEN, ODD))
+    for parity in (EVEN, ODD):
+        field = operator.shared_field(f"diagonal {parity} {DOUBLE}", clover_term.MATRICES, DOUBLE, parity)
+        yield Run(_lay_out_diagonal, SITES, field, read("F"), operator, parity, label="prepare")
     yield matrices("half inverse", DOUBLE, ODD, clover_term.invert, read(f"diagonal 1 {DOUBLE}"), scale=0.5)
     for name, parity in (("diagonal 0", EVEN), ("half inverse", ODD)) if sloppy in precisions else ():
         yield matrices(

@@ -20,11 +20,14 @@ def _times(source: Source | Propagator) -> Sequence[int]:
     return source.times if isinstance(source, Source) else range(source.dims[3])
 
 
-def source_inputs(source: Source | Propagator, distribution: Distribution) -> Job[dict[str, Sequence[Any]]]:
+def source_inputs(
+    source: Source | Propagator, distribution: Distribution, only: range | None = None
+) -> Job[dict[str, Sequence[Any]]]:
     """The inputs "slices" and "shifts" of a program.
 
     "slices" has a block's stored time slices. "shifts" has a number for each time of the block: what to subtract from a
-    site's plain index to find it in the slices, or -1 if the source is zero at that time.
+    site's plain index to find it in the slices, or -1 if the source is zero at that time. With `only`, it counts as
+    zero at all other times.
     """
     times = _times(source)
     cuts = [bisect_left(times, edge) for edge in distribution.edges[0]]
@@ -35,6 +38,8 @@ def source_inputs(source: Source | Propagator, distribution: Distribution) -> Jo
         present -= distribution.origin(block)[0]
         shifts.append(shift := np.full(shape[0], -1))
         shift[present] = (present - np.arange(len(present))) * math.prod(shape[1:])
+        if only is not None:
+            shift[~np.isin(distribution.origin(block)[0] + np.arange(shape[0]), only)] = -1
     return {"slices": (yield from redistribute.job(source.values, sliced)).blocks, "shifts": shifts}
 
 

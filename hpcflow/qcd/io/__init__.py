@@ -1,1 +1,1 @@
-"""Gauge files: ILDG, SciDAC, MILC and NERSC. Reading a header needs neither Dask nor LLVM."""
+"""Files of gauge fields and of propagators. Reading a header needs neither Dask nor LLVM."""

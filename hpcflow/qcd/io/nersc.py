@@ -11,7 +11,7 @@ import numpy as np
 
 from hpcflow.errors import InputError
 from hpcflow.lattice.extents import check_dims
-from hpcflow.qcd.io.link_storage import LinkStorage, other_group
+from hpcflow.qcd.io.site_storage import SiteStorage, other_group
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ _LONGEST_HEADER = 2**16
 _ROWS = {"4D_SU3_GAUGE": 2, "4D_SU3_GAUGE_3X3": 3}
 
 
-def read_header(file: BinaryIO, size: int) -> LinkStorage:
+def read_header(file: BinaryIO, size: int) -> SiteStorage:
     start = file.read(_LONGEST_HEADER)
     if not (end := re.search(rb"END_HEADER[ \t]*\r?\n", start)):
         raise InputError(f"its NERSC header has no END_HEADER line in the first {len(start):,} bytes")
@@ -51,17 +51,19 @@ def read_header(file: BinaryIO, size: int) -> LinkStorage:
         row = np.frombuffer(file.read(3 * dtype.itemsize).ljust(3 * dtype.itemsize), dtype)
         if not abs(math.hypot(*row.view(row.real.dtype).tolist()) - 1) < 1e-3:
             dtype = dtype.newbyteorder()
-    storage = LinkStorage("NERSC", dims, dtype, entry("DATATYPE", _ROWS.__getitem__), end.end(), checksum, *claims)
+    storage = SiteStorage(
+        "NERSC", dims, dtype, (4, entry("DATATYPE", _ROWS.__getitem__), 3), end.end(), checksum, *claims
+    )
     storage.require_size(size - storage.offset)
     return storage
 
 
-def header_and_trailer(storage: LinkStorage) -> tuple[bytes, bytes]:
+def header_and_trailer(storage: SiteStorage) -> tuple[bytes, bytes]:
     """The bytes before the links and after them. Their length does not depend on the checksum."""
     assert storage.checksum is not None
     entries = {
         "HDR_VERSION": "1.0",
-        "DATATYPE": "4D_SU3_GAUGE" + "_3x3" * (storage.rows == 3),
+        "DATATYPE": "4D_SU3_GAUGE" + "_3x3" * (storage.cell[1] == 3),
         "STORAGE_FORMAT": "1.0",
         **{f"DIMENSION_{axis}": length for axis, length in enumerate(storage.dims, 1)},
         "LINK_TRACE": f"{storage.link_trace:.15f}",

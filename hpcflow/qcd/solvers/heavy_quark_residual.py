@@ -47,6 +47,7 @@ def next_restart(solution: Field, action: Action, residuals: NDArray[Any]) -> Jo
         squares[distribution.region(block)[0]] += norms
     sizes = _sizes(np.sqrt(squares), action)
     ratio = sizes / np.maximum(residuals, _SMALLEST)
+    ratio[~np.isin(np.arange(len(ratio)), action.quark_times(len(ratio)))] = np.inf
     if not (unresolved := (ratio < SOLUTION_OVER_RESIDUAL) & (residuals > _SMALLEST)).any():
         return None
     return Restart(
@@ -64,7 +65,7 @@ def _sizes(norms: NDArray[Any], action: Action) -> NDArray[Any]:
     """
     diagonal, reached = max(math.hypot(action.diagonal, action.twisted_mass), 1), norms
     for _ in range(2):
-        padded = np.pad(reached, ((1, 1), (0, 0)), "constant" if action.time_boundary == "open" else "wrap")
+        padded = np.pad(reached, ((1, 1), (0, 0)), "constant" if action.is_open else "wrap")
         reached = np.maximum(reached, np.maximum(padded[:-2], padded[2:]) / diagonal)
     return diagonal * np.maximum(norms, _CANCELLED * reached)  # type: ignore[no-any-return]
 

@@ -55,6 +55,8 @@ def propagator(
     """
     gauge, source = (yield from accept_gauge(gauge)), (yield from accept_quark(source))
     check_arguments(gauge, source, action, policy)
+    if isinstance(source, Source) and len(source.times) == 1:
+        action.check_source_time(source.times[0], gauge.dims[3])
     check_choice("solver", solver, get_args(Solver))
     TOLERANCE.check(tolerance)
     MAX_ITERATIONS.check(max_iterations)
@@ -64,7 +66,7 @@ def propagator(
         resources: Resources = yield Survey()
         distribution, method = decompose(gauge.dims, blocks, resources, PROPAGATOR_RHS), methods[progress.attempt]
         if operator is None or operator.distribution != distribution:
-            slices = yield from source_inputs(source, distribution)
+            slices = yield from source_inputs(source, distribution, action.quark_times(gauge.dims[3]))
         if operator != (operator := _operator(action, distribution, resources, method, progress)):
             prepared = yield from prepare(operator, gauge, DOUBLE, operator.sloppy)
         tuned, transport = yield from with_policy(operator, policy, resources)

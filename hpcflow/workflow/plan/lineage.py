@@ -32,7 +32,9 @@ def lineage_of(node: StepNode, steps: Mapping[str, Step]) -> Lineage:
     if node.step.starts_next and len(inherited.configurations) > 1:
         inherited = _as_one(inherited)  # Or else the sets would grow with every point of the chain.
     own = frozenset([facts["links"]] if facts.get("links") else [])
-    return Lineage(inherited.configurations or own, inherited.is_open or facts.get("time_boundary") == "open")
+    return Lineage(
+        inherited.configurations or own, inherited.is_open or facts.get("time_boundary") in ("open", "openqcd")
+    )
 
 
 def lineages_of_samples(template: Any, uses_of: Callable[[Any], Sequence[Dependency]]) -> list[Lineage]:

@@ -71,6 +71,7 @@ class SweepGraph:
         self._memo: dict[Any, Any] = {}
         self._has_lineages = False
         self._unkeyed = {step.op: step.op.unkeyed() for step in workflow.steps.values() if step.op}
+        self._unkeyed_defaults = {op: op.unkeyed_defaults() for op in self._unkeyed}
         self._mistakes = {step: StepMistakes() for step in steps}
         self._last_sketch = dict.fromkeys(steps, Sketch())
         for node in self:
@@ -128,6 +129,9 @@ class SweepGraph:
             version = step.op.version_for(arguments)
         if isinstance(instance.op, HasPlannerHooks) and (earlier := instance.op.as_earlier_version()):
             version, arguments = earlier[0], {**arguments, **earlier[1]}
+        for name, default in self._unkeyed_defaults[step.op].items():
+            if type(value := arguments.get(name)) is type(default) and value == default:
+                arguments = {other: value for other, value in arguments.items() if other != name}
         content = {
             "op": step.op.declared.name,
             "version": version,

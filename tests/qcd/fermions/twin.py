@@ -31,7 +31,13 @@ def strength(links, mu, nu):
     return (total - dagger(total)) / 8
 
 
-def dirac(links, psi, kappa, csw=0.0, twisted_mass=0.0, anisotropy=(1, 1), time_boundary="antiperiodic"):
+def dirac(links, psi, kappa, csw=0.0, twisted_mass=0.0, anisotropy=(1, 1), time_boundary="antiperiodic", cf=1.0):
+    if time_boundary == "openqcd":
+        inside = np.pad(psi[1:-1], [(1, 1)] + [(0, 0)] * 7)
+        result = dirac(links, inside, kappa, csw, twisted_mass, anisotropy, "periodic")
+        result[[1, -2]] += (cf - 1) * inside[[1, -2]]
+        result[[0, -1]] = 0
+        return result
     xi, nu = anisotropy
     result = (1 + 3 * nu / xi + 1 / (2 * kappa) - 4) * psi + 1j * twisted_mass * spin(GAMMA5, psi)
     if time_boundary == "open":

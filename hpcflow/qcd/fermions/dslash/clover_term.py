@@ -12,7 +12,7 @@ from itertools import product
 from operator import add
 from typing import TypeAlias
 
-from hpcflow.kernel import Buffer, Complex, Value, loop
+from hpcflow.kernel import Buffer, Complex, Value, loop, select
 from hpcflow.lattice.geometry import PLANES
 from hpcflow.lattice.kernels import su3
 from hpcflow.qcd.fermions.dslash.site_kernel import CacheLines, Components, Site
@@ -43,8 +43,20 @@ def multiply(site: Site, diagonal: Diagonal, psi: Sequence[Complex] | Components
             yield from (psi[k] * factor for k in half)
 
 
-def clover(site: Site, out: Buffer, strength: Buffer, mass: Complex, coefficients: tuple[Value, Value]) -> None:
-    """A = mass - (csw / 2) sum_{mu < nu} g_mu g_nu F_mu_nu, with the mass's imaginary part times g5."""
+def clover(
+    site: Site,
+    out: Buffer,
+    strength: Buffer,
+    mass: Complex,
+    coefficients: tuple[Value, Value],
+    ends: Sequence[Value],
+    boundary_mass: Value,
+) -> None:
+    """A = mass - (csw / 2) sum_{mu < nu} g_mu g_nu F_mu_nu, with the mass's imaginary part times g5.
+
+    `boundary_mass` is added on the two time slices `ends`, which count from the start of the block.
+    """
+    mass = Complex(mass.re + select((site.time() == ends[0]) | (site.time() == ends[1]), boundary_mass, 0.0), mass.im)
     stored, here = site.shared(out, MATRICES), strength.at(site.plain_index() * (su3.ELEMENTS * len(PLANES)))
     for a, b in product(range(3), repeat=2):
         terms = [

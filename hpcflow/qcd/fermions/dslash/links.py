@@ -84,9 +84,11 @@ def read_links(
 ) -> None:
     """Fill in a site's eight links from the padded gauge field, in temporal gauge if a padded `transform` is given.
 
-    `ends` are the lattice's last and first time slice, counted from the start of the block.
+    `ends` are the first and the last time slice of the quarks, counted from the start of the block. A hop that does not
+    stay between them takes the factor `boundary`.
     """
-    in_time = [select(site.time() == end, boundary, 1.0) for end in ends]
+    starts = site.time(), site.time() - 1  # Where the links forwards and backwards begin.
+    in_time = [select((start >= ends[0]) & (start < ends[1]), 1.0, boundary) for start in starts]
     (here, strides), (own, steps) = (_padded(site, shape, widths) for widths in (GAUGE_SHADOW, TRANSFORM_SHADOW))
     for leg in LEGS:
         matrix = su3.load(link_at(gauge, here - (strides[leg.axis] if leg.step < 0 else 0), leg.mu))

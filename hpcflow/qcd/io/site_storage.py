@@ -1,4 +1,4 @@
-"""Where a file keeps its links, and the checksums that guard them."""
+"""Where a file keeps its sites, and the checksums that guard them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import product
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,8 +21,10 @@ _RUN_BYTES = 2**22
 
 
 @dataclass(frozen=True)
-class LinkStorage:
-    """From `offset` on, each site has four links of `rows` rows of `dtype`. Sites run x fastest.
+class SiteStorage:
+    """From `offset` on, each site has a `cell` of `dtype`. Sites run x fastest, except in openQCD's files.
+
+    A gauge field's cell is four links of two or three rows.
 
     `checksum`, `plaquette` and `link_trace` are what the file claims, if it does.
     """
@@ -30,7 +32,7 @@ class LinkStorage:
     format: str
     dims: tuple[int, ...]
     dtype: np.dtype[Any]
-    rows: int
+    cell: tuple[int, ...]
     offset: int
     checksum: Checksum | None = None
     plaquette: float | None = None
@@ -38,24 +40,31 @@ class LinkStorage:
 
     @property
     def site_bytes(self) -> int:
-        return 12 * self.rows * self.dtype.itemsize
+        return math.prod(self.cell) * self.dtype.itemsize
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.dims) * self.site_bytes
 
     def require_size(self, found: int, is_whole: bool = False) -> None:
-        """Refuse links of the wrong length. With `is_whole`, the file is known not to be truncated."""
+        """Refuse data of the wrong length. With `is_whole`, the file is known not to be truncated."""
         if found == self.nbytes:
             return
         cause = "it is truncated, so copy it again"
         entries, left_over = divmod(found, 4 * math.prod(self.dims) * self.dtype.itemsize)
-        if not left_over and (colours := math.isqrt(entries)) ** 2 == entries and colours not in (0, 1, 3):
+        are_links = len(self.cell) == 3
+        if (
+            are_links
+            and not left_over
+            and (colours := math.isqrt(entries)) ** 2 == entries
+            and colours not in (0, 1, 3)
+        ):
             cause = f"by its size {other_group(colours)}"
         elif is_whole or found > self.nbytes:
             cause = "its header does not fit its data"
         raise InputError(
-            f"it has {found:,} bytes of links, but {'x'.join(map(str, self.dims))} sites in "
+            f"it has {found:,} bytes of {'links' if are_links else 'data'}, "
+            f"but {'x'.join(map(str, self.dims))} sites in "
             f"{4 * self.dtype.itemsize}-bit precision need {self.nbytes:,}: {cause}"
         )
 
@@ -82,6 +91,14 @@ class LinkStorage:
             return _rotated(words, first * self.site_bytes // 4)
         return _rotated(np.array([zlib.crc32(site) for site in stored], np.uint32), first)
 
+    def require_checksum(self, shares: Iterable[Checksum], what: str) -> None:
+        """Refuse data whose blocks' checksums do not add up to the one that the file states, if it states one."""
+        if self.checksum is not None and self.checksum != (found := self.combine(shares)):
+            raise InputError(
+                f"{what} have the {self.format} checksum {hex_words(found)}, but it states "
+                f"{hex_words(self.checksum)}: it is damaged, so copy it again"
+            )
+
     def combine(self, shares: Iterable[Checksum]) -> Checksum:
         if self.format == "NERSC":
             return (sum(share[0] for share in shares) % 2**32,)
@@ -97,6 +114,14 @@ def _rotated(words: NDArray[Any], first: int) -> Checksum:
     numbers = np.arange(period, dtype=np.uint64) + first % period
     sums = (int(np.bitwise_xor.reduce(folded << numbers % modulus)) for modulus in (29, 31))
     return tuple((total ^ total >> 32) & 0xFFFFFFFF for total in sums)
+
+
+def read_at(file: BinaryIO, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    stored = np.empty(shape, dtype)
+    file.seek(offset)
+    if file.readinto(stored.view(np.uint8).data) != stored.nbytes:  # type: ignore[attr-defined]
+        raise InputError(f"'{file.name}' became shorter while it was read: wait until it is written")
+    return stored
 
 
 def other_group(colours: int | str) -> str:
