@@ -5,7 +5,9 @@ import sys
 
 from benchmarks.harness import run_each, show
 
-rows, broken = run_each(["lattice", "spectroscopy", "stencil", "tensor", "programs", "contexts", "workflow"])
+rows, broken = run_each(
+    ["lattice", "spectroscopy", "stencil", "tensor", "programs", "wide_gang", "contexts", "workflow"]
+)
 show(rows)
 if subprocess.run([sys.executable, "-m", "benchmarks.ops"]).returncode:
     broken.append("ops")

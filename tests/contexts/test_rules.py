@@ -411,3 +411,18 @@ def test_a_size_for_gpus_that_gives_none_leaves_the_cpus(gpus, devices):
     sim.submit("a", 3)
     assert [worker.info.device for worker in context.workers] == ["cpu"]
     assert demand.cluster_target(sim.state, 0.1) > 0
+
+
+@pytest.mark.parametrize(("priority", "at_once", "later"), [(2, True, True), (1, False, True), (0, False, False)])
+@pytest.mark.parametrize("as_gang", [False, True])
+def test_a_wide_gang_is_interrupted_for_urgent_work_at_once_and_for_equals_later(priority, at_once, later, as_gang):
+    sim = Simulation(100)
+    workers = list(sim.state.workers.values())
+    sim.define("wide", priority=1, addresses=list(sim.state.workers))
+    sim.define("other", priority=priority, addresses=[worker.address for worker in workers[-2:]])
+    gang = sim.gang("wide", workers, seconds=60, interruptible=True)[0].gang
+    sim.gang("other", workers[-2:]) if as_gang else sim.submit("other")
+    sim.advance(0.3)
+    assert gang.interruptible != at_once
+    sim.advance(1)
+    assert gang.interruptible != later

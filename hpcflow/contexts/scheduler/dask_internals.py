@@ -12,6 +12,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
 import dask
@@ -19,7 +20,7 @@ import distributed
 from dask.utils import parse_timedelta
 from distributed.core import Status, error_message
 from distributed.metrics import monotonic
-from distributed.scheduler import Scheduler, TaskState, WorkerState
+from distributed.scheduler import Scheduler, TaskState, WorkerState, heartbeat_interval
 from distributed.shuffle._core import barrier_key
 from distributed.system import MEMORY_LIMIT
 
@@ -30,6 +31,15 @@ from hpcflow.contexts.rules.state.records import ANYWHERE, ContextRecord, Restri
 STIMULUS = "hpcflow"
 WIDELY_SHARED = 4  # An input with this many dependents per worker will be copied everywhere, so placement ignores it.
 SUPPORTED = "2026.7.1 up to 2026.11"  # These are versions of distributed.
+
+HEARTBEATS_A_SECOND = 50  # Dask's own limit, 200, would take a twentieth of the scheduler's time.
+LONGEST_HEARTBEAT = 20.0  # In seconds, unless Dask's own interval is longer.
+
+
+@cache
+def heartbeat_seconds(workers: int) -> float:
+    """The time between a worker's heartbeats, in a cluster of so many."""
+    return max(heartbeat_interval(workers), min(workers / HEARTBEATS_A_SECOND, LONGEST_HEARTBEAT))
 
 
 def check_internals(scheduler: Scheduler) -> None:
@@ -51,7 +61,7 @@ def check_internals(scheduler: Scheduler) -> None:
         "ShuffleSchedulerPlugin": (scheduler.plugins.get("shuffle"), "_calculate_worker_for"),
     }
     entries = {
-        "handlers": ("adaptive_target",),
+        "handlers": ("adaptive_target", "heartbeat_worker"),
         "stream_handlers": ("long-running", "update-graph"),
         "periodic_callbacks": ("idle-timeout",),
     }
@@ -109,6 +119,7 @@ class DaskAdapter:
                 stealing.remove_key_from_stealable(ts)
         self._answer_adaptive_target(target)
         self._correct_timeouts(stranded, dormant)
+        self._pace_heartbeats()
         self._confine_shuffles(context_of)
         self._follow_graphs(context_of)
         long_running = scheduler.stream_handlers["long-running"]
@@ -242,6 +253,20 @@ class DaskAdapter:
         scheduler._check_unrunnable_task_timeouts = check_stranded
         scheduler.check_idle = scheduler.periodic_callbacks["idle-timeout"].callback = check_idle
         scheduler.handlers["check_idle"] = check_idle
+
+    def _pace_heartbeats(self) -> None:
+        """Space out a large cluster's heartbeats, and the scheduler's own monitor, which counts its connections."""
+        scheduler = self.scheduler
+        heartbeat, monitor = scheduler.handlers["heartbeat_worker"], scheduler.periodic_callbacks.get("monitor")
+        usual = monitor.callback_time if monitor else 0
+
+        def paced(**message: Any) -> Any:
+            answer, workers = heartbeat(**message), len(scheduler.workers)
+            if monitor:
+                monitor.callback_time = max(usual, 1000 * workers / 200)
+            return answer | {"heartbeat-interval": heartbeat_seconds(workers)}
+
+        scheduler.handlers["heartbeat_worker"] = paced
 
     def _confine_shuffles(self, context_of: Callable[[TaskState], ContextRecord]) -> None:
         """Keep a P2P shuffle in its context. Dask pins its outputs to the workers that its barrier task may use."""

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import zlib
 from collections.abc import Hashable, Iterable
+from functools import lru_cache
 from typing import Any
 
 from dask.typing import Key
@@ -19,7 +21,7 @@ from hpcflow.contexts.rules.decision_round import TICK, decide, tick
 from hpcflow.contexts.rules.dispatch import events, gangs
 from hpcflow.contexts.rules.resizing import demand
 from hpcflow.contexts.rules.state.instructions import FailTask, NotifyMember, RecallTasks, StartTask
-from hpcflow.contexts.rules.state.records import Gang, Restrictions, TaskRecord, WorkerStatus
+from hpcflow.contexts.rules.state.records import Gang, Restrictions, TaskRecord, WorkerRecord, WorkerStatus
 from hpcflow.contexts.rules.state.scheduler_state import SchedulerState
 from hpcflow.contexts.scheduler.dask_internals import DaskAdapter
 from hpcflow.contexts.scheduler.handshake import Handshakes
@@ -35,6 +37,12 @@ STATUSES: dict[str, tuple[WorkerStatus, str]] = {
     "closing_gracefully": ("gone", "was retired"),
     "closing": ("gone", "closed"),
 }
+
+
+@lru_cache(1)
+def _packed_addresses(workers: tuple[WorkerRecord, ...]) -> bytes:
+    """Each member is sent every member's address, which as plain text would be 30 MB for a gang of a thousand."""
+    return zlib.compress("\n".join(worker.address for worker in workers).encode())
 
 
 class ContextsPlugin(SchedulerPlugin):
@@ -67,6 +75,7 @@ class ContextsPlugin(SchedulerPlugin):
         )
         scheduler.stream_handlers[protocol.RECALLED] = self._recalled
         scheduler.stream_handlers[protocol.LEAVING] = self._leaving
+        scheduler.stream_handlers[protocol.SHOW] = self._shown
         scheduler.periodic_callbacks[self.name] = ticker = PeriodicCallback(self._tick, TICK * 1000)
         ticker.start()
         for address in scheduler.workers:
@@ -219,6 +228,10 @@ class ContextsPlugin(SchedulerPlugin):
         if worker in self.state.workers:
             self.state.workers[worker].expiring = True
 
+    def _shown(self, worker: str, key: Key, value: bytes) -> None:
+        if (task := self.tasks.get(key)) and task.gang:
+            task.gang.shown = bytes(value)
+
     def _seceded(self, ts: TaskState) -> None:
         self.state.vacate(self.tasks[ts.key])
         self.wake()
@@ -264,10 +277,11 @@ class ContextsPlugin(SchedulerPlugin):
         self.changed.clear()
 
     def _tick(self) -> None:
-        self.watchdog.check()
-        obstacles = self.watchdog.obstacles()
-        for address, worker in self.state.workers.items():
-            worker.silence, worker.blocked_on = self.watchdog.silence(address), obstacles.get(address, "")
+        if self.watchdog.is_due():
+            self.watchdog.check()
+            obstacles = self.watchdog.obstacles()
+            for address, worker in self.state.workers.items():
+                worker.silence, worker.blocked_on = self.watchdog.silence(address), obstacles.get(address, "")
         tick(self.state)
         self.act()
 
@@ -291,13 +305,13 @@ class ContextsPlugin(SchedulerPlugin):
     def _notify(self, instruction: NotifyMember) -> None:
         gang = instruction.task.gang
         assert gang is not None
-        rank = gang.members.index(instruction.task)
+        rank = gang.ranks[instruction.task]
         details: dict[str, Any] = {}
         if instruction.event == "register":
             team = gang.workers if gang.parallel else gang.workers[rank : rank + 1]
             details = {
                 "parallel": gang.parallel,
-                "workers": [worker.address for worker in gang.workers],
+                "workers": _packed_addresses(gang.workers),
                 "threads": sum(worker.info.threads * (worker.slots if gang.parallel else 1) for worker in team),
                 "cores": [core for worker in team for core in worker.cores],
             }

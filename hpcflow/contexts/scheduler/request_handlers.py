@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -15,9 +15,10 @@ from distributed.protocol import pickle
 from hpcflow.contexts.errors import ContextError
 from hpcflow.contexts.handshake_terms import Terms
 from hpcflow.contexts.rules import feasibility, lifecycle
+from hpcflow.contexts.rules.dispatch import gangs
 from hpcflow.contexts.rules.resizing import demand
 from hpcflow.contexts.rules.resizing.hypervisor import rebalance
-from hpcflow.contexts.rules.state.records import DEVICES, WorkerInfo
+from hpcflow.contexts.rules.state.records import DEVICES, WorkerInfo, WorkerRecord
 from hpcflow.contexts.scheduler.plugin import ContextsPlugin
 from hpcflow.contexts.status import Status, all_statuses, status_of
 from hpcflow.contexts.work_status import ScalingStatus, Wait, WorkStatus
@@ -109,6 +110,13 @@ class RequestHandlers:
         self._note_ceiling(ceiling)
         feasibility.check_gang(self.state, lifecycle.find(self.state, name).name, size, device)
 
+    async def follow_gang(self, client: str, key: Hashable, interrupt: bool) -> bytes:
+        if not ((task := self.plugin.tasks.get(key)) and task.gang):
+            return b""
+        if interrupt:
+            gangs.interrupt(self.state, task.gang)
+        return task.gang.shown
+
     async def status(self, client: str, name: str) -> Status:
         return status_of(self.state, lifecycle.find(self.state, name, closed=True))
 
@@ -150,10 +158,11 @@ class RequestHandlers:
             finally:
                 context.history.waiters -= 1
             return await self.workers(client, name, waiter)
-        return [
-            replace(w.info, occupied=state.occupied_for(w), held_up=plugin.watchdog.is_held_up(w.address))
-            for w in sorted(context.workers, key=lambda worker: worker.number)
-        ]
+        return list(map(self._present_info, sorted(context.workers, key=lambda worker: worker.number)))
+
+    def _present_info(self, worker: WorkerRecord) -> WorkerInfo:
+        occupied, held_up = self.state.occupied_for(worker), self.plugin.watchdog.is_held_up(worker.address)
+        return replace(worker.info, occupied=occupied, held_up=held_up) if occupied or held_up else worker.info
 
     async def capacity(self, client: str, ceiling: float) -> tuple[list[WorkerInfo], float, float]:
         """The workers that may be used now, the most that the cluster can have, and for how long that has held.

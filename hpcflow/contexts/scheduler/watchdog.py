@@ -15,9 +15,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from distributed.scheduler import Scheduler, WorkerState, heartbeat_interval
+from distributed.scheduler import Scheduler, WorkerState
 
 from hpcflow.contexts import protocol
+from hpcflow.contexts.scheduler.dask_internals import heartbeat_seconds
 from hpcflow.contexts.timeouts import timeout
 from hpcflow.contexts.worker.heartbeat import is_stopped
 from hpcflow.contexts.worker.host import process_space
@@ -130,7 +131,7 @@ class Watchdog:
     def silence(self, worker: str) -> float:
         """For how long the worker has not been heard, or 0 if that is no longer than usual."""
         unheard = self._liveness[worker].unheard if worker in self._liveness else 0.0
-        return unheard if unheard > QUIET + heartbeat_interval(len(self._liveness)) else 0.0
+        return unheard if unheard > QUIET + heartbeat_seconds(len(self._liveness)) else 0.0
 
     def is_held_up(self, worker: str) -> bool:
         """Whether to go on without the worker for now. A short silence of an idle one is most likely just an import."""
@@ -164,6 +165,10 @@ class Watchdog:
     def announce(self, text: str, lost: bool = False, client: str | None = None) -> None:
         """Send a message to one client, or to all that have work under way."""
         self.scheduler.log_event(protocol.INCIDENTS, {"text": text, "lost": lost, "client": client})
+
+    def is_due(self) -> bool:
+        """Whether to `check` now. A check visits every worker, so a large cluster gets fewer."""
+        return time.monotonic() - self._checked_at > min(len(self._liveness) / 2500, 0.7 * LONGEST_INTERVAL)
 
     def check(self) -> None:
         """Advance the timers of all workers and links, and remove the workers that have reached the limit."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import pickle
 import threading
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -11,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from distributed import get_worker
+from distributed.utils import thread_state
 
 from hpcflow.contexts import protocol
 from hpcflow.contexts.errors import ContextError, GangAborted
@@ -21,7 +23,10 @@ logger = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class Member:
-    """A gang's member, as its own code sees it. Code that waits for other members must watch `aborted`."""
+    """A gang's member, as its own code sees it. Code that waits for other members must watch `aborted`.
+
+    `interrupted` asks the first member of an interruptible gang to have all members return soon.
+    """
 
     epoch: str
     rank: int
@@ -30,6 +35,7 @@ class Member:
     threads: int = 1
     cores: tuple[int, ...] = ()
     aborted: threading.Event = field(default_factory=threading.Event)
+    interrupted: threading.Event = field(default_factory=threading.Event)
     _callbacks: list[Callable[[], object]] = field(default_factory=list, repr=False)
     _holds: set[str] = field(default_factory=lambda: {"future"}, repr=False)
     _lock: threading.Lock = field(default_factory=threading.Lock, repr=False)
@@ -37,6 +43,11 @@ class Member:
     def on_release(self, callback: Callable[[], object]) -> None:
         """Have `callback` called on this worker, once the member has returned and its future is released or failed."""
         self._callbacks.append(callback)
+
+    def show(self, value: object) -> None:
+        """Leave a small value with the scheduler, where the client's `follow_gang` finds it."""
+        worker, key = get_worker(), thread_state.key
+        worker.loop.add_callback(worker.batched_send, {"op": protocol.SHOW, "key": key, "value": pickle.dumps(value)})
 
     def hold(self, holder: str) -> None:
         """Keep the member's state until `release_hold(holder)`. Its future and its running thread each have a hold."""

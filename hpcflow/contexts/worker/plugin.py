@@ -6,6 +6,7 @@ import asyncio
 import pickle
 import socket
 import time
+import zlib
 from collections.abc import Hashable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -142,8 +143,12 @@ class ContextsWorkerPlugin(WorkerPlugin):
     def _on_member_event(self, event: str, epoch: str, rank: int, **details: Any) -> None:
         """Carry out a `NotifyMember` instruction."""
         if event == "register":
-            self.members[epoch, rank] = Member(epoch, rank, **details)
+            workers = tuple(zlib.decompress(details.pop("workers")).decode().split("\n"))
+            self.members[epoch, rank] = Member(epoch, rank, workers, **details)
         elif member := self.members.get((epoch, rank)):
+            if event == "interrupt":
+                member.interrupted.set()
+                return
             member.aborted.set()
             if event == "release":
                 del self.members[epoch, rank]

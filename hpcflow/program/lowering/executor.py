@@ -95,8 +95,12 @@ class Executor:
     def _slowest(self, start: float) -> float:
         """The seconds since `start` on the slowest member. All members get the same number, and so decide alike."""
         self._timed("wait", self.device.synchronize)
-        elapsed = [self.device.asarray(np.array([time.perf_counter() - start]))] * len(self.blocks)
-        return max(float(each[0]) for each in self.router.all_gather(elapsed))
+        return self.largest(time.perf_counter() - start)
+
+    def largest(self, number: float) -> float:
+        """The largest of the numbers that the members give."""
+        numbers = [self.device.asarray(np.array([number], np.float64))] * len(self.blocks)
+        return max(float(each[0]) for each in self.router.all_gather(numbers))
 
     def _timed(self, label: str, action: Callable[[], None]) -> None:
         start = time.perf_counter()

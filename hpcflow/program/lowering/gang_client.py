@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -12,11 +13,18 @@ from typing import Any
 from distributed import Future
 
 from hpcflow.contexts import submit_gang
+from hpcflow.contexts.client.gangs import follow_gang
 from hpcflow.program.lowering import gang_member
 from hpcflow.program.lowering.routing import owners_of
 from hpcflow.program.lowering.submitting import Submission, finished, results
 from hpcflow.program.lowering.worker_traits import WorkerTraits, neighbourhoods_of, transports_of
 from hpcflow.program.phases import Outcome, Program
+
+WIDE_GANG = 32
+"""A gang of more members than this has longer bursts, since Dask spends most of a millisecond on each task."""
+SECONDS_A_MEMBER = 0.05
+"""What each member adds to the length of a wide gang's burst."""
+_POLLS_A_BURST = 25
 
 
 class GangTasks:
@@ -28,19 +36,46 @@ class GangTasks:
         self.token = f"{submission.name}-{uuid.uuid4().hex}"
         self.owners = owners_of(program.blocks, len(team))
         self.held = [list(blocks) for _, blocks in groupby(range(program.blocks), self.owners.__getitem__)]
+        self.longest = SECONDS_A_MEMBER * len(team) if len(team) > WIDE_GANG and program.loops else 0.0
 
     def first_burst(self) -> list[Future[Any]]:
         """The members keep the program's state for as long as these futures live."""
         program, assignments = self.program, dict[int, gang_member.Assignment]()
         bare, transports = replace(program, inputs={}), transports_of(self.traits, program.transport)
         for ranks in neighbourhoods_of(self.traits):
-            assignment = gang_member.Assignment(bare, self.submission.device, transports[ranks[0]], frozenset(ranks))
+            assignment = gang_member.Assignment(
+                bare, self.submission.device, transports[ranks[0]], frozenset(ranks), self.longest
+            )
             assignments |= dict.fromkeys(ranks, assignment)
         calls = [(self.token, assignments[rank], self._inputs(blocks)) for rank, blocks in enumerate(self.held)]
-        return self._submit(gang_member.first_burst, calls, self.workers, holds_state=True)
+        return self._submit(
+            gang_member.first_burst, calls, self.workers, holds_state=True, interruptible=bool(self.longest)
+        )
 
     def burst(self, generation: int, pause: bool) -> list[Future[Any]]:
-        return self._submit(gang_member.burst, [(self.token, generation, pause)] * len(self.workers), self.workers)
+        calls = [(self.token, generation, pause)] * len(self.workers)
+        return self._submit(gang_member.burst, calls, self.workers, interruptible=bool(self.longest))
+
+    async def follow(self, futures: Sequence[Future[Any]], pausing: bool) -> None:
+        """Wait for a burst. A long one shows its progress, and is interrupted if it should be `pausing` and is not."""
+        if not self.longest:
+            return await finished(futures)
+        ended, poll = (
+            asyncio.create_task(finished(futures)),
+            max(gang_member.BURST_SECONDS, self.longest / _POLLS_A_BURST),
+        )
+        try:
+            while not (await asyncio.wait([ended], timeout=poll))[0]:
+                interrupt = not pausing and await self.submission.should_pause()
+                if watched := await follow_gang(self.submission.client, futures, interrupt):
+                    self.show(watched)
+            await ended
+        finally:
+            ended.cancel()
+
+    def show(self, watched: Mapping[str, Mapping[int, Any]]) -> None:
+        values = {name: by_block[0] for name, by_block in watched.items() if by_block[0] is not None}
+        self.submission.observer.progress(self.program.name, values)
 
     def hand_over(self, generation: int) -> dict[str, tuple[Future[Any], ...]]:
         """The outputs, once the program has ended after that many bursts."""
@@ -78,18 +113,23 @@ class GangTasks:
 
 
 async def run_as_gang(program: Program, submission: Submission, team: Mapping[str, WorkerTraits]) -> Outcome:
-    gang, generation = GangTasks(program, submission, team), 1
+    gang, generation, pausing = GangTasks(program, submission, team), 1, False
     holders = futures = gang.first_burst()
     try:
-        await finished(futures)
+        await gang.follow(futures, pausing)
         # A program with no loop has ended, so its outputs need not wait for the reports to come.
         outputs = {} if program.loops else gang.hand_over(generation)
-        while not (reports := await results(submission.client, futures))[0].done:
-            watched = {name: values[0] for name, values in reports[0].scalars.items() if values[0] is not None}
-            submission.observer.progress(program.name, watched)
-            futures = gang.burst(generation, await submission.should_pause())
+        # Each report costs the scheduler a call, so those of a wide gang wait until the first says that it is done.
+        asked = 1 if gang.longest else len(futures)
+        while not (reports := await results(submission.client, futures[:asked]))[0].done:
+            gang.show(reports[0].scalars)
+            pausing = await submission.should_pause() or pausing
+            futures = gang.burst(generation, pausing)
             generation += 1
+            await gang.follow(futures, pausing)
         outputs = outputs or gang.hand_over(generation)
+        if others := futures[asked:]:
+            reports += await results(submission.client, others)
         await finished(future for each in outputs.values() for future in each)
     finally:
         for future in (*holders, *futures):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 import traceback
 import weakref
 from collections.abc import Mapping
@@ -25,12 +26,16 @@ BURST_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class Assignment:
-    """A program without its inputs, and how a member reaches the `near` members, with which it shares a host."""
+    """A program without its inputs, and how a member reaches the `near` members, with which it shares a host.
+
+    A burst lasts `BURST_SECONDS`, or else for `longest` seconds, unless it is interrupted.
+    """
 
     program: Program
     device: str
     transport: str
     near: frozenset[int]
+    longest: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,7 @@ class _State:
 
     executor: Executor
     transports: set[Transport]
+    longest: float
     generation: int = 0
 
     def __post_init__(self) -> None:
@@ -84,7 +90,7 @@ def first_burst(token: str, assignment: Assignment, inputs: Mapping[str, Mapping
         rank: near if rank in assignment.near else connections for rank in range(members) if rank != member.rank
     }
     router = Router(owners_of(assignment.program.blocks, members), member.rank, transports)
-    table[token] = _State(Executor(assignment.program, device, router, inputs), {near, connections})
+    table[token] = _State(Executor(assignment.program, device, router, inputs), {near, connections}, assignment.longest)
     member.on_release(partial(table.pop, token, None))
     return burst(token, 0, pause=False)
 
@@ -100,9 +106,14 @@ def burst(token: str, generation: int, pause: bool) -> Report:
 
 
 def _advance(state: _State, pause: bool) -> Report:
-    executor = state.executor
+    executor, member, end = state.executor, current_member(), time.monotonic() + state.longest
     executor.flow.pause |= pause
-    done = executor.burst(BURST_SECONDS)
+    while not (done := executor.burst(BURST_SECONDS)) and state.longest:
+        if executor.largest(member.interrupted.is_set() or time.monotonic() > end):
+            executor.router.settle()
+            break
+        if member.rank == 0:
+            member.show(executor.scalars(executor.program.watch))
     state.generation += 1
     names = executor.program.scalars if done else executor.program.watch
     return Report(done, executor.flow.paused, executor.scalars(names), dict(executor.seconds))

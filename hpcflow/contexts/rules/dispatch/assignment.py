@@ -20,6 +20,7 @@ WIDE_SECONDS = 0.05
 SMALL_BYTES = 1 << 16
 STALL = 0.15  # A task may overrun its estimate by this many seconds before those behind it are recalled.
 PAUSE_LIMIT = 10.0  # A gang waits this many seconds for a worker that Dask has paused.
+TURN_SECONDS = 0.01  # An interruptible gang keeps its equals waiting for this many seconds for each of its members.
 
 
 def dispatch(state: SchedulerState) -> None:
@@ -50,6 +51,7 @@ def correct_assignments(state: SchedulerState, on_time: bool) -> None:
     state.dirty_workers.update(state.workers.values())
     gangs.enforce_deadlines(state)
     gangs.abort_blocked(state)
+    _interrupt_gangs(state)
     for worker in state.workers.values():
         if worker.status == "paused" and now - worker.status_since > PAUSE_LIMIT:
             gangs.lose(state, worker, f"has been paused for {PAUSE_LIMIT:g} s, probably short of memory")
@@ -63,6 +65,21 @@ def correct_assignments(state: SchedulerState, on_time: bool) -> None:
     for context in list(state.queued):
         if context.policy.binding and state.queues[context].seconds and any(not w.sent for w in context.workers):
             state.requeue(context)
+
+
+def _interrupt_gangs(state: SchedulerState) -> None:
+    """Interrupt the gangs whose context is paused, and those that keep more urgent work waiting, or equals for long."""
+    for gang in state.gangs:
+        if gang.interruptible and (first := gang.members[0]).state == "sent":
+            tasks = [_next_task(state, worker, spare=True) for worker in gang.workers] if state.queued else []
+            waiting = {task.context for task in tasks if task} | {
+                other.context
+                for other in state.ready_gangs
+                if not (other.context.paused or set(gangs.choose(state, other) or ()).isdisjoint(gang.workers))
+            }
+            own, had_its_turn = gang.context.rank, state.now() - first.sent_at > TURN_SECONDS * gang.size
+            if gang.context.paused or any(each.rank < own or (each.rank == own and had_its_turn) for each in waiting):
+                gangs.interrupt(state, gang)
 
 
 def _window_is_full(state: SchedulerState, worker: WorkerRecord) -> bool:

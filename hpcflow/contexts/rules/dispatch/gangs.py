@@ -21,13 +21,13 @@ def admit(state: SchedulerState, task: TaskRecord, gang: Gang) -> None:
     """Take in a member that Dask wants computed. It fails if it has already started once, or if its gang cannot run."""
     state.gangs[gang] = None
     if task.started:
-        address = gang.workers[gang.members.index(task)].address
+        address = gang.workers[gang.ranks[task]].address
         error = WorkerLost(f"Worker {address} took a gang's result with it, and a member never runs twice.")
         state.instructions.append(FailTask(task, gang.error or error))
     elif gang.error:
         state.instructions.append(FailTask(task, gang.error))
     elif gang.addresses:
-        address = gang.addresses[gang.members.index(task)]
+        address = gang.addresses[gang.ranks[task]]
         if address not in state.workers:
             abort(state, gang, WorkerLost(f"Worker {address}, which the gang needs, has left the cluster."))
         elif gang.holds_state:
@@ -92,6 +92,13 @@ def abort_blocked(state: SchedulerState) -> None:
                 abort(state, gang, WorkersOccupied("Long tasks occupy workers that the gang was to run on."))
 
 
+def interrupt(state: SchedulerState, gang: Gang) -> None:
+    """Ask an interruptible gang to return soon, if it is running and has not been asked."""
+    if gang.interruptible and gang.members[0].state == "sent":
+        gang.interruptible = False
+        state.instructions.append(NotifyMember("interrupt", gang.members[0]))
+
+
 def launch(state: SchedulerState, gang: Gang, workers: list[WorkerRecord]) -> None:
     """Register each member on its worker, and send it there."""
     gang.workers = tuple(workers)
@@ -109,7 +116,7 @@ def finished(state: SchedulerState, task: TaskRecord, gang: Gang) -> None:
     """A member has returned. If its step holds state, its worker is briefly reserved for the next burst."""
     _free(state, task, gang)
     if gang.context.history.stateful_gangs:
-        gang.workers[gang.members.index(task)].reserved = gang.context.rank, state.now() + RESERVE_SECONDS
+        gang.workers[gang.ranks[task]].reserved = gang.context.rank, state.now() + RESERVE_SECONDS
 
 
 def recalled(state: SchedulerState, task: TaskRecord, gang: Gang) -> None:
@@ -173,7 +180,7 @@ def holders(state: SchedulerState) -> set[str]:
 
 
 def _free(state: SchedulerState, task: TaskRecord, gang: Gang) -> None:
-    rank = gang.members.index(task)
+    rank = gang.ranks[task]
     for worker in gang.workers if gang.parallel else gang.workers[rank : rank + 1]:
         if worker.gang is gang:
             worker.gang = None

@@ -35,9 +35,9 @@ class FailTask:
 
 @dataclass(frozen=True)
 class NotifyMember:
-    """Tell a worker that a gang's member is coming, must stop, or may free its state."""
+    """Tell a worker that a gang's member is coming, should return soon, must stop, or may free its state."""
 
-    event: Literal["register", "abort", "release"]
+    event: Literal["register", "interrupt", "abort", "release"]
     task: TaskRecord
 
 

@@ -6,6 +6,7 @@ import math
 from collections import Counter, deque
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 from hpcflow.contexts.rules.counters import Counters
@@ -146,7 +147,8 @@ class Gang:
 
     Without `addresses`, the rules choose the workers. A `parallel` gang has one member, which takes the cores of all
     the context's workers on one host. With `fewest`, the gang is aborted if it would wait behind long tasks while that
-    many workers are free, so that its client can place it again.
+    many workers are free, so that its client can place it again. An `interruptible` gang runs for long, but returns
+    soon when it is asked to.
     """
 
     epoch: str
@@ -155,6 +157,8 @@ class Gang:
     holds_state: bool = False
     parallel: bool = False
     fewest: int = 0
+    interruptible: bool = False
+    shown: bytes = b""  # What its first member has left for the client.
     members: list[TaskRecord] = field(default_factory=list)
     workers: tuple[WorkerRecord, ...] = ()
     registered: set[TaskRecord] = field(default_factory=set)  # The members that their workers know of.
@@ -168,6 +172,10 @@ class Gang:
     @property
     def context(self) -> ContextRecord:
         return self.members[0].context
+
+    @cached_property
+    def ranks(self) -> dict[TaskRecord, int]:
+        return {member: rank for rank, member in enumerate(self.members)}
 
     @property
     def solo(self) -> bool:
