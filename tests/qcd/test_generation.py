@@ -129,6 +129,13 @@ def test_a_chain_resumes_from_any_checkpoint():
     assert not later
 
 
+def test_a_point_that_goes_on_without_a_seed_resumes_from_its_checkpoint():
+    arguments, kept = (None, None, qcd.generate(DIMS, 1, "hot", 5.7, 2), 5.7, 2), []
+    run_inline(interrupted(qcd.generate.job(*arguments), None, kept))
+    resumed = run_inline(interrupted(qcd.generate.job(*arguments), kept[0], []))
+    assert_array_equal(qcd.generate(start=resumed, beta=5.7, sweeps=1), qcd.generate(DIMS, 1, "hot", 5.7, 5))
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
