@@ -46,7 +46,9 @@ class Case:
     tolerance: float = 1e-9
 
     def answer_in(self, result: Any) -> Any:
-        return parts_of(result)[self.part] if self.part else result
+        for name in self.part.split(".") if self.part else ():
+            result = parts_of(result)[name]
+        return result
 
     def check(self, found: Any, expected: Any) -> None:
         found, expected = (np.asarray(self.digest(np.asarray(answer))) for answer in (found, expected))

@@ -21,6 +21,7 @@ QUARKS = (6, 4, 6, 10), (12, 10, 10, 20), (20, 18, 22, 28)
 MOMENTA = [[0, 0, 0], [1, 0, 0], [1, -1, 0], [1, 1, 2]]
 SMEARING = {"width": 1.9, "steps": 7}
 HEAT_STEPS = 13
+RATIO = "log(c / roll(c, -1))"
 SPEC = "iak,kjb->ijab"
 
 PRODUCT, HOP = 198, 1320
@@ -275,6 +276,23 @@ STATISTICS = {
         stats_peers.fit,
         part="error",
         tolerance=1e-4,
+    ),
+    "stats.gevp": Case(
+        ((37, 2), (211, 3), (1009, 4)),
+        lambda size: {"correlator": inputs.correlator_matrices(*size), "t0": 1, "form": "exp"},
+        stats.gevp,
+        stats_peers.gevp,
+        part="energies.error",
+        tolerance=1e-6,
+    ),
+    "stats.derive": Case(
+        ((37, 1), (1009, 7), (10_007, 7)),
+        lambda size: {"c": inputs.correlators(*size)},
+        lambda c: stats.derive(RATIO, {"c": c}),
+        stats_peers.ratio,
+        step=lambda c: {"formula": RATIO, "with": {"c": c}},
+        part="error",
+        tolerance=1e-6,
     ),
 }
 

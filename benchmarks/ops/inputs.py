@@ -92,6 +92,15 @@ def correlators(samples: int, channels: int) -> Input:
 
 
 @cache
+def correlator_matrices(samples: int, operators: int) -> Input:
+    """As many states as operators, each of which overlaps most with its own."""
+    states = np.exp(-np.outer(0.3 + 0.1 * np.arange(operators), np.arange(12)))
+    overlaps = np.eye(operators) + 0.2
+    matrices = np.einsum("in,jn,nt->ijt", overlaps, overlaps, states)
+    return _saved(matrices * (0.9995 + 0.001 * _noise(samples, operators, operators, 12)))
+
+
+@cache
 def gauge_file(dims: tuple[int, ...]) -> str:
     """Rough links around the identity."""
     a, b = np.moveaxis(np.eye(2, 3) + _complex_noise(*dims[::-1], 4, 2, 3), -2, 0)

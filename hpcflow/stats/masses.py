@@ -5,55 +5,15 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hpcflow.errors import InputError
-from hpcflow.stats.argument_rules import FORMS, count_bins, count_times, last_time
-from hpcflow.stats.autocorrelation import Numbers, error_of_mean, warn_if_short
-from hpcflow.stats.resampling import Estimate, as_samples, vectorised_jackknife
+from hpcflow.stats.argument_rules import FORMS, RESAMPLES
+from hpcflow.stats.autocorrelation import Numbers
+from hpcflow.stats.block_bootstrap import Bootstrap
+from hpcflow.stats.observables import Observable
+from hpcflow.stats.resampling import Estimate, estimates, observable_of
+from hpcflow.stats.samples import Samples, Sampling
+from hpcflow.stats.symmetries import folded
 
 _MOST_STEPS, _TOLERANCE = 60, 1e-8
-_COMPARED_TIMES = np.arange(1, 4)
-"""The times at which the two halves of a correlator are compared. The signal is clearest near the source."""
-
-
-def folded(samples: Numbers, form: str) -> Numbers:
-    """The real part of the correlators. For a cosh, C(t) is averaged with C(T - t), and for a sinh with -C(T - t)."""
-    samples, sign = samples.real, FORMS.get(form)
-    half = np.arange(last_time(count_times(samples.shape, form), form) + 1)
-    if not sign:
-        return samples
-    _require_symmetry(samples, form)
-    return (samples[..., half] + np.where(half == 0, 1, sign) * samples[..., -half]) / 2  # type: ignore[no-any-return]
-
-
-def _require_symmetry(samples: Numbers, form: str) -> None:
-    """Refuse a correlator that lacks the form's symmetry, since folding it would give a wrong mass."""
-    count_bins(samples.shape, 1)
-    times = _COMPARED_TIMES[samples.shape[-1] > 2 * _COMPARED_TIMES]
-    forward, backward = samples[..., times], FORMS[form] * samples[..., -times]
-    if not (wrong := _differ(forward, backward)).any():
-        return
-    other = "sinh" if form == "cosh" else "cosh"
-    if _differ(forward, -backward)[wrong].any():
-        raise InputError(
-            f"C(t) and C(T - t) differ in size, so this is no {form}: baryons and open boundaries need `form: exp`"
-        )
-    raise InputError(
-        f"C(T - t) is {'-' * (other == 'sinh')}C(t){'' if wrong.all() else ' in some of the correlators'}, "
-        f"so this is no {form}: it needs `form: {other}`"
-    )
-
-
-def _differ(forward: Numbers, backward: Numbers) -> Numbers:
-    """For each correlator, whether two halves differ beyond doubt, either in sign or by a factor of 5/3 or more."""
-    differences = forward - backward
-    difference = differences.mean(axis=0)
-    large: Numbers = abs(difference) > abs((forward + backward).mean(axis=0)) / 4
-    if large.any():
-        from scipy.special import stdtrit
-
-        error, tau = error_of_mean(differences, difference)
-        large &= abs(difference) > stdtrit(np.maximum(len(forward) / (2 * tau), 2) - 1, 1 - 1e-5) * error
-    return large.any(axis=-1)  # type: ignore[return-value]
 
 
 def local_masses(means: Numbers, times: int, form: str) -> Numbers:
@@ -86,23 +46,26 @@ def local_masses(means: Numbers, times: int, form: str) -> Numbers:
 
 
 def effective_mass(
-    correlator: ArrayLike,
+    correlator: ArrayLike | Samples | Estimate,
     bin: int = 1,
     form: str = "cosh",
     *,
     independent: bool = False,
     configurations: ArrayLike | None = None,
+    ensemble: str | None = None,
+    method: str = "jackknife",
+    resamples: int = RESAMPLES,
+    seed: int = 0,
 ) -> Estimate:
     """m(t) from C(t)/C(t + 1), for correlators [sample, ..., t] that are a "cosh" or "sinh" about T/2, or an "exp".
 
     The other arguments are those of `mean`.
     """
-    samples = as_samples(correlator, configurations)
-    found = masses_of_folded(folded(samples, form), samples.shape[-1], form, bin, independent)
-    warn_if_short(found.tau_int, len(samples) // bin)
-    return found
+    asked = Bootstrap.asked_for(method, resamples, seed)
+    whole = observable_of(correlator, Sampling(bin, independent, configurations, ensemble))
+    return masses_of_folded(folded(whole, form), np.shape(whole.value)[-1], form, asked, warn=True)
 
 
-def masses_of_folded(samples: Numbers, times: int, form: str, bin: int, independent: bool) -> Estimate:
-    """The effective masses with their errors, from samples that are folded already."""
-    return vectorised_jackknife(lambda means: local_masses(means, times, form), samples, bin, independent)
+def masses_of_folded(half: Observable, times: int, form: str, bootstrap: Bootstrap | None, warn: bool) -> Estimate:
+    """The effective masses with their errors, from correlators that are folded already."""
+    return estimates(lambda means: {"": local_masses(means, times, form)}, [half], bootstrap, warn)[""]

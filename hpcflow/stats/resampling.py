@@ -1,31 +1,39 @@
-"""Means, and functions of means by the jackknife. Their errors allow for autocorrelation."""
+"""Means, and functions of means by the jackknife or the bootstrap. Their errors allow for autocorrelation."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from hpcflow.errors import InputError
-from hpcflow.field.field import array_of
-from hpcflow.stats.argument_rules import count_bins
+from hpcflow.stats.argument_rules import RESAMPLES
 from hpcflow.stats.autocorrelation import Numbers, error_of_mean, warn_if_short
+from hpcflow.stats.block_bootstrap import Bootstrap
+from hpcflow.stats.observables import Observable, Vectorised, aligned, propagate
+from hpcflow.stats.samples import Samples, Sampling
+
+_MOST_KEPT = 2**22
+"""A mean of more numbers than this does not keep its fluctuations, which would be a second copy of them all."""
 
 
 @dataclass(frozen=True, eq=False)
 class Estimate:
     """Values with their standard errors and integrated autocorrelation times, which are 1/2 for independent samples.
 
-    A complex error or time holds that of each part.
+    A complex error or time holds that of each part. An estimate also remembers how each sample moves it, so `derive`,
+    `fit`, `effective_mass` and `gevp` take it in place of samples.
     """
 
     value: Numbers
     error: Numbers
     samples: int
     tau_int: Numbers | float = math.nan
+    _observable: Observable | None = field(default=None, repr=False, metadata={"is_part": False})
 
     def __str__(self) -> str:
         return with_errors(self.value, self.error)
@@ -47,94 +55,102 @@ def with_errors(value: ArrayLike, error: ArrayLike) -> str:
     return f"{values / 10.0**power:.{places}f}({digits if places == 1 else digits[::2]})" + f"e{power}" * bool(power)
 
 
-def as_samples(values: ArrayLike, configurations: ArrayLike | None = None) -> Numbers:
-    """The values as finite numbers in double precision. Those of one configuration are averaged into one sample."""
-    samples = array_of(values)
-    if samples.dtype.kind not in "biufc":
-        raise InputError(f"samples are numbers or arrays of one shape, but these hold {samples.dtype}")
-    if not (finite := np.isfinite(samples)).all():
-        raise InputError(f"the samples hold a NaN or an infinity at {np.argwhere(~finite)[0].tolist()}")
-    samples = samples.astype(np.result_type(samples, np.float64), copy=False)
-    return samples if configurations is None else _by_configuration(samples, np.asarray(configurations))
+def observable_of(given: Any, sampling: Sampling) -> Observable:
+    """The observable of an estimate, or that of the mean of some samples."""
+    if not isinstance(given, Estimate):
+        return Observable.of_mean(*sampling.read(given))
+    if given._observable is not None:
+        return given._observable.rebinned(sampling.bin, sampling.independent)
+    if given.samples == 1:
+        raise InputError("a mean on one configuration has no error to pass on: gather its `.value` over configurations")
+    if given.samples * np.size(given.value) > _MOST_KEPT:
+        raise InputError(f"a mean of over {_MOST_KEPT:,} numbers does not keep its samples: give those in its place")
+    raise without_samples()
 
 
-def _by_configuration(samples: Numbers, labels: Numbers) -> Numbers:
-    """The mean of each configuration, in the order in which they first occur, which is that of the chain."""
-    if labels.shape != samples.shape[:1] or not labels.ndim:
-        raise InputError(
-            f"configurations has a label for each sample, but its shape is {list(labels.shape)} "
-            f"and the samples' is {list(samples.shape)}"
-        )
-    _, first, which, counts = np.unique(labels, return_index=True, return_inverse=True, return_counts=True)
-    sums = np.add.reduceat(samples[np.argsort(which, kind="stable")], np.cumsum(counts) - counts)
-    return (sums.T / counts).T[np.argsort(first)]
+def without_samples() -> InputError:
+    """The error for a result that has only its values and errors, from which no correlation can be known."""
+    return InputError(
+        "this result does not hold how its samples move it, so its correlations are unknown. It was stored by an "
+        "earlier version, or copied part by part: compute it again from its samples. "
+        "In a workflow, a new `ensemble` name in its step does that"
+    )
 
 
-def binned(samples: Numbers, bin: int) -> Numbers:
-    """The mean of each bin of consecutive samples. Those left over are shared out, so that all count in the error."""
-    bins = count_bins(samples.shape, bin)
-    if bins == len(samples):
-        return samples
-    edges = np.arange(bins + 1) * len(samples) // bins
-    return (np.add.reduceat(samples, edges[:-1]).T / np.diff(edges)).T
+def estimates(
+    function: Vectorised, inputs: Sequence[Observable], bootstrap: Bootstrap | None = None, warn: bool = True
+) -> dict[str, Estimate]:
+    """Each result of a function of observables, with its error."""
+    inputs = aligned(inputs)
+    outputs = propagate(function, inputs)
+    resampled = bootstrap.errors(function, inputs, outputs) if bootstrap else {}
+    found = {}
+    for name, each in outputs.items():
+        error, tau = each.errors(warn)
+        found[name] = Estimate(each.value, resampled.get(name, error), each.samples, tau, each)
+    return found
 
 
-def leave_one_out(bins: Numbers) -> Numbers:
-    """The jackknife's resamples: for each bin, the mean of all the others."""
-    centre = bins.mean(axis=0)
-    return centre - (bins - centre) / (len(bins) - 1)  # type: ignore[no-any-return]
-
-
-def jackknife_error(resampled: Numbers, independent: bool) -> tuple[Numbers, Numbers]:
-    """The error and tau_int that follow from the estimates with each bin left out.
-
-    Each estimate differs from their mean by its own bin's share of the noise, so the estimates have the same
-    autocorrelation as the bins.
-    """
-    error, tau = error_of_mean(resampled, resampled.mean(axis=0), independent)
-    return error * (len(resampled) - 1), tau
+def _of_mean(function: Callable[[Numbers], ArrayLike], mean: Observable, bootstrap: Bootstrap | None) -> Estimate:
+    return estimates(lambda means: {"": np.array([function(each) for each in means])}, [mean], bootstrap)[""]
 
 
 def jackknife(
     function: Callable[[Numbers], ArrayLike],
-    values: ArrayLike,
+    values: ArrayLike | Samples | Estimate,
     bin: int = 1,
     *,
     independent: bool = False,
     configurations: ArrayLike | None = None,
+    ensemble: str | None = None,
 ) -> Estimate:
     """A function of the samples' mean, with its error. The other arguments are those of `mean`."""
-    samples = as_samples(values, configurations)
-    found = vectorised_jackknife(lambda means: np.array([function(each) for each in means]), samples, bin, independent)
-    warn_if_short(found.tau_int, len(samples) // bin)
-    return found
+    return _of_mean(function, observable_of(values, Sampling(bin, independent, configurations, ensemble)), None)
 
 
-def vectorised_jackknife(
-    function: Callable[[Numbers], Numbers], samples: Numbers, bin: int, independent: bool
+def bootstrap(
+    function: Callable[[Numbers], ArrayLike],
+    values: ArrayLike | Samples | Estimate,
+    bin: int = 1,
+    *,
+    independent: bool = False,
+    configurations: ArrayLike | None = None,
+    ensemble: str | None = None,
+    resamples: int = RESAMPLES,
+    seed: int = 0,
 ) -> Estimate:
-    """As `jackknife`, for a function that takes all the resamples' means at once, along a first axis."""
-    resampled = leave_one_out(binned(samples, bin))
-    results = np.asarray(function(np.concatenate([samples.mean(axis=0, keepdims=True), resampled])))
-    error, tau = jackknife_error(results[1:], independent)
-    return Estimate(results[0], error, len(samples), tau)
+    """As `jackknife`, but the error is half the width of the central 68% of a block bootstrap's resamples."""
+    asked = Bootstrap.asked_for("bootstrap", resamples, seed)
+    return _of_mean(function, observable_of(values, Sampling(bin, independent, configurations, ensemble)), asked)
 
 
 def mean(
-    values: ArrayLike, bin: int = 1, *, independent: bool = False, configurations: ArrayLike | None = None
+    values: ArrayLike | Samples,
+    bin: int = 1,
+    *,
+    independent: bool = False,
+    configurations: ArrayLike | None = None,
+    ensemble: str | None = None,
+    method: str = "jackknife",
+    resamples: int = RESAMPLES,
+    seed: int = 0,
 ) -> Estimate:
     """The mean along the first axis, whose samples are in the order of their Markov chain, with its error.
 
     `configurations` labels each sample, and those with one label are averaged first. A single configuration has no
     error, which is then NaN. Next, each `bin` consecutive samples are averaged. `independent` promises that
-    there is no autocorrelation to look for.
+    there is no autocorrelation to look for. Results whose `ensemble` names differ are independent of each other. The
+    `method` is "jackknife", or "bootstrap" with so many `resamples`, which the `seed` fixes.
     """
-    samples = as_samples(values, configurations)
-    if configurations is not None and len(samples) == 1:
+    asked = Bootstrap.asked_for(method, resamples, seed)
+    samples, chain = Sampling(bin, independent, configurations, ensemble).read(values)
+    if len(samples) == 1:
         unknown = samples[0] * np.nan
         return Estimate(samples[0], unknown, 1, unknown)
-    bins = binned(samples, bin)
-    value = samples.mean(axis=0)
+    if asked:
+        return estimates(lambda means: {"": means}, [Observable.of_mean(samples, chain)], asked)[""]
+    bins, value = chain.binned(samples), samples.mean(axis=0)
     error, tau = error_of_mean(bins, value if bins is samples else bins.mean(axis=0), independent)
     warn_if_short(tau, len(bins))
-    return Estimate(value, error, len(samples), tau)
+    kept = Observable(value, (chain,), (samples - value,)) if samples.size <= _MOST_KEPT else None
+    return Estimate(value, error, len(samples), tau, kept)

@@ -47,6 +47,8 @@ STEPS = {
     "stats.mean": {"values": "$array_load"},
     "stats.effective_mass": {"correlator": "$array_load"},
     "stats.fit": {"correlator": "$array_load", "window": [1, 3]},
+    "stats.derive": {"formula": "fit.mass * c", "with": {"fit": "$stats_fit", "c": "$array_load"}},
+    "stats.gevp": {"correlator": "$matrix", "t0": 1},
     "stencil.evolve": {
         "fields": {"u": {"init": "$array_load", "boundary": "periodic"}},
         "update": ["u = u + 0.1 * laplace(u)"],
@@ -84,6 +86,7 @@ def run_on(tmp_path_factory):
     shutil.copy(Path(__file__).parents[2] / "workflows/reduction.py", folder)
     (folder / "own.py").write_text("import numpy\ndef trace(matrix): return float(numpy.trace(matrix).real.round(8))")
     steps = {name_of(op): {"op": op, "keep": True, **arguments} for op, arguments in STEPS.items()}
+    steps["matrix"] = {"op": "stats.derive", "formula": "[[c, c], [c, c + c**2]]", "with": {"c": "$array_load"}}
     (folder / "flow.yaml").write_text(json.dumps({"hpcflow": 1, "steps": steps}))
     return lambda client, lowering: run_workflow(
         folder / "flow.yaml", out=tmp_path_factory.mktemp("out"), client=client, lowering=lowering

@@ -66,3 +66,19 @@ def fit(correlator, window):
         step = np.linalg.solve(slopes @ weights @ slopes.mT, slopes @ weights @ (means - height * shape)[..., None])
         height, mass = height * (1 + step[..., 0, :]), mass + step[..., 1, :]
     return _error(mass[..., 0])
+
+
+def ratio(c):
+    means = _resampled(c)
+    return _error(np.log(means / np.roll(means, -1, -1)))
+
+
+def gevp(correlator, t0, form):
+    """By Cholesky's factor, with the states in the order of their eigenvalues. It finds the vectors' errors too."""
+    means = np.moveaxis(_resampled(correlator + correlator.swapaxes(1, 2)) / 2, -1, 1)
+    whiten = np.linalg.inv(np.linalg.cholesky(means[:, t0 : t0 + 1]))
+    values, vectors = np.linalg.eigh(whiten @ means @ whiten.mT)
+    values = np.concatenate([values[:, :t0], values[:, t0:, ::-1]], axis=1).mT
+    _error(abs(whiten.mT @ vectors))
+    _error(values)
+    return _error(np.log(values[..., :-1] / values[..., 1:]))

@@ -10,6 +10,8 @@ from pydantic import PrivateAttr
 
 from hpcflow.ops.core.declaration import Op
 
+ENSEMBLE = "ensemble "
+
 
 class HasPlannerHooks(Op):
     """An op that tells the planner some things even if it cannot be built yet, because an argument waits for a step.
@@ -39,15 +41,25 @@ class HasPlannerHooks(Op):
 
 @dataclass(frozen=True, slots=True)
 class Lineage:
-    """The gauge `configurations` that a value was measured on, and whether any quark in it had an open boundary."""
+    """The gauge `configurations` that a value was measured on, and whether any quark in it had an open boundary.
+
+    A value from a whole ensemble has one entry for all of it, which starts with `ENSEMBLE`.
+    """
 
     configurations: frozenset[str] = frozenset()
     is_open: bool = False
 
 
 class TakesSamples(Op):
-    """An op that must know which of its samples share a gauge field. They are in its `argument`."""
+    """An op that must know where its samples come from. They are its `argument`, or each entry of that mapping."""
 
     argument: ClassVar[str]
-    _lineages: Sequence[Lineage] = PrivateAttr(default=())
-    """The planner sets one for each point that `over` gathers or each item of a list, or else one for the whole."""
+    _lineages: Mapping[str, Sequence[Lineage]] = PrivateAttr(default_factory=dict)
+    """The planner sets one for each point that `over` gathers or each item of a list, or else one for the whole.
+
+    They are listed by the name of the mapping's entry, which is empty if the argument is no mapping.
+    """
+    _gathered_labels: Mapping[str, Sequence[str]] = PrivateAttr(default_factory=dict)
+    """For each axis of `over`, its value at each point that is gathered, as text."""
+    _has_gaps: bool = PrivateAttr(default=False)
+    """Whether `allow_missing` let points drop out."""

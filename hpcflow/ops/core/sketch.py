@@ -4,7 +4,7 @@ A **result** is made of None, booleans, numbers, text, NumPy arrays, `Field`s, l
 and frozen dataclasses of those. The engine knows nothing else about the domains:
 
 - The fields of a dataclass and the keys of a dict are its **parts**, which `$step.part` names. So is a property
-  that the op's sketch lists among its parts.
+  that the op's sketch lists among its parts. A field with the metadata `is_part: False` is only stored.
 - A dataclass's **kind** is its class's name in lower case, or its class attribute `kind` if it has one.
 - A dataclass with `__array__` stands for that array in `python` steps, `over` and outputs, and should have a `shape`.
   Its `Field`s are local by then, so `np.asarray(self.field)` does not block. Other dataclasses stand for a dict.
@@ -91,7 +91,7 @@ def sketch_of(value: Any) -> Sketch:
     kind, parts = ("nothing" if value is None else "array"), None
     if dataclasses.is_dataclass(value) and not hasattr(value, "assemble"):
         kind = getattr(type(value), "kind", type(value).__name__.lower())
-        parts = {part.name: sketch_of(getattr(value, part.name)) for part in dataclasses.fields(value)}
+        parts = {name: sketch_of(part) for name, part in _public_fields(value).items()}
     return Sketch(
         kind, None if shape is None else tuple(shape), None if dtype is None else str(dtype), parts, value=value
     )
@@ -100,8 +100,13 @@ def sketch_of(value: Any) -> Sketch:
 def parts_of(value: Any) -> Mapping[str, Any] | None:
     """The parts of a dict, or of a dataclass that does not stand for an array."""
     if dataclasses.is_dataclass(value) and not hasattr(value, "__array__"):
-        return {part.name: getattr(value, part.name) for part in dataclasses.fields(value)}
+        return _public_fields(value)
     return value if isinstance(value, Mapping) else None
+
+
+def _public_fields(record: Any) -> dict[str, Any]:
+    shown = (part.name for part in dataclasses.fields(record) if part.metadata.get("is_part", True))
+    return {name: getattr(record, name) for name in shown}
 
 
 def shown(value: Any) -> str:

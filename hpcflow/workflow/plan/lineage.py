@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from hpcflow.ops.core.planner_hooks import Lineage
+from hpcflow.ops.core.planner_hooks import ENSEMBLE, Lineage
 from hpcflow.store import digest
 from hpcflow.workflow.parse.structure import Step
 from hpcflow.workflow.parse.templates import Container, Previous, descendants, references
@@ -51,7 +51,7 @@ def lineages_of_samples(template: Any, uses_of: Callable[[Any], Sequence[Depende
 
 
 def _as_one(lineage: Lineage) -> Lineage:
-    return Lineage(frozenset([digest(" ".join(sorted(lineage.configurations)))]), lineage.is_open)
+    return Lineage(frozenset([ENSEMBLE + digest(" ".join(sorted(lineage.configurations)))]), lineage.is_open)
 
 
 def _updates_gauge_field(node: StepNode, steps: Mapping[str, Step]) -> bool:

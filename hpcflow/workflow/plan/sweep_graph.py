@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,14 +14,14 @@ from pydantic import ValidationError
 from hpcflow.errors import InputError, Mistake
 from hpcflow.ops import Op, Sketch
 from hpcflow.ops.core.arguments import ValidationContext
-from hpcflow.ops.core.planner_hooks import HasPlannerHooks, Lineage, TakesSamples
+from hpcflow.ops.core.planner_hooks import HasPlannerHooks, TakesSamples
 from hpcflow.store import UndeclaredInputs, digest
 from hpcflow.workflow.parse.argument_mistakes import validation_mistakes
 from hpcflow.workflow.parse.sections import StepSettings
 from hpcflow.workflow.parse.structure import Workflow
 from hpcflow.workflow.parse.sweeps import grid_indices
 from hpcflow.workflow.parse.template_values import Point, Resolver, Unresolved, part_of
-from hpcflow.workflow.parse.templates import Reference, Template
+from hpcflow.workflow.parse.templates import Container, Reference, Template
 from hpcflow.workflow.plan.keys import KeyHasher
 from hpcflow.workflow.plan.lineage import lineage_of, lineages_of_samples
 from hpcflow.workflow.plan.nodes import NO_LINEAGE, Dependency, StepNode
@@ -166,8 +167,8 @@ class SweepGraph:
             op = step.op.model_validate(given, context=context)
             if not mistakes:
                 op._scope = scope
-                if self._has_lineages and isinstance(op, TakesSamples):
-                    op._lineages = self._lineages(step.arguments[op.argument], point, resolver.kept)
+                if isinstance(op, TakesSamples):
+                    self._describe_samples(op, node, resolver.kept)
                 mistakes += op.mistakes()
             sketch = None if mistakes else op.sketch()
         except ValidationError as error:
@@ -180,12 +181,22 @@ class SweepGraph:
             sketch = replace(sketch, facts=step.op.facts_for(_arguments(op, given)))
         return OpInstance(None if mistakes else op, given, scope, context.files, context.code, mistakes, sketch)
 
-    def _lineages(self, samples: Any, point: Point, kept: Sequence[tuple[int, ...]] | None) -> list[Lineage]:
+    def _describe_samples(self, op: TakesSamples, node: StepNode, kept: Sequence[tuple[int, ...]] | None) -> None:
+        """Tell an op which points of the sweep its samples are, and which gauge fields they come from."""
+
         def uses_of(template: Any) -> list[Dependency]:
-            self.sketch_resolver(uses := list[Dependency](), kept)(template, point)
+            self.sketch_resolver(uses := list[Dependency](), kept)(template, node.point)
             return uses
 
-        return lineages_of_samples(samples, uses_of)
+        over, samples = node.step.over, node.step.arguments[op.argument]
+        for number, axis in enumerate(over):
+            indices = range(len(axis)) if kept is None else [index[number] for index in kept]
+            op._gathered_labels = {**op._gathered_labels, axis.name: [axis.label(k).partition("=")[2] for k in indices]}
+        op._has_gaps = kept is not None and len(kept) < math.prod(map(len, over))
+        if self._has_lineages:
+            entries = samples.items if isinstance(samples, Container) else None
+            named = entries if isinstance(entries, dict) else {"": samples}
+            op._lineages = {name: lineages_of_samples(each, uses_of) for name, each in named.items()}
 
     def _expand(self, first: StepNode) -> None:
         """Give a node its key and sketch, after any node that it uses and that has none yet, as happens in chains."""

@@ -1,0 +1,1 @@
+"""Fits of states and of constants to correlators."""
