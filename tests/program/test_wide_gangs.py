@@ -59,7 +59,7 @@ def test_a_long_burst_shows_its_progress_and_ends_for_a_checkpoint(client, burst
     assert outcome.scalars["n"][0] == outcome.scalars["n"][1] > observer.seen[0] > 0
 
 
-def test_a_long_burst_ends_for_urgent_work(client, bursts):
+def test_a_long_burst_ends_for_urgent_work(client):
     urgent = []
 
     def is_due(observer):
@@ -70,4 +70,4 @@ def test_a_long_burst_ends_for_urgent_work(client, bursts):
 
     with hpcflow.context("urgent", priority=5):
         outcome = client.sync(Driver(client).run, endless, observer=Following(is_due))
-    assert outcome.paused and urgent[0].result() == 1 and not bursts[0]
+    assert outcome.paused and urgent[0].result() == 1

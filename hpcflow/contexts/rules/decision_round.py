@@ -18,8 +18,13 @@ def decide(state: SchedulerState) -> None:
     dispatch(state)
 
 
+def tick_seconds(state: SchedulerState) -> float:
+    """The time between ticks. Each visits every worker, so a cluster of more than 250 gets fewer."""
+    return TICK * min(max(len(state.workers) / 250, 1), 4)
+
+
 def tick(state: SchedulerState) -> None:
-    """Update the rates and idle times, and act on deadlines. Call it every `TICK`, and then call `decide`."""
+    """Update the rates and idle times, and act on deadlines. Call it every `tick_seconds`, and then `decide`."""
     now = state.now()
     for context in state.contexts.values():
         counters, (then, flops) = context.counters, context.history.rate_sample
@@ -28,7 +33,7 @@ def tick(state: SchedulerState) -> None:
         if now - then >= RATE_WINDOW and (counters.finished_flops > flops or not state.busy(context)):
             counters.flop_rate = (counters.finished_flops - flops) / (now - then)
             context.history.rate_sample = now, counters.finished_flops
-    correct_assignments(state, on_time=now - state.ticked_at < 1.5 * TICK)
+    correct_assignments(state, on_time=now - state.ticked_at < 1.5 * tick_seconds(state))
     state.ticked_at, state.unbalanced = now, True
     _cap_credit(state)
 

@@ -22,13 +22,13 @@ PAUSED_FOR_GOOD = 600.0  # After this many seconds, an idle paused worker is no 
 
 def of_tasks(state: SchedulerState, tasks: Collection[TaskRecord]) -> Wait | None:
     """What one step's tasks wait for, or None if any is running or all still wait for their inputs."""
-    sent = [(task, task.worker) for task in tasks if task.worker]
-    if blocked_on := next((worker.blocked_on for _, worker in sent if worker.blocked_on), None):
+    sent = {task: task.worker for task in tasks if task.worker}
+    if blocked_on := next((worker.blocked_on for worker in sent.values() if worker.blocked_on), None):
         return Wait(blocked_on)
-    if any(task in islice(worker.sent, worker.slots) for task, worker in sent):
+    if any(task in islice(worker.sent, worker.slots) for task, worker in sent.items()):
         return None
     if sent:
-        return _busy(sent[0][1])
+        return _busy(next(iter(sent.values())))
     if (task := next((task for task in tasks if task.state == "ready"), None)) is None:
         return None
     if not task.context.paused and task.gang and task.gang.addresses:

@@ -32,8 +32,8 @@ STIMULUS = "hpcflow"
 WIDELY_SHARED = 4  # An input with this many dependents per worker will be copied everywhere, so placement ignores it.
 SUPPORTED = "2026.7.1 up to 2026.11"  # These are versions of distributed.
 
-HEARTBEATS_A_SECOND = 50  # Dask's own limit, 200, would take a twentieth of the scheduler's time.
-LONGEST_HEARTBEAT = 20.0  # In seconds, unless Dask's own interval is longer.
+HEARTBEATS_A_SECOND = 35  # Dask's own limit, 200, would take a twentieth of the scheduler's time.
+LONGEST_HEARTBEAT = 30.0  # In seconds, unless Dask's own interval is longer.
 
 
 @cache
@@ -255,15 +255,17 @@ class DaskAdapter:
         scheduler.handlers["check_idle"] = check_idle
 
     def _pace_heartbeats(self) -> None:
-        """Space out a large cluster's heartbeats, and the scheduler's own monitor, which counts its connections."""
+        """Space out a large cluster's heartbeats, and those of Dask's periodic checks that visit every worker."""
         scheduler = self.scheduler
-        heartbeat, monitor = scheduler.handlers["heartbeat_worker"], scheduler.periodic_callbacks.get("monitor")
-        usual = monitor.callback_time if monitor else 0
+        heartbeat, callbacks = scheduler.handlers["heartbeat_worker"], scheduler.periodic_callbacks
+        usual = {
+            callbacks[name]: callbacks[name].callback_time for name in ("monitor", "stealing") if name in callbacks
+        }
 
         def paced(**message: Any) -> Any:
             answer, workers = heartbeat(**message), len(scheduler.workers)
-            if monitor:
-                monitor.callback_time = max(usual, 1000 * workers / 200)
+            for callback, milliseconds in usual.items():
+                callback.callback_time = max(milliseconds, 10 * workers)
             return answer | {"heartbeat-interval": heartbeat_seconds(workers)}
 
         scheduler.handlers["heartbeat_worker"] = paced

@@ -17,7 +17,7 @@ from tornado.ioloop import PeriodicCallback
 from hpcflow.contexts import protocol
 from hpcflow.contexts.errors import ContextError
 from hpcflow.contexts.rules import feasibility, lifecycle
-from hpcflow.contexts.rules.decision_round import TICK, decide, tick
+from hpcflow.contexts.rules.decision_round import TICK, decide, tick, tick_seconds
 from hpcflow.contexts.rules.dispatch import events, gangs
 from hpcflow.contexts.rules.resizing import demand
 from hpcflow.contexts.rules.state.instructions import FailTask, NotifyMember, RecallTasks, StartTask
@@ -277,11 +277,11 @@ class ContextsPlugin(SchedulerPlugin):
         self.changed.clear()
 
     def _tick(self) -> None:
-        if self.watchdog.is_due():
-            self.watchdog.check()
-            obstacles = self.watchdog.obstacles()
-            for address, worker in self.state.workers.items():
-                worker.silence, worker.blocked_on = self.watchdog.silence(address), obstacles.get(address, "")
+        self.scheduler.periodic_callbacks[self.name].callback_time = 1000 * tick_seconds(self.state)
+        self.watchdog.check()
+        obstacles = self.watchdog.obstacles()
+        for address, worker in self.state.workers.items():
+            worker.silence, worker.blocked_on = self.watchdog.silence(address), obstacles.get(address, "")
         tick(self.state)
         self.act()
 

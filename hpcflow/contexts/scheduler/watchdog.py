@@ -35,6 +35,7 @@ class _Liveness:
     greeting: asyncio.Future[Mapping[str, Any]]
     last_seen: float = 0.0
     unheard: float = 0.0  # The seconds since its last heartbeat.
+    patience: float = QUIET  # It counts as silent when it has not been heard for longer than this.
     unaccounted: float = 0.0  # The seconds since it was last known to be alive, by a heartbeat or from its host.
     stopped: bool | None = None  # While it is silent, its host reports whether its process is stopped.
     given_up: str = ""  # The reason for which it is being removed.
@@ -130,8 +131,8 @@ class Watchdog:
 
     def silence(self, worker: str) -> float:
         """For how long the worker has not been heard, or 0 if that is no longer than usual."""
-        unheard = self._liveness[worker].unheard if worker in self._liveness else 0.0
-        return unheard if unheard > QUIET + heartbeat_seconds(len(self._liveness)) else 0.0
+        liveness = self._liveness.get(worker)
+        return liveness.unheard if liveness and liveness.unheard > liveness.patience else 0.0
 
     def is_held_up(self, worker: str) -> bool:
         """Whether to go on without the worker for now. A short silence of an idle one is most likely just an import."""
@@ -166,10 +167,6 @@ class Watchdog:
         """Send a message to one client, or to all that have work under way."""
         self.scheduler.log_event(protocol.INCIDENTS, {"text": text, "lost": lost, "client": client})
 
-    def is_due(self) -> bool:
-        """Whether to `check` now. A check visits every worker, so a large cluster gets fewer."""
-        return time.monotonic() - self._checked_at > min(len(self._liveness) / 2500, 0.7 * LONGEST_INTERVAL)
-
     def check(self) -> None:
         """Advance the timers of all workers and links, and remove the workers that have reached the limit."""
         now = time.monotonic()
@@ -189,6 +186,7 @@ class Watchdog:
 
     def _check_worker(self, worker: str, liveness: _Liveness, step: float) -> None:
         if liveness.ws.last_seen != liveness.last_seen:
+            liveness.patience = QUIET + heartbeat_seconds(len(self._liveness))
             liveness.last_seen, liveness.unheard, liveness.unaccounted, liveness.stopped = (
                 liveness.ws.last_seen,
                 0.0,
