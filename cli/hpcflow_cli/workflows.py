@@ -13,6 +13,7 @@ import typer
 
 from hpcflow.errors import DeviceError, InputError
 from hpcflow.store import writing
+from hpcflow_cli.allocation import show_allocation
 from hpcflow_cli.printing import AsJson, counted, duration, say, show_json, show_summary, show_table, size
 
 File = Annotated[Path, typer.Argument(metavar="FILE", help="The workflow.")]
@@ -82,6 +83,9 @@ def plan(
     store: StoreRoot = None,
     workers: Workers = None,
     graph: Annotated[Path | None, typer.Option(metavar="FILE.svg", help="Draw the steps and what they use.")] = None,
+    cluster: Annotated[
+        str | None, typer.Option(metavar="PROFILE", help="Estimate workers, node-hours and disk on this cluster.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show what would run and why, with time and memory."""
@@ -94,14 +98,21 @@ def plan(
         planned = plan_workflow(file, _values(values), out=out, store=store)
     steps, current = planned.steps(workers), planned.current_outputs()
     outputs = {output.name: "current" if output.name in current else "to write" for output in planned.outputs}
-    too_large = planned.too_large(usable_memory(), workers or usable_cores(), "this machine has")
+    if allocation := None if cluster is None else planned.allocation(cluster, workers):
+        too_large = allocation.too_large
+    else:
+        too_large = planned.too_large(usable_memory(), workers or usable_cores(), "this machine has")
     if graph:
         from hpcflow.workflow.plan.graph_picture import picture
 
         with writing(graph):
             graph.write_text(picture(steps), encoding="utf-8")
     if as_json:
-        show_json({"steps": [asdict(step) for step in steps], "outputs": outputs, "too_large": too_large})
+        content = {"steps": [asdict(step) for step in steps], "outputs": outputs, "too_large": too_large}
+        show_json(content | ({"allocation": asdict(allocation)} if allocation else {}))
+        return
+    if allocation:
+        show_allocation(allocation)
         return
     rows = []
     for step in steps:

@@ -8,7 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal, Self, TypeVar
 
-from dask.utils import parse_bytes, parse_timedelta
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 from pydantic import ValidationInfo as Info
 
@@ -22,6 +21,20 @@ TEXTS = ("queue", "account", "directives", "omit", "setup", "folder")
 """The settings that are taken as they were typed, since the account 0042 is not the account 42."""
 QUEUES = {"slurm": "SLURM", "pbs": "PBS", "lsf": "LSF", "sge": "SGE", "moab": "Moab", "oar": "OAR"}
 
+# Dask could read times and sizes, but `hpcflow plan` reads a profile without importing it.
+_TIME_UNITS = {
+    spelling: seconds
+    for word, short, seconds in [
+        ("millisecond", "ms", 1e-3),
+        ("second", "s", 1),
+        ("minute", "m", 60),
+        ("hour", "h", 3600),
+        ("day", "d", 86400),
+        ("week", "w", 7 * 86400),
+    ]
+    for spelling in (word, f"{word}s", short)
+} | {"min": 60}
+
 
 class ProfileError(SourceError):
     subject = "profile"
@@ -30,9 +43,9 @@ class ProfileError(SourceError):
 
 def _bytes(value: object) -> int:
     """A bare K, M, G or T counts in powers of 1024, as it does for every batch system."""
-    with suppress(ValueError):
-        if isinstance(value, str) and re.fullmatch(r"[\d.]+ *[kmgt]i?b?", value.strip(), re.IGNORECASE):
-            return int(parse_bytes(re.sub(r"(?i)([kmgt])$", r"\1iB", value.strip())))
+    with suppress(ValueError, OverflowError):
+        if isinstance(value, str) and (size := re.fullmatch(r"([\d.]+) *([kmgt])(i?b?)", value.strip().lower())):
+            return int(float(size[1]) * (1000 if size[3] == "b" else 1024) ** ("kmgt".index(size[2]) + 1))
     raise ValueError(f"expected a size with its unit, such as 240GB or 64GiB, but found {shown(value)}")
 
 
@@ -41,8 +54,8 @@ def _seconds(value: object) -> float:
     if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)", text):
         return sum(int(part or 0) * unit for part, unit in zip(clock.groups(), (86400, 3600, 60, 1), strict=True))
     with suppress(ValueError, KeyError):
-        if re.fullmatch(r"[\d.]+ *[a-zA-Z]+", text):
-            return float(parse_timedelta(re.sub(r"min$", "m", text.lower())))
+        if time := re.fullmatch(r"([\d.]+) *([a-z]+)", text.lower()):
+            return float(time[1]) * _TIME_UNITS[time[2]]
     raise ValueError(
         f"expected hours:minutes:seconds or a time with its unit, such as 02:00:00 or 90m, but found {shown(value)}"
     )
@@ -90,6 +103,7 @@ class Local(Arguments):
     device: Annotated[Literal["auto", "cpu", "gpu"], BeforeValidator(_lower_case)] = "auto"
     cpu_workers: ZeroOrMore = 0
     memory: Size | None = None
+    gpu_memory: Size | None = None
     dashboard: bool = True
 
 
@@ -135,6 +149,7 @@ class Batch(Arguments):
     workers: OneOrMore = 1
     threads: OneOrMore = 1
     device: Annotated[Literal["cpu", "gpu"], BeforeValidator(_lower_case)] = "cpu"
+    gpu_memory: Size | None = None
     queue: Line | None = None
     account: Line | None = None
     directives: list[Line] = Field(default=[])

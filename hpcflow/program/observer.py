@@ -15,6 +15,9 @@ class Observer:
     ) -> None:
         """A program ended: where and when it ran, by `time.time`, and the time under each phase's label."""
 
+    def worked(self, device: str, threads: int, workers: int, seconds: float) -> None:
+        """What that program took: so many workers of this kind, each for this long."""
+
     def checkpoint_due(self) -> bool:
         """Whether the job should pause and offer its state. Asked before each burst."""
         return False

@@ -115,7 +115,9 @@ def test_commands_that_compute_nothing_import_neither_dask_nor_llvm(ran):
         app(["--help"], standalone_mode=False)
         assert not {{"numpy", "pydantic", "rich"}} & set(sys.modules)
         examples = {[str(path) for path in ROOT.glob("workflows/*.yaml")]}
-        for line in [["run", "flow.yaml"], ["ops"], *(["plan", path, "--json"] for path in examples)]:
+        site = ["--cluster", {str(ROOT / "workflows/profiles/slurm_gpu.yaml")!r}]
+        plans = [["plan", path, *more] for path in examples for more in (["--json"], [*site, "--json"])]
+        for line in [["run", "flow.yaml"], ["ops"], *plans, ["plan", "flow.yaml", "--out", "new", *site]]:
             app(line, standalone_mode=False)
             assert not {{"dask", "distributed", "llvmlite"}} & set(sys.modules), line
         """

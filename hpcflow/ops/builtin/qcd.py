@@ -201,7 +201,7 @@ class SolvePropagator(
 
         dims = dims_of(self.gauge)
         memory = self.gauge.nbytes + least_solve_bytes(dims, self.action(), self.solver) if dims else 0
-        return Cost(sites_of(self.gauge) * 200 * 1e-6, memory, "at 200 iterations")
+        return Cost(sites_of(self.gauge) * 200 * 1e-6, memory, "at 200 iterations", iterations=200, spread=self.spread)
 
 
 class Dslash(
@@ -225,7 +225,7 @@ class Dslash(
 
         dims = dims_of(self.gauge)
         memory = self.gauge.nbytes + self.sketch().nbytes + dslash_bytes(dims, self.action()) if dims else 0
-        return Cost(sites_of(self.gauge) * 8e-6, memory)
+        return Cost(sites_of(self.gauge) * 8e-6, memory, spread=self.spread)
 
 
 class Smear(

@@ -16,6 +16,8 @@ from hpcflow.ops.core.arguments import Takes, Unkeyed, UnkeyedAtDefault
 from hpcflow.ops.core.library_checks import checked
 from hpcflow.ops.core.planner_hooks import HasPlannerHooks
 from hpcflow.ops.core.sketch import Sketch
+from hpcflow.program import Resources
+from hpcflow.program.spreading import Spread
 from hpcflow.qcd import argument_rules
 from hpcflow.qcd.action import Action
 from hpcflow.qcd.argument_rules import KAPPA, NU, POLICIES, XI, NumberRange, TimeBoundary
@@ -153,6 +155,14 @@ class WithAction(GivesQuark):
         csw = (self.csw.spatial, self.csw.temporal) if isinstance(self.csw, Clover) else self.csw
         anisotropy = (self.anisotropy.xi, self.anisotropy.nu) if self.anisotropy else None
         return Action(self.kappa, self.mass, csw, self.twisted_mass, anisotropy, self.time_boundary, self.cf)
+
+    def spread(self, resources: Resources) -> Spread:
+        """What the Dirac operator takes of these workers, for twelve right-hand sides."""
+        from hpcflow.qcd.fermions.operator import decompose, dirac_work
+
+        if (dims := dims_of(self.gauge)) is None:
+            return Spread(1, 1)
+        return dirac_work(dims, 12, resources.device).spread(resources, decompose(dims, self.blocks, resources, 12))
 
     def _mistakes(self, name: str, quark: Sketch) -> Iterator[Mistake]:
         yield from checked("mass" if self.mass is not None else None, self.action)

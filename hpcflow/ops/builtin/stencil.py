@@ -11,7 +11,7 @@ import numpy as np
 import pydantic
 
 from hpcflow.errors import InputError, Mistake
-from hpcflow.field import Field
+from hpcflow.field import Distribution, Field
 from hpcflow.formula.functions import ENTRIES
 from hpcflow.ops.core.arguments import Takes, Unkeyed
 from hpcflow.ops.core.declaration import Cost
@@ -21,7 +21,7 @@ from hpcflow.stencil.frontend.arguments import EvolveArguments, FieldArguments, 
 from hpcflow.stencil.frontend.problem import STEPS_TAKEN, Problem
 from hpcflow.stencil.frontend.problem_builder import build_problem
 from hpcflow.stencil.frontend.statements import INDICES, STEP
-from hpcflow.stencil.schedule.tuning import cell_seconds
+from hpcflow.stencil.schedule.tuning import cell_seconds, stencil_work
 from hpcflow.validation import Arguments, Count, Positive, Real
 
 _USUAL_STEPS = 1000
@@ -153,7 +153,16 @@ class Evolve(
         updates = math.prod(problem.shape) * (self.steps or _USUAL_STEPS)
         flops = updates * sum(_FLOPS.get(each.op, 0) for each in instructions) * (self.until is None)
         note = f"buffers: {len(problem.scheme.models)}, sweeps a step: {len(stages)}"
-        return Cost(updates * cell_seconds(problem), problem.nbytes, note, flops=flops)
+        chosen = Distribution.even(problem.shape, self.blocks) if self.blocks else None
+        return Cost(
+            updates * cell_seconds(problem),
+            problem.nbytes,
+            note,
+            flops,
+            iterations=(self.steps or _USUAL_STEPS) if self.until else 0,
+            counted_by=STEPS_TAKEN,
+            spread=lambda resources: stencil_work(problem, resources).spread(resources, chosen),
+        )
 
     @classmethod
     def plot(cls, result: Any) -> str:

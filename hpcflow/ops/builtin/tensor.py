@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -22,9 +23,10 @@ from hpcflow.tensor.contraction_path import PathStep, steps_of
 from hpcflow.tensor.einsum_spec import check_spec
 from hpcflow.tensor.equation_systems.ambiguity import is_clear_for_any_tensors
 from hpcflow.tensor.equation_systems.dataflow import LoopStage
-from hpcflow.tensor.equation_systems.solving import compile_cached, estimate, seconds_of
+from hpcflow.tensor.equation_systems.solving import USUAL_PASSES, compile_cached, estimate, main_products, seconds_of
 from hpcflow.tensor.equation_systems.system import ITERATIONS, CompiledSystem, History, System, TensorType
 from hpcflow.tensor.operands import DiskArray
+from hpcflow.tensor.planning.hosts import spread_of
 from hpcflow.tensor.planning.placement import Placement
 from hpcflow.tensor.planning.search import Constraints
 from hpcflow.tensor.request import check_factor
@@ -114,7 +116,9 @@ class Contract(Op, name="tensor.contract", runs="hpcflow.tensor:contraction", gi
         placements = [placement for placement in self._placements() if placement]
         plan = Plan.of(steps, placements, Machine(workers), Constraints())
         held = sum(placement.nbytes for placement in placements if placement.kind != "on_disk")
-        return Cost(plan.seconds * workers, held + self.sketch().nbytes, str(plan), flops=plan.flops)
+        memory = held + self.sketch().nbytes
+        spread = partial(spread_of, [step.product for step in steps], memory)
+        return Cost(plan.seconds * workers, memory, str(plan), flops=plan.flops, spread=spread)
 
     def arguments(self) -> dict[str, Any]:
         given = super().arguments()
@@ -184,7 +188,8 @@ def cost_of(system: System, tensors: Sketch, scope: Mapping[str, Any], workers: 
         ]
         step = PathStep(dearest, tuple(range(len(placements))), len(placements) + 1)
         note += f"; the dearest takes {Plan.of([step], placements, Machine(workers), Constraints())}"
-    return Cost(seconds_of(alone), alone.resident, note)
+    passes, spread = USUAL_PASSES if system.until else 0, partial(spread_of, main_products(alone), alone.resident)
+    return Cost(seconds_of(alone), alone.resident, note, iterations=passes and (system.times or passes), spread=spread)
 
 
 class Equations(

@@ -23,10 +23,10 @@ step's result. sketch.py says what a result may hold.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import PrivateAttr, ValidationInfo, model_validator
 
@@ -37,6 +37,10 @@ from hpcflow.ops.core.plots import Plot
 from hpcflow.ops.core.sketch import Sketch
 from hpcflow.validation import Arguments
 
+if TYPE_CHECKING:
+    from hpcflow.program import Resources
+    from hpcflow.program.spreading import Spread
+
 
 @dataclass(frozen=True)
 class Cost:
@@ -44,12 +48,19 @@ class Cost:
 
     A step whose memory exceeds the cluster's is refused, so give only the memory that it cannot do without. Contexts
     measure their rates from `flops`, so give those only if they can be counted beforehand.
+
+    The rest is for `plan --cluster`. If `seconds` assumes so many `iterations`, the true number is learned from the
+    result's part `counted_by`. `spread` says how many of some workers the op would take. Without it, an op on a lattice
+    is taken to spread as a gauge field does, and any other to take the workers that its memory needs.
     """
 
     seconds: float = 0.0
     memory: int = 0
     note: str = ""
     flops: float = 0.0
+    iterations: int = 0
+    counted_by: str = "iterations"
+    spread: Callable[[Resources], Spread] | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import copy_context
 from functools import partial
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ from distributed.comm import CommClosedError
 from hpcflow.contexts import ClusterLost, GangAborted, WorkerInfo, WorkerLost, current_context
 from hpcflow.contexts.client.annotations import OWNER
 from hpcflow.contexts.client.handshake import shake_hands
+from hpcflow.contexts.client.planning_thread import in_planning_thread
 from hpcflow.contexts.client.wait_monitor import POLL_SECONDS, listener, owned, watching
 from hpcflow.contexts.errors import WorkersOccupied
 from hpcflow.contexts.rules.dispatch.occupied_workers import worth_waiting_for
@@ -108,7 +110,9 @@ class _Run:
     async def drive(self, job: Job[T]) -> T:
         """A request's error is raised inside the job, unless the cluster caused it, which no job can mend."""
         self.workers.surveyed, self.workers.recent, self.short_handed = None, RecentAnswers(), False
-        for request in (running := RunningJob(job)):
+        # A job's own code may plan for seconds, as in a contraction's search.
+        running, variables = RunningJob(job), copy_context()
+        while (request := await in_planning_thread(partial(next, running, None), variables)) is not None:
             try:
                 running.answer(await self._answer(request))
             except (WorkerLost, GangAborted, ClusterLost, CommClosedError):
@@ -167,6 +171,10 @@ class _Run:
         else:
             outcome = await self._run_gang(program, submission, workers, team, recent)
         self.observer.ran(program.name, tuple(team), start, time.time(), outcome.seconds)
+        used = len(team) or min(program.blocks, self.workers.offer(workers))
+        self.observer.worked(
+            workers[0].device, workers[0].threads, used, sum(outcome.seconds.values()) or time.time() - start
+        )
         return outcome
 
     async def _run_gang(

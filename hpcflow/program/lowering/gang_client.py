@@ -14,6 +14,7 @@ from distributed import Future
 
 from hpcflow.contexts import submit_gang
 from hpcflow.contexts.client.gangs import follow_gang
+from hpcflow.contexts.client.planning_thread import in_planning_thread
 from hpcflow.program.lowering import gang_member
 from hpcflow.program.lowering.routing import owners_of
 from hpcflow.program.lowering.submitting import Submission, finished, results
@@ -22,9 +23,9 @@ from hpcflow.program.phases import Outcome, Program
 
 WIDE_GANG = 32
 """A gang of more members than this has longer bursts, since Dask spends most of a millisecond on each task."""
-SECONDS_A_MEMBER = 0.05
+SECONDS_A_MEMBER = 0.1
 """What each member adds to the length of a wide gang's burst."""
-_POLLS_A_BURST = 25
+_POLLS_A_BURST = 50
 
 
 class GangTasks:
@@ -114,7 +115,7 @@ class GangTasks:
 
 async def run_as_gang(program: Program, submission: Submission, team: Mapping[str, WorkerTraits]) -> Outcome:
     gang, generation, pausing = GangTasks(program, submission, team), 1, False
-    holders = futures = gang.first_burst()
+    holders = futures = await in_planning_thread(gang.first_burst)  # It pickles the program, which may be large.
     try:
         await gang.follow(futures, pausing)
         # A program with no loop has ended, so its outputs need not wait for the reports to come.

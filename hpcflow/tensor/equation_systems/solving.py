@@ -28,7 +28,7 @@ _LEAST_SHARED_PASS = 0.02
 """A loop whose pass takes one worker fewer seconds than this runs on one worker."""
 _ROUND_TRIP_SECONDS = 0.02
 """What it takes to send a program to the workers and to hear back, without its data."""
-_USUAL_PASSES = 15
+USUAL_PASSES = 15
 """How many passes a loop with a condition is taken to need, in an estimate of its time."""
 
 
@@ -69,7 +69,7 @@ def estimate(system: System, compiled: CompiledSystem, machine: Machine) -> Prog
 
 
 def seconds_of(builder: ProgramBuilder) -> float:
-    passes = builder.system.times or _USUAL_PASSES
+    passes = builder.system.times or USUAL_PASSES
     return sum(builder.seconds(stage) * (passes if stage == LoopStage.LOOP else 1) for stage in LoopStage)
 
 

@@ -15,6 +15,9 @@ from hpcflow.tensor.planning.calibration import Machine, Rates, typical_rates
 from hpcflow.tensor.planning.placement import Placement
 from hpcflow.tensor.planning.search import choose
 
+_LEAST_SHARED_SECONDS = 0.01
+"""An estimate gives one worker to products that take a core less time than this."""
+
 
 def on_fewest_hosts(
     machine: Machine, resources: Resources, products: Sequence[Product], held: int, operands: Sequence[object] = ()
@@ -39,10 +42,11 @@ def on_fewest_hosts(
 
 def spread_of(products: Sequence[Product], held: int, resources: Resources) -> Spread:
     """What the products would take of a cluster that was never measured."""
+    if (alone := _seconds(products, Machine())) < _LEAST_SHARED_SECONDS:
+        resources = replace(resources, workers=1, hosts=())
     whole = replace(Machine.of(resources), rates=typical_rates(resources))
     machine = _part(whole, resources, on_fewest_hosts(whole, resources, products, held).workers)
     cores, seconds = machine.rates.flops / Rates.flops, _seconds(products, machine)
-    alone = _seconds(products, Machine())
     efficiency = alone / (cores * machine.workers * seconds) if 0 < seconds < math.inf else 1.0
     return Spread(machine.workers, cores, min(efficiency, 1.0))
 

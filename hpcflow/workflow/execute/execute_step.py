@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import inspect
 import logging
 import os
@@ -12,13 +13,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, TypeVar
 
 import hpcflow
 from hpcflow.contexts import WorkerLost
+from hpcflow.contexts.client.planning_thread import in_planning_thread
 from hpcflow.contexts.client.requests import request
 from hpcflow.contexts.client.wait_monitor import listener, owned
 from hpcflow.ops import Op, Sketch
@@ -31,13 +33,17 @@ from hpcflow.workflow.execute.job_steps import JobObserver, ResultTransfer
 from hpcflow.workflow.execute.memory_budget import MemoryBudget
 from hpcflow.workflow.execute.task_steps import TaskBatcher
 from hpcflow.workflow.execute.task_worker import StepCall, StepOutcome
+from hpcflow.workflow.plan.history import Work
 from hpcflow.workflow.plan.nodes import Dependency, StepNode
-from hpcflow.workflow.plan.step_queue import StepQueue, StepResult, Unavailable
+from hpcflow.workflow.plan.step_queue import StepQueue, StepResult, Unavailable, points_at_once
 from hpcflow.workflow.plan.sweep_graph import OpInstance, Recipe
 from hpcflow.workflow.records.codec import decode, subtree
 
 log = logging.getLogger("hpcflow")
 
+T = TypeVar("T")
+
+_MANY_USES = 256
 _OWN_FILES = "If a program wrote to it, have it write in its own folder, and name that file under `files`"
 
 
@@ -97,7 +103,7 @@ class StepExecutor:
     async def _execute(
         self, node: StepNode, kept: list[tuple[int, ...]] | None, dropped: list[str]
     ) -> tuple[StepResult, bool]:
-        recipe = self.graph.recipe(node, kept)
+        recipe = await self._planned(node, partial(self.graph.recipe, node, kept))
         try:
             instance = (
                 await self._load_arguments(node, recipe, kept) if recipe.uses and recipe.text else recipe.instance
@@ -109,7 +115,7 @@ class StepExecutor:
             files = [path for path in instance.files if not path.is_relative_to(self.store.root)]
             late = [path for path in files if path not in planned] + instance.code[len(recipe.instance.code) :]
             if late or dropped:
-                recipe = replace(recipe, key=self.graph.hasher([recipe.key, late, dropped]))
+                recipe = replace(recipe, key=await asyncio.to_thread(self.graph.hasher, [recipe.key, late, dropped]))
             with self._claim(recipe.key):
                 node.key = self.graph.reads.key(recipe.key)
                 if (entry := self.store.read(node.key)) and self.queue.is_enough(node, StepResult(entry)):
@@ -117,6 +123,12 @@ class StepExecutor:
                 return await self._compute(node, recipe, instance.op, files, dropped), True
         except WorkerLost as error:
             raise Unavailable(self._nodes_with_lost_fields(recipe.uses), str(error)) from None
+
+    @staticmethod
+    async def _planned(node: StepNode, function: Callable[[], T]) -> T:
+        """Check or price a node's op. That is too quick to be worth a thread, unless it is a job or gathers much."""
+        is_slow = len(node.uses) > _MANY_USES or (node.step.op and job_of(node.step.op))
+        return await in_planning_thread(function) if is_slow else function()
 
     async def _load_arguments(self, node: StepNode, recipe: Recipe, kept: list[tuple[int, ...]] | None) -> OpInstance:
         """Load the results that a node uses, and check its arguments again with their real values."""
@@ -127,7 +139,9 @@ class StepExecutor:
             labels = {name: decode(along, str) for name, along in facts["labels"].items()}
             resolver.sketches[id(value)] = Sketch(axes=tuple(facts["axes"]), labels=labels, value=value)
 
-        for use in recipe.uses:
+        for number, use in enumerate(recipe.uses, 1):
+            if number % _MANY_USES == 0:
+                await asyncio.sleep(0)  # Small results load without waiting, which would hold up the event loop.
             if use[:3] in values:
                 continue
             result = self.queue.results.get(use.node)
@@ -139,7 +153,7 @@ class StepExecutor:
             except CorruptError as error:
                 stale = self.queue.results.get(use.node) is not result
                 raise Unavailable([] if stale else [use.node], str(error), corrupt=True) from None
-        return self.graph.instantiate(node, resolver)
+        return await self._planned(node, partial(self.graph.instantiate, node, resolver))
 
     def _nodes_with_lost_fields(self, uses: list[Dependency]) -> list[StepNode]:
         """The inputs whose fields were lost with a worker.
@@ -171,7 +185,8 @@ class StepExecutor:
     ) -> StepResult:
         """Run the op, with retries, once there is memory for it. Then write its entry to the store."""
         hashes = list(map(self.graph.hasher.hash_file, files))
-        cost, transfer = op.cost(self.workers), ResultTransfer(self.driver, self.store, node)
+        cost = await self._planned(node, partial(op.cost, self.workers))
+        transfer = ResultTransfer(self.driver, self.store, node)
         inputs = () if self.private else tuple(zip(map(os.fsencode, files), hashes, strict=True))
         retries = node.step.settings.retries
         self.short_of_memory.add(node)
@@ -190,6 +205,11 @@ class StepExecutor:
                     listener().incident(f"{node} failed, and starts again (retry {retry} of {retries}): {cause}")
                 finally:
                     self.progress.pop(node, None)
+        # Only `hpcflow plan` reads this, to learn how the op's cost on one core compares with the truth.
+        work, alone = observer.work or Work(outcome.stop - outcome.start), cost
+        if cost.seconds and self.workers > 1:
+            alone = await self._planned(node, partial(op.cost, 1))
+        work = replace(work, expected=alone.seconds, iterations=alone.iterations)
         upstream = (self.queue.results[use.node] for use in recipe.uses if use.node in self.queue.results)
         inherited = (label for result in upstream for label in result.entry.provenance["missing"])
         provenance = {
@@ -207,6 +227,7 @@ class StepExecutor:
             "stop": outcome.stop,
             "phases": observer.phases,
             "resumed": observer.resumed,
+            "work": vars(work) if work.expected else None,
         }
         try:
             for path, before in zip(files, hashes, strict=True):
@@ -227,7 +248,7 @@ class StepExecutor:
 
     def _share(self, node: StepNode, memory: int) -> int:
         """Among how many points the workers are divided: all of the step's, as far as each still gets enough memory."""
-        return max(1, min(self._points[node.step.name], self.workers // self._fewest_workers(memory)))
+        return points_at_once(self._points[node.step.name], self.workers, self._fewest_workers(memory))
 
     def _fewest_workers(self, memory: int) -> int:
         """How many workers it takes to hold this many bytes."""

@@ -19,6 +19,7 @@ from hpcflow.program.observer import Observer
 from hpcflow.store import CorruptError, Entry, Store
 from hpcflow.workflow.execute.error_messages import explain
 from hpcflow.workflow.execute.task_worker import StepOutcome
+from hpcflow.workflow.plan.history import Work
 from hpcflow.workflow.plan.nodes import StepNode
 from hpcflow.workflow.plan.step_queue import StepResult
 from hpcflow.workflow.records.codec import decode, encode, leaves_of
@@ -97,6 +98,7 @@ class JobObserver(Observer):
     values: dict[str, Any]
     phases: Counter[str] = field(default_factory=Counter)
     resumed: bool = False
+    work: Work | None = None
     _due: float = 0.0
 
     async def run(self, start: Callable[[], Job[T]], share: Callable[[], int]) -> T:
@@ -120,6 +122,10 @@ class JobObserver(Observer):
         self, program: str, workers: tuple[str, ...], start: float, stop: float, seconds: Mapping[str, float]
     ) -> None:
         self.phases.update(seconds or {program: stop - start})
+
+    def worked(self, device: str, threads: int, workers: int, seconds: float) -> None:
+        before = self.work or Work(0.0, 0)
+        self.work = Work(before.seconds + workers * seconds, max(before.workers, workers), device, threads)
 
     def checkpoint_due(self) -> bool:
         return time.monotonic() >= self._due

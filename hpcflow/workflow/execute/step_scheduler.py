@@ -9,9 +9,11 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import TypeAlias
 
 from hpcflow.contexts import define
+from hpcflow.contexts.client.planning_thread import in_planning_thread
 from hpcflow.contexts.client.requests import ceiling, request
 from hpcflow.contexts.client.wait_monitor import listener
 from hpcflow.contexts.timeouts import timeout
@@ -114,16 +116,17 @@ class StepScheduler:
         memory = [worker.memory for worker in workers]
         if workers:
             self.executor.memory.resize([int(each * MEMORY_SHARE) for each in memory])
-        self._lacks_memory = bool(workers) and not self._fits(memory, most, steady)
+        self._lacks_memory = bool(workers) and not await self._fits(memory, most, steady)
 
-    def _fits(self, memory: list[int], most: float, steady: float) -> bool:
+    async def _fits(self, memory: list[int], most: float, steady: float) -> bool:
         """Whether every step fits on the cluster at its largest, which is `most` workers.
 
         If not, the run is refused once the number of workers has been `steady` for long enough.
         """
         if self._require_memory and most < math.inf:
             try:  # Workers that have yet to join are taken to be as large as the largest so far.
-                self._require_memory(sum(memory) + (int(most) - len(memory)) * max(memory), int(most))
+                available = sum(memory) + (int(most) - len(memory)) * max(memory)
+                await in_planning_thread(partial(self._require_memory, available, int(most)))
             except InputError:
                 if steady > timeout("no-workers"):
                     raise

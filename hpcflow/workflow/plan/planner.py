@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hpcflow.errors import InputError
 from hpcflow.machine import usable_cores
@@ -23,6 +23,9 @@ from hpcflow.workflow.plan.output_files import expand_outputs
 from hpcflow.workflow.plan.step_queue import StepQueue
 from hpcflow.workflow.plan.sweep_graph import SweepGraph
 from hpcflow.workflow.records.summary import last_summary
+
+if TYPE_CHECKING:
+    from hpcflow.workflow.plan.allocation import Allocation
 
 _SAMPLES = 16
 """How many points of a step are sampled to estimate the cost of all."""
@@ -126,6 +129,20 @@ class Plan:
         samples = [*todo[:: max(1, len(todo) // _SAMPLES)], *todo[-1:]]
         ops = (self.graph.instantiate(node, self.graph.sketch_resolver([])).op for node in dict.fromkeys(samples))
         return [op.cost(workers) for op in ops if op]
+
+    def allocation(self, cluster: PathLike, workers: int | None = None) -> Allocation:
+        """What the run would need on the cluster of a profile, which is neither started nor reached."""
+        from hpcflow.workflow.plan.allocation import allocation_for
+        from hpcflow.workflow.plan.history import History
+        from hpcflow.workflow.plan.site import read_site
+
+        site, queue, current = read_site(cluster, workers), self.queue, self.current_outputs()
+        stored = ([node.key for node in nodes if node in queue.results] for nodes in queue.graph.nodes.values())
+        history = History(
+            self.store, [*stored, *(list(keys.values()) for keys in self.store.recall_run(self.out).values())]
+        )
+        uses = (use for output, (_, uses) in self.outputs.items() if output.name not in current for use in uses)
+        return allocation_for(site, queue, history, ((use.node, use.parts) for use in uses))
 
     def require_memory(self, available: int, workers: int) -> None:
         if complaints := self.too_large(available, workers, "the workers have"):

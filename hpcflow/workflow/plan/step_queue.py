@@ -43,6 +43,11 @@ class Unavailable(Exception):
         self.nodes, self.corrupt = list(nodes), corrupt
 
 
+def points_at_once(points: int, workers: int, fewest: int) -> int:
+    """Among how many of a step's independent points the workers are divided, if each needs at least `fewest`."""
+    return max(1, min(points, workers // fewest))
+
+
 class StepQueue:
     """The nodes that must still run, and the results that they wait for.
 
