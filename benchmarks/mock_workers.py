@@ -28,10 +28,10 @@ WATCHED = {"residual": {0: 1e-3}}
 
 
 class Gang:
-    """What the members of the one running program agree on. It ends after `bursts` bursts, or when it is paused."""
+    """What the members of the one running program agree on. One with a loop goes on until it is paused."""
 
-    def __init__(self, bursts: int) -> None:
-        self.bursts, self.longest = bursts, 0.0
+    def __init__(self) -> None:
+        self.loops, self.longest = False, 0.0
         self.ends: dict[str, asyncio.Event] = {}
         self.interrupted: set[str] = set()
 
@@ -96,7 +96,7 @@ class MockWorker:
             each({}) if hasattr(each, "dependencies") else each for each in run_spec.args
         )
         if function is gang_member.first_burst:
-            gang.longest, generation, pause = arguments[1].longest, 0, False
+            gang.loops, gang.longest, generation, pause = arguments[1].program.loops, arguments[1].longest, 0, False
         else:
             _, generation, pause = arguments
         ended = gang.ends.setdefault(epoch, asyncio.Event())
@@ -104,7 +104,7 @@ class MockWorker:
             await gang.run(epoch, self, key, generation)
             ended.set()
         await ended.wait()
-        self.data[key] = gang_member.Report(pause or generation + 1 == gang.bursts, pause, WATCHED, {"gpu": 1.0})
+        self.data[key] = gang_member.Report(pause or not gang.loops, pause, WATCHED, {"gpu": 1.0})
         del self.running[key]
         await self.send(
             op="task-finished",
@@ -135,25 +135,25 @@ class MockWorker:
         await comm.close()
 
 
-async def _serve(scheduler: str, security: Security, count: int, bursts: int) -> None:
+async def _serve(scheduler: str, security: Security, count: int) -> None:
     local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     async with Scheduler(dashboard=False, **local) as own, Worker(own.address, nthreads=1, **local) as real:
         metrics = await real.get_metrics()  # A heartbeat is as large as a real worker's.
-    gang, joining, versions = Gang(bursts), asyncio.Lock(), get_versions()
+    gang, joining, versions = Gang(), asyncio.Lock(), get_versions()
     await asyncio.gather(
         *(MockWorker(k, security, gang, metrics).run(scheduler, joining, versions) for k in range(count))
     )
 
 
 @contextmanager
-def mock_workers(scheduler: str, security: Security, count: int, bursts: int) -> Iterator[None]:
-    """Inside, so many workers join the scheduler. A program takes them `bursts` bursts."""
+def mock_workers(scheduler: str, security: Security, count: int) -> Iterator[None]:
+    """Inside, so many workers join the scheduler."""
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with subprocess.Popen([sys.executable, "-m", __spec__.name], stdin=subprocess.PIPE) as process:
         try:
             with process.stdin as pipe:
-                pickle.dump((scheduler, security, count, bursts), pipe)
+                pickle.dump((scheduler, security, count), pipe)
             yield
         finally:
             process.kill()

@@ -32,7 +32,7 @@ def jobs(blocks) -> dict[str, Callable[[], Job]]:
         Distribution.even([2048] * 3, [16, 8, 8]),
     )
     links = Field(lattice, blocks, np.dtype(complex), (4, 3, 3))
-    gauge, u = qcd.Gauge(links, 0.5), Field(volume, blocks, np.dtype("f4"))
+    gauge, u = qcd.Gauge(links, 0.5, open_time=False), Field(volume, blocks, np.dtype("f4"))
     quark = qcd.Propagator(Field(lattice, blocks, np.dtype(complex), (4, 4, 3, 3)), (0, 0, 0, 0), "antiperiodic")
     update = "u = u + 0.1 * laplace(u) + 0.01 * u[1, 1, 1]"
     return {

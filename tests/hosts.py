@@ -6,6 +6,7 @@ They are joined by a bridge that leads nowhere else, and they all end with the p
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +19,7 @@ MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none
 """For ranks on this machine. Those of tests that run side by side must not all be bound to the first cores."""
 SCRATCH = Path("/dev/shm")
 """A folder of which each host has its own."""
+RELAY = Path(__file__).with_name("delaying_relay.py")
 AGENT = """#!/bin/bash
 pipe=$(dirname "$0")/$1
 shift
@@ -65,7 +67,7 @@ class Host:
 
 class Network:
     def __init__(self):
-        self.hosts = []
+        self.hosts, self._relay = [], None
         self._folder = Path(tempfile.mkdtemp(prefix="hosts-"))
         self._switch = Host("switch", None, "ip link add bridge0 up type bridge")
 
@@ -114,6 +116,22 @@ class Network:
             between = f"{near} {host.name}" + (f" {far} {other.name}" if other else "")
             self._switch.run("nft", f"add rule bridge cuts forward {between} drop")
 
+    def delay(self, seconds, bandwidth):
+        """From now on a relay joins the hosts, in place of the bridge. It replaces any earlier one.
+
+        Each host sends at most `bandwidth` bytes a second, and they arrive after `seconds` more.
+        """
+        if self._relay:
+            self._relay.communicate()
+        for host in self.hosts:
+            self._switch.run("ip", "link", "set", host.name, "nomaster")
+            # TCP should send as fast as the link takes, and not at a pace that it has guessed.
+            settings = "echo reno >tcp_congestion_control; echo 0 >tcp_slow_start_after_idle"
+            host.run("sh", "-ec", f"cd /proc/sys/net/ipv4; {settings}")
+        relay = [sys.executable, "-P", RELAY, seconds, bandwidth, *(host.name for host in self.hosts)]
+        self._relay = subprocess.Popen(self._switch.command(*relay), stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        assert self._relay.stdout.readline() == b"up\n"
+
     def heal(self):
         self._switch.run("nft", "flush chain bridge cuts forward")
 
@@ -123,6 +141,8 @@ class Network:
         host.halt()
 
     def close(self):
+        if self._relay:
+            self._relay.communicate()
         for host in (*self.hosts, self._switch):
             host.halt()
         shutil.rmtree(self._folder)

@@ -167,7 +167,9 @@ def locate(operands: Sequence[Any], workers: int) -> Job[list[tuple[Placement, S
     """
     fields = [operand for operand in operands if isinstance(operand, Field)]
     places = yield Locate([block for field in fields for block in field.blocks])
-    ranks = {address: k % workers for k, address in enumerate(sorted({each for place in places for each in place}))}
+    # Numbered as their blocks are, so that the workers of one host are neighbours in a plan.
+    addresses = dict.fromkeys(each for place in places for each in place)
+    ranks = {address: k % workers for k, address in enumerate(addresses)}
     remaining = iter(places)
 
     def placed(operand: Any) -> tuple[Placement, Sequence[Any]]:

@@ -258,9 +258,8 @@ class DaskAdapter:
         """Space out a large cluster's heartbeats, and those of Dask's periodic checks that visit every worker."""
         scheduler = self.scheduler
         heartbeat, callbacks = scheduler.handlers["heartbeat_worker"], scheduler.periodic_callbacks
-        usual = {
-            callbacks[name]: callbacks[name].callback_time for name in ("monitor", "stealing") if name in callbacks
-        }
+        slow = [each for name, each in callbacks.items() if name in ("monitor", "stealing") or name.startswith("amm-")]
+        usual = {callback: callback.callback_time for callback in slow}
 
         def paced(**message: Any) -> Any:
             answer, workers = heartbeat(**message), len(scheduler.workers)

@@ -40,6 +40,7 @@ class RequestHandlers:
     def __init__(self, plugin: ContextsPlugin) -> None:
         self.plugin, self.state = plugin, plugin.state
         self._flushes: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
+        self._news: dict[str, tuple[float, WorkStatus]] = {}
 
     async def answer(self, verb: str, arguments: bytes, client: str, flush: str | None = None) -> bytes:
         """Call the handler named `verb`, and return its result or its `ContextError`, pickled.
@@ -186,7 +187,17 @@ class RequestHandlers:
         return self.plugin.owners.hosts(client, trace)
 
     async def news(self, client: str, watch: str) -> WorkStatus:
-        """The status of the work that the wait monitor `watch` follows."""
+        """The status of the work that the wait monitor `watch` follows.
+
+        It takes a look at every worker and task, so a large cluster repeats its last answer for a while.
+        """
+        now, workers = self.state.now(), len(self.state.workers)
+        self._news = {name: kept for name, kept in self._news.items() if now - kept[0] < (workers - 250) / 300}
+        if watch not in self._news:
+            self._news[watch] = now, self._work_status(watch)
+        return self._news[watch][1]
+
+    def _work_status(self, watch: str) -> WorkStatus:
         plugin = self.plugin
         scaling = plugin.scaling or (ScalingStatus(True) if plugin.adapter.adaptive else None)
         if plugin.handshakes.is_asking():

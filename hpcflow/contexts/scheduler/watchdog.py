@@ -64,6 +64,7 @@ class Watchdog:
     needs_all: bool = False  # The workers are the ranks of an MPI world, which cannot go on without one of them.
     fatal_loss: str = ""  # The sentence that reports the first loss, if the cluster needs all of its workers.
     _liveness: dict[str, _Liveness] = field(default_factory=dict)
+    _silent: list[str] = field(default_factory=list)  # The workers that were silent at the last check.
     _links: dict[tuple[str, str], _Link] = field(default_factory=dict)
     _removals: set[asyncio.Task[Any]] = field(default_factory=set)
     _checked_at: float = field(default_factory=time.monotonic)
@@ -141,16 +142,16 @@ class Watchdog:
 
     def obstacles(self) -> dict[str, str]:
         """By address, what the tasks of silent or cut-off workers wait for. A worker known to be alive is left out."""
-        silent = (worker for worker in self._liveness if self.silence(worker) and not self._is_known_alive(worker))
+        silent = (worker for worker in self._silent if self.silence(worker) and not self._is_known_alive(worker))
         links = {worker: f"a connection from the worker {worker} to {peer}" for worker, peer in self._cut(self.notice)}
         return links | {worker: f"an answer from the worker {worker}" for worker in silent}
 
     def troubles(self) -> list[str]:
         """A sentence for each worker and each link that has been silent for longer than `notice`."""
         found, end = [], f"is given up after {self.limit:g} s"
-        for worker, liveness in self._liveness.items():
+        for worker in self._silent:
             if self.silence(worker) > self.notice:
-                if not liveness.facts:
+                if not (liveness := self._liveness[worker]).facts:
                     found.append(f"The worker {self.name(worker)} does not answer, and gets no work until it does.")
                 elif self._is_known_alive(worker):
                     found.append(f"The worker {self.name(worker)} is too busy to answer.")
@@ -171,8 +172,9 @@ class Watchdog:
         """Advance the timers of all workers and links, and remove the workers that have reached the limit."""
         now = time.monotonic()
         step, self._checked_at = min(now - self._checked_at, LONGEST_INTERVAL), now
+        self._silent = []
         for worker in self.scheduler.workers:
-            self._check_worker(worker, self._of(worker), step)
+            self._check_worker(worker, self._liveness.get(worker) or self._of(worker), step)
         for pair, link in list(self._links.items()):
             if link.call.done():
                 del self._links[pair]
@@ -196,8 +198,11 @@ class Watchdog:
             return
         liveness.unheard += step
         liveness.unaccounted += step
+        if liveness.unheard <= liveness.patience:
+            return
+        self._silent.append(worker)
         # Without our plugin, nothing can tell whether a worker is alive, so it is left to Dask's `worker-ttl`.
-        if not (self.silence(worker) and liveness.facts) or liveness.given_up:
+        if not liveness.facts or liveness.given_up:
             return
         near = liveness.facts["space"] == process_space()
         if near:

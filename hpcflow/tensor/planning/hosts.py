@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from hpcflow.errors import DeviceError
 from hpcflow.field import Field
+from hpcflow.kernel.arrays import is_array
 from hpcflow.program import Resources
 from hpcflow.program.spreading import LATENCY, Spread, bandwidth_of, workers_worth_using
 from hpcflow.tensor.local.block_product import Product
@@ -20,21 +22,24 @@ _LEAST_SHARED_SECONDS = 0.01
 
 
 def on_fewest_hosts(
-    machine: Machine, resources: Resources, products: Sequence[Product], held: int, operands: Sequence[object] = ()
+    machine: Machine, resources: Resources, products: Sequence[Product], held: int, operands: Sequence[Any] = ()
 ) -> Machine:
     """The part of the machine that is worth using for the products, whose tensors take `held` bytes.
 
-    Those of the `operands` that are fields would first have to be brought to fewer workers than they have blocks.
+    Those of the `operands` that are fields would first have to be brought to fewer workers than they have blocks. Those
+    in this process must be sent in any case, which leaves less for more hosts to gain.
     """
     if len(resources.hosts) < 2:
         return machine
     fields = [(len(x.blocks), math.prod(x.shape) * x.dtype.itemsize) for x in operands if isinstance(x, Field)]
 
+    sending = sum(x.nbytes for x in operands if is_array(x)) / Rates.read
+
     def seconds(workers: int) -> float:
         moved = sum(size * max(0, 1 - workers / min(blocks, machine.workers)) for blocks, size in fields)
         # Mailboxes are priced only on one host, though each of several has them too. So they are left out of all.
         part = replace(_part(machine, resources, workers), one_host=False)
-        return moved / (workers * bandwidth_of(resources)) + _seconds(products, part)
+        return sending + moved / (workers * bandwidth_of(resources)) + _seconds(products, part)
 
     workers = workers_worth_using(resources, machine.workers, 2 * held, seconds)
     return machine if workers == machine.workers else _part(machine, resources, workers)
