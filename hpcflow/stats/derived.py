@@ -17,7 +17,7 @@ from hpcflow.stats.argument_rules import NOTHING_TO_DERIVE, RESAMPLES
 from hpcflow.stats.autocorrelation import Numbers
 from hpcflow.stats.block_bootstrap import Bootstrap
 from hpcflow.stats.fitting.results import Fit, Plateau
-from hpcflow.stats.formulas import check_names, evaluate_resampled
+from hpcflow.stats.formulas import check_names, evaluate_resampled, exact_values
 from hpcflow.stats.observables import Observable, joined
 from hpcflow.stats.resampling import Estimate, estimates, observable_of, without_samples
 from hpcflow.stats.samples import Sampling
@@ -51,7 +51,7 @@ def derive(
     sampling = Sampling(bin, independent, configurations, ensemble)
     named = dict(pair for name, given in inputs.items() for pair in _named(name, given, sampling))
     if isinstance(formula, str):
-        expression, named = parse(formula), {**(scope or {}), **named}
+        expression, named = parse(formula), exact_values(scope or {}) | named
         check_names(expression, named)
         named = {name: named[name] for name in names_in(expression) if name in named}
     observables = {name: each for name, each in named.items() if isinstance(each, Observable)}

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from functools import partial, reduce
 from typing import Any
 
@@ -20,13 +21,25 @@ from hpcflow.stats.autocorrelation import Numbers
 _LONGEST_RANGE = 100_000
 
 
+def exact_values(scope: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The params and axes that a formula may use, by dotted names. Lists become arrays."""
+    found: dict[str, Any] = {}
+    for name, value in scope.items():
+        if isinstance(value, Mapping):
+            found |= exact_values(value, f"{prefix}{name}.")
+        else:
+            with suppress(ValueError):  # A ragged list is no array, and its name stays unknown.
+                found[f"{prefix}{name}"] = np.asarray(value) if isinstance(value, list | tuple) else value
+    return found
+
+
 def check_names(expression: Expression, known: Collection[str]) -> None:
     """Refuse a name that is not known, and say which parts a result has."""
     for node in walk(expression):
         if isinstance(node, Name | Index) and node.name not in known and node.name not in CONSTANTS:
             owner = node.name.partition(".")[0]
             if parts := [name for name in known if name.startswith(f"{owner}.")]:
-                raise FormulaError(f"'{node.name}' is no value with an error; use {', '.join(parts)}", node.offset)
+                raise FormulaError(f"a formula cannot use '{node.name}'; use {', '.join(parts)}", node.offset)
             raise FormulaError(f"unknown name '{node.name}'{suggest(node.name, known)}", node.offset)
 
 

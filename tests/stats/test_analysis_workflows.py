@@ -27,13 +27,19 @@ def flow(folder, sweep=None, outputs=None, **steps):
     for name, samples in {"pp": PP, "ap": AP, "matrix": MATRIX}.items():
         np.save(folder / f"{name}.npy", samples)
     loads = {name: {"op": "array.load", "path": str(folder / f"{name}.npy")} for name in ("pp", "ap", "matrix")}
-    return {"hpcflow": 1, "params": {"z": 2}, "sweep": sweep or {}, "steps": loads | steps, "outputs": outputs or {}}
+    return {
+        "hpcflow": 1,
+        "params": {"z": {"a": [1, 2]}},
+        "sweep": sweep or {},
+        "steps": loads | steps,
+        "outputs": outputs or {},
+    }
 
 
 ANALYSIS = {
     "joint": {"op": "stats.fit", "correlator": {"pp": "$pp", "ap": "$ap"}, **JOINT},
     "single": {"op": "stats.fit", "correlator": "$pp", "window": [8, 12], "bin": 2, "method": "bootstrap"},
-    "decay": derive(f"z * {DECAY} / m.mass", f="$joint", m="$single"),
+    "decay": derive(f"z.a[1] * {DECAY} / m.mass", f="$joint", m="$single"),
     "pcac": derive("(roll(ap, 1) - roll(ap, -1)) / (4 * pp)", ap="$ap", pp="$pp"),
     "plateau": {"op": "stats.fit", "correlator": "$pcac", "form": "constant", "window": [5, 7]},
     "gevp": {"op": "stats.gevp", "correlator": "$matrix", "t0": 1},

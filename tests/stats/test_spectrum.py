@@ -105,6 +105,12 @@ def test_a_state_that_the_data_lack_is_refused_unless_it_has_a_prior(seed):
     assert fit.energies_error[1] == pytest.approx(0.2, rel=0.5)
 
 
+def test_a_spare_state_with_priors_never_passes_for_the_ground_state():
+    data = curve([1.0, 1.5], [2, 1.5], 0) * (1 + 0.005 * np.exp(0.2 * np.arange(24)) * noise(6, 50, 12))
+    fit = stats.fit(data, (1, 14), form="exp", states=3, priors={"gaps": [[0.55, 0.3]] * 2, "amplitudes": [[0, 3]] * 3})
+    assert (abs(fit.mass - 1) < 3.5 * fit.error).all() and (fit.error < 0.1).all()
+
+
 def test_one_channel_may_fail_among_others(caplog):
     data = np.stack([pair(60)["pp"], curve([0.4], [1]) * (1 + 0.05 * noise(0, 60))], axis=1)
     fit = stats.fit(data, (2, 12), states=2)

@@ -28,7 +28,7 @@ from hpcflow.ops.core.plots import Plot, Series
 from hpcflow.ops.core.sketch import Sketch, sketch_of
 from hpcflow.stats import argument_rules
 from hpcflow.stats.fitting import fit_rules
-from hpcflow.stats.formulas import check_names, evaluate_resampled
+from hpcflow.stats.formulas import check_names, evaluate_resampled, exact_values
 from hpcflow.stats.resampling import with_errors
 from hpcflow.validation import Arguments, Count, FormulaText, Natural, Real
 
@@ -43,6 +43,8 @@ _LARGEST_TRIED = 2**20
 
 
 def _curves(values: Any, errors: Any, name: str = "") -> Iterator[Series]:
+    """A series along the last axis for each index of the others. A point without an error would look exact."""
+    values = np.where(np.isnan(errors), np.nan, values)
     for index in np.ndindex(np.shape(values)[:-1]):
         yield Series(values[index], error=errors[index], label=f"{name} {list(index) if index else ''}".strip())
 
@@ -74,7 +76,7 @@ def _is_complex(given: Sketch) -> bool:
     return "complex" in ((given.parts or {}).get("value", given).dtype or "")
 
 
-class Mean(Resampled, name="stats.mean", runs="hpcflow.stats:mean", gives="estimate", version=2, words=("ensemble",)):
+class Mean(Resampled, name="stats.mean", runs="hpcflow.stats:mean", gives="estimate", version=2):
     """The mean over samples as `.value`, with an `.error` that allows for their autocorrelation time `.tau_int`.
 
     The first axis of `over` counts samples, and further ones are averaged within each, as in `over: [cfg, source]`.
@@ -84,6 +86,7 @@ class Mean(Resampled, name="stats.mean", runs="hpcflow.stats:mean", gives="estim
 
     argument: ClassVar[str] = "values"
     needs_error: ClassVar[bool] = False
+    seconds_per_number: ClassVar[float] = 1e-8
 
     values: Array
     """Numbers or arrays, real or complex."""
@@ -106,12 +109,7 @@ class _OfCorrelator(Resampled):
 
 
 class EffectiveMass(
-    _OfCorrelator,
-    name="stats.effective_mass",
-    runs="hpcflow.stats:effective_mass",
-    gives="estimate",
-    version=2,
-    words=("ensemble",),
+    _OfCorrelator, name="stats.effective_mass", runs="hpcflow.stats:effective_mass", gives="estimate", version=2
 ):
     """The mass that gives C(t)/C(t + 1), as `.value`, `.error` and `.tau_int` at each t. NaN where none does."""
 
@@ -144,7 +142,7 @@ class Priors(Arguments):
     """Gaussian priors, for all correlators or for each by its name."""
 
 
-class Fit(_OfCorrelator, name="stats.fit", runs="hpcflow.stats:fit", gives="fit", version=2, words=("ensemble",)):
+class Fit(_OfCorrelator, name="stats.fit", runs="hpcflow.stats:fit", gives="fit", version=2):
     """Fit states to correlators: `.mass` with its `.error` and `.tau_int`, `.amplitude`, `.chi2`, `.dof`, `.p_value`.
 
     With `states`, `priors` or several correlators, it also gives `.energies` and `.amplitudes` for all states. A
@@ -152,6 +150,7 @@ class Fit(_OfCorrelator, name="stats.fit", runs="hpcflow.stats:fit", gives="fit"
     """
 
     later_arguments: ClassVar[tuple[str, ...]] = (*Resampled.later_arguments, "states", "priors")
+    seconds_per_number: ClassVar[float] = 1e-6
 
     correlator: Annotated[Any, TakesResults("array", "estimate", by_name=True)]
     """C(t), with time as its last dimension. Its real part counts, and each momentum or channel is taken alone. The
@@ -241,12 +240,14 @@ class Fit(_OfCorrelator, name="stats.fit", runs="hpcflow.stats:fit", gives="fit"
         return Plot(series, x_label="t", y_label=y_label)
 
 
-class Gevp(_OfCorrelator, name="stats.gevp", runs="hpcflow.stats:gevp", gives="gevp", words=("ensemble",)):
+class Gevp(_OfCorrelator, name="stats.gevp", runs="hpcflow.stats:gevp", gives="gevp"):
     """Separate the states of a matrix of correlators, by solving C(t) v = lambda(t) C(t0) v.
 
     Its parts `.principal` [state, t], `.energies` [state, t] and `.vectors` [state, operator, t] each have a `.value`
     and an `.error`, and can be given to `stats.fit` and `stats.derive`. It plots the energies.
     """
+
+    seconds_per_number: ClassVar[float] = 1e-6
 
     correlator: Annotated[Sketch, TakesResults("array", "estimate")]
     """C as [i, j, t], such as `[[$aa, $ab], [$ba, $bb]]`. Or a single C(t), if the last two axes of `over` are i and
@@ -279,18 +280,11 @@ class Gevp(_OfCorrelator, name="stats.gevp", runs="hpcflow.stats:gevp", gives="g
     @classmethod
     def plot(cls, result: stats.Gevp) -> Plot:
         rows = enumerate(zip(result.energies.value, result.energies.error, strict=True))
-        series = [Series(values, error=errors, label=f"state {state}") for state, (values, errors) in rows]
+        series = [curve for state, (values, errors) in rows for curve in _curves(values, errors, f"state {state}")]
         return Plot(series, x_label="t", y_label="effective energy")
 
 
-class Derive(
-    Resampled,
-    name="stats.derive",
-    runs="hpcflow.stats:derive",
-    gives="estimate",
-    formulas=("formula",),
-    words=("ensemble",),
-):
+class Derive(Resampled, name="stats.derive", runs="hpcflow.stats:derive", gives="estimate", formulas=("formula",)):
     """A formula of samples and of other results with errors, as `.value` with its correlated `.error` and `.tau_int`.
 
     The result can be fitted, or used in another formula.
@@ -335,7 +329,7 @@ class Derive(
     @cached_property
     def _value(self) -> Sketch:
         """The sketch of the result's value, from trying the formula on arrays of the inputs' shapes."""
-        expression, known, exact = parse(self.formula), dict[str, Sketch](), dict(self.scope)
+        expression, known, exact = parse(self.formula), dict[str, Sketch](), exact_values(self.scope)
         for name, entry in self.inputs.items():
             if self._holds_samples(entry):
                 known[name] = entry.one("complex128" if _is_complex(entry.given) else "float64")

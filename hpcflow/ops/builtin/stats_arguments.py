@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import ValidationInfo
+from pydantic import BeforeValidator, ValidationInfo
 
 from hpcflow.errors import Mistake
 from hpcflow.ops.core.arguments import Takes, ValidationContext
-from hpcflow.ops.core.declaration import Omitted
+from hpcflow.ops.core.declaration import Cost, Omitted
 from hpcflow.ops.core.library_checks import checked
 from hpcflow.ops.core.planner_hooks import ENSEMBLE, HasPlannerHooks, Lineage, TakesSamples
 from hpcflow.ops.core.sketch import Sketch
@@ -23,6 +24,10 @@ from hpcflow.validation import Count, Natural
 WITHOUT_ITS_ERROR = "without_its_error"
 """A fact of the sketch of a part such as `$fit.mass`, which is only a number once it is taken from its result."""
 _LABEL_LENGTH = 16
+_USUAL_SAMPLES = 100
+"""What a cost assumes of an estimate, whose samples are not known while planning."""
+_Name: TypeAlias = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value)]
+"""Text, or a number such as an axis's value."""
 
 
 class TakesResults(Takes):
@@ -188,12 +193,14 @@ class Resampled(TakesSamples, HasPlannerHooks):
     """Whether samples that all come from one gauge field are refused."""
     later_arguments: ClassVar[tuple[str, ...]] = ("ensemble", "method", "resamples", "seed")
     """The arguments that count in the key only if they differ from their defaults, so that earlier keys stand."""
+    seconds_per_number: ClassVar[float] = 1e-7
+    """The rough time that one core takes for each number of the samples."""
 
     bin: Count = 1
     """How many consecutive samples to average first. Errors allow for autocorrelation without it."""
     independent: bool = False
     """A promise that the points of the first axis are independent, even where they come from one gauge field."""
-    ensemble: str | None = None
+    ensemble: _Name | None = None
     """A name for the samples' ensemble. Results whose names differ are independent. Gauge fields need none."""
     method: Literal["jackknife", "bootstrap"] = "jackknife"
     """How the error is found. Both allow for autocorrelation."""
@@ -242,6 +249,12 @@ class Resampled(TakesSamples, HasPlannerHooks):
 
     def _input_mistakes(self, entry: SampleInput) -> Iterator[Mistake]:
         return entry.mistakes(self.bin, self.needs_error)
+
+    def cost(self, workers: int) -> Cost:
+        shapes = [shape for each in self.inputs.values() if (shape := each.shape)]
+        drawn = self.resamples * (self.method == "bootstrap")
+        numbers = sum(((shape[0] or _USUAL_SAMPLES) + drawn) * math.prod(shape[1:]) for shape in shapes)
+        return replace(super().cost(workers), seconds=numbers * self.seconds_per_number)
 
     def arguments(self) -> dict[str, Any]:
         given = super().arguments()

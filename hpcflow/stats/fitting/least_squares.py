@@ -64,42 +64,69 @@ def _shrinkage_factor(correlated: bool | None, bins: float, points: int) -> floa
     return bins / (bins + points) if correlated is None else float(correlated)
 
 
-def least_squares(model: Model, data: Observable, correlated: bool | None, bootstrap: Bootstrap | None) -> Solution:
-    """Fit a model to data with one axis, or raise `ConvergenceError`.
+@dataclass(frozen=True)
+class _Weights:
+    """The covariance that weighs a fit, as `factors` times that of the `main` chain plus what is `fixed`.
 
-    The chain that brings most of the noise is resampled. Any others, such as priors, have a fixed covariance, and move
-    the parameters by the fit's linear response.
+    The chain that brings most of the noise is resampled. The `others`, such as priors, have a fixed covariance, and
+    move the parameters by the fit's linear response.
     """
+
+    main: _Noise
+    others: list[_Noise]
+    factors: Numbers
+    fixed: Numbers
+
+    @classmethod
+    def of(cls, data: Observable, correlated: bool | None) -> _Weights:
+        noises = [_Noise.of(chain, fluctuations, correlated) for chain, fluctuations in data]
+        if not (variances := np.sum([noise.covariance.diagonal() for noise in noises], axis=0)).all():
+            raise InputError(_SINGULAR)
+        main = max(noises, key=lambda each: (not each.chain.is_prior, np.sum(each.covariance.diagonal() / variances)))
+        check_covariance(correlated, len(main.bins), int(np.count_nonzero(main.covariance.diagonal())))
+        others = [noise for noise in noises if noise is not main]
+        fixed = sum((2 * each.tau * each.kept * each.covariance for each in others), np.zeros_like(main.covariance))
+        # Autocorrelation scales all the weights alike, which matters only beside those from another source.
+        return cls(main, others, main.kept * (2 * main.tau if others else 1), fixed)
+
+    @property
+    def covariance(self) -> Numbers:
+        return self.factors * self.main.covariance + self.fixed  # type: ignore[no-any-return]
+
+
+def least_squares(model: Model, data: Observable, correlated: bool | None, bootstrap: Bootstrap | None) -> Solution:
+    """Fit a model to data with one axis. It takes the best minimum that is determined, or raises `ConvergenceError`."""
     if not all(np.isfinite(each).all() for each in (data.value, *data.fluctuations)):
         raise ConvergenceError("the data or their errors are NaN")
-    noises = [_Noise.of(chain, fluctuations, correlated) for chain, fluctuations in data]
-    if not (variances := sum(noise.covariance.diagonal() for noise in noises)).all():  # type: ignore[union-attr]
-        raise InputError(_SINGULAR)
-    main = max(noises, key=lambda noise: (not noise.chain.is_prior, np.sum(noise.covariance.diagonal() / variances)))
-    check_covariance(correlated, len(main.bins), int(np.count_nonzero(main.covariance.diagonal())))
-    others = [noise for noise in noises if noise is not main]
-    fixed = sum((2 * each.tau * each.kept * each.covariance for each in others), np.zeros_like(main.covariance))
-    # Autocorrelation scales all the weights alike, which matters only beside those from another source.
-    factors = main.kept * (2 * main.tau if others else 1)
-    covariance = factors * main.covariance + fixed
+    weights, failures = _Weights.of(data, correlated), []
     try:
-        whiten = np.linalg.inv(np.linalg.cholesky(covariance))
-        *best, chi2 = model.search(data.value, covariance)
-        residual = data.value - model.values(found := np.array(best))
-        resampled = _jackknife(model, found, data.value, residual, main, factors, fixed)
+        for *found, chi2 in model.search(data.value, weights.covariance):
+            try:
+                parameters, error, tau = _with_errors(model, np.array(found), data, weights, bootstrap)
+            except ConvergenceError as failure:
+                failures.append(failure)
+                continue
+            is_diagonal = correlated is not None and not correlated
+            quality = (chi2, math.nan) if is_diagonal else _quality(model, parameters.value, data.value, weights)
+            return Solution(parameters, error, tau, *quality)
     except np.linalg.LinAlgError:
         raise InputError(_SINGULAR) from None
-    if not np.isfinite(resampled).all():
+    raise failures[0]
+
+
+def _with_errors(
+    model: Model, found: Numbers, data: Observable, weights: _Weights, bootstrap: Bootstrap | None
+) -> tuple[Observable, Numbers, Numbers]:
+    """The parameters at a minimum as an observable, with their errors and tau_int."""
+    if not np.isfinite(resampled := _jackknife(model, found, data.value, weights)).all():
         raise ConvergenceError(model.failure)
-    tangents = model.tangents(found)
-    response = _response(whiten, tangents)
+    response = _response(weights.covariance, model.tangents(found))
     linear = [fluctuations @ response.T for fluctuations in data.fluctuations]
     moved = [
-        main.chain.with_bin_means(each, jackknife_fluctuations(resampled)) if noise is main else each
-        for noise, each in zip(noises, linear, strict=True)
+        chain.with_bin_means(each, jackknife_fluctuations(resampled)) if chain is weights.main.chain else each
+        for chain, each in zip(data.chains, linear, strict=True)
     ]
-    parameters = Observable(found, data.chains, tuple(moved))
-    model.require_determined(parameters)
+    model.require_determined(parameters := Observable(found, data.chains, tuple(moved)))
     error, tau = parameters.errors()
     if bootstrap:
         # The resamples share one covariance, since their own would repeat bins and so be far noisier than the data's.
@@ -107,19 +134,20 @@ def least_squares(model: Model, data: Observable, correlated: bool | None, boots
         of_weights = Observable(0 * found, data.chains, tuple(map(np.subtract, moved, linear)))
 
         def refit(points: Numbers, shifts: Numbers) -> dict[str, Numbers]:
-            return {"": model.solve(points, covariance, found)[:, :-1] + shifts}
+            return {"": model.solve(points, weights.covariance, found)[:, :-1] + shifts}
 
         if not np.isfinite(error := bootstrap.errors(refit, [data, of_weights], {"": parameters})[""]).all():
             raise ConvergenceError(model.failure)
-    if correlated is not None and not correlated:
-        return Solution(parameters, error, tau, chi2, math.nan)
-    if not others:
-        return Solution(
-            parameters, error, tau, *goodness_of_fit(data.value, main.bins, tangents, main.chain.independent)
-        )
-    known = sum((2 * each.tau * each.covariance for each in others), np.zeros_like(fixed))
-    judged = goodness_with_known_errors(residual, main.bins, tangents, main.chain.independent, known)
-    return Solution(parameters, error, tau, *judged)
+    return parameters, error, tau
+
+
+def _quality(model: Model, found: Numbers, centre: Numbers, weights: _Weights) -> tuple[float, float]:
+    """Chi-squared with the full covariance, and its p-value."""
+    tangents, bins, independent = model.tangents(found), weights.main.bins, weights.main.chain.independent
+    if not weights.others:
+        return goodness_of_fit(centre, bins, tangents, independent)
+    known = np.sum([2 * each.tau * each.covariance for each in weights.others], axis=0)
+    return goodness_with_known_errors(centre - model.values(found), bins, tangents, independent, known)
 
 
 def failed(parameters: int, data: Observable) -> Solution:
@@ -129,21 +157,21 @@ def failed(parameters: int, data: Observable) -> Solution:
     return Solution(nothing, unknown, unknown, math.nan, math.nan)
 
 
-def _response(whiten: Numbers, tangents: Numbers) -> Numbers:
+def _response(covariance: Numbers, tangents: Numbers) -> Numbers:
     """The derivatives of the fitted parameters by the data, as [parameter, point]."""
+    whiten = np.linalg.inv(np.linalg.cholesky(covariance))
     norms = abs(weighted := whiten @ tangents).max(axis=0)
     norms[norms == 0] = 1
     return np.linalg.pinv(weighted / norms) @ whiten / norms[:, None]  # type: ignore[no-any-return]
 
 
-def _jackknife(
-    model: Model, found: Numbers, centre: Numbers, residual: Numbers, noise: _Noise, factors: Numbers, fixed: Numbers
-) -> Numbers:
+def _jackknife(model: Model, found: Numbers, centre: Numbers, weights: _Weights) -> Numbers:
     """The parameters with each bin left out.
 
     Weights are tuned to the noise that they were estimated from, and so hide some of it. Each resample therefore has
     its own weights, from a covariance without its bin and without the neighbours that are correlated with that bin.
     """
+    noise, residual = weights.main, centre - model.values(found)
     (count, points), deviations = noise.bins.shape, noise.bins - noise.bins.mean(axis=0)
     reach = max(0, min(int(2 * noise.tau - 1), (count - np.count_nonzero(noise.covariance.diagonal())) // 8))
     # The noise of the weights enters through the fit's residual. Each bin is missing from 2 reach + 1 covariances, but
@@ -151,7 +179,7 @@ def _jackknife(
     resamples = centre + leave_one_out(noise.bins) - residual * (2 * reach / (2 * reach + 1))
     rows = []
     for some in np.array_split(np.arange(count), min(count, 1 + count * points**2 // _COVARIANCE_ENTRIES)):
-        covariances = factors * _covariance_without(deviations, noise.covariance, some, reach) + fixed
+        covariances = weights.factors * _covariance_without(deviations, noise.covariance, some, reach) + weights.fixed
         rows.append(model.solve(resamples[some], covariances, found)[:, :-1])
     return np.concatenate(rows)
 

@@ -29,10 +29,10 @@ class Model(Protocol):
         """The derivatives of the values, as [point, parameter]."""
 
     def search(self, data: Numbers, covariance: Numbers) -> Numbers:
-        """The best parameters and then chi-squared, found without a start. It may raise `ConvergenceError`."""
+        """Minima, best first and found without a start, or `ConvergenceError`. A row has parameters and chi-squared."""
 
     def solve(self, data: Numbers, covariance: Numbers, start: Numbers) -> Numbers:
-        """The same for each of a stack of data, from a nearby start. They are NaN where the fit fails."""
+        """Such a row for each of a stack of data, from a nearby start. They are NaN where the fit fails."""
 
     def require_determined(self, parameters: Observable) -> None:
         """Raise `ConvergenceError` if the errors show that the fit means nothing. By default any fit stands."""
@@ -55,11 +55,11 @@ class Constant(Model):
         return np.ones((self.points, 1))
 
     def search(self, data: Numbers, covariance: Numbers) -> Numbers:
+        return self.solve(data[None], covariance, data[:1])
+
+    def solve(self, data: Numbers, covariance: Numbers, start: Numbers) -> Numbers:
         whiten = np.linalg.inv(np.linalg.cholesky(covariance))
         target, shape = (whiten @ data[..., None])[..., 0], whiten.sum(axis=-1)
         value = np.vecdot(target, shape) / np.vecdot(shape, shape)
         rest = target - value[..., None] * shape
         return np.stack([value, np.vecdot(rest, rest)], axis=-1)
-
-    def solve(self, data: Numbers, covariance: Numbers, start: Numbers) -> Numbers:
-        return self.search(data, covariance)

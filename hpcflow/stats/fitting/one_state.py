@@ -47,7 +47,7 @@ class OneState(Model):
         found = self._solve(data, covariance, np.fmax(guess, 0.01))
         if not MASS_RANGE[0] < found[0] < MASS_RANGE[1]:
             raise ConvergenceError(self.failure)
-        return found
+        return found[None]
 
     def solve(self, data: Numbers, covariance: Numbers, start: Numbers) -> Numbers:
         return self._solve(data, covariance, max(start[0], 0.01))

@@ -7,7 +7,7 @@ Golub and Pereyra's variable projection. The search runs in the logarithms of th
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
@@ -19,18 +19,17 @@ from hpcflow.stats.argument_rules import FORMS
 from hpcflow.stats.autocorrelation import Numbers
 from hpcflow.stats.chains import Chain
 from hpcflow.stats.fitting.fit_rules import Prior, Term
+from hpcflow.stats.fitting.levenberg_marquardt import levenberg_marquardt
 from hpcflow.stats.fitting.models import MASS_RANGE, Model
 from hpcflow.stats.observables import Observable, joined
 
-_STARTS, _MOST_STEPS = 16, 200
-_SETTLED, _CONVERGED = 1e-14, 1e-6
-"""The search stops when a full step would lower chi-squared by less than the first. Where rounding keeps it from
-getting there, the second is enough, which leaves the parameters within a thousandth of their errors.
-"""
+_STARTS = 16
+_RIVAL_CHI2, _MOST_RIVALS = 6.0, 3
+"""Minima whose chi-squared is within this of the lowest describe the data about as well."""
 _RIDGE = 1e-12
 _SIGNIFICANT = 2.0
 """A state is seen if its term in some correlator is this many errors from zero."""
-_PRIOR_DRAWS = 64
+_PRIOR_DRAWS = 24
 
 
 @dataclass(frozen=True)
@@ -127,7 +126,7 @@ class Spectrum(Model):
             return self._projected(log_gaps, data[rows], whiten[rows] if whiten.ndim > 2 else whiten)[:2]
 
         with np.errstate(all="ignore"):
-            log_gaps, converged = _levenberg_marquardt(at, np.log(np.diff(energies, prepend=0)))
+            log_gaps, converged = levenberg_marquardt(at, np.log(np.diff(energies, prepend=0)))
             residual, _, amplitudes = self._projected(log_gaps, data, whiten)
             found = np.column_stack([np.exp(log_gaps).cumsum(axis=-1), amplitudes, np.vecdot(residual, residual)])
         return found, converged
@@ -137,7 +136,7 @@ class Spectrum(Model):
         return np.where(converged[:, None], found, np.nan)
 
     def search(self, data: Numbers, covariance: Numbers) -> Numbers:
-        """Descend from the best points of a grid of energies, and take the lowest minimum.
+        """Descend from the best points of a grid of energies, and give the lowest minima.
 
         Strong correlations give chi-squared false minima, so the ends of uncorrelated fits are starts too.
         """
@@ -147,14 +146,12 @@ class Spectrum(Model):
         starts = grid[np.argsort(np.vecdot(residual, residual))[:_STARTS]]
         uncorrelated = self._descend(starts, data, diagonal)[0][:, : self.states]
         found, converged = self._descend(np.vstack([starts, uncorrelated]), data, covariance)
-        chi2 = np.nan_to_num(found[:, -1], nan=np.inf)
-        best = np.where(converged, chi2, np.inf).argmin()
         # A lower chi-squared that never settled means that the true minimum has an energy at infinity, or two equal.
-        if not converged[best] or chi2.min() < chi2[best] - 1:
+        # But priors allow any number of states, and a spare one may fit some noise below the true ground state.
+        margin, most = (_RIVAL_CHI2, _MOST_RIVALS) if self.priors else (1, 1)
+        if not len(minima := found[converged & (found[:, -1] < np.nanmin(found[:, -1], initial=np.inf) + margin)]):
             raise ConvergenceError(self.failure)
-        if not MASS_RANGE[0] < found[best, 0] <= found[best, self.states - 1] < MASS_RANGE[1]:
-            raise ConvergenceError(f"an energy runs out of the range from {MASS_RANGE[0]:g} to {MASS_RANGE[1]:g}")
-        return found[best]  # type: ignore[no-any-return]
+        return minima[np.unique(minima[:, -1].round(3), return_index=True)[1][:most]]  # type: ignore[no-any-return]
 
     def _grid(self, data: Numbers, covariance: Numbers) -> Numbers:
         """Rising sets of energies, around the rate at which the data decay where they have a signal."""
@@ -172,6 +169,8 @@ class Spectrum(Model):
         The ground state must always be seen. Otherwise it may be noise, with the true one counted as excited.
         """
         states, (energies, amplitudes) = self.states, np.split(parameters.value, [self.states])
+        if not MASS_RANGE[0] < energies[0] <= energies[-1] < MASS_RANGE[1]:
+            raise ConvergenceError(f"an energy runs out of the range from {MASS_RANGE[0]:g} to {MASS_RANGE[1]:g}")
         gaps = parameters.mapped(lambda p: np.diff(p[..., :states], prepend=0))
         # An amplitude is the term at t = 0, which may be far less certain than the term where the window starts.
         lever = np.array([[term.times[0]] for term in self.terms]) * amplitudes.reshape(-1, states)
@@ -187,39 +186,3 @@ class Spectrum(Model):
                 raise ConvergenceError(
                     f"state {state}, near {energy:.3g}, is not determined ({what} consistent with 0)"
                 )
-
-
-def _levenberg_marquardt(
-    at: Callable[[Numbers, Numbers], tuple[Numbers, Numbers]], x: Numbers
-) -> tuple[Numbers, Numbers]:
-    """Minimise a stack of sums of squares, each from its row of `x`. Also gives whether each converged.
-
-    `at` takes some rows of `x` and their numbers, and gives their residuals and Jacobians. SciPy's `least_squares`
-    takes one problem a call, and a fit has one for each start and each resample.
-    """
-
-    def step(slope: Numbers, curvature: Numbers, damping: Numbers | float) -> Numbers:
-        added = np.reshape(damping, (-1, 1, 1)) * curvature * (unit := np.eye(x.shape[1])) + 1e-30 * unit
-        return -np.linalg.solve(curvature + added, slope[..., None])[..., 0]
-
-    def judged(points: Numbers, rows: Numbers) -> list[Numbers]:
-        """The sum of squares, half its slope and curvature, and how much a full step would lower it."""
-        residual, jacobian = at(points, rows)
-        slope, curvature = (jacobian.mT @ residual[..., None])[..., 0], jacobian.mT @ jacobian
-        return [np.vecdot(residual, residual), slope, curvature, -np.vecdot(slope, step(slope, curvature, 1e-12))]
-
-    x, rows, damping = x.copy(), np.arange(len(x)), np.full(len(x), 1e-4)
-    value, slope, curvature, gain = state = judged(x, rows)
-    for _ in range(_MOST_STEPS):
-        if not len(rows := rows[(gain[rows] > _SETTLED) & (damping[rows] < 1e6)]):
-            break
-        change = step(slope[rows], curvature[rows], damping[rows])
-        new = judged(trial := x[rows] + change / np.maximum(abs(change).max(axis=1, keepdims=True), 1), rows)
-        # Close to the minimum, rounding hides the change in the sum, but not that in its slope.
-        better = np.where(gain[rows] < _CONVERGED, new[3] < gain[rows], new[0] < value[rows])
-        # Where the residuals are large, undamped steps overshoot and gain far less than they promise.
-        is_good = better & ((value[rows] - new[0] > gain[rows] / 4) | (new[3] < gain[rows] / 2) | (damping[rows] > 1))
-        for old, each in zip([x, *state], [trial, *new], strict=True):
-            old[rows[better]] = each[better]
-        damping[rows] = np.maximum(damping[rows] * np.where(is_good, 0.2, np.where(better, 0.7, 8)), 1e-10)
-    return x, gain < _CONVERGED
