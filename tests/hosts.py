@@ -29,7 +29,8 @@ shift
 
 def _start(setup):
     """A process in new namespaces, which lasts until its standard input closes, and the first process inside them."""
-    command = ["unshare", *NAMESPACES, "--fork", "--kill-child", "--mount-proc", "sh", "-ec"]
+    # Unlike a plain shell, bash collects the orphans that end while it waits.
+    command = ["unshare", *NAMESPACES, "--fork", "--kill-child", "--mount-proc", "bash", "-ec"]
     script = f"{setup}; ip link set lo up; echo up; read _"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     process = subprocess.Popen([*command, script], text=True, **pipes)

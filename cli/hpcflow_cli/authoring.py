@@ -60,7 +60,8 @@ def _examples() -> dict[str, Path]:
     from importlib.resources import files
 
     folder = Path(str(files("hpcflow_workflows")))
-    return {path.stem: path for pattern in ("*.yaml", "profiles/*.yaml") for path in sorted(folder.glob(pattern))}
+    patterns = ("*.yaml", "profiles/*.yaml", "profiles/*.sh")
+    return {path.stem: path for pattern in patterns for path in sorted(folder.glob(pattern))}
 
 
 def _example_names(incomplete: str) -> list[str]:
@@ -72,15 +73,17 @@ def new(
         str | None, typer.Argument(metavar="[EXAMPLE]", help="Leave it out for a list.", autocompletion=_example_names)
     ] = None,
 ) -> None:
-    """Write an example workflow or cluster profile here, with the files that it needs."""
+    """Write an example workflow, cluster profile or job script here, with the files that it needs."""
     from hpcflow.formula import suggest
 
     examples = _examples()
     if example is None:
-        first_lines = {name: path.read_text(encoding="utf-8").partition("\n")[0] for name, path in examples.items()}
-        show_table(["example", "what it does"], ([name, line.lstrip("# ")] for name, line in first_lines.items()))
+        first_lines = {
+            name: re.findall("# (.*)", path.read_text(encoding="utf-8"))[0] for name, path in examples.items()
+        }
+        show_table(["example", "what it does"], map(list, first_lines.items()))
         return
-    if (source := examples.get(example.removesuffix(".yaml"))) is None:
+    if (source := examples.get(example.removesuffix(".yaml").removesuffix(".sh"))) is None:
         raise InputError(f"there is no example '{example}'{suggest(example, examples)}")
     named = dict.fromkeys(re.findall(r"[\w/-]+\.\w+", source.read_text(encoding="utf-8")))
     siblings = [
@@ -95,4 +98,5 @@ def new(
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content)
     use = f"FILE --cluster {source.name}" if source.parent.name == "profiles" else source.name
-    say(f"wrote {', '.join(map(str, contents))}; next: hpcflow run {use}")
+    command = f"sbatch {source.name} FILE" if source.suffix == ".sh" else f"hpcflow run {use}"
+    say(f"wrote {', '.join(map(str, contents))}; next: {command}")

@@ -79,6 +79,7 @@ def _folder() -> str:
 
 def _findings(cluster: str | None, device: str) -> Iterator[Finding]:
     from hpcflow.cluster import local_cluster, open_cluster
+    from hpcflow.cluster.ranks.rank_process import join_ranks
     from hpcflow_cli.doctor_cluster import examine_cluster
 
     for name, check in {"versions": _versions, "machine": _machine, "this folder": _folder, "ops": _ops}.items():
@@ -90,7 +91,8 @@ def _findings(cluster: str | None, device: str) -> Iterator[Finding]:
         yield (gpu := _gpu(required=device == "gpu"))
         device = "gpu" if gpu.state == "ok" else "cpu"
     # Two CPU workers are the fewest that exchange anything. They are forked, so they start before any kernel runs here.
-    yield from examine_cluster(lambda: local_cluster(2 if device == "cpu" else None, None, device, False), device)
+    workers = 2 if device == "cpu" and not join_ranks() else None
+    yield from examine_cluster(lambda: local_cluster(workers, None, device, False), device)
     yield attempt("cpu", _cpu)
 
 

@@ -14,7 +14,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import hpcflow
-from hpcflow.cluster.ranks.launcher import find_launch, forget_launch
+from hpcflow.cluster.launcher import find_launch, forget_launch
 from hpcflow.errors import HpcflowError, InputError
 from hpcflow_cli import authoring, cluster, ctx, doctor, results, workflows
 
@@ -76,7 +76,7 @@ def _leave_to_rank_zero() -> None:
 
 
 def main() -> NoReturn:
-    """Exit codes: 0 done, 1 something failed, 2 refused before anything ran, 130 interrupted."""
+    """Exit codes: 0 done, 1 something failed, 2 refused before anything ran, 75 out of wall time, 130 interrupted."""
     _prepare_process()
     try:
         _leave_to_rank_zero()

@@ -44,24 +44,28 @@ def run(
     """Compute what the store lacks, and write the outputs."""
     from hpcflow.workflow import Run, plan_workflow
     from hpcflow.workflow.execute.options import RunOptions
+    from hpcflow.workflow.execute.stop_signals import Stopped
     from hpcflow_cli.progress import showing_progress
 
     with _mistakes_as_json(as_json):
         plan = plan_workflow(file, _values(values), out=out, store=store)
     if plan.unread_bytes > 2e9:
         say(f"hashing {size(plan.unread_bytes)} of input files, once", err=True)
+    interrupted = 130
     with showing_progress() as watch:
         run = Run(plan, RunOptions(None, cluster, workers, threads, device, lowering, checkpoint), watch)
         try:
             run.execute()
         except KeyboardInterrupt:
             run.summary.state = "interrupted"
+        except Stopped as stop:
+            run.summary.state, interrupted = "interrupted", stop.status
         except DeviceError as error:
             raise InputError(str(error)) from None
         finally:
             watch(run.summary)
     show_json(asdict(run.summary)) if as_json else show_summary(run.summary, brief=True)
-    raise typer.Exit({"done": 0, "interrupted": 130}.get(run.summary.state, 1))
+    raise typer.Exit({"done": 0, "interrupted": interrupted}.get(run.summary.state, 1))
 
 
 def check(file: File, values: Values = None, as_json: AsJson = False) -> None:

@@ -13,6 +13,7 @@ from distributed import Client, Security
 
 from hpcflow.cluster.dask_settings import quiet_dask
 from hpcflow.cluster.local import local_cluster
+from hpcflow.cluster.ranks.rank_process import join_ranks
 from hpcflow.contexts import connect
 from hpcflow.errors import InputError
 
@@ -29,7 +30,9 @@ def open_cluster(
     """A client of the cluster that is named by a standing cluster's name, a profile's path or a scheduler's address.
 
     None starts a local cluster. Only that and a local profile take `workers`, `threads` and `device`.
+    Under a launcher, only rank 0 returns.
     """
+    join_ranks()
     if cluster is None:
         return local_cluster(workers, threads, device)
     # Profiles need pydantic and YAML, which a plain run should not wait for.

@@ -158,6 +158,8 @@ class Batch(Arguments):
     memory_resource: Line | None = None
     setup: list[str] = Field(default=[])
     python: Line = sys.executable
+    launcher: Line | None = None
+    protocol: Annotated[Literal["tls", "ucx"], BeforeValidator(_lower_case)] = "tls"
     interface: Line | None = None
     host: Line | None = None
     folder: LocalPath | None = None
@@ -174,6 +176,14 @@ class Batch(Arguments):
         for setting, kinds in (("parallel_environment", ["sge"]), ("memory_resource", ["sge", "oar"])):
             if setting in self.model_fields_set and self.kind not in kinds:
                 raise ValueError(f"{setting} is only for {' and '.join(kinds)}; leave it out")
+        return self
+
+    @model_validator(mode="after")
+    def _can_span_nodes(self) -> Self:
+        if self.nodes > 1 and self.kind in ("sge", "oar"):
+            raise ValueError(f"a job of {self.kind} has one node; leave nodes out, and allow more jobs")
+        if self.launcher and self.nodes == 1:
+            raise ValueError("launcher is only for a job of several nodes; give nodes, or leave it out")
         return self
 
     @model_validator(mode="after")

@@ -76,9 +76,11 @@ def event_loop() -> Iterator[IOLoop]:
 
 
 @contextmanager
-def private_scheduler(loop: IOLoop, security: Security, **where: str | None) -> Iterator[Scheduler]:
+def private_scheduler(
+    loop: IOLoop, security: Security, protocol: str = "tls", **where: str | None
+) -> Iterator[Scheduler]:
     async def start() -> Scheduler:
-        return await Scheduler(protocol="tls", security=security, **where, **NO_DASHBOARD)  # type: ignore[arg-type,no-any-return]
+        return await Scheduler(protocol=protocol, security=security, **where, **NO_DASHBOARD)  # type: ignore[arg-type,no-any-return]
 
     with dask.config.set(DASK_SETTINGS):
         scheduler = sync(loop, start)

@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import signal
 import sys
 
 WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
 PR_SET_PDEATHSIG = 1
+
+
+def in_batch_job() -> bool:
+    """Whether a queue started this process, and will thus send SIGTERM to it and to all the others of its job."""
+    return not {"SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "SGE_O_HOST", "OAR_JOB_ID"}.isdisjoint(os.environ)
 
 
 def outlast_warnings(*others: signal.Signals) -> None:

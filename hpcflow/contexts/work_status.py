@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from typing import Protocol
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,18 @@ class ScalingStatus:
 
     coming: bool
     note: str = ""
+
+
+class WorkerSource(Protocol):
+    """What the scheduler asks of an autoscaler that brings workers from a batch queue."""
+
+    def status(self) -> ScalingStatus: ...
+
+    def wait_for(self, memory: int) -> Wait | None:
+        """The workers that a step of `memory` bytes should wait for before it plans, if any."""
+
+    def asked_for(self, memory: int) -> AbstractContextManager[None]:
+        """Inside this block, a step waits until the workers have `memory` bytes."""
 
 
 @dataclass(frozen=True)

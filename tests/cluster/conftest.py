@@ -3,6 +3,8 @@ import sys
 
 import pytest
 
+from tests.cluster.launching import Folder
+
 
 @pytest.fixture
 def state(tmp_path, monkeypatch):
@@ -19,3 +21,10 @@ def hpcflow_command(state):
         return done
 
     return run
+
+
+@pytest.fixture
+def folder(tmp_path_factory, monkeypatch):
+    made = Folder(tmp_path_factory.mktemp("run"), monkeypatch)  # MPI's sockets need a short path.
+    yield made
+    made.close()

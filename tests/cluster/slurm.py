@@ -1,4 +1,4 @@
-"""A real SLURM of one node, in a folder of its own, whose daemons listen on loopback.
+"""A real SLURM in a folder of its own: of one node, whose daemons listen on loopback, or across test hosts.
 
 python -m tests.cluster.slurm      keeps one running, and prints the variable that its commands need
 """
@@ -14,12 +14,14 @@ import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from tests.hosts import SCRATCH
+
 PATH = os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin"])
 PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch")
 
 CONFIGURATION = """
 ClusterName=test
-SlurmctldHost=localhost(127.0.0.1)
+SlurmctldHost={head}
 SlurmctldPort={ports[0]}
 SlurmdPort={ports[1]}
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
@@ -28,9 +30,10 @@ SlurmdUser={user}
 AuthType=auth/munge
 AuthInfo=socket={folder}/munge.socket
 StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool
+SlurmdSpoolDir={scratch}/spool
+TmpFS={scratch}
 SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd.pid
+SlurmdPidFile={folder}/slurmd-%n.pid
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
@@ -40,16 +43,22 @@ SelectTypeParameters=CR_CPU
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1
 SlurmdParameters=config_overrides
 ReturnToService=2
-KillWait=1
-NodeName=localhost NodeAddr=127.0.0.1 CPUs=8 RealMemory=64000
-PartitionName=main Nodes=localhost Default=YES State=UP
+KillWait={grace}
+NodeName={names} NodeAddr={addresses} CPUs=8 RealMemory=64000
+PartitionName=main Nodes=ALL Default=YES State=UP
 """
 
 
-def obstacle():
-    """Why it cannot run here, if so."""
+def missing_programs():
     if missing := [program for program in PROGRAMS if not shutil.which(program, path=PATH)]:
         return f"needs {', '.join(missing)}, from Debian's slurm-wlm and munge"
+    return ""
+
+
+def obstacle():
+    """Why a single node cannot run here, if so."""
+    if missing := missing_programs():
+        return missing
     with suppress(OSError):
         if socket.gethostbyname(socket.gethostname()).startswith("127."):
             return ""
@@ -60,14 +69,42 @@ def obstacle():
 def single_node():
     """Gives the path for SLURM_CONF."""
     assert not obstacle(), obstacle()
+    with _running({"localhost": ("127.0.0.1", lambda *words: words)}, grace=1) as configuration:
+        yield configuration
+
+
+@contextmanager
+def across(hosts):
+    """A node on each test host. Gives the path for SLURM_CONF, which works on any of them. It halts them at its end."""
+    nodes = {host.name: (host.address, host.command) for host in hosts}
+    with _running(nodes, grace=30, scratch=SCRATCH) as configuration, ExitStack() as ending:
+        for host in hosts:
+            ending.callback(host.halt)
+        yield configuration
+
+
+@contextmanager
+def _running(nodes, grace, scratch=None):
+    """`nodes` has each one's address, and a function that makes a command line run there. The first is the head.
+
+    A job has `grace` seconds between SIGTERM and SIGKILL. Each of several nodes needs its own `scratch` folder.
+    """
+    head, (head_address, on_head) = next(iter(nodes.items()))
     with tempfile.TemporaryDirectory(prefix="slurm-") as name, ExitStack() as daemons:
         folder = Path(name)
         folder.chmod(0o711)  # munged insists that its socket can be reached
-        (folder / "state").mkdir(), (folder / "spool").mkdir()
+        (folder / "state").mkdir()
         (folder / "munge.key").touch(0o600)
         (folder / "munge.key").write_bytes(secrets.token_bytes(128))
         configuration = folder / "slurm.conf"
-        configuration.write_text(CONFIGURATION.format(folder=folder, user=getpass.getuser(), ports=_free_ports()))
+        where = {"names": ",".join(nodes), "addresses": ",".join(address for address, _ in nodes.values())}
+        where |= {
+            "head": f"{head}({head_address})",
+            "folder": folder,
+            "scratch": scratch or folder,
+            "ports": _free_ports(),
+        }
+        configuration.write_text(CONFIGURATION.format(**where, user=getpass.getuser(), grace=grace))
         environment = os.environ | {"SLURM_CONF": str(configuration), "PATH": PATH}
         log = daemons.enter_context((folder / "log").open("w"))
 
@@ -77,7 +114,7 @@ def single_node():
             daemons.callback(daemon.kill)
 
         def ask(*command):
-            return subprocess.run(command, env=environment, capture_output=True, text=True).stdout.strip()
+            return subprocess.run(on_head(*command), env=environment, capture_output=True, text=True).stdout.strip()
 
         def wait(condition):
             deadline = time.monotonic() + 30
@@ -88,14 +125,16 @@ def single_node():
         files = (f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "seed"))
         start("munged", "--foreground", f"--socket={folder}/munge.socket", *files)
         wait((folder / "munge.socket").exists)
-        start("slurmctld", "-D", "-c", "-i")
-        start("slurmd", "-D", "-N", "localhost")
+        start(*on_head("slurmctld", "-D", "-c", "-i"))
+        for node, (_, there) in nodes.items():
+            start(*there("slurmd", "-D", "-N", node))
         wait(lambda: ask("sinfo", "--noheader", "--format=%T") == "idle")
         try:
             yield configuration
         finally:
-            ask("scancel", "--partition=main")
-            wait(lambda: not ask("squeue", "--noheader"))
+            if not scratch:  # Jobs on this machine itself would outlive the daemons.
+                ask("scancel", "--partition=main")
+                wait(lambda: not ask("squeue", "--noheader"))
 
 
 def _free_ports():

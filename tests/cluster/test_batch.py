@@ -19,6 +19,7 @@ from hpcflow.cluster.profile import read_profile
 from hpcflow.errors import HpcflowError
 from hpcflow.program import Program, Repeat, Run, Survey, run, update
 from tests.cluster import slurm
+from tests.cluster.launching import RUN
 
 pytestmark = pytest.mark.skipif(bool(slurm.obstacle()), reason=slurm.obstacle())
 
@@ -77,6 +78,27 @@ def test_jobs_come_and_go_with_demand(profile, eventually):
         with hpcflow.context("pair") as context:
             assert len(set(client.gather(context.gang(job_id, size=2)))) == 2
         eventually(lambda: not client.nthreads() and not queue())
+
+
+def test_work_starts_once_the_least_number_of_jobs_has(profile, hpcflow_command):
+    late = "setup: ['sleep $((SLURM_JOB_ID % 2 * 2))']"
+    found = json.loads(
+        hpcflow_command("doctor", "--json", "--cluster", profile(f"jobs: {{min: 2, max: 2}}\n{late}")).stdout
+    )
+    assert sum(name.startswith("worker ") for name in found) == 2
+
+
+def test_a_step_that_needs_more_jobs_asks_for_them_and_says_so(profile, folder):
+    folder.flow("steps: {fill: {op: toy.fill, value: 2, memory: 5000000000}}")
+    printed = folder.run([*RUN, "--cluster", profile("jobs: {max: 3}\nsetup: [sleep 1]")])
+    assert "fill waits for the workers of 2 jobs, as it needs about 5.0 GB of memory. SLURM has yet to" in printed
+    assert folder.record()["cluster"] == "2 CPU workers (from SLURM)"
+
+
+def test_ucx_needs_its_package(profile, monkeypatch):
+    monkeypatch.setitem(sys.modules, "distributed_ucxx", None)
+    with pytest.raises(HpcflowError, match="Install distributed-ucxx"):
+        open_cluster(profile("protocol: ucx")).__enter__()
 
 
 def start_count(block, value):

@@ -95,6 +95,9 @@ def header(profile, tmp_path):
         ("lsf", "memory: 12G", ["-n 6", f"-M {12 * 1024 * 1024}"]),
         ("sge", "memory: 12G", ["-pe smp 6", "-l mem_free=2G"]),
         ("sge", "memory: 12G\nparallel_environment: omp\nmemory_resource: h_vmem", ["-pe omp 6", "-l h_vmem=2G"]),
+        ("slurm", "memory: 12G\nnodes: 4", ["--nodes=4", "--ntasks-per-node=3", "--cpus-per-task=2", "--mem=12G"]),
+        ("pbs", "memory: 12G\nnodes: 4", ["-l select=4:ncpus=6:mpiprocs=3:mem=12GB", "-l place=scatter"]),
+        ("lsf", "memory: 12G\nnodes: 4", ["-n 12", '-R "span[ptile=3] affinity[core(2)]"']),
         ("oar", "memory: 12G", ["-l /nodes=1/core=6,walltime=01:00:00", "-p memcore>=2048"]),
     ],
 )
@@ -108,6 +111,8 @@ def test_the_header_asks_for_the_profiles_cores_and_memory(header, kind, more, e
         ("slurm", "omit: [--mem]", "--mem=4G", "-n 1"),
         ("slurm", "omit: [-n]\nqueue: big-nodes", "-n 1", "-p big-nodes"),
         ("slurm", "directives: [--mem-per-cpu=1G]", "--mem=4G", "--mem-per-cpu=1G"),
+        ("slurm", "nodes: 2", "-n 1", "--nodes=2"),
+        ("lsf", "nodes: 2", '-R "span[hosts=1]"', "-n 6"),
         ("sge", "directives: [-pe mpi 6]", "-pe smp 6", "-pe mpi 6"),
         ("oar", "omit: [-p]", "-p memcore>=683", "-n hpcflow"),
     ],

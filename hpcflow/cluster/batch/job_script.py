@@ -30,7 +30,7 @@ def make_job(profile: Batch, address: str, name: str, folder: Path) -> Any:
         job_name="hpcflow",
         processes=1,
         job_script_prologue=prologue + profile.setup,
-        python=shlex.quote(profile.python),
+        python=" ".join([*_launcher(profile), shlex.quote(profile.python)]),
         worker_command="hpcflow.cluster.batch.job_main",
         worker_extra_args=["--job-spec", shlex.quote(str(folder / "job-spec")), "--started", "$hpcflow_started"],
         **_resources(profile),
@@ -51,9 +51,19 @@ def job_class(kind: str) -> Any:
     return getattr(dask_jobqueue, f"{QUEUES[kind]}Cluster").job_cls
 
 
+def _launcher(profile: Batch) -> list[str]:
+    """The words that start a rank for each worker, in a job of several nodes."""
+    if profile.nodes == 1:
+        return []
+    if (launcher := profile.launcher or ("srun" if profile.kind == "slurm" else "mpirun")).split()[:1] == ["srun"]:
+        # SLURM 22.05 does not pass a job's cores for each task on to its steps.
+        return [launcher, f"--cpus-per-task={profile.threads}", "--kill-on-bad-exit"]
+    return [launcher, "-n", str(profile.workers_per_job)]
+
+
 def _resources(profile: Batch) -> dict[str, Any]:
     """The arguments of dask-jobqueue's job that make its header."""
-    kind, cores = profile.kind, profile.workers * profile.threads
+    kind, cores, spans = profile.kind, profile.workers * profile.threads, profile.nodes > 1
     arguments: dict[str, Any] = {"cores": cores, "memory": profile.memory, "queue": profile.queue}
     arguments["project" if kind in ("lsf", "sge", "oar") else "account"] = profile.account
     minutes, seconds = divmod(math.ceil(profile.walltime), 60)
@@ -62,8 +72,13 @@ def _resources(profile: Batch) -> dict[str, Any]:
     match kind:
         case "slurm":
             arguments["job_mem"] = _size(profile.memory)
+            if spans:
+                arguments |= {"job_cpu": profile.threads, "job_directives_skip": ["#SBATCH -n 1"]}
+                own += [f"--nodes={profile.nodes}", f"--ntasks-per-node={profile.workers}"]
         case "pbs" | "moab":
-            arguments["resource_spec"] = f"select=1:ncpus={cores}:mem={_size(profile.memory)}B"
+            ranks = f":mpiprocs={profile.workers}" * spans
+            arguments["resource_spec"] = f"select={profile.nodes}:ncpus={cores}{ranks}:mem={_size(profile.memory)}B"
+            own += ["-l place=scatter"] * spans
         case "lsf":
             from dask_jobqueue.lsf import lsf_detect_units
 
@@ -72,6 +87,9 @@ def _resources(profile: Batch) -> dict[str, Any]:
             unit = arguments["lsf_units"] = lsf_detect_units()  # type: ignore[no-untyped-call]
             power = 1 + "kmgtpez".index(unit[0])
             arguments["mem"] = math.ceil(profile.memory / 1024**power) * 1000**power
+            if spans:
+                arguments |= {"ncpus": profile.workers_per_job, "job_directives_skip": ["span[hosts=1]"]}
+                own.append(f'-R "span[ptile={profile.workers}] affinity[core({profile.threads})]"')
         case "sge":  # SGE multiplies a request by the number of slots.
             arguments["resource_spec"] = f"{profile.memory_resource or 'mem_free'}={_size(profile.memory / cores)}"
             own += [f"-pe {profile.parallel_environment} {cores}"] * (cores > 1)

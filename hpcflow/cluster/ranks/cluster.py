@@ -14,6 +14,7 @@ import dask
 from distributed import Client, Security
 from distributed.utils import sync
 
+from hpcflow.cluster.ranks.ending_mpirun import end_mpirun_later
 from hpcflow.cluster.ranks.rank_process import START_SECONDS, RankProcess
 from hpcflow.cluster.ranks.rank_specs import addresses_of, divide_hosts
 from hpcflow.cluster.scheduler import event_loop, private_client, private_scheduler, set_up_scheduler
@@ -81,6 +82,7 @@ class _RankCluster:
         """MPI cannot end in order without all of its ranks, so there is nothing to wait for."""
         if self.watchdog.fatal_loss:
             self.process.kill()
+            end_mpirun_later()
 
 
 _cluster_of = cache(_RankCluster)

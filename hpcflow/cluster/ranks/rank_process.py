@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import atexit
 import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -21,25 +20,31 @@ from multiprocessing.connection import Pipe
 from pathlib import Path
 from typing import Any, NoReturn
 
-from hpcflow.cluster.ranks.launcher import Launch, find_launch, forget_launch
+from hpcflow.cluster.launcher import Launch, find_launch, forget_launch
 from hpcflow.cluster.signals import outlast_warnings
 from hpcflow.errors import HpcflowError, InputError
 
 WORKER_MAIN = "hpcflow.cluster.ranks.worker_main"
 START_SECONDS = 300
-FINALIZE_SECONDS = 20  # MPI_Finalize waits for all ranks, so it never returns if one is lost.
 REPORT_SECONDS = 3  # A launcher ends all ranks once one fails, so a failed rank first lets the command report it.
 MPI_LOG = "mpi.log"
 LEAVING = "leaving"
 
 
 class RankProcess:
-    """The child answers first with None, once MPI runs, or with an error. Its last message is `LEAVING`."""
+    """The child first says how many different command lines the ranks have, and last says `LEAVING`.
 
-    def __init__(self, launch: Launch) -> None:
-        self.launch = launch
+    It then has `patience` seconds to end MPI, which waits for all ranks, and for ever if one is lost.
+    """
+
+    def __init__(self, launch: Launch, patience: float) -> None:
+        self.launch, self.patience = launch, patience
         self._require_unstarted_mpi4py()
         self.folder = tempfile.mkdtemp(prefix="hpcflow-")
+        # A launcher that kills this process and its group leaves this shell, whose input then ends.
+        sweep = ["sh", "-c", 'trap "" TERM USR1 USR2; read _; rm -rf "$0"', self.folder]
+        silent: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        self._sweeper = subprocess.Popen(sweep, stdin=subprocess.PIPE, start_new_session=True, **silent)
         self._pipe, far = Pipe()
         os.set_inheritable(far.fileno(), True)
         code = "import sys; _, pipe, size, folder, *sys.path[:] = sys.argv\n"
@@ -51,10 +56,12 @@ class RankProcess:
         forget_launch()
 
     def wait_for_mpi(self) -> None:
+        self.send(tuple(sys.argv[1:]))
         try:
-            self.receive()
+            command_lines = self.receive()
         except HpcflowError as error:
-            said = Path(self.folder, MPI_LOG).read_text(errors="replace").replace("-" * 74, "").split()
+            log = Path(self.folder, MPI_LOG)
+            said = log.read_text(errors="replace").replace("-" * 74, "").split() if log.exists() else []
             why = str(error) if isinstance(error, InputError) or not said else f'MPI says "{" ".join(said[:40])} ..."'
             self.kill()
             raise InputError(
@@ -62,6 +69,12 @@ class RankProcess:
                 "Use the launcher of the MPI that mpi4py was built for, or build mpi4py for this one. "
                 "With srun, choose that MPI's interface, as in `srun --mpi=pmix`; `srun --mpi=list` shows them."
             ) from None
+        if command_lines > 1:
+            self.stop()
+            raise InputError(
+                f"The launcher's {self.launch.size} ranks would make one run, but their arguments differ. "
+                "Give all the same, or set HPCFLOW_RANKS=apart for a separate run on each."
+            )
 
     def send(self, message: object) -> None:
         with suppress(OSError):
@@ -102,14 +115,16 @@ class RankProcess:
         """Give the child time to end MPI, without which the launcher would count the run as failed."""
         self.send(None)
         with suppress(subprocess.TimeoutExpired):
-            self._child.wait(FINALIZE_SECONDS)
+            self._child.wait(self.patience)
         self.kill()
 
     def kill(self) -> None:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._child.pid, signal.SIGKILL)
-        self._child.wait()
-        shutil.rmtree(self.folder, ignore_errors=True)
+        """End the child and the programs that it started, and remove its folder."""
+        if self._sweeper.returncode is None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._child.pid, signal.SIGKILL)
+            self._child.wait()
+            self._sweeper.communicate()
 
     def _require_unstarted_mpi4py(self) -> None:
         started = f"The launcher started {self.launch.size} ranks"
@@ -128,7 +143,7 @@ class RankProcess:
 _rank_zero: RankProcess | None = None
 
 
-def join_ranks() -> RankProcess | None:
+def join_ranks(patience: float = 20) -> RankProcess | None:
     """Under a launcher, start this rank's MPI process. Only rank 0 returns, and the others serve until it ends.
 
     Without a launcher, it returns None.
@@ -137,7 +152,7 @@ def join_ranks() -> RankProcess | None:
     if _rank_zero or not (launch := find_launch()):
         return _rank_zero
     try:
-        process = RankProcess(launch)
+        process = RankProcess(launch, patience)
         process.wait_for_mpi()
     except InputError:
         if launch.rank:

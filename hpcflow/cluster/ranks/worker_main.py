@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from hpcflow.cluster import mpi_world
-from hpcflow.cluster.ranks.launcher import forget_launch
 from hpcflow.cluster.ranks.rank_process import LEAVING, MPI_LOG
 from hpcflow.cluster.signals import die_with_parent, outlast_warnings
 from hpcflow.errors import InputError
@@ -38,8 +37,7 @@ def main(descriptor: int, size: int, folder: str) -> None:
     except InputError as error:
         parent.send(error)
         return
-    forget_launch()
-    parent.send(None)
+    parent.send(len(set(world.comm.allgather(parent.recv()))))
     while (order := _next_order(parent, world)) is not None:
         if isinstance(order, str):
             from hpcflow.cluster.ranks.rank_specs import survey_rank

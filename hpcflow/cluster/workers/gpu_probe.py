@@ -17,11 +17,15 @@ PROBE_SECONDS = 120
 
 @dataclass(frozen=True)
 class Card:
-    """A GPU, with its `index` as CUDA_VISIBLE_DEVICES spells it."""
+    """A GPU, with its `index` as CUDA_VISIBLE_DEVICES spells it.
+
+    Ranks that are each confined to a card all call theirs 0, so only the address on the `bus` tells them apart.
+    """
 
     index: str
     name: str
     memory: int
+    bus: str = ""
 
 
 def find_cards() -> list[Card]:
@@ -59,16 +63,18 @@ def _usable_cards() -> list[Card]:
 
     count, visible = gpu.count_cards(), os.environ.get("CUDA_VISIBLE_DEVICES")
     indices = [word.strip() for word in visible.split(",")] if visible else list(map(str, range(count)))
+    runtime = import_module("cupy").cuda.runtime
     cards, refusals = dict[int, Card](), []
     for number in range(count):
         try:
             found = gpu.supported_card(number)
-            cards[number] = Card(indices[number], found["name"].decode(), found["totalGlobalMem"])
+            bus = runtime.deviceGetPCIBusId(number)
+            cards[number] = Card(indices[number], found["name"].decode(), found["totalGlobalMem"], bus)
         except DeviceError as refusal:
             refusals.append(refusal)
     if not cards:
         raise refusals[0]
-    import_module("cupy").cuda.runtime.setDevice(min(cards))
+    runtime.setDevice(min(cards))
     try_device(gpu.Gpu())
     return list(cards.values())
 

@@ -16,6 +16,7 @@ import dask
 from distributed import Security, Worker, WorkerPlugin
 
 from hpcflow.cluster.dask_settings import DASK_SETTINGS, RESTART, quiet_dask, shorten_batching
+from hpcflow.cluster.launcher import forget_launch
 from hpcflow.cluster.workers.worker_specs import WorkerSpec
 from hpcflow.contexts.worker.threads import use_threads
 
@@ -49,6 +50,7 @@ class _OnClose(WorkerPlugin):
 
 def serve(spec: WorkerSpec, options: WorkerOptions, on_close: Callable[[], None] = lambda: None) -> None:
     """Run a Dask worker in this process until it is closed. It calls `on_close` before it waits for its tasks."""
+    forget_launch()
     if spec.cores:
         os.sched_setaffinity(0, spec.cores)
     if spec.cards:
@@ -101,7 +103,7 @@ async def _work(spec: WorkerSpec, options: WorkerOptions, on_close: Callable[[],
         security=options.security,
         host=options.host,
         interface=options.interface,
-        protocol="tls",
+        protocol=options.address.partition(":")[0],
         local_directory=options.folder,
         dashboard_address="127.0.0.1:0",
         death_timeout=CONNECT_SECONDS,

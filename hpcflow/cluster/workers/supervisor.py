@@ -21,7 +21,7 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, Pipe
 from typing import NoReturn
 
-from hpcflow.cluster.signals import die_with_parent, outlast_warnings
+from hpcflow.cluster.signals import die_with_parent, in_batch_job, outlast_warnings
 from hpcflow.cluster.workers.process import WorkerOptions, serve
 from hpcflow.cluster.workers.worker_specs import WorkerSpec
 from hpcflow.contexts.handshake_terms import own_code
@@ -83,8 +83,8 @@ def run_supervisor(reader: Connection, folder: str) -> NoReturn:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    outlast_warnings()
     terminated = on_sigterm()
+    _leave_signals_to_the_command()
 
     def wanted() -> bool:
         return not reader.poll(POLL) and os.getppid() == parent and not terminated.is_set()
@@ -100,6 +100,11 @@ def run_supervisor(reader: Connection, folder: str) -> NoReturn:
     finally:
         shutil.rmtree(folder, ignore_errors=True)
         os._exit(0)
+
+
+def _leave_signals_to_the_command() -> None:
+    """As a batch job ends, the command still needs its workers, to write checkpoints."""
+    outlast_warnings(*[signal.SIGTERM] * in_batch_job())
 
 
 def on_sigterm() -> threading.Event:
@@ -171,6 +176,7 @@ def _fork_worker(spec: WorkerSpec, options: WorkerOptions) -> int:
 
     def work() -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        _leave_signals_to_the_command()
         os.setpgid(0, 0)  # The programs that its steps start can then be killed with it.
         die_with_parent()
         os.dup2(2, 1)  # Prints go to standard error, as the command's own output may be JSON.

@@ -23,12 +23,14 @@ class Owner:
 
     If `trace` is given, the scheduler records under that name the hosts on which the tasks run. `inputs` are paths with
     their hashes, which each worker checks with the help of the `store`. A gang that is to hold new state does not wait
-    behind long tasks if `fewest` other workers are free: it fails with `WorkersOccupied`, to be placed again.
+    behind long tasks if `fewest` other workers are free: it fails with `WorkersOccupied`, to be placed again. A
+    batch queue is asked for jobs until the workers have the step's `memory`, in bytes.
     """
 
     watch: str
     step: str
     trace: str = ""
+    memory: int = 0
     fewest: int = 1
     store: bytes = b""
     inputs: tuple[tuple[bytes, str], ...] = ()

@@ -62,7 +62,12 @@ async def define(client: Client, contexts: Mapping[str, Mapping[str, Any]]) -> N
 
 
 async def workers_of(client: Client, context: str | None) -> list[WorkerInfo]:
-    """The workers that the context may use now, oldest first. While it has none this waits, and counts as demand."""
+    """The workers that the context may use now, oldest first. While it has none this waits, and counts as demand.
+
+    It also waits for the jobs that a batch queue must start before the cluster has the memory of the `OWNER`'s step.
+    """
     waiter = (owner.watch, owner.step) if (owner := OWNER.get(None)) else None
-    workers: list[WorkerInfo] = await request(client, "workers", name=context, waiter=waiter)
+    workers: list[WorkerInfo] = await request(
+        client, "workers", name=context, waiter=waiter, memory=owner.memory if owner else 0
+    )
     return workers

@@ -27,7 +27,7 @@ from hpcflow.contexts.scheduler.dask_internals import DaskAdapter
 from hpcflow.contexts.scheduler.handshake import Handshakes
 from hpcflow.contexts.scheduler.task_owners import Owners
 from hpcflow.contexts.scheduler.watchdog import Watchdog
-from hpcflow.contexts.work_status import ScalingStatus
+from hpcflow.contexts.work_status import WorkerSource
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class ContextsPlugin(SchedulerPlugin):
         self.watchdog = Watchdog(scheduler)
         self.handshakes = Handshakes(scheduler, self.watchdog, self.reconsider)
         self.owners = Owners()
-        self.scaling: ScalingStatus | None = None  # Our own autoscaler sets this, if the cluster has one.
+        self.autoscaler: WorkerSource | None = None  # Our own autoscaler sets this, if the cluster has one.
         self.tasks: dict[Hashable, TaskRecord] = {}
         self.changed = asyncio.Event()  # It is set and cleared after each round of decisions.
         self._refused: dict[Hashable, ContextError] = {}

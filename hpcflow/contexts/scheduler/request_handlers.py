@@ -8,13 +8,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from distributed.protocol import pickle
 
 from hpcflow.contexts.errors import ContextError
 from hpcflow.contexts.handshake_terms import Terms
-from hpcflow.contexts.rules import feasibility, lifecycle
+from hpcflow.contexts.rules import feasibility, lifecycle, wait_reasons
 from hpcflow.contexts.rules.dispatch import gangs
 from hpcflow.contexts.rules.resizing import demand
 from hpcflow.contexts.rules.resizing.hypervisor import rebalance
@@ -137,10 +138,18 @@ class RequestHandlers:
             await asyncio.wait_for(self._until(client, reached), timeout)
         return reached()
 
-    async def workers(self, client: str, name: str | None, waiter: tuple[str, str] | None = None) -> list[WorkerInfo]:
-        """The context's workers, once it has any. `waiter` is the id of the wait monitor, and the step that asks."""
+    async def workers(
+        self, client: str, name: str | None, waiter: tuple[str, str] | None = None, memory: int = 0
+    ) -> list[WorkerInfo]:
+        """The context's workers, once it has any. `waiter` is the id of the wait monitor, and the step that asks.
+
+        That step needs `memory` bytes on the cluster.
+        """
         state, plugin = self.state, self.plugin
         await self._until(client, lambda: not plugin.watchdog.fatal_loss)  # The wait monitor ends the work.
+        if (autoscaler := plugin.autoscaler) and autoscaler.wait_for(memory):
+            with autoscaler.asked_for(memory), plugin.owners.waiting(waiter, partial(autoscaler.wait_for, memory)):
+                await self._until(client, lambda: not autoscaler.wait_for(memory))
         await plugin.handshakes.settled(client)  # A worker that has just joined is about to say which hpcflow it runs.
         context = lifecycle.find(state, name, closed=True)
         while context.successor:
@@ -154,11 +163,11 @@ class RequestHandlers:
             try:
                 state.unbalanced = True
                 plugin.wake()
-                with plugin.owners.waiting(waiter, context):
+                with plugin.owners.waiting(waiter, partial(wait_reasons.of_context, state, context)):
                     await self._until(client, lambda: bool(context.workers or context.successor))
             finally:
                 context.history.waiters -= 1
-            return await self.workers(client, name, waiter)
+            return await self.workers(client, name, waiter, memory)
         return list(map(self._present_info, sorted(context.workers, key=lambda worker: worker.number)))
 
     def _present_info(self, worker: WorkerRecord) -> WorkerInfo:
@@ -199,7 +208,13 @@ class RequestHandlers:
 
     def _work_status(self, watch: str) -> WorkStatus:
         plugin = self.plugin
-        scaling = plugin.scaling or (ScalingStatus(True) if plugin.adapter.adaptive else None)
+        scaling = (
+            plugin.autoscaler.status()
+            if plugin.autoscaler
+            else ScalingStatus(True)
+            if plugin.adapter.adaptive
+            else None
+        )
         if plugin.handshakes.is_asking():
             scaling = ScalingStatus(True)
         elif refusals := plugin.handshakes.refusals():  # Further workers from the same source would be refused too.

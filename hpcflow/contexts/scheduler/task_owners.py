@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from hpcflow.contexts import protocol
 from hpcflow.contexts.rules import wait_reasons
-from hpcflow.contexts.rules.state.records import ContextRecord, TaskRecord
+from hpcflow.contexts.rules.state.records import TaskRecord
 from hpcflow.contexts.rules.state.scheduler_state import SchedulerState
 from hpcflow.contexts.work_status import Wait
 
@@ -22,7 +22,7 @@ def _owner(task: TaskRecord) -> tuple[str, str, str] | None:
 class Owners:
     def __init__(self) -> None:
         self._tasks: dict[str, dict[TaskRecord, None]] = {}  # The key is the id of a wait monitor.
-        self._waiters: list[tuple[str, str, ContextRecord]] = []
+        self._waiters: list[tuple[str, str, Callable[[], Wait | None]]] = []
         self._hosts: defaultdict[str, defaultdict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
 
     def add(self, task: TaskRecord) -> None:
@@ -48,9 +48,9 @@ class Owners:
         self._hosts.pop(client, None)
 
     @contextmanager
-    def waiting(self, waiter: tuple[str, str] | None, context: ContextRecord) -> Iterator[None]:
-        """Note that, inside this block, a step has submitted nothing yet because its context has no worker."""
-        entry = (*(waiter or ("", "")), context)
+    def waiting(self, waiter: tuple[str, str] | None, reason: Callable[[], Wait | None]) -> Iterator[None]:
+        """Note that, inside this block, a step has submitted nothing yet as it lacks workers, for a `reason`."""
+        entry = (*(waiter or ("", "")), reason)
         self._waiters.append(entry)
         try:
             yield
@@ -63,7 +63,5 @@ class Owners:
         for task in self._tasks.get(watch, ()):
             if task.state != "idle":
                 steps[task.step].append(task)
-        found = {
-            step: wait_reasons.of_context(state, context) for owner, step, context in self._waiters if owner == watch
-        }
+        found = {step: wait for owner, step, reason in self._waiters if owner == watch and (wait := reason())}
         return found | {step: wait for step, tasks in steps.items() if (wait := wait_reasons.of_tasks(state, tasks))}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import threading
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,6 +14,7 @@ from statistics import fmean
 from distributed import Client
 
 from hpcflow.cluster import describe, open_cluster
+from hpcflow.cluster.ranks.rank_process import join_ranks
 from hpcflow.contexts import ClusterLost
 from hpcflow.contexts.client.requests import request
 from hpcflow.contexts.client.wait_monitor import listening, watching
@@ -24,6 +26,7 @@ from hpcflow.workflow.execute.execute_step import StepExecutor
 from hpcflow.workflow.execute.incident_log import IncidentLog
 from hpcflow.workflow.execute.options import RunOptions
 from hpcflow.workflow.execute.step_scheduler import StepScheduler, is_job
+from hpcflow.workflow.execute.stop_signals import StopSignals
 from hpcflow.workflow.execute.worker_requirements import handshake_for
 from hpcflow.workflow.plan.planner import Plan
 from hpcflow.workflow.records.summary import Summary
@@ -38,14 +41,16 @@ class ClusterSession:
         self.plan, self.locks, self.options, self.summary, self._stack = plan, locks, options, summary, stack
         self.name, self.incident_log = uuid.uuid4().hex[:12], IncidentLog(summary)
         self._client: Client | None = None
+        self._lost_before = 0  # The workers that were lost before a signal to stop.
 
-    def compute(self, tick: Callable[[], None]) -> None:
+    def compute(self, tick: Callable[[], None], signals: StopSignals) -> None:
         """Run every node in the queue on the client's event loop, while this thread calls `tick` to show progress."""
         self.incident_log.show = tick
         try:
             with listening(self.incident_log):
                 self._client = self._client or self._open()
-                self._work(self._client, tick)
+                with signals.deferred():
+                    self._work(self._client, tick, signals)
         finally:
             self.summary.running = []
             self.incident_log.close()
@@ -64,9 +69,9 @@ class ClusterSession:
         self.summary.cluster, self.summary.dashboard = str(description), description.dashboard
         return client
 
-    def _work(self, client: Client, tick: Callable[[], None]) -> None:
+    def _work(self, client: Client, tick: Callable[[], None], signals: StopSignals) -> None:
         plan, options = self.plan, self.options
-        private = options.client is None and options.cluster is None
+        private = options.client is None and options.cluster is None and not join_ranks()
         driver = Driver(client, options.lowering, options.device)
         executor = StepExecutor(plan.queue, driver, self.locks, self.name, options.checkpoint, private)
         costs = {
@@ -75,6 +80,7 @@ class ClusterSession:
             if plan.queue.counts[name]["waiting"] and is_job(step)
         }
         flops = {step: fmean(c.flops for c in each) for step, each in costs.items() if any(c.flops for c in each)}
+        executor.planned_memory = {step: max((c.memory for c in each), default=0) for step, each in costs.items()}
         scheduler = StepScheduler(plan.queue, executor, flops, plan.require_memory)
         needs, ended = handshake_for(client, plan), threading.Event()
 
@@ -96,6 +102,8 @@ class ClusterSession:
                 ]
                 self.incident_log.write(scheduler.waits)
                 tick()
+                if signals.received:
+                    self._stop_once_saved(executor, signals)
             future.result()
             self.incident_log.write({})
         except (ClusterLost, OSError) as error:
@@ -107,6 +115,17 @@ class ClusterSession:
         finally:
             if future.cancel():
                 ended.wait(0.7)
+
+    def _stop_once_saved(self, executor: StepExecutor, signals: StopSignals) -> None:
+        """Have the running jobs write checkpoints, and raise when they have. After a loss, they may never do so."""
+        assert signals.received
+        if not executor.stopping.is_set():
+            executor.stopping.set()
+            self._lost_before = self.summary.lost_workers
+            self.incident_log.incident(f"The run got {signals.received.name}, so it writes its checkpoints and stops.")
+        hopeless = time.monotonic() > signals.deadline or self.summary.lost_workers > self._lost_before
+        if hopeless or not executor.has_unsaved_work():
+            raise signals.stopped()
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import logging
 import os
 import platform
 import socket
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -33,6 +34,7 @@ from hpcflow.workflow.execute.job_steps import JobObserver, ResultTransfer
 from hpcflow.workflow.execute.memory_budget import MemoryBudget
 from hpcflow.workflow.execute.task_steps import TaskBatcher
 from hpcflow.workflow.execute.task_worker import StepCall, StepOutcome
+from hpcflow.workflow.parse.structure import Step
 from hpcflow.workflow.plan.history import Work
 from hpcflow.workflow.plan.nodes import Dependency, StepNode
 from hpcflow.workflow.plan.step_queue import StepQueue, StepResult, Unavailable, points_at_once
@@ -73,7 +75,8 @@ class StepExecutor:
 
     `progress` has the latest progress values of each running job, and `flops_done` the flops that each context has
     finished. A `private` cluster is one that this command started on this machine, so its workers are known to see the
-    same files.
+    same files. `planned_memory` is what the plan expects of each step that is a job. Once `stopping` is set, each job
+    writes a checkpoint and goes no further.
     """
 
     def __init__(
@@ -89,6 +92,13 @@ class StepExecutor:
         # Counted once, so that how a job is split, and with it its last bits, never depends on timing.
         self._points = {name: queue.independent_points(name) for name in queue.counts}
         self._claimed: set[str] = set()
+        self.planned_memory: dict[Step, int] = {}
+        self.stopping = threading.Event()
+        self._observers: dict[StepNode, JobObserver] = {}
+
+    def has_unsaved_work(self) -> bool:
+        """Whether a job has made progress that it can still write to the store. Any thread may ask."""
+        return any(observer.unsaved for observer in self._observers.copy().values())
 
     async def execute(
         self, node: StepNode, kept: list[tuple[int, ...]] | None, dropped: list[str]
@@ -97,8 +107,13 @@ class StepExecutor:
 
         `kept` and `dropped` are the points of `over` that are left and those that failed, from `StepQueue.points_left`.
         """
-        with owned(step=node.step.name, store=os.fsencode(self.store.root)):
-            return await self._execute(node, kept, dropped)
+        with owned(
+            step=node.step.name, store=os.fsencode(self.store.root), memory=self.planned_memory.get(node.step, 0)
+        ):
+            try:
+                return await self._execute(node, kept, dropped)
+            finally:
+                self._observers.pop(node, None)
 
     async def _execute(
         self, node: StepNode, kept: list[tuple[int, ...]] | None, dropped: list[str]
@@ -193,9 +208,9 @@ class StepExecutor:
         async with self.memory.reserve(cost.memory):
             self.short_of_memory.remove(node)
             for retry in range(1, retries + 2):
-                observer = JobObserver(transfer, self.checkpoint, {})
+                observer = self._observers[node] = JobObserver(transfer, self.checkpoint, {}, self.stopping)
                 try:
-                    with owned(inputs=inputs, fewest=self._fewest_workers(cost.memory)):
+                    with owned(inputs=inputs, fewest=self._fewest_workers(cost.memory), memory=cost.memory):
                         outcome = await self._attempt(node, op, observer, cost.memory)
                     break
                 except Exception as error:
@@ -261,6 +276,7 @@ class StepExecutor:
             self.progress[node], start = observer.values, time.time()
             with owned(trace="" if self.private else node.key):
                 value = await observer.run(lambda: job(**arguments), lambda: self._share(node, memory))
+                observer.unsaved = True
                 outcome = await observer.transfer.save(value, op.sketch(), keep_policy, self.store.new_folder(node.key))
             hosts = () if self.private else await request(self.driver.client, "hosts", trace=node.key)
             return replace(outcome, start=start, hosts=tuple(hosts))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -91,14 +92,21 @@ class ResultTransfer:
 
 @dataclass
 class JobObserver(Observer):
-    """Runs one node's job, records its progress and phases, and saves a checkpoint about every `interval` seconds."""
+    """Runs one node's job, records its progress and phases, and saves a checkpoint about every `interval` seconds.
+
+    Once `stopping` is set, it saves the next checkpoint and holds the job there. Until then the job is `unsaved`, if it
+    is one that writes checkpoints and has run since its last.
+    """
 
     transfer: ResultTransfer
     interval: float
     values: dict[str, Any]
+    stopping: threading.Event = field(default_factory=threading.Event)
     phases: Counter[str] = field(default_factory=Counter)
     resumed: bool = False
     work: Work | None = None
+    unsaved: bool = False
+    _resumable: bool = False
     _due: float = 0.0
 
     async def run(self, start: Callable[[], Job[T]], share: Callable[[], int]) -> T:
@@ -128,7 +136,8 @@ class JobObserver(Observer):
         self.work = Work(before.seconds + workers * seconds, max(before.workers, workers), device, threads)
 
     def checkpoint_due(self) -> bool:
-        return time.monotonic() >= self._due
+        self.unsaved = self._resumable
+        return self.stopping.is_set() or time.monotonic() >= self._due
 
     async def save(self, state: Mapping[str, Any]) -> None:
         store, node, start = self.transfer.store, self.transfer.node, time.monotonic()
@@ -145,8 +154,12 @@ class JobObserver(Observer):
                 store.discard(before.folder)
         now = time.monotonic()
         self._due = now + (self.interval and max(self.interval, (now - start) / _CHECKPOINT_SHARE))
+        self.unsaved = False
+        if self.stopping.is_set():
+            await asyncio.Future()  # The run cancels it, once the other jobs have their checkpoints too.
 
     async def load(self) -> Mapping[str, Any] | None:
+        self._resumable = True
         if (entry := self.transfer.store.read(self.transfer.node.key, "checkpoints")) is None:
             return None
         try:

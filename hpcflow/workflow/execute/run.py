@@ -12,10 +12,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hpcflow.cluster.ranks.rank_process import join_ranks
 from hpcflow.errors import HpcflowError, InputError
 from hpcflow.store import locked
 from hpcflow.workflow.execute.error_messages import collecting_warnings, explain
 from hpcflow.workflow.execute.options import RunOptions
+from hpcflow.workflow.execute.stop_signals import StopSignals
 from hpcflow.workflow.execute.write_outputs import set_aside_stale_outputs, write_output
 from hpcflow.workflow.output.result_reader import ResultReader
 from hpcflow.workflow.parse.loader import Description
@@ -56,6 +58,7 @@ class Run:
         self.summary.started = plan.started
         self._failed_outputs: list[dict[str, str]] = []
         self._saved = 0.0
+        self._signals = StopSignals()
         self._only_reads = _is_read_only(plan.store.base)
 
     def value(self, reference: str) -> Any:
@@ -75,7 +78,9 @@ class Run:
 
     def execute(self) -> None:
         plan, summary = self.plan, self.summary
-        with ExitStack() as stack:
+        if not self.options.client:
+            join_ranks()
+        with self._signals.handled(), ExitStack() as stack:
             if _is_read_only(plan.out / RECORD) and self._report_finished():
                 return
             busy = f"another run is writing to '{plan.out}'; wait for it, or choose another --out"
@@ -126,7 +131,7 @@ class Run:
                 session = session or stack.enter_context(
                     open_session(self.plan, self._locks, self.options, self.summary)
                 )
-                session.compute(self._tick)
+                session.compute(self._tick, self._signals)
             for output in self.plan.outputs:
                 if self.summary.outputs[output.name].state == "waiting":
                     self._write_output(output, bool(repairs_left) and not self._only_reads)
@@ -222,7 +227,10 @@ def run_workflow(
 
     `options` are `client` (your own blocking Dask client), or `cluster`, `workers`, `threads` and `device`;
     `lowering`; and `checkpoint`. It raises `WorkflowError` before anything runs, or `RunFailed` after the rest has.
+    On a signal that precedes the end of a job's wall time, it writes checkpoints and raises `SystemExit`.
     """
+    if not options.get("client"):
+        join_ranks()  # Under a launcher, only rank 0 plans.
     run = Run(plan_workflow(description, values, out=out, store=store), RunOptions(**options), watch)
     run.execute()
     failures = "\n".join(f"{name_of(failure)}: {failure['message']}" for failure in run.summary.failures[:10])

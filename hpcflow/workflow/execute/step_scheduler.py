@@ -82,7 +82,7 @@ class StepScheduler:
         try:
             while self.queue.todo:
                 self._wake.clear()
-                if not self._lacks_memory:
+                if not (self._lacks_memory or self.executor.stopping.is_set()):
                     self._launch()
                 await self._leave_contexts()
                 await self._wake.wait()

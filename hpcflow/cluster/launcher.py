@@ -20,9 +20,10 @@ _RANK_AND_SIZE = (
 )
 # These describe one launch. The variables that describe the allocation, and the user's settings of MPI, are not here.
 _OF_ONE_LAUNCH = re.compile(
-    r"OMPI_(?!MCA_|ALLOW_RUN_AS_ROOT)|OMPI_MCA_(ess|pmix|initial_wdir|shmem_RUNTIME|hwloc_base_binding_policy)"
-    r"|OMPI_MCA_orte_(?!tmpdir_base)|PMIX_(?!MCA_)|PMI_|MV2_COMM_WORLD_|MPI_LOCAL|HYDI_"
-    r"|SLURM_(STEP|PROCID|LOCALID|GTIDS|TASK_PID|CPU_BIND|SRUN_COMM|PMIX_|MPI_TYPE)"
+    r"OMPI_(COMM_WORLD_|UNIVERSE_SIZE|APP_CTX_|NUM_APP_CTX|FIRST_RANKS|FILE_LOCATION|COMMAND|ARGV)"
+    r"|OMPI_MCA_(ess|pmix|initial_wdir|shmem_RUNTIME|hwloc_base_binding_policy|orte_(?!tmpdir_base))"
+    r"|PMIX_(?!MCA_|INSTALL_PREFIX)|PMI_(RANK|SIZE|FD|PORT|ID|JOBID)$|MV2_COMM_WORLD_|MPI_LOCAL|HYDI_"
+    r"|SLURM_(STEP|PROCID|LOCALID|GTIDS|TASK_PID|CPU_BIND|SRUN_COMM|PMIX_)"
 )
 
 
@@ -35,19 +36,26 @@ class Launch:
 
 
 def find_launch() -> Launch | None:
-    """How this process was launched, or None if it is alone."""
+    """How this process was launched, or None if it is alone or is to act as if it were."""
+    launch = _described_launch()
+    alone = launch is None or launch.size == 1 or _is_interactive_step() or os.environ.get("HPCFLOW_RANKS") == "apart"
+    return None if alone else launch
+
+
+def _described_launch() -> Launch | None:
     for names in _RANK_AND_SIZE:
         rank, size = (os.environ.get(name, "") for name in names)
         if rank.isdecimal() and size.isdecimal():
-            return Launch(int(rank), int(size)) if int(size) > 1 and not _is_interactive_step() else None
+            return Launch(int(rank), int(size))
     return None
 
 
 def forget_launch() -> None:
     """Remove the launcher's variables, so that a program which this process starts does not take itself for a rank."""
-    for name in [name for name in _variables() if _OF_ONE_LAUNCH.match(name)]:
-        os.environ.pop(name, None)
-        os.unsetenv(name)
+    if _described_launch():
+        for name in list(filter(_OF_ONE_LAUNCH.match, _variables())):
+            os.environ.pop(name, None)
+            os.unsetenv(name)
 
 
 def _is_interactive_step() -> bool:

@@ -1,0 +1,25 @@
+#!/bin/bash
+# A SLURM job script: a worker for each task, and a further job whenever the wall time runs out.
+# Fill in your site's names, and submit it:  sbatch slurm_job.sh pion.yaml
+#SBATCH --job-name=hpcflow
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=4
+#SBATCH --cpus-per-task=8
+#SBATCH --time=04:00:00
+##SBATCH --partition=gpu
+##SBATCH --account=my-project
+##SBATCH --gres=gpu:4
+
+# Five minutes before the end, the run writes its checkpoints and exits with the status 75.
+#SBATCH --signal=USR1@300
+
+# module load cuda openmpi
+
+# --mpi names the interface of the MPI that mpi4py uses. `srun --mpi=list` shows your site's.
+srun --mpi=pmix --cpus-per-task="$SLURM_CPUS_PER_TASK" hpcflow run "$@"
+status=$?
+
+if [ "$status" -eq 75 ]; then
+  exec sbatch --dependency="afterany:$SLURM_JOB_ID" "$0" "$@"
+fi
+exit "$status"
