@@ -4,6 +4,7 @@ from . import contexts as contexts
 from . import field as field
 from . import halo as halo
 from . import kernel as kernel
+from . import lattice as lattice
 from . import program as program
 from . import qcd as qcd
 from . import stats as stats

@@ -74,7 +74,7 @@ class Device(ABC):
 
     @abstractmethod
     def asarray(self, array: Array) -> Array:
-        """An array on this device and C-contiguous: the same one if it already is."""
+        """An array on this device, aligned and C-contiguous: the same one if it already is."""
 
     def copy(self, array: Array) -> Array:
         copied = self.empty(array.shape, array.dtype)
@@ -98,7 +98,7 @@ class Device(ABC):
         return "", frozenset()
 
     @abstractmethod
-    def _address(self, array: Array) -> int: ...
+    def address(self, array: Array) -> int: ...
 
     @abstractmethod
     def _compile(self, form: Form, disjoint: bool, cooperative: bool) -> CompiledKernel: ...
@@ -127,7 +127,7 @@ class Device(ABC):
         groups, scratch_bytes = -(-outer // mapping.per_group), sum(mapping.global_memory())
         if scratch_bytes or mapping.cooperative:
             leaves.append(self.zeros(BARRIER_BYTES + scratch_bytes, np.uint8))
-        arguments += [outer, self._address(leaves[-1]) if scratch_bytes or mapping.cooperative else 0]
+        arguments += [outer, self.address(leaves[-1]) if scratch_bytes or mapping.cooperative else 0]
 
         def run(_keep_alive: list[Any] = leaves) -> None:
             compiled(groups, arguments)
@@ -164,7 +164,7 @@ class Device(ABC):
         for k in traced.buffers:
             if not leaves[k].flags.c_contiguous:
                 raise TraceError(f"array {k} of {form.name} is not C-contiguous: pass a contiguous copy")
-            arguments[k] = self._address(leaves[k])
+            arguments[k] = self.address(leaves[k])
         disjoint = True
         for k in form.written.intersection(traced.buffers):
             if not getattr(leaves[k].flags, "writeable", True):

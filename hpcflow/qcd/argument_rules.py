@@ -16,12 +16,9 @@ from numbers import Integral, Real
 from operator import ge, gt, le, lt, xor
 from typing import Any, Literal, get_args
 
-import numpy as np
-from numpy.typing import ArrayLike, NDArray
-
 from hpcflow.errors import InputError
 from hpcflow.formula import suggest
-from hpcflow.lattice.extents import AXES, check_dims
+from hpcflow.lattice.extents import AXES, check_dims, check_even
 from hpcflow.qcd.gamma import CHANNELS
 
 STARTS = ("cold", "hot", "weak")
@@ -79,11 +76,6 @@ def check_counts(least: int = 0, **counts: object) -> None:
     for name, count in counts.items():
         if not isinstance(count, Integral) or count < least:
             raise InputError(f"{name} is an integer, {least} or more, but got {count!r}")
-
-
-def check_even(dims: Sequence[int], user: str) -> None:
-    if any(length % 2 for length in dims):
-        raise InputError(f"{user} takes even and odd sites in turn, so it needs even extents, not {list(dims)}")
 
 
 def check_generation(
@@ -210,13 +202,3 @@ def _members(name: object) -> tuple[int, ...]:
         # Each matrix squares to one, so up to a sign a product keeps those that occur an odd number of times.
         return (reduce(xor, (_GAMMA_BITS[letter] for letter in name[1::2])),)
     raise InputError(f"unknown gamma {name!r}{suggest(name, (*CHANNELS, *_MEANS))}")
-
-
-def momenta(momentum: ArrayLike) -> NDArray[np.int64]:
-    """One momentum or a list of them, as integers."""
-    given = np.array(momentum, dtype=object)
-    numbers = all(isinstance(n, Real) and not isinstance(n, bool) for n in given.flat)
-    whole = numbers and all(abs(n) < 2**31 and n % 1 == 0 for n in given.flat)
-    if given.shape[-1:] != (3,) or given.ndim > 2 or not given.size or not whole:
-        raise InputError(f"a momentum is three integers, or a list of such, but got {momentum!r}")
-    return given.astype(np.int64)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,9 +15,14 @@ from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Field
 from hpcflow.field.field import array_of, is_dask_array
 from hpcflow.kernel import Array, get_device, to_host
-from hpcflow.lattice.extents import are_four_integers
+from hpcflow.lattice.algebra.expression import Expression, FieldOperators, LatticeField
+from hpcflow.lattice.algebra.index_types import COLOUR_MATRIX, Indices
+from hpcflow.lattice.algebra.plain_arrays import plain_array
+from hpcflow.lattice.algebra.quark_traits import ANTIPERIODIC, QuarkTraits
+from hpcflow.lattice.extents import direction, site
+from hpcflow.lattice.inputs import Input
 from hpcflow.qcd.action import Action
-from hpcflow.qcd.argument_rules import TimeBoundary, check_choice
+from hpcflow.qcd.argument_rules import OPEN_BOUNDARIES, TimeBoundary, check_choice
 from hpcflow.qcd.propagator_attributes import facts_in
 from hpcflow.qcd.quark_arrays import QuarkArray
 from hpcflow.qcd.quark_compatibility import QuarkFacts
@@ -30,6 +35,7 @@ GAUGE_CELL = (4, 3, 3)
 """Direction (x, y, z, t), row, column."""
 QUARK_CELL = (4, 4, 3, 3)
 """Sink spin, source spin, sink colour, source colour."""
+QUARK = Indices.of_cell(QUARK_CELL)
 
 
 def is_cut_by_site(values: object, cell: tuple[int, ...]) -> bool:
@@ -51,6 +57,8 @@ def _as_field(values: Any, cell: tuple[int, ...], name: str) -> Field:
     if isinstance(values, str | Path):
         reader = "qcd.load reads a gauge file" if cell == GAUGE_CELL else "open the file with h5py or xarray"
         raise InputError(f"a {name} is made of an array, and not of '{values}': {reader}")
+    if isinstance(values, Expression | LatticeField):
+        values = plain_array(values).compute()
     if isinstance(values, _Dense):
         values = values._field
     elif is_dask_array(values):
@@ -82,6 +90,15 @@ def closes_time(links: Array, distribution: Distribution, block: int) -> bool:
     return ends_time(distribution, block) and bool(links[-1, ..., 3, :, :].any())
 
 
+def _link_of(links: Field, mu: int) -> Expression:
+    return Expression.reading(Input.whole(links), COLOUR_MATRIX, 9 * mu)
+
+
+def links_of(links: Field) -> list[Expression]:
+    """The four U_mu of a gauge field's array, for formulas."""
+    return [_link_of(links, mu) for mu in range(4)]
+
+
 class _Dense:
     """A field with a value on every site. NumPy takes it as an array."""
 
@@ -105,7 +122,7 @@ class _Dense:
 
 @dataclass(frozen=True, eq=False, init=False)
 class Gauge(_Dense):
-    """SU(3) links U_mu(x), from a field or an array of shape [t, z, y, x, mu, 3, 3].
+    """SU(3) links U_mu(x), from a field or an array of shape [t, z, y, x, mu, 3, 3], or from a list of four formulas.
 
     `configuration` is a fingerprint of the unsmeared links, which smeared copies inherit. By default an array is a
     configuration of its own.
@@ -127,6 +144,10 @@ class Gauge(_Dense):
     def __init__(
         self, links: Field | ArrayLike, configuration: float | None = None, open_time: bool | None = None
     ) -> None:
+        if isinstance(links, list | tuple) and any(isinstance(link, FieldOperators) for link in links):
+            from hpcflow.qcd.unitarity import checked_links
+
+            links, open_time = checked_links(links)
         values, found = _as_field(links, GAUGE_CELL, "gauge field"), open_time
         blocks = [] if _is_remote(values) else [(k, block) for k, block in enumerate(values.blocks) if block.size]
         if blocks and values is not links:
@@ -151,20 +172,41 @@ class Gauge(_Dense):
         vars(gauge := copy(self)).update(random_state=state)
         return gauge
 
+    def as_links(self) -> list[Expression]:
+        return links_of(self.links)
+
+    def __getitem__(self, mu: int | str) -> Expression:
+        """U_mu, for a formula of `hpcflow.lattice`."""
+        return _link_of(self.links, direction(mu))
+
+    def __iter__(self) -> Iterator[Expression]:
+        return iter(self.as_links())
+
     @property
     def _field(self) -> Field:
         return self.links
 
 
+def _facts_in(values: object) -> Mapping[str, Any]:
+    """What a formula's quarks agree on, or what a dataset's attributes say."""
+    if not isinstance(values, Expression | LatticeField):
+        return facts_in(values)
+    traits = values.as_expression().quarks
+    facts, origins = dict(traits.facts), [origin or None for origin in traits.origins]
+    if facts.get("time_boundary") == "antiperiodic" and traits.signs != frozenset([ANTIPERIODIC]):
+        facts |= {"time_boundary": None, "action": None}  # An even number of such quarks is periodic.
+    return facts | {"origin": origins[0] if len(origins) == 1 else None, "configuration": traits.configuration}
+
+
 @dataclass(frozen=True, eq=False, init=False)
-class Propagator(_Dense):
+class Propagator(_Dense, FieldOperators):
     """Twelve quark fields, from a field or an array of shape [t, z, y, x, 4, 4, 3, 3].
 
     `origin` is where the source stood, and `source` what it was: "point", "wall" or such as "z2 seed 7".
     `configuration` is the gauge field's. `iterations` and `residual` are the largest of the twelve solves.
 
-    What is not given is taken from `values`, if that is a quark field, the array that a `python` step got for one, or
-    a dataset of an output. Otherwise it is None, and a contraction that needs it is refused.
+    What is not given is taken from `values`, if that is a quark field or a formula of some, the array that a `python`
+    step got for one, or a dataset of an output. Otherwise it is None, and a contraction that needs it is refused.
     """
 
     values: Field
@@ -189,7 +231,7 @@ class Propagator(_Dense):
     ) -> None:
         given: dict[str, Any] = {"origin": origin, "time_boundary": time_boundary, "action": action}
         given |= {"source": source, "configuration": configuration}
-        carried = values.facts if isinstance(values, QuarkArray | Propagator | Source) else facts_in(values)
+        carried = values.facts if isinstance(values, QuarkArray | Propagator | Source) else _facts_in(values)
         vars(self).update({name: carried.get(name) if fact is None else fact for name, fact in given.items()})
         vars(self).update(values=_as_field(values, QUARK_CELL, "propagator"))
         vars(self).update(iterations=int(iterations or carried.get("iterations") or 0))
@@ -218,6 +260,19 @@ class Propagator(_Dense):
         return QuarkFacts(self.origin, self.source, self.time_boundary, twist, self.configuration)
 
     @property
+    def times(self) -> range:
+        """The time slices that are stored, as in a `Source`."""
+        return range(self.dims[3])
+
+    def as_expression(self) -> Expression:
+        unknown = f"that of the quark {id(self.values)}"
+        signs = {"antiperiodic": [ANTIPERIODIC], None: [unknown]}.get(self.time_boundary, [])
+        is_open, origins = self.time_boundary in OPEN_BOUNDARIES, frozenset([self.origin or ()])
+        facts = frozenset((name, self.facts[name]) for name in ("time_boundary", "action", "source"))
+        traits = QuarkTraits(origins, frozenset(signs), is_open, self.configuration, facts)
+        return Expression.reading(Input.whole(self.values), QUARK, quarks=traits)
+
+    @property
     def _field(self) -> Field:
         return self.values
 
@@ -226,7 +281,7 @@ class Propagator(_Dense):
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class Source(FieldOperators):
     """Twelve spin-colour sources, stored by time slice: `values[k]` is the slice `times[k]`, and the rest is zero.
 
     `source` names their kind, as it does in a `Propagator`.
@@ -249,6 +304,10 @@ class Source:
         """Its NumPy array remembers only the origin, because arithmetic on the array makes another kind of source."""
         return {"origin": self.origin}
 
+    def as_expression(self) -> Expression:
+        traits = QuarkTraits(frozenset([self.origin]))
+        return Expression.reading(Input(self.values, self.dims, self.times), QUARK, quarks=traits)
+
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         whole = np.zeros(self.shape, dtype or COMPLEX)
         whole[list(self.times)] = self.values
@@ -262,12 +321,3 @@ def require(kind: type, **arguments: object) -> None:
             wanted = f"qcd.{kind.__name__}"
             advice = f"make one with {wanted}(array)" if hasattr(value, "shape") else "check the arguments' order"
             raise InputError(f"{name} must be a {wanted}, but its type is {type(value).__name__}: {advice}")
-
-
-def site(at: Sequence[int], dims: Sequence[int]) -> Coordinates:
-    """The coordinates `at` as integers, if they are those of a site of the lattice."""
-    if not are_four_integers(at) or any(not 0 <= k < length for k, length in zip(at, dims, strict=True)):
-        raise InputError(
-            f"{at!r:.60} is no site of the lattice {list(dims)}: give x, y, z and t, each from 0 to its extent less one"
-        )
-    return tuple(map(int, at))

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hpcflow.lattice.algebra.expression import as_expression
+
 GAMMA: NDArray[np.complex128] = np.array(
     [
         np.fliplr(np.diag([1j, 1j, -1j, -1j])),
@@ -30,3 +32,9 @@ CHANNELS = (
     *("gt", "gxgt", "gygt", "gzg5", "gzgt", "gyg5", "gxg5", "g5"),
 )
 """The name of each `product(n)`, up to a sign that no meson correlator sees."""
+
+x, y, z, t = directions = tuple(map(as_expression, GAMMA))
+"""The same matrices for formulas, in which they cost nothing. `directions[mu]` is one of them by its number."""
+five = as_expression(GAMMA5)
+charge_conjugation = y @ t
+"""C, with C gamma_mu C^-1 = -gamma_mu^T."""

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from numpy.typing import ArrayLike
 
 from hpcflow.errors import InputError
-from hpcflow.qcd.argument_rules import OPEN_BOUNDARIES, TWISTED, meson_channels, momenta
-
-_SAME_LINKS = 1e-4
-"""How far two fingerprints of one configuration may differ, as they do after a file in single precision."""
+from hpcflow.lattice.algebra.quark_traits import SAME_LINKS
+from hpcflow.lattice.extents import momenta
+from hpcflow.qcd.argument_rules import OPEN_BOUNDARIES, TWISTED, meson_channels
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ def check_pair(quark: QuarkFacts, antiquark: QuarkFacts) -> None:
             "a boundary is open to both or to neither, and in the same way"
         )
     match quark.configuration, antiquark.configuration:
-        case float(one), float(other) if math.isclose(one, other, abs_tol=_SAME_LINKS):
+        case float(one), float(other) if math.isclose(one, other, abs_tol=SAME_LINKS):
             pass
         case one, other if None not in (one, other) and one != other:
             raise InputError(

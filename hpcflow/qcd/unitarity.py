@@ -8,8 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from hpcflow.errors import InputError
+from hpcflow.field import Field
 from hpcflow.kernel import Array, Buffer, Device, Thread, Value
 from hpcflow.kernel.functions import sqrt
+from hpcflow.lattice import as_expression, compute, coordinate, norm2, reunitarise, where
+from hpcflow.lattice.algebra.expression import FieldLike
+from hpcflow.lattice.algebra.index_types import COLOUR_MATRIX
+from hpcflow.lattice.algebra.plain_arrays import plain_array
+from hpcflow.lattice.algebra.sites import dims_of
 from hpcflow.lattice.kernels import su3
 from hpcflow.qcd.plain_layout import each_site, launch_on_sites
 
@@ -78,3 +84,16 @@ def require_unitary(checks: Sequence[Sequence[float]], what: str, advice: str) -
 
 def _how_far(worst: float) -> str:
     return f"is {worst:.2g} from SU(3), and {TOLERANCE:g} is allowed" if np.isfinite(worst) else "is not finite"
+
+
+def checked_links(links: Sequence[FieldLike]) -> tuple[Field, bool]:
+    """Compute a gauge field's links from their formulas. Refuse them, or say whether they are open in time."""
+    U = list(map(as_expression, links))
+    if len(U) != 4 or any(link.indices != COLOUR_MATRIX for link in U):
+        raise InputError(f"a gauge field is a list of four colour matrices, but got {', '.join(map(repr, U)):.200}")
+    array = plain_array(U)
+    crosses = coordinate(array.dims, 3) == dims_of(array.dims)[3] - 1
+    squares = [norm2(link - reunitarise(link)) for link in U]
+    worst = where(crosses, squares[3]).max(), sum(squares[:3], where(crosses, 0, squares[3])).max()
+    field, check = compute([array, [*map(np.sqrt, worst), where(crosses, norm2(U[3])).max() == 0]])
+    return field, require_unitary([check], "this formula", "project it with lattice.project_su3")

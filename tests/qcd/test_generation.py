@@ -5,11 +5,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 from hpcflow import qcd
 from hpcflow.errors import InputError
 from hpcflow.kernel import get_device
+from hpcflow.lattice import compute
+from hpcflow.lattice.algebra.plain_arrays import plain_array
 from hpcflow.lattice.kernels.philox import philox
-from hpcflow.program import Block, Checkpoint, Program, Repeat, Restore, run
+from hpcflow.program import Checkpoint, Program, Repeat, Restore, run
 from hpcflow.program.driver.in_process import run_inline
-from hpcflow.qcd.gauge.heatbath import update_links
-from hpcflow.qcd.plain_layout import Lattice, each_site, launch_on_sites
+from hpcflow.qcd.gauge.heatbath import overrelax
+from hpcflow.qcd.plain_layout import each_site, launch_on_sites
 from tests.qcd import twins
 
 DIMS = (2, 4, 2, 6)
@@ -47,12 +49,7 @@ def test_cold_and_weak_starts_are_smooth():
 
 def test_overrelaxation_matches_its_twin_and_keeps_the_action(device):
     links = twins.random_links(DIMS)
-    new, clock = device.copy(links), device.zeros(2, np.int64)
-    parities = Lattice(qcd.Gauge(links).links.distribution).checkerboard(Block(0, device))
-    for mu in range(4):
-        for sites in parities:
-            launch_on_sites(device, update_links, len(sites), new, sites, mu, 5.7, clock, False)
-    new = get_device().asarray(new)
+    new = np.asarray(run_inline(compute.job(plain_array(overrelax(qcd.Gauge(links)))), device))
     assert_allclose(new, twins.overrelaxed(links), atol=1e-9)
     assert sum(twins.plaquettes(new)) == pytest.approx(sum(twins.plaquettes(links)), rel=1e-12)
 

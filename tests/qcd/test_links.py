@@ -10,7 +10,7 @@ from hpcflow import qcd
 from hpcflow.errors import InputError
 from hpcflow.program import Program, job
 from hpcflow.program.driver.in_process import run_inline
-from hpcflow.qcd.gauge.field_strength import STRENGTH_CELL, strength_phases
+from hpcflow.qcd.gauge.field_strength import strength_phases
 from tests.qcd import twins
 
 DIMS = (3, 2, 5, 3)
@@ -31,7 +31,7 @@ def field_strength(gauge):
     links = gauge.links
     phases = strength_phases(links.distribution, open_in_time=False)
     outcome = yield Program("field_strength", len(links.blocks), phases, {"links": links.blocks}, outputs=["F"])
-    return replace(links, blocks=outcome.outputs["F"], cell=STRENGTH_CELL)
+    return replace(links, blocks=outcome.outputs["F"], cell=(6, 3, 3))
 
 
 @CUTS

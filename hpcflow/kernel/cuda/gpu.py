@@ -167,7 +167,7 @@ class Gpu(Device):
 
         return replay
 
-    def _address(self, array: Array) -> int:
+    def address(self, array: Array) -> int:
         if not on_gpu(array):
             raise TraceError("a kernel on the GPU was given a NumPy array: move it with device.asarray")
         return int(array.data.ptr)

@@ -110,7 +110,8 @@ class Cpu(Device):
         return np.ndarray(shape, dtype, raw, -raw.ctypes.data % unit)
 
     def asarray(self, array: Array) -> Array:
-        return np.asarray(to_host(array), order="C")
+        array = np.asarray(to_host(array), order="C")
+        return array if array.flags.aligned else array.copy()  # What Dask deserialises may start at any byte.
 
     def synchronize(self) -> None:
         """A launch on a CPU has finished when it returns."""
@@ -121,7 +122,7 @@ class Cpu(Device):
     def memory(self) -> int:
         return int(psutil.virtual_memory().total)
 
-    def _address(self, array: Array) -> int:
+    def address(self, array: Array) -> int:
         if not isinstance(array, np.ndarray):
             raise TraceError("a kernel on the CPU was given a GPU array: move it with device.asarray")
         return array.ctypes.data

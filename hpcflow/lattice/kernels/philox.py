@@ -25,6 +25,11 @@ def key_for(*ingredients: int | str) -> int:
     return int.from_bytes(hashlib.sha256(" ".join(map(str, ingredients)).encode()).digest()[:8]) >> 1
 
 
+def halves(key: int) -> complex:
+    """A key as a number that a formula can hold exactly."""
+    return complex(key & _LOW, key >> 32)
+
+
 def philox(key: Value, counter: Sequence[Operand]) -> list[Value]:
     """Four random words of 32 bits, from the low 32 bits of four counters."""
     a, b, c, d = words = [Var(as_value(word, np.uint64) & _LOW) for word in counter]

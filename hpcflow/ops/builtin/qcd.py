@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeAlias
 from pydantic import Field
 
 from hpcflow.errors import Mistake
-from hpcflow.lattice.extents import check_blocks
+from hpcflow.lattice import extents
 from hpcflow.ops.builtin.qcd_arguments import (
     GAUGE_FILES,
     QUARK_FILES,
@@ -39,7 +39,6 @@ from hpcflow.ops.core.planner_hooks import HasPlannerHooks
 from hpcflow.ops.core.sketch import Sketch
 from hpcflow.qcd import argument_rules, quark_compatibility
 from hpcflow.qcd.argument_rules import ALPHA, MAX_ITERATIONS, RHO, TOLERANCE, WIDTH, Solver, SourceKind
-from hpcflow.qcd.fields import site
 from hpcflow.validation import Arguments, Integer, Natural, Real
 
 
@@ -70,7 +69,7 @@ class Generate(GivesGauge, name="qcd.generate", runs="hpcflow.qcd:generate", giv
             generated = "random_state" in self.start.parts
             yield from checked(None, argument_rules.check_continuation, self.seed, self.sweeps, generated)
         if self.blocks and (dims := dims_of(self.sketch())):
-            yield from checked("blocks", check_blocks, self.blocks, dims)
+            yield from checked("blocks", extents.check_blocks, self.blocks, dims)
 
     def sketch(self) -> Sketch:
         return replace(gauge_sketch(self.dims or dims_of(self.start)), parts={"random_state": Sketch()})
@@ -155,7 +154,7 @@ class MakeSource(HasPlannerHooks, name="qcd.source", runs="hpcflow.qcd:source", 
 
     def mistakes(self) -> Iterator[Mistake]:
         if dims := dims_of(self.gauge):
-            yield from checked("at", site, self.at, dims)
+            yield from checked("at", extents.site, self.at, dims)
         if self.smear:
             yield from checked("smear", argument_rules.check_smearing, self.smear.width, self.smear.steps)
         yield from checked("kind" if self.seed is None else "seed", argument_rules.check_source, self.kind, self.seed)
@@ -266,7 +265,7 @@ class _Correlator(Op):
         return checked("momentum", quark_compatibility.check_momentum, self.momentum, *map(quark_facts, quarks))
 
     def _sketch(self, **labels: list[Any]) -> Sketch:
-        if (momenta := argument_rules.momenta(self.momentum)).ndim == 2:
+        if (momenta := extents.momenta(self.momentum)).ndim == 2:
             labels["momentum"] = [" ".join(map(str, n)) for n in momenta.tolist()]
         shape = self.quark.shape and (*map(len, labels.values()), self.quark.shape[0])
         return Sketch("array", shape, "complex128", axes=(*labels, "t"), labels=labels)

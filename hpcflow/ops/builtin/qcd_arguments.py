@@ -11,7 +11,7 @@ from typing import Annotated, Any, TypeAlias, get_args
 from pydantic import Field, GetPydanticSchema
 
 from hpcflow.errors import Mistake
-from hpcflow.lattice.extents import check_blocks
+from hpcflow.lattice import extents
 from hpcflow.ops.core.arguments import Takes, Unkeyed, UnkeyedAtDefault
 from hpcflow.ops.core.library_checks import checked
 from hpcflow.ops.core.planner_hooks import HasPlannerHooks
@@ -169,8 +169,8 @@ class WithAction(GivesQuark):
         yield from checked(name, argument_rules.check_same_lattice, gauge=dims_of(self.gauge), **{name: dims_of(quark)})
         yield from checked("policy", argument_rules.check_choice, "policy", self.policy, POLICIES)
         if dims := dims_of(self.gauge):
-            yield from checked("gauge", argument_rules.check_even, dims, "the Dirac operator")
-            yield from checked("blocks", check_blocks, self.blocks or [1] * 4, dims)
+            yield from checked("gauge", extents.check_even, dims, "the Dirac operator")
+            yield from checked("blocks", extents.check_blocks, self.blocks or [1] * 4, dims)
 
     def sketch(self) -> Sketch:
         return quark_sketch(dims_of(self.gauge))

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from hpcflow.field import Field
 from hpcflow.kernel import Array, to_host
+from hpcflow.lattice.time_slices import dense
 from hpcflow.program import (
     Block,
     Job,
@@ -35,7 +36,6 @@ from hpcflow.qcd.fermions.dslash.simd_layout import DOUBLE, EVEN, ODD, SimdLayou
 from hpcflow.qcd.fermions.dslash_policy import with_policy
 from hpcflow.qcd.fermions.operator import DiracOperator, decompose
 from hpcflow.qcd.fermions.preparation import prepare, prepared_from
-from hpcflow.qcd.fermions.source_slices import dense
 from hpcflow.qcd.field_arguments import accept_gauge, accept_quark
 from hpcflow.qcd.fields import COMPLEX, QUARK_CELL, Gauge, Propagator, Source, require
 
@@ -100,7 +100,7 @@ def dslash(
     operator = DiracOperator(distribution, SimdLayout.choose(distribution, 12, resources), action)
     operator, transport = yield from with_policy(operator, "fused" if policy == "auto" else policy, resources)
     prepared = yield from prepare(operator, gauge, DOUBLE)
-    inputs = {"quark": (yield from dense(quark, distribution)).blocks}
+    inputs = {"quark": (yield from dense(quark.values, quark.times, distribution)).blocks}
     phases = _apply_phases(operator, QUARK_CELL, dagger=False)
     outcome = yield prepared.once_before(
         Program("dslash", len(distribution), phases, inputs, ["result"], transport=transport)

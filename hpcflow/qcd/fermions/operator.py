@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from hpcflow.field import Distribution
+from hpcflow.lattice.extents import check_even
 from hpcflow.lattice.geometry import distribute
 from hpcflow.program import Create, Phase, Resources, Run, create, read
 from hpcflow.program.spreading import HaloWork
 from hpcflow.qcd.action import Action
-from hpcflow.qcd.argument_rules import check_even
 from hpcflow.qcd.fermions.dslash.halo import Halo
 from hpcflow.qcd.fermions.dslash.links import Links
 from hpcflow.qcd.fermions.dslash.simd_layout import DOUBLE, HALF, SINGLE, SPINOR, SimdLayout

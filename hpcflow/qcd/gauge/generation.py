@@ -3,35 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Field
 from hpcflow.kernel import Array
+from hpcflow.lattice import Expression, compute, identity, iterate, ones
+from hpcflow.lattice.algebra.plain_arrays import plain_array
 from hpcflow.lattice.geometry import cut
 from hpcflow.lattice.kernels.philox import key_for
-from hpcflow.program import (
-    Block,
-    Checkpoint,
-    Job,
-    Phase,
-    Program,
-    Repeat,
-    Restore,
-    Run,
-    allocate,
-    job,
-    read,
-    redistribute,
-    update,
-)
+from hpcflow.program import Block, Checkpoint, Job, Program, Restore, Run, job, read
 from hpcflow.qcd.argument_rules import check_continuation, check_generation
-from hpcflow.qcd.field_arguments import accept_gauge, block_fingerprint
-from hpcflow.qcd.fields import COMPLEX, GAUGE_CELL, Gauge
-from hpcflow.qcd.gauge.heatbath import random_links, update_links
-from hpcflow.qcd.plain_layout import Lattice, launch_on_sites
+from hpcflow.qcd.field_arguments import accept_gauge
+from hpcflow.qcd.fields import Gauge
+from hpcflow.qcd.gauge.heatbath import random_links, sweep
 
 _CENTRES = {"hot": 0.0, "weak": 10.0}
 """The multiple of the identity to which a random start adds Gaussian noise."""
@@ -70,34 +57,25 @@ def generate(
         # The start's bits enter a new key, so that a chain that goes on with its seed does not reuse random numbers.
         gauge, (key, done) = start, continued or (key_for("sweeps", str(seed), (yield from _checksum(start.links))), 0)
     while done < last:
-        links = yield from redistribute.job(gauge.links, (yield from cut(dims, blocks)))
-        gauge, done = yield from _sweep(links, float(beta or 0), overrelaxation, key, done, last)
+        distribution = yield from cut(dims, blocks)
+        gauge, done = yield from _sweep(gauge, distribution, float(beta or 0), overrelaxation, key, done, last)
         if done < last:
             yield Checkpoint({"links": gauge.links, "key": str(key), "done": done})
     return gauge.with_random_state((key, done) if continued or seed is not None else None)
 
 
-def _start_links(block: Block, distribution: Distribution, start: str, key: int) -> Array:
-    links = allocate(block, distribution, COMPLEX, GAUGE_CELL)
-    if start == "cold":
-        links[...] = block.device.xp.eye(3)
-    else:
-        sites = Lattice(distribution).sites(block)
-        launch_on_sites(block.device, random_links, len(sites), links, sites, key, _CENTRES[start])
-    return links
+def _new_gauge(
+    links: Sequence[Expression], distribution: Distribution, name: str, also: Any = None
+) -> Job[tuple[Gauge, Any]]:
+    """A configuration of its own, and some other value that is computed with it."""
+    field, also = yield from compute.job([plain_array(links), also], name, distribution)
+    return (yield from accept_gauge(Gauge(field, open_time=False))), also
 
 
 def _start(distribution: Distribution, start: str, key: int) -> Job[Gauge]:
-    phases = [
-        Run(_start_links, distribution, start, key, makes="links"),
-        Run(block_fingerprint, read("links"), makes="fingerprint", only=[0]),
-    ]
-    outcome = yield Program("start", len(distribution), phases, outputs=["links"], scalars=["fingerprint"])
-    return Gauge(
-        Field(distribution, outcome.outputs["links"], COMPLEX, GAUGE_CELL),
-        float(outcome.scalars["fingerprint"][0]),
-        False,
-    )
+    dims = distribution.shape[::-1]
+    links = [ones(dims) * identity] * 4 if start == "cold" else random_links(dims, key, _CENTRES[start])
+    return (yield from _new_gauge(links, distribution, "start"))[0]
 
 
 def _sum_of_bits(block: Block, links: Array) -> int:
@@ -111,52 +89,13 @@ def _checksum(links: Field) -> Job[int]:
     return int(sum(outcome.scalars["sum"]) % 2**64)
 
 
-def _random_state(block: Block, key: int, done: int) -> Array:
-    """The random key and the number of the sweep, as an array that the loop advances on the device."""
-    return block.device.asarray(np.array([key, done]))
-
-
-def _count_sweep(block: Block, random_state: Array) -> int:
-    random_state[1] += 1
-    return int(random_state[1])
-
-
-def _update(
-    block: Block,
-    links: Array,
-    sites: tuple[Array, Array],
-    random_state: Array,
-    beta: float,
-    updates: list[tuple[bool, int, int]],
-) -> None:
-    """Each of the `updates` says whether it is a heatbath step, and gives the direction and the parity of its links."""
-    for heat, mu, parity in updates:
-        launch_on_sites(
-            block.device, update_links, len(sites[parity]), links, sites[parity], mu, beta, random_state, heat
-        )
-
-
-def _sweep(links: Field, beta: float, reflections: int, key: int, done: int, sweeps: int) -> Job[tuple[Gauge, int]]:
+def _sweep(
+    gauge: Gauge, distribution: Distribution, beta: float, reflections: int, key: int, done: int, sweeps: int
+) -> Job[tuple[Gauge, int]]:
     """Go on until `sweeps` are done or the driver asks for a pause."""
-    lattice = Lattice(links.distribution)
-    reflect, along = lattice.reflect("padded"), [lattice.reflect("padded", mu) for mu in range(4)]
-    updates = [(k == 0, mu, parity) for k in range(1 + reflections) for mu in range(4) for parity in range(2)]
-    body: list[Phase] = []
-    for group in [[step] for step in updates] if reflect else [updates]:
-        body.append(Run(_update, update("padded"), (read("even"), read("odd")), read("random state"), beta, group))
-        body += along[group[0][1]]
-    phases = [
-        Run(lattice.checkerboard, makes=("even", "odd")),
-        Run(lattice.shadow.pad, read("links"), makes="padded"),
-        Run(_random_state, key, done, makes="random state"),
-        *reflect,
-        Repeat([*body, Run(_count_sweep, update("random state"), makes="sweep")], limit=sweeps - done, pausable=True),
-        Run(lattice.shadow.crop, read("padded"), makes="new"),
-        Run(block_fingerprint, read("new"), makes="fingerprint", only=[0]),
-    ]
-    inputs = {"links": links.blocks}
-    outcome = yield Program(
-        "heatbath", len(links.blocks), phases, inputs, ["new"], ["random state", "fingerprint"], watch=["sweep"]
-    )
-    gauge = Gauge(replace(links, blocks=outcome.outputs["new"]), float(outcome.scalars["fingerprint"][0]), False)
-    return gauge, int(outcome.scalars["random state"][0][1])
+
+    def step(state: dict[str, Any]) -> dict[str, Any]:
+        return {"links": sweep(state["links"], beta, reflections, key, state["sweep"]), "sweep": state["sweep"] + 1}
+
+    last = iterate(step, {"links": gauge, "sweep": done}, sweeps - done, pausable=True)
+    return (yield from _new_gauge(last["links"], distribution, "heatbath", last["sweep"]))

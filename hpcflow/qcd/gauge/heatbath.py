@@ -6,14 +6,20 @@ multiple of one, is held as its first row (a, b); the second is (-conj(b), conj(
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from math import tau
 from typing import TypeAlias
 
-from hpcflow.kernel import Buffer, Complex, Thread, Value, Var, loop, loop_while, otherwise, select, when
+from hpcflow.kernel import Complex, Value, Var, loop, loop_while, otherwise, select, when
 from hpcflow.kernel.functions import cos, expm1, log, log1p, maximum, sin, sqrt
+from hpcflow.lattice import Expression, Numbers, iterate, on_parity
+from hpcflow.lattice.algebra.matrices import at_each_site
+from hpcflow.lattice.algebra.sites import site_number
 from hpcflow.lattice.kernels import su3
-from hpcflow.lattice.kernels.philox import Stream
-from hpcflow.qcd.plain_layout import PlainSite, each_site, link_at, staples
+from hpcflow.lattice.kernels.operations import integer_in, key_in, number, operation
+from hpcflow.lattice.kernels.philox import Stream, halves
+from hpcflow.lattice.kernels.su3 import Matrix
+from hpcflow.qcd.gauge.paths import Links, staples
 
 Pair: TypeAlias = tuple[Complex, Complex]
 
@@ -41,59 +47,76 @@ def _draw(stream: Stream, subgroup: Value, alpha: Value) -> Pair:
     return Complex(x.get(), radius * height), Complex(ring * cos(tau * u[1]), ring * sin(tau * u[1]))
 
 
-def update_links(
-    thread: Thread,
-    count: Value,
-    links: Buffer,
-    sites: Buffer,
-    mu: Value,
-    beta: Value,
-    random_state: Buffer,
-    heat: Value,
-) -> None:
-    """A heatbath step if `heat` holds, or else overrelaxation, for U_mu on sites of one parity.
+def _in_subgroups(link: Matrix, around: Matrix, choose: Callable[[Value, Pair, Value], Pair]) -> Matrix:
+    """Multiply a link by a matrix of each subgroup: the one with the least action, and then the one that is chosen.
 
-    `random_state` holds the random key and the number of the sweep.
+    `choose` gets the subgroup's number, the former matrix, and the size of the link's action in the subgroup.
     """
-    for index, own in each_site(thread, count):
-        site = PlainSite(sites, index)
-        sides, here = (
-            su3.MatrixVar(su3.each(Complex.conj, staples(links, site, mu))),
-            link_at(links, site.position, mu),
-        )
-        link = su3.MatrixVar(su3.load(here))
-        for subgroup in loop(3):
-            # The code always updates the first two rows. The rows are rotated after each subgroup.
-            u, s = link.get(), sides.get()
-            w = [[su3.dot(u[i], s[j]) for j in range(2)] for i in range(2)]
-            a, b = w[0][0].conj() + w[1][1], w[1][0].conj() - w[0][1]
-            size = sqrt(a.norm2() + b.norm2())
-            scale = select(size > 0, 1 / size, 0)
-            best = (a * scale + select(size > 0, 0.0, 1.0), b * scale)
-            first = su3.ComplexVar(best[0]), su3.ComplexVar(best[1])
-            with when(heat):
-                stream = Stream(random_state[0], site.number * 4 + mu, random_state[1])
-                for cell, z in zip(first, _draw(stream, subgroup, maximum(beta * size / 3, 1e-30)), strict=True):
-                    cell.set(z)
-            a, b = _times((first[0].get(), first[1].get()), best)
-            upper = [(a * x).plus(b, y) for x, y in zip(u[0], u[1], strict=True)]
-            lower = [(a.conj() * y).plus(-b.conj(), x) for x, y in zip(u[0], u[1], strict=True)]
-            link.set([lower, u[2], upper])
-            sides.set([s[1], s[2], s[0]])
-        updated = su3.unitarise(*link.get()[:2])
-        with when(own):
-            su3.store(here, updated)
+    sides, updated = su3.MatrixVar(su3.each(Complex.conj, around)), su3.MatrixVar(link)
+    for subgroup in loop(3):
+        # The code always updates the first two rows. The rows are rotated after each subgroup.
+        u, s = updated.get(), sides.get()
+        w = [[su3.dot(u[i], s[j]) for j in range(2)] for i in range(2)]
+        a, b = w[0][0].conj() + w[1][1], w[1][0].conj() - w[0][1]
+        size = sqrt(a.norm2() + b.norm2())
+        scale = select(size > 0, 1 / size, 0)
+        best = (a * scale + select(size > 0, 0.0, 1.0), b * scale)
+        a, b = _times(choose(subgroup, best, size), best)
+        upper = [(a * x).plus(b, y) for x, y in zip(u[0], u[1], strict=True)]
+        lower = [(a.conj() * y).plus(-b.conj(), x) for x, y in zip(u[0], u[1], strict=True)]
+        updated.set([lower, u[2], upper])
+        sides.set([s[1], s[2], s[0]])
+    return su3.unitarise(*updated.get()[:2])
 
 
-def random_links(thread: Thread, count: Value, links: Buffer, sites: Buffer, key: Value, centre: Value) -> None:
+@operation(8)
+def _reflected(link: Matrix, around: Matrix) -> Matrix:
+    return _in_subgroups(link, around, lambda subgroup, best, size: best)
+
+
+@operation(60)
+def _heated(link: Matrix, around: Matrix, beta: Matrix, key: Matrix, place: Matrix, sweep: Matrix) -> Matrix:
+    stream = Stream(key_in(key), integer_in(place), integer_in(sweep))
+    return _in_subgroups(
+        link, around, lambda subgroup, best, size: _draw(stream, subgroup, maximum(beta[0][0].re * size / 3, 1e-30))
+    )
+
+
+@operation(40)
+def _noisy(key: Matrix, place: Matrix, centre: Matrix) -> Matrix:
+    stream, rows = Stream(key_in(key), integer_in(place)), su3.MatrixVar()
+    for draw in loop(3):
+        u, drawn = stream.uniform(draw), rows.get()
+        normal = [Complex(cos(tau * v), sin(tau * v)) * sqrt(-log(r)) for r, v in (u[:2], u[2:])]
+        rows.set([[*drawn[0][1:], normal[0]], [*drawn[1][1:], normal[1]], drawn[2]])
+    noisy = su3.shifted(rows.get(), number(centre[0][0].re))
+    return su3.unitarise(noisy[0], noisy[1])
+
+
+def random_links(dims: tuple[int, ...], key: int, centre: float) -> list[Expression]:
     """Links from `centre` times the identity plus Gaussian noise, which for 0 gives the Haar measure."""
-    for index, _ in each_site(thread, count):
-        number = PlainSite(sites, index).number
-        for mu in loop(4):
-            stream, rows = Stream(key, number * 4 + mu), su3.MatrixVar()
-            for draw in loop(3):
-                u, drawn = stream.uniform(draw), rows.get()
-                normal = [Complex(cos(tau * v), sin(tau * v)) * sqrt(-log(r)) for r, v in (u[:2], u[2:])]
-                rows.set([[*drawn[0][1:], normal[0]], [*drawn[1][1:], normal[1]], drawn[2]])
-            noisy = su3.shifted(rows.get(), Complex(centre, centre * 0))
-            su3.store(link_at(links, index, mu), su3.unitarise(noisy[0], noisy[1]))
+    return [at_each_site(_noisy, (3, 3), halves(key), 4 * site_number(dims) + mu, centre) for mu in range(4)]
+
+
+def _update_all(rule: Callable[[Expression, Expression, int], Expression], links: Links) -> list[Expression]:
+    """`rule(link, staples, mu)` for each direction in turn, on the even sites and then on the odd ones."""
+    U = list(links)
+    for mu in range(4):
+        for parity in range(2):
+            U[mu] = on_parity(parity, rule(U[mu], staples(U, mu), mu), U[mu])
+    return U
+
+
+def overrelax(U: Links) -> list[Expression]:
+    """One reflection of every link, which leaves the action as it is."""
+    return _update_all(lambda link, around, mu: at_each_site(_reflected, (3, 3), link, around), U)
+
+
+def sweep(U: Links, beta: float, reflections: int, key: int, count: Numbers) -> list[Expression]:
+    """One heatbath update of every link, with the random numbers of the sweep `count`, and then the reflections."""
+
+    def heated(link: Expression, around: Expression, mu: int) -> Expression:
+        return at_each_site(_heated, (3, 3), link, around, beta, halves(key), 4 * site_number(link) + mu, count)
+
+    U = _update_all(heated, U)
+    return iterate(overrelax, U, reflections) if reflections else U

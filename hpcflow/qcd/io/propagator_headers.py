@@ -10,9 +10,9 @@ from typing import Any, BinaryIO, get_args
 import numpy as np
 
 from hpcflow.errors import InputError
-from hpcflow.lattice.extents import check_dims
+from hpcflow.lattice.extents import check_dims, site
 from hpcflow.qcd.argument_rules import TimeBoundary, check_choice
-from hpcflow.qcd.fields import QUARK_CELL, site
+from hpcflow.qcd.fields import QUARK_CELL
 from hpcflow.qcd.io import lime
 from hpcflow.qcd.io.chroma_xml import facts_in_xml
 from hpcflow.qcd.io.format_detection import opened, unknown_format

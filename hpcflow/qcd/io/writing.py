@@ -16,8 +16,8 @@ from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Field
 from hpcflow.halo import Schedule, Shadow
 from hpcflow.kernel import Array, to_host
+from hpcflow.lattice.extents import check_even
 from hpcflow.program import Block, Job, Program, Run, job, read
-from hpcflow.qcd.argument_rules import check_even
 from hpcflow.qcd.field_arguments import accept_gauge
 from hpcflow.qcd.fields import Gauge, Propagator
 from hpcflow.qcd.gauge.plaquettes import plaquette

@@ -11,6 +11,7 @@ import numpy as np
 
 from hpcflow.errors import ConvergenceError, InputError
 from hpcflow.field import Distribution
+from hpcflow.lattice.time_slices import slice_inputs
 from hpcflow.machine import MEMORY_SHARE
 from hpcflow.program import Checkpoint, Job, Resources, Survey, job
 from hpcflow.qcd.action import Action
@@ -20,7 +21,6 @@ from hpcflow.qcd.fermions.dslash.simd_layout import DOUBLE, SINGLE, SimdLayout
 from hpcflow.qcd.fermions.dslash_policy import with_policy
 from hpcflow.qcd.fermions.operator import DiracOperator, decompose, sloppy_precision
 from hpcflow.qcd.fermions.preparation import prepare
-from hpcflow.qcd.fermions.source_slices import source_inputs
 from hpcflow.qcd.field_arguments import accept_gauge, accept_quark
 from hpcflow.qcd.fields import COMPLEX, GAUGE_CELL, Gauge, Propagator, Source
 from hpcflow.qcd.solvers import heavy_quark_residual, reliable_updates
@@ -66,7 +66,9 @@ def propagator(
         resources: Resources = yield Survey()
         distribution, method = decompose(gauge.dims, blocks, resources, PROPAGATOR_RHS), methods[progress.attempt]
         if operator is None or operator.distribution != distribution:
-            slices = yield from source_inputs(source, distribution, action.quark_times(gauge.dims[3]))
+            slices = yield from slice_inputs(
+                source.values, source.times, distribution, action.quark_times(gauge.dims[3])
+            )
         if operator != (operator := _operator(action, distribution, resources, method, progress)):
             prepared = yield from prepare(operator, gauge, DOUBLE, operator.sloppy)
         tuned, transport = yield from with_policy(operator, policy, resources)

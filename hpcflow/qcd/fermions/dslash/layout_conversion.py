@@ -65,7 +65,7 @@ def write_plain(site: Site, plain: Buffer, components: Iterable[Complex], cell: 
 def read_source(site: Site, source: Sequence[Any], cell: Cell) -> list[Complex]:
     """The components of the source b at this site.
 
-    `source` has the "slices" and the "shifts" that source_slices.py describes, and the batch's first right-hand side.
+    `source` has the "slices" and the "shifts" that time_slices.py describes, and the batch's first right-hand side.
     """
     slices, shifts, first = source
     shift = shifts[site.time()]

@@ -1,0 +1,1 @@
+"""The values and functions in which formulas are written."""

@@ -1,0 +1,1 @@
+"""From the graph of a formula to the phases of a program."""

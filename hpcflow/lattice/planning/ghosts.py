@@ -1,0 +1,123 @@
+"""Ghost sites: the copies of its neighbours' sites that a block needs for the shifts of one field.
+
+They lie in small arrays beside the field's own, one for each face, edge or corner that some shift reaches. So an input
+is read where it lies, and no padded copy of it is made.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import product
+from typing import Any, TypeAlias
+
+from numpy.typing import DTypeLike
+
+from hpcflow.field import Distribution, Region
+from hpcflow.halo import Schedule, Shadow
+from hpcflow.halo.schedule import Transfer
+from hpcflow.lattice.graph import HERE, Offset
+from hpcflow.program import Block, Exchange, Message, Part, Phase, Run, create
+
+Box: TypeAlias = tuple[int, ...]
+"""For each of t, z, y and x: -1 below the block, 0 inside it, or 1 above it. All zeros is the block itself."""
+
+
+def box_name(array: str, box: Box) -> str:
+    return array if box == HERE else f"{array} at {box}"
+
+
+@dataclass(frozen=True)
+class Ghosts:
+    """The `boxes` around each block, which are as deep as the `shadow` is wide."""
+
+    shadow: Shadow
+    boxes: tuple[Box, ...]
+
+    @classmethod
+    def for_offsets(cls, distribution: Distribution, offsets: Iterable[Offset]) -> Ghosts:
+        leaving = [HERE, *(_leaving(distribution, offset) for offset in offsets)]
+        widths = [(-min(steps), max(steps)) for steps in zip(*leaving, strict=True)]
+        boxes = {box for steps in leaving for box in _boxes(steps)} - {HERE}
+        return cls(Shadow(distribution, widths), tuple(sorted(boxes)))
+
+    def route(self, offset: Offset) -> tuple[tuple[int, ...], list[Box]]:
+        """The parameters with which `templates.locate` finds the site at an offset, and the boxes that it numbers."""
+        distribution = self.shadow.distribution
+        leaving, parameters = _leaving(distribution, offset), list[int]()
+        for axis, step in enumerate(offset[::-1]):
+            if leaving[axis]:
+                parameters += step, self.shadow.widths[axis][step > 0], 2 ** sum(map(bool, leaving[axis + 1 :]))
+            else:
+                parameters += step, distribution.shape[axis], 0
+        return tuple(parameters), _boxes(leaving)
+
+    def phases(self, array: str, cell: tuple[int, ...], dtype: DTypeLike) -> list[Phase]:
+        """The phases that make an array's boxes, and fill them."""
+        if not self.boxes:
+            return []
+        buffers = tuple(create(box_name(array, box), partial(self._shape, box, cell), dtype) for box in self.boxes)
+        return [Run(allocate, buffers, label="prepare"), *Exchange(_Filling(self, array)).phases]
+
+    def _shape(self, box: Box, cell: tuple[int, ...], block: int) -> tuple[int, ...]:
+        own = self.shadow.distribution.block_shape(block)
+        return (
+            *(pair[side > 0] if side else n for side, pair, n in zip(box, self.shadow.widths, own, strict=True)),
+            *cell,
+        )
+
+
+def allocate(block: Block, buffers: Any) -> None:
+    """A phase that only makes its buffers, for later phases to fill."""
+
+
+def _leaving(distribution: Distribution, offset: Offset) -> tuple[int, ...]:
+    """An offset's steps along those of t, z, y and x that are cut."""
+    return tuple(step * (count > 1) for step, count in zip(offset[::-1], distribution.grid, strict=True))
+
+
+def _boxes(steps: tuple[int, ...]) -> list[Box]:
+    return list(product(*((0, 1 if step > 0 else -1) if step else (0,) for step in steps)))
+
+
+@dataclass(frozen=True)
+class _Filling:
+    """The pattern that fills the boxes: that of a shadow's update, with its regions counted in the boxes."""
+
+    ghosts: Ghosts
+    array: str
+
+    @property
+    def source_names(self) -> list[str]:
+        return [self.array]
+
+    @property
+    def target_names(self) -> list[str]:
+        return [box_name(self.array, box) for box in self.ghosts.boxes]
+
+    def leaving(self, block: int) -> Iterator[Message]:
+        return self._messages(self._schedule.transfers_from(block))
+
+    def arriving(self, block: int) -> Iterator[Message]:
+        return self._messages(self._schedule.transfers_into(block))
+
+    @cached_property
+    def _schedule(self) -> Schedule:
+        return Schedule(self.ghosts.shadow, boundary="periodic")
+
+    def _messages(self, transfers: Iterable[Transfer]) -> Iterator[Message]:
+        for transfer in transfers:
+            box, here = self._in_box(transfer.target, transfer.here)
+            if box in self.ghosts.boxes:
+                source = Part(transfer.source, self.array, self._in_box(transfer.source, transfer.there)[1])
+                yield Message(source, Part(transfer.target, box_name(self.array, box), here))
+
+    def _in_box(self, block: int, padded: Region) -> tuple[Box, Region]:
+        box, region, shadow = [], [], self.ghosts.shadow
+        for span, own, length in zip(padded, shadow.owned(block), shadow.shape(block), strict=True):
+            sites = range(length)[span]
+            box.append(side := (sites[0] >= own.stop) - (sites[0] < own.start))
+            first = sites[0] - (0, own.start, own.stop)[side + 1]
+            region.append(slice(first, first + len(sites)))
+        return tuple(box), tuple(region)
