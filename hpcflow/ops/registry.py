@@ -30,7 +30,11 @@ def _family(name: str) -> dict[str, type[Op]]:
     own = f"{builtin.__name__}.{name}"
     module = own if name.isidentifier() and find_spec(own) else outside_families().get(name)
     try:
-        members = vars(import_module(module)).values() if module else ()
+        names = [module] if module else []
+        if module == own:  # A large family is a package, with a module for each topic.
+            folders = getattr(import_module(own), "__path__", [])
+            names += [each.name for each in pkgutil.iter_modules(folders, f"{own}.")]
+        members = [member for name in names for member in vars(import_module(name)).values()]
     except ImportError as error:
         raise InputError(f"cannot load the ops of '{name}' from {module}: {error}") from error
     ops = [op for op in members if isinstance(op, type) and issubclass(op, Op) and "declared" in vars(op)]

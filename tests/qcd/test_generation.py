@@ -111,7 +111,7 @@ def interrupted(job, state, kept):
         if isinstance(request, Checkpoint):
             kept.append(request.state)
         if isinstance(request, Program):
-            phases = [Repeat(p.body, limit=1) if isinstance(p, Repeat) else p for p in request.phases]
+            phases = [Repeat(p.body, limit=1) if isinstance(p, Repeat) and p.pausable else p for p in request.phases]
             request = Program(**vars(request) | {"phases": phases})
         answer = state if isinstance(request, Restore) else (yield request)
 

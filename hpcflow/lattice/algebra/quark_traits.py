@@ -85,8 +85,8 @@ class QuarkTraits:
     def sign(self) -> int:
         if (self.signs or frozenset()) - {ANTIPERIODIC}:
             raise InputError(
-                "the sign of this field across the time boundary is not known: either it adds terms with odd and even "
-                "numbers of antiperiodic quarks, or a quark comes from a bare array. "
+                "the sign of this field depends on the time boundary, and is not known: either a quark comes from a "
+                "bare array, or the field adds terms with odd and even numbers of antiperiodic quarks. "
                 "Make such a quark with qcd.Propagator(array, origin, time_boundary)"
             )
         return -1 if self.signs else 1

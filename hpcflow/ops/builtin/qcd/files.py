@@ -11,7 +11,7 @@ from pydantic import Field
 
 from hpcflow.errors import InputError, Mistake
 from hpcflow.lattice.extents import check_blocks
-from hpcflow.ops.builtin.qcd_arguments import (
+from hpcflow.ops.builtin.qcd.arguments import (
     GAUGE_FILES,
     QUARK_FILES,
     Four,

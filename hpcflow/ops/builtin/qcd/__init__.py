@@ -1,0 +1,1 @@
+"""Lattice QCD: gauge fields, quark propagators and hadron correlators."""
