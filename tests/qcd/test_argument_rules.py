@@ -4,9 +4,9 @@ import pytest
 
 from hpcflow import qcd
 from hpcflow.errors import InputError
+from hpcflow.ops.builtin.qcd.arguments import gauge_sketch, quark_sketch
 from hpcflow.ops.builtin.qcd.gauge import Ape, Stout
 from hpcflow.ops.builtin.qcd.quarks import SolvePropagator
-from hpcflow.ops.builtin.qcd.arguments import gauge_sketch, quark_sketch
 from hpcflow.validation import validated
 
 DIMS = (2, 2, 2, 2)
