@@ -12,10 +12,10 @@ from .gauge.link_smearing import ape as ape
 from .gauge.link_smearing import stout as stout
 from .gauge.plaquettes import Plaquette as Plaquette
 from .gauge.plaquettes import plaquette as plaquette
+from .hadrons.correlators import meson as meson
+from .hadrons.correlators import nucleon as nucleon
 from .io.propagator_files import load_propagator as load_propagator
 from .io.propagator_files import save_propagator as save_propagator
 from .io.reading import load as load
 from .io.writing import save as save
-from .measure.correlators import meson as meson
-from .measure.correlators import nucleon as nucleon
 from .solvers.solve import propagator as propagator
