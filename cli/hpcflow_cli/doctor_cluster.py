@@ -30,6 +30,7 @@ _WORKER_FIXES = {
 _ROUTE_FIXES = {
     "tasks": "Let the workers reach each other's ports, and give them all the same environment.",
     "connections": "Let the workers reach each other's ports, as by choosing another `interface` in the profile.",
+    "mpi": "Let MPI use a network that joins all hosts. On GPUs, try DASK_HPCFLOW__MPI__DEVICE_BUFFERS=False.",
     "shared-memory": "Let this user's processes open each other's files under /proc, or raise `ulimit -l`.",
     "cuda-ipc": "Start a host's workers in one job or container, or let each see only its own card.",
 }
@@ -80,7 +81,7 @@ def _examine_workers(client: Client, workers: Sequence[WorkerInfo]) -> Iterator[
         yield attempt(f"worker {worker.address}", partial(_finish, client, examine, worker), _WORKER_FIXES[kind])
     if len(traits) == len(workers):
         for route in _ROUTE_FIXES:
-            if kind == "gpu" or route != "cuda-ipc":
+            if {"cuda-ipc": kind == "gpu", "mpi": len({each.world for each in traits}) == 1 and traits[0].world}.get(route, True):
                 yield _examine_route(client, kind, route, traits)
 
 

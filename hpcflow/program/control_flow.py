@@ -57,13 +57,17 @@ def with_frees(program: Program) -> Iterator[Phase | Free]:
             yield Free(names)
 
 
+def check_results(program: Program) -> None:
+    known = set(program.inputs).union(*map(mentioned, program.phases))
+    for name in {*program.outputs, *program.scalars} - known:
+        raise InputError(f"no phase of the program '{program.name}' makes '{name}'{suggest(name, known)}")
+
+
 class ControlFlow:
     """Iterates over a program's events. Setting `pause` leaves pausable loops at the end of their pass."""
 
     def __init__(self, program: Program) -> None:
-        known = set(program.inputs).union(*map(mentioned, program.phases))
-        for name in {*program.outputs, *program.scalars} - known:
-            raise InputError(f"no phase of the program '{program.name}' makes '{name}'{suggest(name, known)}")
+        check_results(program)
         self.pause = self.paused = False
         self._events = self._phases(with_frees(program), in_loop=False)
 

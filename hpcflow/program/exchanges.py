@@ -82,17 +82,22 @@ class _Listed:
         return {message.target.name for message in self.messages}
 
     def leaving(self, block: int) -> list[Message]:
-        return self._by_block[0].get(block, [])
+        return [self.messages[number] for number in self._numbers[0].get(block, ())]
 
     def arriving(self, block: int) -> list[Message]:
-        return self._by_block[1].get(block, [])
+        return [self.messages[number] for number in self._numbers[1].get(block, ())]
+
+    def for_blocks(self, blocks: Sequence[int]) -> _Listed:
+        numbers = {number for by_block in self._numbers for block in blocks for number in by_block.get(block, ())}
+        return _Listed([self.messages[number] for number in sorted(numbers)])
 
     @cached_property
-    def _by_block(self) -> tuple[dict[int, list[Message]], ...]:
+    def _numbers(self) -> tuple[dict[int, list[int]], ...]:
+        """For each block, the places of the messages that leave it, and of those that arrive at it."""
         leaving, arriving = defaultdict(list), defaultdict(list)
-        for message in self.messages:
-            leaving[message.source.block].append(message)
-            arriving[message.target.block].append(message)
+        for number, message in enumerate(self.messages):
+            leaving[message.source.block].append(number)
+            arriving[message.target.block].append(number)
         return leaving, arriving
 
 
@@ -126,7 +131,16 @@ class Exchange:
 
     def with_parts(self, change: PartChange) -> Exchange:
         """The same messages, with both ends of each one changed."""
-        return Exchange(*(_Changed(pattern, change) for pattern in self.patterns))
+        return Exchange(*(_changed(pattern, change) for pattern in self.patterns))
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether some of its messages are given one by one."""
+        return any(isinstance(pattern, _Listed) for pattern in self.patterns)
+
+    def for_blocks(self, blocks: Sequence[int]) -> Exchange:
+        """Without the listed messages that neither leave these blocks nor arrive at them. It is true if this one is."""
+        return Exchange(*(each.for_blocks(blocks) if isinstance(each, _Listed) else each for each in self.patterns))
 
     @property
     def phases(self) -> tuple[Start | Finish, ...]:
@@ -136,6 +150,11 @@ class Exchange:
 
 PartChange = Callable[[Part], Part]
 """Gives a part another region or name. It must leave the block as it is, and choose a name by the name alone."""
+
+
+def _changed(pattern: Pattern, change: PartChange) -> Pattern:
+    changed = _Changed(pattern, change)
+    return _Listed([*map(changed.message, pattern.messages)]) if isinstance(pattern, _Listed) else changed
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,12 +171,12 @@ class _Changed:
         return {self.change(Part(0, name)).name for name in self.pattern.target_names}
 
     def leaving(self, block: int) -> Iterator[Message]:
-        return map(self._changed, self.pattern.leaving(block))
+        return map(self.message, self.pattern.leaving(block))
 
     def arriving(self, block: int) -> Iterator[Message]:
-        return map(self._changed, self.pattern.arriving(block))
+        return map(self.message, self.pattern.arriving(block))
 
-    def _changed(self, message: Message) -> Message:
+    def message(self, message: Message) -> Message:
         return Message(self.change(message.source), self.change(message.target), message.combine)
 
 

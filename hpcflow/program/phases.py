@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -163,7 +163,7 @@ def _clear(block: Block, arrays: Iterable[Array]) -> None:
 
 @dataclass(frozen=True)
 class AllReduce:
-    """Replace a small array on every block by all blocks' arrays combined, in block order.
+    """Replace a small array on every block by all blocks' arrays combined, as `over_tree` combines them.
 
     `combine` names a ufunc, such as "add", "maximum" or "minimum".
     """
@@ -171,9 +171,29 @@ class AllReduce:
     name: str
     combine: str = "add"
 
-    @quietly
     def __call__(self, device: Device, arrays: Sequence[Any]) -> Any:
-        return reduce(getattr(device.xp, self.combine), arrays)
+        return over_tree(self.on_pair(device), arrays)
+
+    def on_pair(self, device: Device) -> Callable[[Array, Array], Array]:
+        return partial(_apply_quietly, getattr(device.xp, self.combine))
+
+
+@quietly
+def _apply_quietly(function: Callable[[Array, Array], Array], left: Array, right: Array) -> Array:
+    return function(left, right)
+
+
+def halves(blocks: range) -> tuple[range, range]:
+    """The two children of a node of the reduction tree. The first is the larger."""
+    middle = (len(blocks) + 1) // 2
+    return blocks[:middle], blocks[middle:]
+
+
+def over_tree(combine: Callable[[Array, Array], Array], arrays: Sequence[Array]) -> Array:
+    """The first half of the arrays combined, with the second half combined. Only their number fixes the order."""
+    if len(arrays) == 1:
+        return arrays[0]
+    return combine(*(over_tree(combine, arrays[half.start : half.stop]) for half in halves(range(len(arrays)))))
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ TWISTED = "twisted_"
 """Before a channel's name, it says that the name is meant in the twisted basis."""
 
 OVERLAPS = ("fused", "threaded", "by-dimension", "blocking")
-TRANSPORTS = ("shared-memory", "cuda-ipc", "connections")
+TRANSPORTS = ("shared-memory", "cuda-ipc", "mpi", "connections")
 POLICIES = ("auto", *OVERLAPS, *(f"{overlap}/{transport}" for overlap in OVERLAPS for transport in TRANSPORTS))
 
 SourceKind = Literal["point", "wall", "z2"]

@@ -42,7 +42,7 @@ class Simulation:
         signs = {
             "cuda-ipc": self.cards_that("open IPC handle"),
             "shared-memory": self.cards_that("pin"),
-            "connections": self.cards_that("allocate", "transports.connections"),
+            "connections": self.cards_that("allocate pinned"),
         }
         return {name for name, cards in signs.items() if cards}
 

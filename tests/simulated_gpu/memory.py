@@ -108,6 +108,19 @@ def pin(address, size, flags):
     _pinned[address] = Region(np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address)))
 
 
+class _PinnedMemory(mmap.mmap):
+    """The card can reach it until its last view has gone."""
+
+
+def allocate_pinned(size):
+    event_log.note("allocate pinned", cards.current().place)
+    memory = _PinnedMemory(-1, size + size % 2)
+    address = np.frombuffer(memory, np.uint8).ctypes.data
+    memory.region = Region(np.ctypeslib.as_array((ctypes.c_uint8 * len(memory)).from_address(address)))
+    memory.region.scribble()
+    return memory
+
+
 def unpin(address):
     _pinned.pop(address).freed = True
 

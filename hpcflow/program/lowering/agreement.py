@@ -41,7 +41,7 @@ class AgreementCheck:
         self._connections, self._before, self._after = connections, (rank - 1) % members, (rank + 1) % members
         self._tests = self._sent = self._heard = 0
         self._exits: _Exits = []
-        connections.while_waiting = self._exchange
+        connections.while_waiting.append(self._exchange)
 
     def record(self, name: str, answer: bool) -> None:
         if answer:
@@ -49,7 +49,7 @@ class AgreementCheck:
         self._tests += 1
 
     def conclude(self) -> None:
-        """At the end of a burst, wait until the other member has confirmed every answer."""
+        """At the end of a burst, wait until the other member has confirmed every answer, and posts have arrived."""
         self._exchange()
         while self._heard < self._tests:
             self._compare(*self._connections.collect(self._before, _TOPIC))

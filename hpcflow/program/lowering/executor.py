@@ -20,7 +20,7 @@ from hpcflow.program.exchanges import Exchange, Finish, Start
 from hpcflow.program.lowering.agreement import AgreementCheck, agreed
 from hpcflow.program.lowering.routing import Router
 from hpcflow.program.lowering.views import copy_views, views_to_check
-from hpcflow.program.phases import AllReduce, Block, Program, Rename, Repeat, Run, Values, mentioned, written_in_place
+from hpcflow.program.phases import AllReduce, Block, Program, Rename, Repeat, Run, mentioned, written_in_place
 
 
 @dataclass(frozen=True)
@@ -35,18 +35,22 @@ class Executor:
     """Holds the values of the blocks that the `router` calls its own, and runs the program's phases on them."""
 
     def __init__(
-        self, program: Program, device: Device, router: Router, inputs: Mapping[str, Mapping[int, Any]]
+        self,
+        program: Program,
+        device: Device,
+        router: Router,
+        inputs: Mapping[str, Mapping[int, Any]],
+        agreement: AgreementCheck | None = None,
     ) -> None:
         self.program, self.device, self.router = program, device, router
         self.blocks = [Block(index, device) for index in router.mine]
-        self.values: dict[int, dict[str, Any]] = {index: Values() for index in router.mine}
+        self.values = router.values
         self.seconds: dict[str, float] = defaultdict(float)
         self.flow = ControlFlow(program)
         self._recordings: dict[Repeat, tuple[list[str], _Recording]] = {}
         self._views = views_to_check(program.phases)
         self._aside: list[Callable[[], object]] = []
-        peer = next(iter(router.transports.values()), None)
-        self._agreement = peer and AgreementCheck(peer.connections, router.rank, len(router.transports) + 1)
+        self._agreement, self._on_cpu = agreement, device.kind == "cpu"
         written = written_in_place(program.phases)
         for name, by_block in inputs.items():
             for index, value in by_block.items():
@@ -85,7 +89,7 @@ class Executor:
         return True
 
     def _settle(self) -> None:
-        self.router.settle()
+        self.router.flush()
         if self._agreement:
             self._agreement.conclude()
 
@@ -100,20 +104,20 @@ class Executor:
     def largest(self, number: float) -> float:
         """The largest of the numbers that the members give."""
         numbers = [self.device.asarray(np.array([number], np.float64))] * len(self.blocks)
-        return max(float(each[0]) for each in self.router.all_gather(numbers))
+        return float(self.router.reduce(self.device.xp.maximum, numbers)[0])
 
     def _timed(self, label: str, action: Callable[[], None]) -> None:
         start = time.perf_counter()
         action()
         # A GPU runs behind the host, so the host's time says nothing about single phases.
-        self.seconds[label if self.device.kind == "cpu" else "gpu"] += time.perf_counter() - start
+        self.seconds[label if self._on_cpu else "gpu"] += time.perf_counter() - start
 
     def _step(self, step: object) -> tuple[str, Callable[[], None]]:
         match step:
             case Run():
                 return step.label, partial(self._run, step)
             case Start(exchange):
-                return "send", partial(self.router.start, exchange, self.values)
+                return "send", partial(self.router.start, exchange)
             case Finish(exchange):
                 return "wait", partial(self._finish, exchange)
             case AllReduce():
@@ -136,7 +140,7 @@ class Executor:
     def _reduce(self, phase: AllReduce) -> None:
         if self.program.blocks > 1:
             arrays = [values[phase.name] for values in self.values.values()]
-            total = phase(self.device, self.router.all_gather(arrays))
+            total = self.router.reduce(phase.on_pair(self.device), arrays)
             for array in arrays:
                 array[...] = total
 
@@ -189,7 +193,7 @@ class Executor:
 
     def _finish(self, exchange: Exchange) -> None:
         try:
-            self.router.finish(exchange, self.values)
+            self.router.finish(exchange)
         except BaseException:
             self._join()
             raise

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from itertools import groupby, zip_longest
 from statistics import fmean
 from typing import Any
@@ -16,9 +15,10 @@ from hpcflow.contexts import submit_gang
 from hpcflow.contexts.client.gangs import follow_gang
 from hpcflow.contexts.client.planning_thread import in_planning_thread
 from hpcflow.program.lowering import gang_member
+from hpcflow.program.lowering.member_programs import member_programs
 from hpcflow.program.lowering.routing import owners_of
 from hpcflow.program.lowering.submitting import Submission, finished, results
-from hpcflow.program.lowering.worker_traits import WorkerTraits, neighbourhoods_of, transports_of
+from hpcflow.program.lowering.worker_traits import WorkerTraits, reaches_of
 from hpcflow.program.phases import Outcome, Program
 
 WIDE_GANG = 32
@@ -41,17 +41,12 @@ class GangTasks:
 
     def first_burst(self) -> list[Future[Any]]:
         """The members keep the program's state for as long as these futures live."""
-        program, assignments = self.program, dict[int, gang_member.Assignment]()
-        bare, transports = replace(program, inputs={}), transports_of(self.traits, program.transport)
-        for ranks in neighbourhoods_of(self.traits):
-            assignment = gang_member.Assignment(
-                bare, self.submission.device, transports[ranks[0]], frozenset(ranks), self.longest
-            )
-            assignments |= dict.fromkeys(ranks, assignment)
-        calls = [(self.token, assignments[rank], self._inputs(blocks)) for rank, blocks in enumerate(self.held)]
-        return self._submit(
-            gang_member.first_burst, calls, self.workers, holds_state=True, interruptible=bool(self.longest)
-        )
+        programs, reaches = member_programs(self.program, self.held), reaches_of(self.traits, self.program.transport)
+        calls = [
+            (self.token, gang_member.Assignment(program, self.submission.device, reach, self.longest), self._inputs(blocks))
+            for program, reach, blocks in zip(programs, reaches, self.held, strict=True)
+        ]
+        return self._submit(gang_member.first_burst, calls, self.workers, holds_state=True, interruptible=bool(self.longest))
 
     def burst(self, generation: int, pause: bool) -> list[Future[Any]]:
         calls = [(self.token, generation, pause)] * len(self.workers)

@@ -14,27 +14,27 @@ from distributed import get_worker
 
 from hpcflow.contexts import WorkerLost, current_member
 from hpcflow.kernel import get_device
+from hpcflow.program.lowering.agreement import AgreementCheck
 from hpcflow.program.lowering.executor import Executor
 from hpcflow.program.lowering.routing import Router, owners_of
+from hpcflow.program.lowering.worker_traits import Reach
 from hpcflow.program.phases import Program
-from hpcflow.program.transports import within_host
+from hpcflow.program.transports import make_transport
 from hpcflow.program.transports.connections import Connections
-from hpcflow.program.transports.interface import Transport
 
 BURST_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
 class Assignment:
-    """A program without its inputs, and how a member reaches the `near` members, with which it shares a host.
+    """A member's program, without its inputs, and how it reaches the other members.
 
     A burst lasts `BURST_SECONDS`, or else for `longest` seconds, unless it is interrupted.
     """
 
     program: Program
     device: str
-    transport: str
-    near: frozenset[int]
+    reach: Reach
     longest: float = 0.0
 
 
@@ -56,18 +56,17 @@ class _State:
     """
 
     executor: Executor
-    transports: set[Transport]
+    connections: Connections
     longest: float
     generation: int = 0
 
     def __post_init__(self) -> None:
-        weakref.finalize(self, _close, self.executor, self.transports).atexit = False
+        weakref.finalize(self, _close, self.executor.router, self.connections).atexit = False
 
 
-def _close(executor: Executor, transports: set[Transport]) -> None:
-    executor.values.clear()
-    for transport in transports:
-        transport.close()
+def _close(router: Router, connections: Connections) -> None:
+    router.close()
+    connections.close()
 
 
 def _table() -> dict[str, _State]:
@@ -84,13 +83,19 @@ def _state(token: str, generation: int) -> _State:
 def first_burst(token: str, assignment: Assignment, inputs: Mapping[str, Mapping[int, Any]]) -> Report:
     """Set the program up. Its state lasts as long as this task's future."""
     member, table, device = current_member(), _table(), get_device(assignment.device)
-    connections = Connections(get_worker(), token, device)
-    near, members = within_host(assignment.transport, device, connections), len(member.workers)
-    transports: dict[int, Transport] = {
-        rank: near if rank in assignment.near else connections for rank in range(members) if rank != member.rank
+    connections, members, reach = Connections(get_worker(), token), len(member.workers), assignment.reach
+    names = {rank: reach.transport_to(rank) for rank in range(members) if rank != member.rank}
+    made = {
+        name: make_transport(name, device, get_worker(), connections, reach.mpi_ranks) for name in set(names.values())
     }
-    router = Router(owners_of(assignment.program.blocks, members), member.rank, transports)
-    table[token] = _State(Executor(assignment.program, device, router, inputs), {near, connections}, assignment.longest)
+    router = Router(owners_of(assignment.program.blocks, members), member.rank, {k: made[n] for k, n in names.items()})
+    connections.while_waiting.append(router.flush)
+    agreement = AgreementCheck(connections, member.rank, members) if members > 1 else None
+    try:
+        table[token] = _State(Executor(assignment.program, device, router, inputs, agreement), connections, assignment.longest)
+    except BaseException:
+        _close(router, connections)
+        raise
     member.on_release(partial(table.pop, token, None))
     return burst(token, 0, pause=False)
 
@@ -110,11 +115,13 @@ def _advance(state: _State, pause: bool) -> Report:
     executor.flow.pause |= pause
     while not (done := executor.burst(BURST_SECONDS)) and state.longest:
         if executor.largest(member.interrupted.is_set() or time.monotonic() > end):
-            executor.router.settle()
+            executor.router.flush()
             break
         if member.rank == 0:
             member.show(executor.scalars(executor.program.watch))
     state.generation += 1
+    if done:
+        executor.router.retire()
     names = executor.program.scalars if done else executor.program.watch
     return Report(done, executor.flow.paused, executor.scalars(names), dict(executor.seconds))
 

@@ -5,16 +5,17 @@ from __future__ import annotations
 import asyncio
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from distributed import Worker, get_worker
 
+from hpcflow.cluster import mpi_world
 from hpcflow.contexts.worker.host import process_space
 from hpcflow.errors import InputError
 from hpcflow.kernel import get_device
 from hpcflow.kernel.self_test import try_device
-from hpcflow.program.transports.connections import listen
+from hpcflow.program.transports import BETWEEN_HOSTS, listen
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class WorkerTraits:
     """Workers with the same `neighbourhood` can open each other's memory.
 
     A GPU worker has a `card`, and could map the memory of the `reachable` cards. Both are bus addresses.
+    The worker of an MPI rank has the id of its `world`, and its `rank` there.
     """
 
     threads: int
@@ -29,6 +31,22 @@ class WorkerTraits:
     neighbourhood: str
     card: str = ""
     reachable: frozenset[str] = frozenset()
+    world: str = ""
+    rank: int = 0
+
+
+@dataclass(frozen=True)
+class Reach:
+    """How a member reaches the others: those `near` it by `within_host`, and those with `mpi_ranks` by MPI."""
+
+    within_host: str
+    near: frozenset[int]
+    mpi_ranks: Mapping[int, int]
+
+    def transport_to(self, member: int) -> str:
+        if member in self.near and self.within_host != "mpi":
+            return self.within_host
+        return "mpi" if member in self.mpi_ranks else "connections"
 
 
 def this_worker() -> Worker | None:
@@ -43,7 +61,8 @@ def prepare_worker(kind: str, dask_worker: Worker) -> WorkerTraits:
     """Make a worker ready for gangs, and describe it."""
     listen(dask_worker)
     device, neighbourhood = get_device(kind), process_space() if sys.platform == "linux" else dask_worker.address
-    return WorkerTraits(device.threads, device.vector_bytes, neighbourhood, *device.reach())
+    place = (world.id, world.rank) if (world := mpi_world.current()) else ("", 0)
+    return WorkerTraits(device.threads, device.vector_bytes, neighbourhood, *device.reach(), *place)
 
 
 async def try_worker(kind: str, dask_worker: Worker) -> WorkerTraits:
@@ -63,9 +82,15 @@ def neighbourhoods_of(team: Sequence[WorkerTraits]) -> list[list[int]]:
 def transports_of(team: Sequence[WorkerTraits], wanted: str | None = None) -> tuple[str, ...]:
     """How each member of a gang reaches the others of its neighbourhood: as `wanted`, or else in the fastest way."""
 
+    if wanted == "mpi" and len(team) > 1 and not (team[0].world and len({traits.world for traits in team}) == 1):
+        raise InputError(
+            "the transport mpi needs workers that are all ranks of one MPI world: "
+            "start the run with srun or mpirun, or leave the transport out"
+        )
+
     def within(members: Sequence[WorkerTraits]) -> str:
         if len(members) == 1:
-            return "connections"
+            return wanted if wanted in BETWEEN_HOSTS else "mpi" if members[0].world else "connections"
         cards = {member.card for member in members}
         ipc = all(member.reachable >= cards for member in members)
         if wanted == "cuda-ipc" and all(cards) and not ipc:
@@ -77,3 +102,16 @@ def transports_of(team: Sequence[WorkerTraits], wanted: str | None = None) -> tu
 
     chosen = {team[ranks[0]].neighbourhood: within([team[k] for k in ranks]) for ranks in neighbourhoods_of(team)}
     return tuple(chosen[traits.neighbourhood] for traits in team)
+
+
+def reaches_of(team: Sequence[WorkerTraits], wanted: str | None = None) -> list[Reach]:
+    """For each member of a gang. Between hosts it takes MPI where it can, unless Dask's connections are `wanted`."""
+    worlds: dict[str, dict[int, int]] = defaultdict(dict)
+    for member, traits in enumerate(team):
+        if traits.world and wanted != "connections":
+            worlds[traits.world][member] = traits.rank
+    near = {team[members[0]].neighbourhood: frozenset(members) for members in neighbourhoods_of(team)}
+    return [
+        Reach(transport, near[traits.neighbourhood], worlds[traits.world])
+        for traits, transport in zip(team, transports_of(team, wanted), strict=True)
+    ]

@@ -1,22 +1,27 @@
-"""Transfers over Dask's own connections, and so over TLS or UCX, between any two workers."""
+"""Messages between any two members of a gang, as calls from one Dask worker to another."""
 
 from __future__ import annotations
 
 import asyncio
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent import futures
-from typing import Any
+from typing import Any, TypeVar
 
 from distributed import Worker
 from distributed.core import send_recv
 from distributed.protocol import to_serialize
 
 from hpcflow.contexts import GangAborted, WorkerLost, current_member, protocol
+from hpcflow.contexts.timeouts import timeout
+from hpcflow.errors import HpcflowError
 from hpcflow.kernel import Array, Device
+from hpcflow.program.transports.interface import Transport
 
 POLL_SECONDS = 0.1
 _BROKEN_CONNECTIONS = 3
+
+T = TypeVar("T")
 
 
 class _Inbox:
@@ -43,27 +48,29 @@ def listen(worker: Worker) -> None:
 
 
 class Connections:
-    """A member's transport to all the others. `while_waiting` is called now and then while it is kept waiting."""
+    """A member's way to send the others small messages, such as those with which a transport sets up its channels.
 
-    def __init__(self, worker: Worker, gang: str, device: Device) -> None:
-        self.device, self._worker, self._gang = device, worker, gang
+    Each function in `while_waiting` is called now and then while the member is kept waiting.
+    """
+
+    def __init__(self, worker: Worker, gang: str) -> None:
+        self._worker, self._gang = worker, gang
         self._loop: asyncio.AbstractEventLoop = worker.loop.asyncio_loop  # type: ignore[attr-defined]
         self._inbox: _Inbox = worker.extensions["hpcflow-post"]
-        self._rank, self._addresses = current_member().rank, current_member().workers
+        self._rank, self.addresses = current_member().rank, current_member().workers
         self._serial: Counter[tuple[int, int, object]] = Counter()
         self._sending: deque[futures.Future[None]] = deque()
-        self._received: dict[tuple[int, int], list[Array]] = {}
         self._awaited: dict[object, str] = worker.plugins[protocol.PLUGIN].awaited  # type: ignore[attr-defined]
-        self.while_waiting: Callable[[], None] = lambda: None
-
-    @property
-    def connections(self) -> Connections:
-        return self
+        self.while_waiting: list[Callable[[], None]] = []
 
     def post(self, peer: int, topic: object, contents: Any) -> None:
         """Send anything that Dask can serialise, without waiting. The peer takes it with `collect`."""
-        delivery = self._deliver(self._addresses[peer], self._key(self._rank, peer, topic), contents)
-        self._sending.append(asyncio.run_coroutine_threadsafe(delivery, self._loop))
+        self._forget_delivered()
+        delivery = self._deliver(self.addresses[peer], self._key(self._rank, peer, topic), contents)
+        self._sending.append(self.on_event_loop(delivery))
+
+    def on_event_loop(self, work: Coroutine[Any, Any, T]) -> futures.Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     async def _deliver(self, address: str, key: str, contents: Any) -> None:
         """It tries to connect for as long as the gang lasts. The peer may only be holding the GIL, and if it is dead
@@ -97,7 +104,7 @@ class Connections:
 
     def collect(self, peer: int, topic: object) -> Any:
         key = self._key(peer, self._rank, topic)
-        contents = self._wait(self._inbox.message(self._gang, key))
+        contents = self.result(self._inbox.message(self._gang, key))
         self._inbox.messages[self._gang].pop(key, None)
         return contents
 
@@ -105,35 +112,44 @@ class Connections:
         """Raise if there is no point in waiting any longer."""
         if current_member().aborted.is_set():
             raise GangAborted("another member of the gang stopped")
-        self.flush()
-        self.while_waiting()
+        self._forget_delivered()
+        for function in self.while_waiting:
+            function()
 
-    def send(self, peer: int, channel: int, arrays: Sequence[Array]) -> None:
-        copies = [array.copy() for array in arrays]
-        self.device.synchronize()
-        self.post(peer, channel, copies)
+    def wait(self, ready: Callable[[float], bool], peer: int | None = None) -> None:
+        """Wait until `ready(seconds)` is true. If that takes long, the scheduler tests the link to the `peer`."""
+        if ready(POLL_SECONDS):
+            return
+        if peer is not None:
+            self._awaited[self._gang, peer] = self.addresses[peer]
+        try:
+            self.check()
+            while not ready(POLL_SECONDS):
+                self.check()
+        finally:
+            self._awaited.pop((self._gang, peer), None)
 
-    def receive(self, peer: int, channel: int, like: Sequence[Array]) -> Sequence[Array]:
-        self._received[peer, channel] = [self.device.asarray(array) for array in self.collect(peer, channel)]
-        return self._received[peer, channel]
+    def result(self, future: futures.Future[T], peer: int | None = None) -> T:
+        if not future.done():
+            self.wait(lambda seconds: bool(futures.wait([future], seconds).done), peer)
+        return future.result()
 
-    def release(self, peer: int, channel: int) -> None:
-        """On a GPU the next message may take this one's memory at once, on another stream than its reader's."""
-        self.device.synchronize()
-        del self._received[peer, channel]
-
-    def flush(self) -> None:
-        while self._sending and self._sending[0].done():
-            self._sending.popleft().result()
+    def lost(self, peer: int, error: Exception) -> HpcflowError:
+        """The error for a link that broke. Most often its other end has failed, which the scheduler is about to say."""
+        if current_member().aborted.wait(timeout("notice")):
+            return GangAborted("another member of the gang stopped")
+        return WorkerLost(f"the link to worker {self.addresses[peer]} broke: {error}")
 
     def settle(self) -> None:
+        """Wait until all that was posted has arrived."""
         while self._sending:
-            self._wait(self._sending[0])
-            self.flush()
+            self.result(self._sending[0])
+            self._forget_delivered()
 
     def close(self) -> None:
         while self._sending:
             self._sending.pop().cancel()
+        self.while_waiting.clear()
         self._inbox.closed.append(self._gang)
         self._inbox.messages.pop(self._gang, None)
 
@@ -143,7 +159,37 @@ class Connections:
         self._serial[source, target, topic] += not peek
         return f"{source} {topic} {serial}"
 
-    def _wait(self, future: futures.Future[Any]) -> Any:
-        while not futures.wait([future], POLL_SECONDS).done:
-            self.check()
-        return future.result()
+    def _forget_delivered(self) -> None:
+        while self._sending and self._sending[0].done():
+            self._sending.popleft().result()
+
+
+class Posted(Transport):
+    """Arrays as Dask's own messages, for a protocol that is no socket. Over UCX they go from device to device.
+
+    A message is sent only when the one before it has been taken, so that none pile up at a slow receiver.
+    """
+
+    def __init__(self, device: Device, connections: Connections) -> None:
+        self._device, self._connections = device, connections
+        self._used: set[tuple[int, int]] = set()
+        self._received: dict[tuple[int, int], list[Array]] = {}
+
+    def send(self, peer: int, channel: int, arrays: Sequence[Array]) -> None:
+        if (peer, channel) in self._used:
+            self._connections.collect(peer, f"taken {channel}")
+        self._used.add((peer, channel))
+        copies = [array.copy() for array in arrays]
+        self._device.synchronize()
+        self._connections.post(peer, channel, copies)
+
+    def receive(self, peer: int, channel: int, like: Sequence[Array]) -> Sequence[Array]:
+        arrays = self._connections.collect(peer, channel)
+        self._connections.post(peer, f"taken {channel}", None)
+        self._received[peer, channel] = [self._device.asarray(array) for array in arrays]
+        return self._received[peer, channel]
+
+    def release(self, peer: int, channel: int) -> None:
+        """On a GPU the next message may take this one's memory at once, on another stream than its reader's."""
+        self._device.synchronize()
+        del self._received[peer, channel]

@@ -22,13 +22,19 @@ from hpcflow.contexts import GangAborted
 from hpcflow.kernel import Array
 from hpcflow.kernel.cuda.gpu import checked
 from hpcflow.program.transports.connections import Connections
-from hpcflow.program.transports.shared_memory import Mailbox, SharedMemory, padded, parts_of
+from hpcflow.program.transports.packing import padded, parts_of
+from hpcflow.program.transports.shared_memory import Mailbox, SharedMemory
 
 
 @cache
-def _copy_stream() -> Any:
+def copy_stream() -> Any:
     """One for all gangs of this process, because CuPy's pool reuses memory only within a stream."""
     return cupy.cuda.Stream(non_blocking=True)
+
+
+def make_context_current() -> None:
+    """Give this thread the device's context, which CUDA's driver and MPI expect to find."""
+    runtime.free(0)
 
 
 class _CudaMailboxes(SharedMemory):
@@ -40,7 +46,7 @@ class _CudaMailboxes(SharedMemory):
 
     def __init__(self, connections: Connections) -> None:
         super().__init__(connections)
-        self._stream = _copy_stream()
+        self._stream = copy_stream()
         self._signals: deque[tuple[Any, ctypes.c_void_p]] = deque()
         self._landing: dict[Mailbox, Array] = {}
         self.addresses: dict[Mailbox, int] = {}
@@ -124,7 +130,7 @@ class DeviceToDevice(_CudaMailboxes):
         with self._stream:
             memory = cupy.get_default_memory_pool().malloc(max(box.capacity, 1))
         self._lent[box], self.addresses[box] = memory, memory.ptr
-        runtime.free(0)  # Makes the device's context current on this thread.
+        make_context_current()
         start = int(checked(driver.cuMemGetAddressRange(memory.ptr)[:2]))
         return bytes(runtime.ipcGetMemHandle(start)), memory.ptr - start
 

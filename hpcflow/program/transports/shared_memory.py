@@ -20,29 +20,14 @@ import numpy as np
 from hpcflow.contexts import GangAborted
 from hpcflow.kernel import Array
 from hpcflow.program.transports.connections import POLL_SECONDS, Connections
+from hpcflow.program.transports.interface import Transport
+from hpcflow.program.transports.packing import bytes_for, parts_of
 
 _NAME = "hpcflow-mailbox"
 _LINE = 64
 _HEADER = mmap.PAGESIZE
 _SPINS = 200
 _libc = ctypes.CDLL(None)
-
-
-def padded(size: int) -> int:
-    return -(-size // _LINE) * _LINE
-
-
-def _needed(arrays: Sequence[Array]) -> int:
-    return sum(padded(array.nbytes) for array in arrays)
-
-
-def parts_of(data: Array, like: Sequence[Array]) -> list[Array]:
-    """Bytes as arrays, each starting on a cache line."""
-    parts, start = [], 0
-    for array in like:
-        parts.append(data[start : start + array.nbytes].view(array.dtype).reshape(array.shape))
-        start += padded(array.nbytes)
-    return parts
 
 
 def _reopened(process: int, descriptor: int, inode: int) -> int:
@@ -80,7 +65,7 @@ class Mailbox:
         del self.shared, self._parts, self.full, self.free
 
 
-class SharedMemory:
+class SharedMemory(Transport):
     """The transport between CPU workers on one host.
 
     Both ends see the same sizes in the same order, so they agree on when a mailbox is replaced by a larger one.
@@ -92,7 +77,7 @@ class SharedMemory:
         self._incoming: dict[tuple[int, int], Mailbox] = {}
 
     def send(self, peer: int, channel: int, arrays: Sequence[Array]) -> None:
-        box, size = self._outgoing.get((peer, channel)), _needed(arrays)
+        box, size = self._outgoing.get((peer, channel)), bytes_for(arrays)
         if box:
             self._wait(box.free)
         if not box or box.capacity < size:
@@ -105,7 +90,7 @@ class SharedMemory:
         self.write(box, arrays)
 
     def receive(self, peer: int, channel: int, like: Sequence[Array]) -> Sequence[Array]:
-        box, size = self._incoming.get((peer, channel)), _needed(like)
+        box, size = self._incoming.get((peer, channel)), bytes_for(like)
         if not box or box.capacity < size:
             self.flush()
             old, box = box, self._open(size, *self.connections.collect(peer, f"mailbox {channel}"))
@@ -117,10 +102,6 @@ class SharedMemory:
 
     def release(self, peer: int, channel: int) -> None:
         self.signal(self._incoming[peer, channel].free)
-
-    def settle(self) -> None:
-        self.flush()
-        self.connections.settle()
 
     def close(self) -> None:
         for boxes in (self._incoming, self._outgoing):
@@ -148,9 +129,6 @@ class SharedMemory:
 
     def signal(self, semaphore: ctypes.c_void_p) -> None:
         _libc.sem_post(semaphore)
-
-    def flush(self) -> None:
-        """On a CPU nothing is ever put off."""
 
     def discard(self, box: Mailbox) -> None:
         box.close()

@@ -56,25 +56,26 @@ def set_next_stop(block: Block, stepper: Stepper) -> bool:
     return False
 
 
-def measure(block: Block, stepper: Stepper, buffers: tuple[Array, ...]) -> Array:
-    """This block's first failures and its reductions, as its row of a table whose other rows are zero.
+def measure(block: Block, stepper: Stepper, buffers: tuple[Array, ...]) -> tuple[Array, Array]:
+    """This block's measures that are added over the blocks, and those of which the least is taken.
 
-    The sum of those tables over the blocks gives every block all the rows.
+    Both have a place for each reduction, with a maximum negated. The second also has each field's first failure.
     """
     problem = stepper.layout.problem
-    row = list(to_host(stepper.failures).min(axis=0))
-    if problem.scheme.reductions and _reduces(problem, stepper.step):
+    kinds, row = problem.scheme.reductions, np.zeros(len(problem.scheme.reductions))
+    if kinds and _reduces(problem, stepper.step):
         partials = stepper.reduce(block.device, buffers).T
-        row += [_COMBINE[kind].reduce(each) for kind, each in zip(problem.scheme.reductions, partials, strict=True)]
-    rows = np.zeros((len(stepper.layout.distribution), len(problem.names) + len(problem.scheme.reductions)))
-    rows[block.index, : len(row)] = row
-    return block.device.asarray(rows)
+        row[:] = [_COMBINE[kind].reduce(each) for kind, each in zip(kinds, partials, strict=True)]
+    minima = np.concatenate(
+        [np.where([kind == "max" for kind in kinds], -row, row), to_host(stepper.failures).min(axis=0)]
+    )
+    return block.device.asarray(row), block.device.asarray(minima)
 
 
-def combine(block: Block, stepper: Stepper, measures: Array) -> tuple[Diagnostics, int]:
-    """The diagnostics and the step, from the table with every block's measures."""
-    problem, step, rows = stepper.layout.problem, stepper.step, to_host(measures)
-    failures = rows[:, : len(problem.names)].min(axis=0)
+def combine(block: Block, stepper: Stepper, sums: Array, minima: Array) -> tuple[Diagnostics, int]:
+    """The diagnostics and the step, from the measures of all blocks."""
+    problem, step, sums, minima = stepper.layout.problem, stepper.step, to_host(sums), to_host(minima)
+    failures = minima[len(sums) :]
     if failures.min() < NEVER:
         return Diagnostics(step, True, failure=(int(failures.min()), problem.names[failures.argmin()])), step
     names: dict[str, Any] = {**problem.scope, STEP: step}
@@ -82,9 +83,8 @@ def combine(block: Block, stepper: Stepper, measures: Array) -> tuple[Diagnostic
         return Diagnostics(step), step
     cells = math.prod(span.stop - span.start for span in problem.updated)
     for number, kind in enumerate(problem.scheme.reductions):
-        names[str(number)] = _COMBINE[kind].reduce(rows[:, len(problem.names) + number]) / (
-            cells if kind == "mean" else 1
-        )
+        total, least = sums[number], minima[number]
+        names[str(number)] = {"sum": total, "mean": total / cells, "min": least, "max": -least}[kind]
     for name, expression in problem.reduce.items():
         names[name] = np.float64(value_of(expression, names))
     met = problem.until is not None and bool(value_of(problem.until, names))

@@ -40,12 +40,15 @@ def build(
     at_stop: list[Phase] = [*layout.refresh(problem.scheme.reduced).phases] if problem.scheme.reductions else []
     at_stop += [
         Run(
-            diagnostics.measure, update("stepper"), tuple(read(s.name) for s in slots), makes="measures", label="reduce"
-        )
-    ]
-    at_stop += [
-        AllReduce("measures"),
-        Run(diagnostics.combine, read("stepper"), read("measures"), makes=("diagnostics", "step")),
+            diagnostics.measure,
+            update("stepper"),
+            tuple(read(s.name) for s in slots),
+            makes=("sums", "minima"),
+            label="reduce",
+        ),
+        *[AllReduce("sums")] * bool({"sum", "mean"} & set(problem.scheme.reductions)),
+        AllReduce("minima", "minimum"),
+        Run(diagnostics.combine, read("stepper"), read("sums"), read("minima"), makes=("diagnostics", "step")),
     ]
     end: list[Phase] = [Run(_traces, read("stepper"), makes="traces")]
     outputs = [f"={name}" for name in problem.names]
