@@ -81,7 +81,9 @@ def _examine_workers(client: Client, workers: Sequence[WorkerInfo]) -> Iterator[
         yield attempt(f"worker {worker.address}", partial(_finish, client, examine, worker), _WORKER_FIXES[kind])
     if len(traits) == len(workers):
         for route in _ROUTE_FIXES:
-            if {"cuda-ipc": kind == "gpu", "mpi": len({each.world for each in traits}) == 1 and traits[0].world}.get(route, True):
+            if {"cuda-ipc": kind == "gpu", "mpi": len({each.world for each in traits}) == 1 and traits[0].world}.get(
+                route, True
+            ):
                 yield _examine_route(client, kind, route, traits)
 
 

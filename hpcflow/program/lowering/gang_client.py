@@ -43,10 +43,16 @@ class GangTasks:
         """The members keep the program's state for as long as these futures live."""
         programs, reaches = member_programs(self.program, self.held), reaches_of(self.traits, self.program.transport)
         calls = [
-            (self.token, gang_member.Assignment(program, self.submission.device, reach, self.longest), self._inputs(blocks))
+            (
+                self.token,
+                gang_member.Assignment(program, self.submission.device, reach, self.longest),
+                self._inputs(blocks),
+            )
             for program, reach, blocks in zip(programs, reaches, self.held, strict=True)
         ]
-        return self._submit(gang_member.first_burst, calls, self.workers, holds_state=True, interruptible=bool(self.longest))
+        return self._submit(
+            gang_member.first_burst, calls, self.workers, holds_state=True, interruptible=bool(self.longest)
+        )
 
     def burst(self, generation: int, pause: bool) -> list[Future[Any]]:
         calls = [(self.token, generation, pause)] * len(self.workers)

@@ -92,7 +92,9 @@ def first_burst(token: str, assignment: Assignment, inputs: Mapping[str, Mapping
     connections.while_waiting.append(router.flush)
     agreement = AgreementCheck(connections, member.rank, members) if members > 1 else None
     try:
-        table[token] = _State(Executor(assignment.program, device, router, inputs, agreement), connections, assignment.longest)
+        table[token] = _State(
+            Executor(assignment.program, device, router, inputs, agreement), connections, assignment.longest
+        )
     except BaseException:
         _close(router, connections)
         raise

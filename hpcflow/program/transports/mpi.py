@@ -11,12 +11,14 @@ import os
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache, partial
 
 import dask
 from mpi4py import MPI
 
 from hpcflow.cluster import mpi_world
+from hpcflow.errors import InputError
 from hpcflow.program.transports.connections import Connections
 from hpcflow.program.transports.interface import LARGE, Network, Segment, wrong_size
 from hpcflow.program.transports.mpi_progress import Progress
@@ -48,12 +50,19 @@ def takes_device_buffers() -> bool:
 
 
 class _Link:
-    """Its requests are made once for each set of addresses. They hold no reference to an array between transfers."""
+    """Its requests are made once for each set of addresses. They hold no reference to an array between transfers.
 
-    def __init__(self, network: Mpi, peer: int, make: Callable[[object], MPI.Prequest], receives: bool) -> None:
+    Only a receiver has a `probe`. With it, new requests check their messages' sizes before they start, because Open MPI
+    may write a message that is too long beyond the end of its buffer.
+    """
+
+    def __init__(
+        self, network: Mpi, peer: int, make: Callable[[object], MPI.Prequest], probe: Callable[..., bool] | None = None
+    ) -> None:
         self._connections, self._progress, self._peer = network.connections, network.progress, peer
-        self._make, self._status = make, MPI.Status() if receives else None
+        self._make, self._probe, self._status = make, probe, MPI.Status()
         self._kept: dict[tuple[tuple[int, int], ...], tuple[list[tuple[MPI.Prequest, int]], bool]] = {}
+        self._unstarted: list[tuple[MPI.Prequest, int]] = []
         self._active: list[tuple[MPI.Prequest, int]] = []
         self._segments: Sequence[Segment] = ()
         self._large = False
@@ -61,27 +70,39 @@ class _Link:
 
     def start(self, segments: Sequence[Segment]) -> None:
         places = tuple([segment[1:] for segment in segments])
-        requests, self._large = self._kept.get(places) or self._requests_for(places)
-        self._segments, self._active = segments, requests[::-1]
-        for request, _ in requests:
-            request.Start()
+        requests, self._large = (kept := self._kept.get(places)) or self._requests_for(places)
+        self._segments = segments
+        if kept or not self._probe:
+            self._active = requests[:]
+            for request, _ in requests:
+                request.Start()
+        else:
+            self._unstarted = requests[:]
         if self._large:
             self._progress.watch(self)
 
     def test(self) -> bool:
-        active, status = self._active, self._status
+        active, status, probe = self._active, self._status, self._probe
         try:
+            while probe and self._unstarted:
+                request, size = self._unstarted[0]
+                if not probe(status=status):
+                    return False
+                if status.count != size:
+                    raise wrong_size(size)
+                request.Start()
+                active.append(self._unstarted.pop(0))
             while active:
                 request, size = active[-1]
                 if not request.Test(status):
                     return False
-                if status is not None and status.count != size:
-                    self._error = wrong_size(size)
-                    break
+                if probe and status.count != size:
+                    raise wrong_size(size)
                 active.pop()
+        except InputError as error:
+            self._error = error
         except MPI.Exception as error:
             self._error = wrong_size(size) if error.Get_error_class() == MPI.ERR_TRUNCATE else error
-            active.pop()
         return True
 
     def wait(self) -> None:
@@ -102,8 +123,9 @@ class _Link:
     def close(self) -> None:
         self._progress.unwatch(self)
         for request, _ in self._active:
-            if self._status is not None and request and not request.Get_status():
-                request.Cancel()
+            with suppress(MPI.Exception):
+                if self._probe and request and not request.Get_status():
+                    request.Cancel()
         self._free_requests()
 
     def _ends_within(self, began: float, seconds: float) -> bool:
@@ -137,7 +159,7 @@ class _Link:
                     self._progress.abandon(request, self._segments)
                 elif request:
                     request.Free()
-        self._active, self._segments = [], ()
+        self._unstarted, self._active, self._segments = [], [], ()
 
 
 class Mpi(Network):
@@ -154,14 +176,14 @@ class Mpi(Network):
     def incoming(self, peer: int, channel: int) -> _Link:
         self._tags.append(tag := self.progress.take_tag())
         self.connections.post(peer, f"tag {channel}", tag)
-        make = partial(self.progress.comm.Recv_init, source=self._ranks[peer], tag=tag)
-        self._links.append(link := _Link(self, peer, make, receives=True))
+        comm, origin = self.progress.comm, {"source": self._ranks[peer], "tag": tag}
+        self._links.append(link := _Link(self, peer, partial(comm.Recv_init, **origin), partial(comm.Iprobe, **origin)))
         return link
 
     def outgoing(self, peer: int, channel: int) -> _Link:
         tag = self.connections.collect(peer, f"tag {channel}")
         make = partial(self.progress.comm.Send_init, dest=self._ranks[peer], tag=tag)
-        self._links.append(link := _Link(self, peer, make, receives=False))
+        self._links.append(link := _Link(self, peer, make))
         return link
 
     def flush(self) -> None:
