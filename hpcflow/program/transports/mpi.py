@@ -57,7 +57,11 @@ class _Link:
     """
 
     def __init__(
-        self, network: Mpi, peer: int, make: Callable[[object], MPI.Prequest], probe: Callable[..., bool] | None = None
+        self,
+        network: Mpi,
+        peer: int,
+        make: Callable[[object], MPI.Prequest],
+        probe: Callable[[MPI.Status], bool] | None = None,
     ) -> None:
         self._connections, self._progress, self._peer = network.connections, network.progress, peer
         self._make, self._probe, self._status = make, probe, MPI.Status()
@@ -86,7 +90,7 @@ class _Link:
         try:
             while probe and self._unstarted:
                 request, size = self._unstarted[0]
-                if not probe(status=status):
+                if not probe(status):
                     return False
                 if status.count != size:
                     raise wrong_size(size)
@@ -176,8 +180,9 @@ class Mpi(Network):
     def incoming(self, peer: int, channel: int) -> _Link:
         self._tags.append(tag := self.progress.take_tag())
         self.connections.post(peer, f"tag {channel}", tag)
-        comm, origin = self.progress.comm, {"source": self._ranks[peer], "tag": tag}
-        self._links.append(link := _Link(self, peer, partial(comm.Recv_init, **origin), partial(comm.Iprobe, **origin)))
+        comm, source = self.progress.comm, self._ranks[peer]
+        make = partial(comm.Recv_init, source=source, tag=tag)
+        self._links.append(link := _Link(self, peer, make, probe=partial(comm.Iprobe, source, tag)))
         return link
 
     def outgoing(self, peer: int, channel: int) -> _Link:

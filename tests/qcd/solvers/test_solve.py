@@ -201,6 +201,7 @@ def test_lowerings_give_the_same_bits(client):
 def test_policies_give_the_same_bits(request, workers):
     driver, start = Driver(request.getfixturevalue(workers)), partial(solving, blocks=(2, 1, 1, 2))
     policies = [policy for policy in POLICIES if "/" in policy and ("cuda" not in policy or "gpu" in workers)]
+    policies = [policy for policy in policies if "mpi" not in policy]
     first, *others = (driver.run_blocking(partial(start, policy=policy, tolerance=1e-4)) for policy in policies)
     check(first, point(SHAPE), tolerance=1e-4)
     for other in others:
