@@ -5,12 +5,16 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
-from typing import Generic, ParamSpec, TypeVar
+from contextvars import ContextVar
+from typing import Any, Generic, ParamSpec, TypeVar
 
 from hpcflow.program.requests import Job
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+RUNNER: ContextVar[Callable[[Callable[[], Job[Any]]], Any] | None] = ContextVar("runner", default=None)
+"""If it is set, it runs the jobs that this thread calls."""
 
 
 class JobFunction(Generic[P, T]):
@@ -33,6 +37,8 @@ def job(function: Callable[P, Job[T]]) -> JobFunction[P, T]:
 
 def run(start: Callable[[], Job[T]], lowering: str = "auto", name: str = "job") -> T:
     """Run a job on the current Dask client. Without one, or inside a task, run it in this process."""
+    if runner := RUNNER.get():
+        return runner(start)  # type: ignore[no-any-return]
     if "distributed" in sys.modules:
         from hpcflow.program.driver.on_cluster import Driver, current_client
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
@@ -59,5 +60,12 @@ class Restore:
     """Asks for the state of the last `Checkpoint` that was kept, or None. Its fields may be cut in any way."""
 
 
-Request: TypeAlias = Program | Survey | Fetch | Locate | Checkpoint | Restore
+@dataclass(frozen=True)
+class Wait:
+    """Asks for the result of work on another thread of this process, without holding up other jobs."""
+
+    future: Future[Any]
+
+
+Request: TypeAlias = Program | Survey | Fetch | Locate | Checkpoint | Restore | Wait
 Job: TypeAlias = Generator[Request, Any, T]

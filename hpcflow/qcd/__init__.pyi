@@ -18,4 +18,5 @@ from .io.propagator_files import load_propagator as load_propagator
 from .io.propagator_files import save_propagator as save_propagator
 from .io.reading import load as load
 from .io.writing import save as save
+from .measuring import measure as measure
 from .solvers.solve import propagator as propagator

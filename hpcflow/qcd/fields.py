@@ -57,9 +57,11 @@ def _as_field(values: Any, cell: tuple[int, ...], name: str) -> Field:
     if isinstance(values, str | Path):
         reader = "qcd.load reads a gauge file" if cell == GAUGE_CELL else "open the file with h5py or xarray"
         raise InputError(f"a {name} is made of an array, and not of '{values}': {reader}")
-    if isinstance(values, Expression | LatticeField):
+    if isinstance(values, Expression):
         values = plain_array(values).compute()
-    if isinstance(values, _Dense):
+    elif isinstance(values, LatticeField):
+        values = values.values
+    elif isinstance(values, _Dense):
         values = values._field
     elif is_dask_array(values):
         values = Field.from_dask(values)

@@ -16,6 +16,17 @@ from tests.chem import twins
 from tests.qcd.test_workflows import assert_is_chromas, split_example
 
 HALVES = [1, 1, 1, 2]
+OWN_CODE = """
+import numpy
+from hpcflow import lattice
+
+def trace(matrix):
+    return float(numpy.trace(matrix).real.round(8))
+
+def smoothed(U):
+    f = lattice.iterate(lambda f: lattice.covariant_shift(U, f, 3) + f / lattice.norm2(f).max(), U[0], 2)
+    return {"field": f, "sums": lattice.trace(f).by_time([1, 0, 0])}
+"""
 STEPS = {
     "array.load": {"path": "correlators.npy", "blocks": [2, 1]},
     "array.random": {"shape": [12, 12], "seed": 1, "distribution": "normal", "dtype": "complex128", "blocks": [2, 1]},
@@ -42,6 +53,7 @@ STEPS = {
     "qcd.dslash": {"gauge": "$qcd_load", "quark": "$qcd_source", "kappa": 0.1, "twisted_mass": 0.1, "blocks": HALVES},
     "qcd.smear": {"gauge": "$qcd_load", "quark": "$qcd_propagator", "width": 1.0, "steps": 2},
     "qcd.meson": {"quark": "$qcd_propagator", "gamma": ["g5", "gx"], "momentum": [1, 0, 0]},
+    "qcd.measure": {"call": "own.py:smoothed", "with": {"U": "$qcd_load"}},
     "qcd.nucleon": {"quark": "$qcd_propagator"},
     "shell": {"run": ["echo", "$python"]},
     "stats.mean": {"values": "$array_load"},
@@ -84,7 +96,7 @@ def run_on(tmp_path_factory):
     qcd.save(qcd.generate([4, 4, 4, 8], seed=2, start="weak"), folder / "gauge.lime")
     qcd.save_propagator(qcd.Propagator(np.resize(noise, (2, 2, 2, 2, 4, 4, 3, 3))), folder / "quark.scidac")
     shutil.copy(Path(__file__).parents[2] / "workflows/reduction.py", folder)
-    (folder / "own.py").write_text("import numpy\ndef trace(matrix): return float(numpy.trace(matrix).real.round(8))")
+    (folder / "own.py").write_text(OWN_CODE)
     steps = {name_of(op): {"op": op, "keep": True, **arguments} for op, arguments in STEPS.items()}
     steps["matrix"] = {"op": "stats.derive", "formula": "[[c, c], [c, c + c**2]]", "with": {"c": "$array_load"}}
     (folder / "flow.yaml").write_text(json.dumps({"hpcflow": 1, "steps": steps}))

@@ -40,6 +40,8 @@ UserCode: TypeAlias = Annotated[
     Code, PlainValidator(_code), WithJsonSchema({"type": "string", "pattern": r"\.py:\w+$"})
 ]
 """`file.py:function`, as an argument."""
+Keywords: TypeAlias = Annotated[dict[str, UserValue], AfterValidator(lambda named: dict(sorted(named.items())))]
+"""The arguments of a user's function, whose order does not count in the key."""
 
 
 def signature_mistakes(code: Code, names: Mapping[str, str]) -> Iterator[Mistake]:
@@ -61,9 +63,7 @@ class Python(Op, name="python", runs="hpcflow.ops.user_code.run_function:call_fu
 
     call: UserCode
     """`file.py:function`. The function counts in the key, with what it uses of its file and the modules beside it."""
-    given: Annotated[dict[str, UserValue], AfterValidator(lambda named: dict(sorted(named.items())))] = Field(
-        default_factory=dict, alias="with"
-    )
+    given: Keywords = Field(default_factory=dict, alias="with")
     """Its keyword arguments. `{file: path}` and a glob's file arrive as a `Path` whose contents count in the key."""
     env: Variables
     """Environment variables, which count in the key. The function runs in a process of its own that has them."""

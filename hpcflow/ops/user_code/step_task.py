@@ -1,4 +1,4 @@
-"""What a step that runs as one task knows of itself, and the processes that it starts."""
+"""What a running step knows of itself, and the processes that it starts."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -37,6 +37,15 @@ class StepTask:
 
 
 TASK: ContextVar[StepTask] = ContextVar("task")
+
+
+@contextmanager
+def as_current(task: StepTask) -> Iterator[None]:
+    token = TASK.set(task)
+    try:
+        yield
+    finally:
+        TASK.reset(token)
 
 
 def current_task() -> StepTask:

@@ -14,7 +14,7 @@ from hpcflow.program.driver.running_job import RunningJob
 from hpcflow.program.lowering.executor import Executor
 from hpcflow.program.lowering.routing import Router
 from hpcflow.program.phases import Outcome, Program
-from hpcflow.program.requests import Fetch, Job, Locate, Request, Resources, Survey
+from hpcflow.program.requests import Fetch, Job, Locate, Request, Resources, Survey, Wait
 
 T = TypeVar("T")
 
@@ -48,6 +48,8 @@ def _answer(request: Request, device: Device) -> Any:
             return Resources(1, device.kind, device.threads, device.memory(), device.vector_bytes)
         case Fetch(blocks):
             return values_of(blocks)
+        case Wait(future):
+            return future.result()
         case Locate(blocks):
             return [[] for _ in blocks]
     return None

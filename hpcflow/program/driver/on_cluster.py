@@ -32,7 +32,7 @@ from hpcflow.program.lowering.submitting import Submission, finished
 from hpcflow.program.lowering.worker_traits import this_worker
 from hpcflow.program.observer import Observer
 from hpcflow.program.phases import Outcome, Program, written_in_place
-from hpcflow.program.requests import Checkpoint, Fetch, Job, Locate, Request, Restore, Survey
+from hpcflow.program.requests import Checkpoint, Fetch, Job, Locate, Request, Restore, Survey, Wait
 
 T = TypeVar("T")
 
@@ -135,6 +135,8 @@ class _Run:
                 await finished(futures := [block for block in blocks if isinstance(block, Future)])
                 holders = await self.workers.holders(futures, self.workers.recent)
                 return [sorted(holders.get(block.key, ())) if isinstance(block, Future) else [] for block in blocks]
+            case Wait(future):
+                return await asyncio.wrap_future(future)
             case Restore():
                 return await self.observer.load()
             case Checkpoint(state) if self.observer.checkpoint_due():

@@ -10,8 +10,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from hpcflow.kernel import Device
-from hpcflow.kernel.arrays import is_array
+from hpcflow.kernel.arrays import is_array, on_gpu
 from hpcflow.program.phases import Phase, Run, flatten, written_in_place
 
 
@@ -33,5 +35,7 @@ def views_to_check(phases: Sequence[Phase]) -> dict[Run, set[tuple[str, str]]]:
 
 def copy_views(pairs: Iterable[tuple[str, str]], values: dict[str, Any], device: Device) -> None:
     for made, read in pairs:
-        if is_array(values[made]) and is_array(values[read]) and device.xp.may_share_memory(values[made], values[read]):
-            values[made] = device.copy(values[made])
+        new, old = values[made], values[read]
+        xp = device.xp if on_gpu(new) else np
+        if is_array(new) and is_array(old) and on_gpu(new) == on_gpu(old) and xp.may_share_memory(new, old):
+            values[made] = device.copy(new)

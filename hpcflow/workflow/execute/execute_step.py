@@ -25,7 +25,7 @@ from hpcflow.contexts.client.planning_thread import in_planning_thread
 from hpcflow.contexts.client.requests import request
 from hpcflow.contexts.client.wait_monitor import listener, owned
 from hpcflow.ops import Op, Sketch
-from hpcflow.ops.user_code.step_task import StepError
+from hpcflow.ops.user_code.step_task import StepError, StepTask, as_current
 from hpcflow.program import Job
 from hpcflow.program.driver.on_cluster import Driver
 from hpcflow.store import CorruptError, Entry, FileLocks
@@ -274,12 +274,13 @@ class StepExecutor:
         arguments, keep_policy, timeout = op.arguments(), self.queue.keep_policy(node), node.step.settings.timeout
         if job := job_of(type(op)):
             self.progress[node], start = observer.values, time.time()
-            with owned(trace="" if self.private else node.key):
+            task = StepTask(self.run, self.store.base, self.store.data(self.store.new_folder(node.key)), timeout)
+            with owned(trace="" if self.private else node.key), as_current(task):
                 value = await observer.run(lambda: job(**arguments), lambda: self._share(node, memory))
                 observer.unsaved = True
                 outcome = await observer.transfer.save(value, op.sketch(), keep_policy, self.store.new_folder(node.key))
             hosts = () if self.private else await request(self.driver.client, "hosts", trace=node.key)
-            return replace(outcome, start=start, hosts=tuple(hosts))
+            return replace(outcome, start=start, hosts=tuple(hosts), reads=task.reads)
         isolated = timeout is not None and not op.declared.stops_itself
         call = StepCall(
             op.declared.runs,

@@ -20,7 +20,7 @@ from typing import Any
 
 from hpcflow.ops import Sketch
 from hpcflow.ops.user_code.environment import Environment
-from hpcflow.ops.user_code.step_task import TASK, StepError, StepTask, describe_exit, supervise
+from hpcflow.ops.user_code.step_task import StepError, StepTask, as_current, describe_exit, supervise
 from hpcflow.store import Checksum, Store
 from hpcflow.workflow.execute.error_messages import collecting_warnings, explain
 from hpcflow.workflow.records.codec import encode
@@ -100,11 +100,11 @@ def run_call(call: StepCall, folders: Sequence[Path] = ()) -> StepOutcome:
     Each try has new folders, because Dask repeats a task whose worker is lost, and the first try may still be writing.
     """
     folder, scratch = folders = folders or [call.store.data(Store.new_folder(call.key)) for _ in range(2)]
-    start, token = time.time(), TASK.set(task := StepTask(call.run, call.store.base, scratch, call.timeout))
+    start, task = time.time(), StepTask(call.run, call.store.base, scratch, call.timeout)
     try:
         if (variables := _missing_variables(call)) or call.isolated:
             return _run_isolated(call, task, folders, variables)
-        with collecting_warnings(warnings := list[str](), threading.get_ident()):
+        with as_current(task), collecting_warnings(warnings := list[str](), threading.get_ident()):
             tree, leaves = encode(resolve_name(call.runs)(**call.arguments), call.sketch)
         chosen = call.keep_policy.choose(tree)
         movable = None if _share_files(leaves) else scratch
@@ -116,7 +116,6 @@ def run_call(call: StepCall, folders: Sequence[Path] = ()) -> StepOutcome:
         shutil.rmtree(folder, ignore_errors=True)
         return StepOutcome(start, time.time(), failure=explain(error), crashed=isinstance(error, _Crash))
     finally:
-        TASK.reset(token)
         shutil.rmtree(scratch, ignore_errors=True)
 
 

@@ -23,6 +23,8 @@ from hpcflow.ops.user_code.undeclared.tracking import InputTracker
 _CHANGES = {"os.mkdir": 0, "os.remove": 0, "os.rmdir": 0, "os.rename": 1, "os.link": 1, "os.symlink": 1}
 """The audit events that make or remove a name, and the position of that name among their arguments."""
 _EVENTS = frozenset({"open", "stat", "hdf5", "os.listdir", "os.scandir", "subprocess.Popen", "os.system", *_CHANGES})
+_OWN_THREADS = ("hpcflow", "asyncio_", "Dask-")
+"""How the names of the threads start that work for the engine, and not for a user's function."""
 
 _current: ContextVar[InputTracker | None] = ContextVar("tracker", default=None)
 _trackers: set[InputTracker] = set()
@@ -126,7 +128,8 @@ def _on_event(event: str, args: tuple[Any, ...]) -> None:
     _hook_hdf5()
     if _is_incidental(event, sys._getframe(1)):
         return
-    own = _current.get()
+    if not (own := _current.get()) and threading.current_thread().name.startswith(_OWN_THREADS):
+        return
     with untracked():
         for tracker in [own] if own else [t for t in list(_trackers) if threading.current_thread() not in t.threads]:
             with suppress(OSError, TypeError, ValueError):  # The call itself reports a bad name.
