@@ -101,7 +101,7 @@ def test_fields_go_from_one_function_to_other_steps_and_through_the_store(run, t
     assert_allclose(np.load(tmp_path / "out/real.npy"), np.einsum("...iiaa", s).real, atol=1e-12)
     assert_allclose(by_time, np.roll((abs(s[..., 0, 0, :, :].sum(-1)) ** 2).sum((1, 2, 3, 4)), -1), atol=1e-12)
     assert total == pytest.approx(np.einsum("...iiaa", s).real.sum())
-    assert_allclose(traces, [0, 0, np.einsum("zyxiiaa,i", s[3], [1, 1, -1, -1]), 0], atol=1e-12)
+    assert_allclose(traces, [0, 0, np.einsum("zyxiiaa,i->", s[3], [1, 1, -1, -1]), 0], atol=1e-12)
     assert np.load(tmp_path / "out/again.npy")[3].any()
 
 
