@@ -143,7 +143,7 @@ def rates(what: str, case: str, targets: dict[str, float], device: str) -> Itera
     with clusters() as ways:
         taken = interleaved({way: partial(measure, case) for way, measure in ways.items()}, 3)
     for way, target in targets.items():
-        note = f"{taken[way]:.3g} s, and {taken['one host']:.3g} s on one host"
+        note = f"{taken[way]:.3g} s, and {taken['one host']:.3g} s on one host" + ", at a tiny size" * SMALL
         yield Row(f"{what} over {way}", 100 * taken["one host"] / taken[way], "% of the rate", target, note=note)
 
 

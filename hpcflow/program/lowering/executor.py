@@ -59,7 +59,12 @@ class Executor:
     def burst(self, seconds: float = math.inf) -> bool:
         """Go on for about this long, and say whether the program ended. All members stop after the same pass."""
         start, passes, next_check = time.perf_counter(), 0, 1
+        # By the identity of a phase, which the program keeps alive. Matching it anew would slow a small exchange.
+        steps: dict[int, tuple[str, Callable[[], None]]] = {}
         for event in self.flow:
+            if step := steps.get(id(event)):
+                self._timed(*step)
+                continue
             match event:
                 case Question(name):
                     self._timed("wait", self.device.synchronize)
@@ -83,7 +88,7 @@ class Executor:
                         # Comparing clocks costs a reduction, so skip about as many passes as will fit.
                         next_check += max(1, min(passes, int(passes * (seconds / elapsed - 1))))
                 case _:
-                    self._timed(*self._step(event))
+                    self._timed(*steps.setdefault(id(event), self._step(event)))
         self._timed("wait", self.device.synchronize)
         self._settle()
         return True

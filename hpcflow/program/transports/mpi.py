@@ -50,7 +50,7 @@ def takes_device_buffers() -> bool:
 
 
 class _Link:
-    """Its requests are made once for each set of addresses. They hold no reference to an array between transfers.
+    """Its requests are made once for each set of addresses. They hold no large array between transfers.
 
     Only a receiver has a `probe`. With it, new requests check their messages' sizes before they start, because Open MPI
     may write a message that is too long beyond the end of its buffer.
@@ -66,6 +66,7 @@ class _Link:
         self._connections, self._progress, self._peer = network.connections, network.progress, peer
         self._make, self._probe, self._status = make, probe, MPI.Status()
         self._kept: dict[tuple[tuple[int, int], ...], tuple[list[tuple[MPI.Prequest, int]], bool]] = {}
+        self._requests: list[tuple[MPI.Prequest, int]] = []
         self._unstarted: list[tuple[MPI.Prequest, int]] = []
         self._active: list[tuple[MPI.Prequest, int]] = []
         self._segments: Sequence[Segment] = ()
@@ -73,15 +74,16 @@ class _Link:
         self._error: Exception | None = None
 
     def start(self, segments: Sequence[Segment]) -> None:
-        places = tuple([segment[1:] for segment in segments])
-        requests, self._large = (kept := self._kept.get(places)) or self._requests_for(places)
-        self._segments = segments
-        if kept or not self._probe:
-            self._active = requests[:]
-            for request, _ in requests:
+        if segments is not self._segments:
+            places = tuple([segment[1:] for segment in segments])
+            self._requests, self._large = (kept := self._kept.get(places)) or self._requests_for(places)
+            self._segments = segments
+            if self._probe and not kept:
+                self._unstarted = self._requests[:]
+        if not self._unstarted:
+            self._active = self._requests[:]
+            for request, _ in self._active:
                 request.Start()
-        else:
-            self._unstarted = requests[:]
         if self._large:
             self._progress.watch(self)
 
@@ -98,7 +100,7 @@ class _Link:
                 active.append(self._unstarted.pop(0))
             while active:
                 request, size = active[-1]
-                if not request.Test(status):
+                if not request.Test(status if probe else None):
                     return False
                 if probe and status.count != size:
                     raise wrong_size(size)
@@ -118,11 +120,10 @@ class _Link:
                     break
             else:
                 self._connections.wait(partial(self._ends_within, time.monotonic()), self._peer)
-        if isinstance(self._error, MPI.Exception):
-            raise self._connections.lost(self._peer, self._error)
-        if self._error:
-            raise self._error
-        self._segments = ()
+        if error := self._error:
+            raise self._connections.lost(self._peer, error) if isinstance(error, MPI.Exception) else error
+        if self._large:
+            self._segments = ()
 
     def close(self) -> None:
         self._progress.unwatch(self)
