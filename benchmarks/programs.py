@@ -39,7 +39,7 @@ def jobs(blocks) -> dict[str, Callable[[], Job]]:
         "evolve": lambda: stencil.evolve.job(
             fields={"u": {"init": u, "boundary": "periodic"}}, update=update, steps=100, blocks=volume.grid
         ),
-        "heatbath": lambda: generation._sweep(links, 6.0, 4, key=1, done=0, sweeps=10),
+        "heatbath": lambda: generation._sweep(gauge, lattice, 6.0, 4, key=1, done=0, sweeps=10),
         "bicgstab": lambda: qcd.propagator.job(gauge, quark, qcd.Action(kappa=0.13, csw=1.0), policy="fused"),
     }
 
