@@ -11,7 +11,7 @@ from tests.cluster.launching import RUN
 from tests.cluster.site import wait_for
 from tests.hosts import network
 
-# The solve and the stencil have their blocks from the file. The contraction spreads only because that pays.
+# The solve and the stencil have their blocks from the file. The contraction stays where its operands lie.
 FLOW = """
 steps:
   gauge: {op: qcd.generate, dims: [4, 4, 4, 12], seed: 1, start: weak}
@@ -25,8 +25,8 @@ steps:
     update: u = u + 0.001 * (u[1, 0] + u[-1, 0] + u[0, 1] + u[0, -1] - 4 * u)
     steps: 600
     blocks: [3, 1]
-  a: {op: array.random, shape: [1200, 1200], seed: 1}
-  contraction: {op: tensor.contract, spec: "ik,kj->ij", operands: [$a, $a]}
+  a: {op: array.random, shape: [12, 240000], seed: 1, blocks: [1, 3]}
+  contraction: {op: tensor.contract, spec: "ik,jk->ij", operands: [$a, $a]}
 outputs: {pion.npy: $pion, u.npy: $stencil.u, product.npy: $contraction}
 """
 PROFILE = """

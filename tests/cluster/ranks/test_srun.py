@@ -102,7 +102,10 @@ def test_ucx_carries_a_gang_between_two_jobs(head, folder):
         pytest.skip("needs distributed-ucxx")
     settings = "protocol: ucx\njobs: {min: 2, max: 2}\ndirectives: [--exclusive]"
     (folder.path / "site.yaml").write_text(PROFILE.replace("nodes: 2", settings))
-    folder.flow(BRIEF_JOB)
+    fields = "{u: {init: i, boundary: periodic}}"
+    shift = f"{{op: stencil.evolve, shape: [8], fields: {fields}, update: 'u = u[1]', steps: 3, blocks: [2]}}"
+    folder.flow(f"steps: {{shift: {shift}}}\noutputs: {{u.json: $shift.u}}")
     folder.run(head.command(*RUN, "--cluster", "site.yaml"))
-    assert (folder.result("mean.json"), folder.provenance()["add"]["hosts"]) == (62, ["node0", "node1"])
+    assert folder.result("u.json") == [3, 4, 5, 6, 7, 0, 1, 2]
+    assert folder.provenance()["shift"]["hosts"] == ["node0", "node1"]
     assert "worker ucx://" in folder.run(head.command(*HPCFLOW, "doctor", "--cluster", "site.yaml"))
