@@ -7,9 +7,19 @@ import numpy as np
 import pytest
 
 from tests.cluster import slurm
-from tests.cluster.launching import RUN
+from tests.cluster.launching import PYTHON
 from tests.cluster.site import wait_for
 from tests.hosts import network
+
+# Measuring a simulated GPU's rates takes minutes, and rates measured under load could change the contraction's plan.
+WITH_FIXED_RATES = """
+import dataclasses, json
+from hpcflow.tensor.planning import calibration
+from hpcflow_cli.main import main
+calibration.recall = lambda *_: json.dumps(dataclasses.asdict(calibration.Rates())).encode()
+main()
+"""
+RUN = [*PYTHON, "-c", "; ".join(WITH_FIXED_RATES.strip().splitlines()), "run", "flow.yaml", "--out", "out"]
 
 # The solve and the stencil have their blocks from the file. The contraction stays where its operands lie.
 FLOW = """
