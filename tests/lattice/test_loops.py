@@ -103,6 +103,13 @@ def test_loops_nest_and_follow_each_other(device):
     assert_allclose(computed(twice(iterate, shift), device), twice(plain, twins.ahead).reshape(DIMS[::-1]), atol=1e-12)
 
 
+def test_an_inner_loop_starts_anew_from_a_constant():
+    f = noise((), 1, BLOCKS)
+    found = computed(iterate(lambda x: iterate(lambda y: y * x + 1, lattice.ones(DIMS), 2), f.field, 2))
+    once = f.array**2 + f.array + 1
+    assert_allclose(found, (once**2 + once + 1).reshape(DIMS[::-1]))
+
+
 def test_no_pass_leaves_the_start():
     f = noise((), 1)
     last, history = computed(iterate(lambda x: x * 2, f.field, 0, record=lambda x: x.sum()))

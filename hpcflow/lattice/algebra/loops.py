@@ -61,7 +61,9 @@ def iterate(
         watched={str(name): value.node for name, value in named if isinstance(value, Numbers) and not value.shape},
     )
     loop = replace(loop, captures=tuple(_captures(loop.roots, token)))
-    firsts = (_own_copy(term) if term.node.shape else term.node for term in _terms(start))
+    # The loop writes over its start, so each pass of a loop around it must make that anew, even if it is constant.
+    outer = frozenset().union(*(each.loops for each in (*loop.captures, *(term.node for term in _terms(start)))))
+    firsts = (replace(_own_copy(term), loops=outer) if term.node.shape else term.node for term in _terms(start))
     whole, numbers = new_node(Kind.LOOP, map(Term, (*firsts, *loop.captures)), loop), count()
 
     def last(like: Any, passes: tuple[int, ...] = ()) -> Any:
@@ -151,6 +153,8 @@ def _terms(tree: Any) -> Iterator[Term]:
 
 def _own_copy(term: Term, token: object = None) -> Node:
     """A complex node with the term's values, and an array that no other node has."""
+    if term.is_plain and term.node.kind is Kind.STORED and term.node.operands[0].node.kind is Kind.CONSTANT:
+        [term] = term.node.operands  # A constant needs no array from which to be copied.
     return new_node(Kind.STORED, [term], None, term.shape, loop=token)
 
 
