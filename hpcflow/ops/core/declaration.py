@@ -103,6 +103,8 @@ class Op(Arguments):
     """
 
     declared: ClassVar[Declaration]
+    exported_as: ClassVar[Mapping[str, type[Op]]] = {}
+    """For some parts of the result, the op whose `exports` an output of that part may have."""
     _scope: Mapping[str, Any] = PrivateAttr(default_factory=dict)
 
     def __init_subclass__(cls, **declared: Any) -> None:

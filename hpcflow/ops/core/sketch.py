@@ -5,6 +5,7 @@ and frozen dataclasses of those. The engine knows nothing else about the domains
 
 - The fields of a dataclass and the keys of a dict are its **parts**, which `$step.part` names. So is a property
   that the op's sketch lists among its parts. A field with the metadata `is_part: False` is only stored.
+  One that has `on_request: True` as well is None for those who take the whole result, and is there for `$step.name`.
 - A dataclass's **kind** is its class's name in lower case, or its class attribute `kind` if it has one.
 - A dataclass with `__array__` stands for that array in `python` steps, `over` and outputs, and should have a `shape`.
   Its `Field`s are local by then, so `np.asarray(self.field)` does not block. Other dataclasses stand for a dict.

@@ -127,10 +127,11 @@ def _inside(name: str, out: Path, store: Store, taken: dict[str, bool], written:
 
 
 def exporter(output: OutputFile, graph: SweepGraph) -> type[Op] | None:
-    """If the output is the whole result of one step, that step's op, which may offer formats of its own."""
+    """If the output is one step's result, or a part that is like an op's result, that op, for the formats it offers."""
     template = output.template.value if isinstance(output.template, Pick) else output.template
-    step = graph.workflow.steps.get(template.name) if isinstance(template, Reference) and not template.parts else None
-    return step.op if step else None
+    if not (isinstance(template, Reference) and (step := graph.workflow.steps.get(template.name)) and step.op):
+        return None
+    return step.op.exported_as.get(".".join(template.parts)) if template.parts else step.op
 
 
 def _check_format(output: OutputFile, sketch: Sketch, op: type[Op] | None) -> None:

@@ -86,7 +86,7 @@ class StepQueue:
         picked = {node.step for node in used if node.step.bulky and not node.step.chain_axes}
         for node in graph:
             if node.step.settings.keep:
-                self._kept[node].add(())
+                self._kept[node] |= {(), *((name,) for name in node.sketch.parts or ())}
             if node in self._kept or not (node in used or node.step in picked):
                 self.demand(node)
 

@@ -105,7 +105,9 @@ def _tree(leaf: Callable[..., Any], value: Any, sketch: Sketch | None, path: tup
         names = [part.name for part in dataclasses.fields(value)]
         named = {name: getattr(value, name) for name in (*names, *known)}
         kind = f"{_home(type(value).__module__)}:{type(value).__qualname__}"
-        return {"is": "record", "class": kind, "fields": names, "parts": parts(named), **axes}
+        apart = [part.name for part in dataclasses.fields(value) if part.metadata.get("on_request")]
+        record = {"is": "record", "class": kind, "fields": names, "parts": parts(named), **axes}
+        return record | {"on_request": apart} if apart else record
     if isinstance(value, str):
         return str.__str__(value)
     found = "a dict whose keys are not all text" if isinstance(value, dict) else f"a {type(value).__name__}"
@@ -142,7 +144,8 @@ def decode(tree: Any, leaf: Callable[[Any], Any], labelled: Callable[[Any, Any],
         case "record":
             value = object.__new__(_class(tree["class"]))
             for name in tree["fields"]:
-                object.__setattr__(value, name, value_of(tree["parts"][name]))
+                part = None if name in tree.get("on_request", ()) else value_of(tree["parts"][name])
+                object.__setattr__(value, name, part)
         case _:
             value = leaf(tree)
     if labelled and "axes" in tree:
@@ -184,8 +187,11 @@ def subtree(tree: Any, words: tuple[str, ...], owner: str) -> Any:
     return tree
 
 
-def leaves_of(tree: Any, words: tuple[str, ...] = ()) -> Iterator[Mapping[str, Any]]:
-    """The leaves under a part. A part that does not exist has none, and the error is left to whoever reads it."""
+def leaves_of(tree: Any, words: tuple[str, ...] = (), on_request: bool = False) -> Iterator[Mapping[str, Any]]:
+    """The leaves under a part. A part that does not exist has none, and the error is left to whoever reads it.
+
+    The parts that a record gives only `on_request` are left out, unless that is set or `words` names them.
+    """
     try:
         stack = [subtree(tree, words, "")]
     except InputError:
@@ -194,6 +200,8 @@ def leaves_of(tree: Any, words: tuple[str, ...] = ()) -> Iterator[Mapping[str, A
         match stack.pop():
             case {"leaf": _} as found:
                 yield found
+            case {"parts": parts, "on_request": apart} if not on_request:
+                stack += (part for name, part in parts.items() if name not in apart)
             case {"parts": parts}:
                 stack += parts.values()
             case {"items": items} | [*items]:

@@ -33,9 +33,10 @@ class KeepPolicy:
     """The leaves that the store already had, which the new entry must not lose."""
 
     def choose(self, tree: Any) -> set[int]:
-        small = {leaf["leaf"] for leaf in leaves_of(tree) if not self.bulky or leaf.get("bytes", 0) < SMALL_FIELD}
+        every = list(leaves_of(tree, on_request=True))
+        small = {leaf["leaf"] for leaf in every if not self.bulky or leaf.get("bytes", 0) < SMALL_FIELD}
         wanted = {leaf["leaf"] for words in self.parts for leaf in leaves_of(tree, words)}
-        return small | wanted | (self.numbers & {leaf["leaf"] for leaf in leaves_of(tree)})
+        return small | wanted | (self.numbers & {leaf["leaf"] for leaf in every})
 
 
 def is_remote(leaf: Any) -> bool:
