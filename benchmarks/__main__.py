@@ -6,7 +6,7 @@ import sys
 from benchmarks.harness import run_each, show
 
 rows, broken = run_each(
-    ["lattice", "spectroscopy", "stencil", "tensor", "programs", "wide_gang", "contexts", "workflow"]
+    ["lattice", "gauge", "spectroscopy", "stencil", "tensor", "programs", "wide_gang", "contexts", "workflow"]
 )
 show(rows)
 if subprocess.run([sys.executable, "-m", "benchmarks.ops"]).returncode:

@@ -8,7 +8,7 @@ import numpy as np
 import hpcflow
 from benchmarks.ops import inputs, own_code
 from benchmarks.ops.case import Case, Limit
-from benchmarks.ops.peers import arrays, links, quarks
+from benchmarks.ops.peers import arrays, gauge_measurements, links, quarks
 from benchmarks.ops.peers import chem as chem_peers
 from benchmarks.ops.peers import stats as stats_peers
 from hpcflow import chem, halo, kernel, qcd, stats, stencil, tensor
@@ -26,6 +26,8 @@ SPEC = "iak,kjb->ijab"
 
 PRODUCT, HOP = 198, 1320
 """The flops of a product of colour matrices, and of the hopping term on one column at one site."""
+PROJECTION = 6
+"""The products that a projection to SU(3) is worth in closed form."""
 GAUGE, QUARK = 576, 2304
 """The bytes of a site."""
 
@@ -201,6 +203,52 @@ LATTICE = {
         qcd.ape,
         links.ape,
         limit=Limit(4 * 15 * PRODUCT, 2 * GAUGE),
+    ),
+    "qcd.hyp": Case(
+        LINKS,
+        lambda dims: {"gauge": inputs.gauge(dims)},
+        qcd.hyp,
+        gauge_measurements.hyp,
+        limit=Limit((12 * 4 + 12 * 8 + 4 * 12 + 28 * PROJECTION) * PRODUCT, 2 * GAUGE),
+    ),
+    "qcd.flow": Case(
+        LINKS,
+        lambda dims: {"gauge": inputs.gauge(dims), "time": 0.06, "step": 0.03},
+        qcd.flow,
+        gauge_measurements.flow,
+        part="energy",
+        limit=Limit((2 * 3 * 4 * 15 + 3 * 60) * PRODUCT, (2 * 3 * 2 + 1) * GAUGE),
+    ),
+    "qcd.scales": Case(
+        (11, 101, 1009),
+        lambda count: {"flow": inputs.flows(count)},
+        qcd.scales,
+        gauge_measurements.scales,
+        "SciPy",
+        part="t0.value",
+        work=float,
+        tolerance=1e-6,
+    ),
+    "qcd.wilson_loops": Case(
+        LINKS,
+        lambda dims: {"gauge": inputs.gauge(dims), "r": [1, 2, 3], "t": [1, 2, 3, 4, 5]},
+        qcd.wilson_loops,
+        gauge_measurements.wilson_loops,
+        limit=Limit(3 * 3 * (2 + 5 * 2) * PRODUCT, GAUGE),
+    ),
+    "qcd.polyakov_loop": Case(
+        LINKS,
+        lambda dims: {"gauge": inputs.gauge(dims)},
+        qcd.polyakov_loop,
+        gauge_measurements.polyakov_loop,
+        limit=Limit(PRODUCT, GAUGE / 4),
+    ),
+    "qcd.fix_gauge": Case(
+        LINKS,
+        lambda dims: {"gauge": inputs.gauge(dims), "kind": "landau", "tolerance": 0.01, "overrelaxation": 1.3},
+        qcd.fix_gauge,
+        gauge_measurements.fix_gauge,
+        limit=Limit((10 * 10 + 2 * 9 + 8) * PRODUCT, (10 + 2 + 2) * GAUGE),  # Ten sweeps reach the tolerance.
     ),
     "qcd.source": Case(
         ((6, 4, 6, 10), (22, 18, 26, 4), (46, 42, 54, 4)),

@@ -13,7 +13,7 @@ from distributed import get_client, wait
 
 from benchmarks.ops import own_code
 from benchmarks.ops.peers import chem as chem_peers
-from benchmarks.ops.peers import links, quarks
+from benchmarks.ops.peers import gauge_measurements, links, quarks
 from hpcflow import chem, qcd
 from hpcflow.field import Distribution, Field
 
@@ -114,6 +114,11 @@ def gauge_file(dims: tuple[int, ...]) -> str:
 def gauge(dims: tuple[int, ...]) -> Input:
     path = gauge_file(dims)
     return Input({"op": "qcd.load", "path": path}, partial(qcd.load, path), partial(links.load, path))
+
+
+def flows(count: int) -> Input:
+    entry = {"op": "python", "call": f"{own_code.__file__}:flows", "with": {"count": count}}
+    return Input(entry, partial(own_code.flows, count), partial(gauge_measurements.energies, count))
 
 
 def point_source(dims: tuple[int, ...]) -> Input:

@@ -17,3 +17,10 @@ def read_quark(path):
     from hpcflow import qcd
 
     return qcd.Propagator(np.load(path), (0, 0, 0, 0))
+
+
+def flows(count):
+    from benchmarks.ops.peers.gauge_measurements import energies
+    from hpcflow import qcd
+
+    return [qcd.Flow(time, energy, None, None, energy[:, None], None, None) for time, energy in energies(count)]

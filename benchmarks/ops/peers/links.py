@@ -29,69 +29,68 @@ def load(path):
     return sites.astype(complex).reshape(*(int(entry("ildg-format", f"l{axis}")) for axis in "tzyx"), 4, 3, 3)
 
 
-def _turned(gauge):
+def turned(gauge):
     return gauge.transpose(4, 5, 6, 0, 1, 2, 3).copy()
 
 
-def _plain(u):
+def plain(u):
     return np.ascontiguousarray(np.transpose(u, (3, 4, 5, 6, 0, 1, 2)))
 
 
-def _times(a, b):
+def times(a, b):
     product = a[:, 0, None] * b[0]
     for k in range(1, len(b)):
         product += a[:, k, None] * b[k]
     return product
 
 
-def _dagger(a):
+def dagger(a):
     return a.conj().swapaxes(0, 1)
 
 
-def _ahead(a, mu, by=1):
+def ahead(a, mu, by=1):
     return np.roll(a, -by, -1 - mu)
 
 
-def _staples(u, mu):
+def staples(u, mu):
     total = 0
     for nu in {0, 1, 2, 3} - {mu}:
-        far = _ahead(u[nu], mu)
-        total += _times(_times(u[nu], _ahead(u[mu], nu)), _dagger(far))
-        total += _ahead(_times(_times(_dagger(u[nu]), u[mu]), far), nu, -1)
+        far = ahead(u[nu], mu)
+        total += times(times(u[nu], ahead(u[mu], nu)), dagger(far))
+        total += ahead(times(times(dagger(u[nu]), u[mu]), far), nu, -1)
     return total
 
 
 def plaquette(gauge):
-    u = _turned(gauge)
+    u = turned(gauge)
     traces = (
-        np.vdot(_times(u[nu], _ahead(u[mu], nu)), _times(u[mu], _ahead(u[nu], mu)))
-        for mu, nu in combinations(range(4), 2)
+        np.vdot(times(u[nu], ahead(u[mu], nu)), times(u[mu], ahead(u[nu], mu))) for mu, nu in combinations(range(4), 2)
     )
     return sum(traces).real / (18 * u[0, 0, 0].size)
 
 
 def stout(gauge, rho):
     def smeared(mu):
-        omega = _times(rho / 2 * _staples(u, mu), _dagger(u[mu]))
-        x = omega - _dagger(omega)
+        omega = times(rho / 2 * staples(u, mu), dagger(u[mu]))
+        x = omega - dagger(omega)
         x -= np.trace(x) / 3 * IDENTITY
         series = u[mu]
         for order in range(12, 0, -1):
-            series = u[mu] + _times(x, series) / order
+            series = u[mu] + times(x, series) / order
         return series
 
-    u = _turned(gauge)
-    return _plain([smeared(mu) for mu in range(4)])
+    u = turned(gauge)
+    return plain([smeared(mu) for mu in range(4)])
 
 
 def ape(gauge, alpha):
-    u = _turned(gauge)
-    left, _, right = np.linalg.svd(_plain([(1 - alpha) * u[mu] + alpha / 6 * _staples(u, mu) for mu in range(4)]))
+    u = turned(gauge)
+    left, _, right = np.linalg.svd(plain([(1 - alpha) * u[mu] + alpha / 6 * staples(u, mu) for mu in range(4)]))
     unitary = left @ right
     return unitary / np.linalg.det(unitary)[..., None, None] ** (1 / 3)
 
 
-def _su2(a, b):
+def su2(a, b):
     return np.array([[a, b], [-b.conj(), a.conj()]])
 
 
@@ -103,7 +102,7 @@ def _heated(rng, strength):
         left = left[rng.random(left.size) ** 2 > 1 - depth[left] / 2]
     axis = rng.normal(size=(3, len(depth)))
     x, y, z = axis * np.sqrt(depth * (2 - depth) / (axis**2).sum(0))
-    return _su2(1 - depth + 1j * z, y + 1j * x)
+    return su2(1 - depth + 1j * z, y + 1j * x)
 
 
 def generate(dims, seed, beta, sweeps):
@@ -112,12 +111,12 @@ def generate(dims, seed, beta, sweeps):
     u = np.broadcast_to(IDENTITY, (4, 3, 3, *odd.shape)).astype(complex, order="C")
     for _, turn, mu, parity in np.ndindex(sweeps, 5, 4, 2):
         sites = odd == parity
-        link, around = u[mu][..., sites], _dagger(_staples(u, mu)[..., sites])
+        link, around = u[mu][..., sites], dagger(staples(u, mu)[..., sites])
         for rows in [0, 1], [1, 2], [2, 0]:
-            w = _times(link[rows], around[:, rows])
+            w = times(link[rows], around[:, rows])
             a, b = w[0, 0] + w[1, 1].conj(), w[0, 1] - w[1, 0].conj()
             norm = np.hypot(abs(a), abs(b))
-            back = _dagger(_su2(a, b) / norm)
-            link[rows] = _times(_times(back if turn else _heated(rng, beta / 3 * norm), back), link[rows])
+            back = dagger(su2(a, b) / norm)
+            link[rows] = times(times(back if turn else _heated(rng, beta / 3 * norm), back), link[rows])
         u[mu][..., sites] = link
-    return _plain(u)
+    return plain(u)

@@ -12,12 +12,13 @@ from hpcflow.qcd.fields import COMPLEX, GAUGE_CELL, links_of
 from hpcflow.qcd.gauge.paths import Links, before_last_time, staple_above, staple_below
 
 
-def clover_leaves(U: Links, mu: int, nu: int) -> Expression:
+def clover_leaves(U: Links, mu: int, nu: int, above: Expression | None = None) -> Expression:
     """A matrix with the antihermitian part of Q, which sums the four plaquettes mu, nu, -mu, -nu around a site.
 
-    Two leaves are reversed and negated here, so that pairs of leaves can share a link.
+    Two leaves are reversed and negated here, so that pairs of leaves can share a link. `above` is the upper staple
+    of U_mu, if the caller has it already.
     """
-    difference = adj(staple_above(U, mu, nu) - staple_below(U, mu, nu))
+    difference = adj((staple_above(U, mu, nu) if above is None else above) - staple_below(U, mu, nu))
     return U[mu] @ difference + shift(difference @ U[mu], mu, -1)
 
 

@@ -47,7 +47,7 @@ def _draw(stream: Stream, subgroup: Value, alpha: Value) -> Pair:
     return Complex(x.get(), radius * height), Complex(ring * cos(tau * u[1]), ring * sin(tau * u[1]))
 
 
-def _in_subgroups(link: Matrix, around: Matrix, choose: Callable[[Value, Pair, Value], Pair]) -> Matrix:
+def in_subgroups(link: Matrix, around: Matrix, choose: Callable[[Value, Pair, Value], Pair]) -> Matrix:
     """Multiply a link by a matrix of each subgroup: the one with the least action, and then the one that is chosen.
 
     `choose` gets the subgroup's number, the former matrix, and the size of the link's action in the subgroup.
@@ -71,13 +71,13 @@ def _in_subgroups(link: Matrix, around: Matrix, choose: Callable[[Value, Pair, V
 
 @operation(8)
 def _reflected(link: Matrix, around: Matrix) -> Matrix:
-    return _in_subgroups(link, around, lambda subgroup, best, size: best)
+    return in_subgroups(link, around, lambda subgroup, best, size: best)
 
 
 @operation(60)
 def _heated(link: Matrix, around: Matrix, beta: Matrix, key: Matrix, place: Matrix, sweep: Matrix) -> Matrix:
     stream = Stream(key_in(key), integer_in(place), integer_in(sweep))
-    return _in_subgroups(
+    return in_subgroups(
         link, around, lambda subgroup, best, size: _draw(stream, subgroup, maximum(beta[0][0].re * size / 3, 1e-30))
     )
 

@@ -76,7 +76,7 @@ class MeasurePlaquette(Op, name="qcd.plaquette", runs="hpcflow.qcd:plaquette", g
         return Sketch("plaquette", parts=dict.fromkeys(("mean", "spatial", "temporal", "link_trace"), Sketch.number()))
 
     def cost(self, workers: int) -> Cost:
-        return Cost(sites_of(self.gauge) * 5e-7, 2 * self.gauge.nbytes)
+        return Cost(sites_of(self.gauge) * 5e-7, self.gauge.nbytes)
 
 
 class _SmearsLinks(GivesGauge):
@@ -97,7 +97,7 @@ class _SmearsLinks(GivesGauge):
         return gauge_sketch(dims_of(self.gauge))
 
     def cost(self, workers: int) -> Cost:
-        return Cost(sites_of(self.gauge) * (1 + 1.5 * self.steps) * 1e-6, 3 * self.gauge.nbytes)
+        return Cost(sites_of(self.gauge) * (1 + 1.5 * self.steps) * 1e-6, (2 + (self.steps > 1)) * self.gauge.nbytes)
 
 
 class Stout(_SmearsLinks, name="qcd.stout", runs="hpcflow.qcd:stout", gives="gauge", bulky=True, exports=GAUGE_FILES):
