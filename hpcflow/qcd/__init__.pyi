@@ -20,8 +20,11 @@ from .gauge.plaquettes import Plaquette as Plaquette
 from .gauge.plaquettes import plaquette as plaquette
 from .gauge.wilson_lines import polyakov_loop as polyakov_loop
 from .gauge.wilson_lines import wilson_loops as wilson_loops
+from .hadrons.correlators import baryon as baryon
 from .hadrons.correlators import meson as meson
 from .hadrons.correlators import nucleon as nucleon
+from .hadrons.sequential_sources import sequential_source as sequential_source
+from .hadrons.three_point_functions import three_point as three_point
 from .io.propagator_files import load_propagator as load_propagator
 from .io.propagator_files import save_propagator as save_propagator
 from .io.reading import load as load

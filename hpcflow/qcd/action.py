@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import get_args
 
 from hpcflow.errors import InputError
-from hpcflow.qcd.argument_rules import KAPPA, NU, OPEN_BOUNDARIES, XI, TimeBoundary, check_choice
+from hpcflow.qcd.argument_rules import KAPPA, NU, OPEN_BOUNDARIES, XI, TimeBoundary, check_choice, real_momentum
 
 BOUNDARY_FACTORS = {"antiperiodic": -1, "periodic": 1, "open": 0, "openqcd": 0}
 """The factor on a hop across the time boundary."""
@@ -23,6 +23,9 @@ class Action:
 
     With the `time_boundary` "openqcd", quarks vanish on the first and the last time slice, and `cf` - 1 is added to the
     mass on the slices next to those.
+
+    With a `boundary_twist` theta, quarks take the phase exp(2 pi i theta) around x, y and z. Their fields are kept
+    periodic, and each link U_mu in M takes the phase exp(2 pi i theta_mu / L_mu) instead.
     """
 
     kappa: float | None = None
@@ -32,6 +35,7 @@ class Action:
     anisotropy: tuple[float, float] | None = None
     time_boundary: str = "antiperiodic"
     cf: float = 1.0
+    boundary_twist: tuple[float, ...] | None = None
 
     def __post_init__(self) -> None:
         for name, keys in (("csw", ("spatial", "temporal")), ("anisotropy", ("xi", "nu"))):
@@ -40,6 +44,9 @@ class Action:
                 if len(given) != 2 or None in pair:
                     raise InputError(f"{name} has the two parts {' and '.join(keys)}, but got {given}")
                 object.__setattr__(self, name, pair)
+        if self.boundary_twist is not None:
+            twist = real_momentum("boundary_twist", self.boundary_twist)
+            object.__setattr__(self, "boundary_twist", twist if any(twist) else None)
         if (self.kappa is None) == (self.mass is None):
             raise InputError("an action needs either kappa or mass, and not both")
         check_choice("time_boundary", self.time_boundary, get_args(TimeBoundary))
@@ -64,6 +71,11 @@ class Action:
     def has_site_matrices(self) -> bool:
         """Whether A differs from site to site."""
         return any(self.clover) or self.cf != 1
+
+    def link_angles(self, dims: Sequence[int]) -> list[float]:
+        """The angle by which the boundary twist turns each link along x, y, z and t."""
+        twist = (*(self.boundary_twist or (0, 0, 0)), 0)
+        return [2 * math.pi * theta / extent for theta, extent in zip(twist, dims, strict=True)]
 
     def quark_times(self, extent: int) -> range:
         """The time slices on which quarks live, out of so many."""

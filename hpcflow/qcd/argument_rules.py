@@ -8,18 +8,21 @@ from __future__ import annotations
 import math
 import re
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import reduce
 from numbers import Integral, Real
-from operator import ge, gt, le, lt, xor
-from typing import Any, Literal, get_args
+from operator import ge, gt, le, lt
+from typing import Any, Literal, NamedTuple, get_args
+
+import numpy as np
+from numpy.typing import NDArray
 
 from hpcflow.errors import InputError
 from hpcflow.formula import suggest
 from hpcflow.lattice.extents import AXES, check_dims, check_even
-from hpcflow.qcd.gamma import CHANNELS
+from hpcflow.qcd.gamma import CHANNELS, GAMMA, GAMMA5
 
 STARTS = ("cold", "hot", "weak")
 TWISTED = "twisted_"
@@ -135,9 +138,31 @@ def smeared_axes(directions: str | Sequence[str | int]) -> tuple[int, ...]:
     return tuple(map(int, axes))
 
 
-def check_smearing(width: float, steps: int | None = None) -> None:
+def real_momentum(name: str, given: Any) -> tuple[float, ...]:
+    """A momentum in units of 2 pi / L that need not be whole."""
+    given = given.tolist() if hasattr(given, "tolist") else given
+    if not (isinstance(given, list | tuple) and len(given) == 3 and all(_is_within(k, -1e6, 1e6) for k in given)):
+        raise InputError(f"{name} is three numbers for x, y and z, in units of 2 pi / L, but got {given!r:.60}")
+    return tuple(map(float, given))
+
+
+def smearing_of(smear: object, has_gauge: bool = True) -> dict[str, Any] | None:
+    """The checked keywords of a `smear` argument, or None if it smears nothing."""
+    if smear is None:
+        return None
+    if not isinstance(smear, Mapping) or set(smear) - {"steps", "momentum"} != {"width"}:
+        raise InputError(f"smear needs a width and steps, and takes only a momentum besides, but got {smear!r:.60}")
+    check_smearing(**smear)
+    if smear["width"] and not has_gauge:
+        raise InputError("smearing needs links: give `gauge`")
+    return dict(smear) if smear["width"] else None
+
+
+def check_smearing(width: float, steps: int | None = None, momentum: Sequence[float] | None = None) -> None:
     """Refuse a Gaussian smearing that is unstable: each step multiplies the shortest wave by 1 - 3 width^2 / steps."""
     WIDTH.check(width)
+    if momentum is not None:
+        real_momentum("the momentum of a smearing", momentum)
     if width == 0:
         check_counts(steps=steps or 0)
         return
@@ -173,32 +198,67 @@ def check_same_lattice(**dims: Sequence[int] | None) -> None:
         raise InputError(f"{found}, but they must be on one lattice")
 
 
-_GAMMA_BITS = {"x": 1, "y": 2, "z": 4, "t": 8, "1": 1, "2": 2, "3": 4, "4": 8, "5": 1 | 2 | 4 | 8}
-"""The n of Chroma's Gamma(n) for the letter or digit that follows a g."""
-_MEANS = {"gi": "gx gy gz", "gig5": "gxg5 gyg5 gzg5", "gigt": "gxgt gygt gzgt", "gigj": "gxgy gxgz gygz"}
+_GAMMAS = dict(zip("xyzt12345", [*GAMMA, *GAMMA, GAMMA5], strict=True))
+"""The matrix for the letter or digit that follows a g."""
+_MEANS = {"gi": "gx gy gz", "gig5": "gxg5 gyg5 gzg5", "gigt": "gxgt gygt gzgt", "gigj": "gygz gzgx gxgy"}
+CONSERVED = tuple(f"conserved_{axis}" for axis in AXES)
+"""The names of the conserved vector current's components."""
 
 
-def meson_channels(gamma: object) -> list[tuple[str, tuple[int, ...]]]:
-    """The name of each channel that is asked for, and the numbers of the matrices that it averages."""
-    gamma = gamma.tolist() if hasattr(gamma, "tolist") else gamma
-    given = gamma if isinstance(gamma, list | tuple) else [gamma]
+class Channel(NamedTuple):
+    """A name as it was given, and the spin matrices over which it averages."""
+
+    name: str
+    matrices: tuple[NDArray[Any], ...]
+
+
+def listed_names(argument: str, given: Any) -> list[Any]:
+    """An argument that is one name or a list of them, as a list."""
+    given = given.tolist() if hasattr(given, "tolist") else given
+    if not (names := list(given) if isinstance(given, list | tuple) else [given]):
+        raise InputError(f"{argument} is an empty list: name one or more")
+    return names
+
+
+def channels_of(gamma: object, argument: str = "gamma") -> list[Channel]:
+    """The channels that an argument asks for. Only a `current` may be conserved, and it then has its gamma_mu."""
     if isinstance(gamma, str) and gamma.removeprefix(TWISTED) == "all":
-        given = [gamma.removesuffix("all") + name for name in CHANNELS]
-    if not given:
-        raise InputError("gamma is an empty list: name one or more channels")
-    return [(str(name), _members(name)) for name in given]
+        gamma = [gamma.removesuffix("all") + name for name in CHANNELS]
+    return [Channel(str(name), _matrices(name, argument)) for name in listed_names(argument, gamma)]
 
 
-def _members(name: object) -> tuple[int, ...]:
-    """The n of each of Chroma's Gamma(n) that a channel averages."""
+def adds_axis(names: object) -> bool:
+    """Whether an argument names several things, so that the result has an axis for it."""
+    return not isinstance(names, str) or names.removeprefix(TWISTED) == "all"
+
+
+def meson_channels(gamma: object, source_gamma: object = None) -> list[list[tuple[Channel, Channel]]]:
+    """For each channel at the sink, its pairs with those at the source."""
+    sinks = channels_of(gamma)
+    if source_gamma is None:
+        return [[(sink, sink)] for sink in sinks]
+    pairs = [[(sink, source) for source in channels_of(source_gamma, "source_gamma")] for sink in sinks]
+    for sink, source in (pair for row in pairs for pair in row):
+        if len(sink.matrices) != len(source.matrices):
+            raise InputError(
+                f"of {sink.name} and {source.name}, only one is a mean over x, y and z: name one direction at both "
+                "ends, or a mean at both"
+            )
+    return pairs
+
+
+def _matrices(name: object, argument: str) -> tuple[NDArray[Any], ...]:
+    """The product as it is spelt, with its sign, or the three products of a mean."""
     if isinstance(name, int) and 0 <= name < 16:
         raise InputError(f"channels go by name: Chroma's Gamma({name}) is {CHANNELS[name]}, the unit matrix identity")
-    name = name.removeprefix(TWISTED) if isinstance(name, str) else name
-    if name == "identity":
-        return (0,)
-    if isinstance(name, str) and name in _MEANS:
-        return tuple(map(CHANNELS.index, _MEANS[name].split()))
-    if isinstance(name, str) and re.fullmatch("(g[xyzt1-5])+", name):
-        # Each matrix squares to one, so up to a sign a product keeps those that occur an odd number of times.
-        return (reduce(xor, (_GAMMA_BITS[letter] for letter in name[1::2])),)
-    raise InputError(f"unknown gamma {name!r}{suggest(name, (*CHANNELS, *_MEANS))}")
+    conserved = CONSERVED if argument == "current" else ()
+    if isinstance(name, str):
+        if name in conserved:
+            return (GAMMA[conserved.index(name)],)
+        if (name := name.removeprefix(TWISTED)) == "identity":
+            return (np.eye(4),)
+        if name in _MEANS:
+            return tuple(matrix for member in _MEANS[name].split() for matrix in _matrices(member, argument))
+        if spelt := re.fullmatch("(i?)((?:g[xyzt1-5])+)", name):
+            return (reduce(np.matmul, (_GAMMAS[letter] for letter in spelt[2][1::2])) * (1j if spelt[1] else 1),)
+    raise InputError(f"unknown {argument} {name!r}{suggest(name, (*CHANNELS, *_MEANS, *conserved))}")

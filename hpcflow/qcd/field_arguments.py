@@ -52,6 +52,11 @@ def accept_gauge(gauge: Gauge, name: str = "gauge") -> Job[Gauge]:
     return Gauge(links, own if gauge.configuration is None else gauge.configuration, not any(found["closes"]))
 
 
+def links_fingerprint(gauge: Gauge) -> Job[float | None]:
+    """The fingerprint of these very links. Unlike the `configuration`, it changes when they are smeared."""
+    return (yield from accept_gauge(Gauge(gauge.links, open_time=gauge.open_time))).configuration
+
+
 def _closes_time(block: Block, links: Array, distribution: Distribution) -> bool:
     return closes_time(links, distribution, block.index)
 

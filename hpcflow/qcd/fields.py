@@ -23,9 +23,9 @@ from hpcflow.lattice.extents import direction, site
 from hpcflow.lattice.inputs import Input
 from hpcflow.qcd.action import Action
 from hpcflow.qcd.argument_rules import OPEN_BOUNDARIES, TimeBoundary, check_choice
-from hpcflow.qcd.propagator_attributes import facts_in
+from hpcflow.qcd.propagator_attributes import FACTS, facts_in
 from hpcflow.qcd.quark_arrays import QuarkArray
-from hpcflow.qcd.quark_compatibility import QuarkFacts
+from hpcflow.qcd.quark_compatibility import QuarkFacts, Sequential
 
 Coordinates: TypeAlias = tuple[int, ...]
 """Four integers in the order x, y, z, t."""
@@ -205,7 +205,9 @@ class Propagator(_Dense, FieldOperators):
     """Twelve quark fields, from a field or an array of shape [t, z, y, x, 4, 4, 3, 3].
 
     `origin` is where the source stood, and `source` what it was: "point", "wall" or such as "z2 seed 7".
-    `configuration` is the gauge field's. `iterations` and `residual` are the largest of the twelve solves.
+    That of a backward propagator starts with "sequential", and its `origin` is the hadron's. `configuration` is the
+    gauge field's. `solved_on` is the fingerprint of the very links, which tells smeared copies apart. `smeared` is true
+    after smearing at the sink. `iterations` and `residual` are the largest of the twelve solves.
 
     What is not given is taken from `values`, if that is a quark field or a formula of some, the array that a `python`
     step got for one, or a dataset of an output. Otherwise it is None, and a contraction that needs it is refused.
@@ -219,6 +221,8 @@ class Propagator(_Dense, FieldOperators):
     action: Action | None = None
     source: str | None = None
     configuration: float | None = None
+    solved_on: float | None = None
+    smeared: bool | None = None
 
     def __init__(
         self,
@@ -230,9 +234,11 @@ class Propagator(_Dense, FieldOperators):
         action: Action | None = None,
         source: str | None = None,
         configuration: float | None = None,
+        solved_on: float | None = None,
+        smeared: bool | None = None,
     ) -> None:
         given: dict[str, Any] = {"origin": origin, "time_boundary": time_boundary, "action": action}
-        given |= {"source": source, "configuration": configuration}
+        given |= {"source": source, "configuration": configuration, "solved_on": solved_on, "smeared": smeared}
         carried = values.facts if isinstance(values, QuarkArray | Propagator | Source) else _facts_in(values)
         vars(self).update({name: carried.get(name) if fact is None else fact for name, fact in given.items()})
         vars(self).update(values=_as_field(values, QUARK_CELL, "propagator"))
@@ -254,12 +260,12 @@ class Propagator(_Dense, FieldOperators):
     @property
     def facts(self) -> dict[str, Any]:
         """What its NumPy array remembers of it, as keywords of `Propagator`."""
-        return {name: getattr(self, name) for name in ("origin", "time_boundary", "action", "source", "configuration")}
+        return {name: getattr(self, name) for name in (*FACTS, "action")}
 
     @property
     def for_contraction(self) -> QuarkFacts:
         twist = self.action.twisted_mass if self.action else None
-        return QuarkFacts(self.origin, self.source, self.time_boundary, twist, self.configuration)
+        return QuarkFacts(twisted_mass=twist, **self.facts)
 
     @property
     def times(self) -> range:
@@ -270,7 +276,7 @@ class Propagator(_Dense, FieldOperators):
         unknown = f"that of the quark {id(self.values)}"
         signs = {"antiperiodic": [ANTIPERIODIC], None: [unknown]}.get(self.time_boundary, [])
         is_open, origins = self.time_boundary in OPEN_BOUNDARIES, frozenset([self.origin or ()])
-        facts = frozenset((name, self.facts[name]) for name in ("time_boundary", "action", "source"))
+        facts = frozenset(fact for fact in self.facts.items() if fact[0] not in ("origin", "configuration"))
         traits = QuarkTraits(origins, frozenset(signs), is_open, self.configuration, facts)
         return Expression.reading(Input.whole(self.values), QUARK, quarks=traits)
 
@@ -286,7 +292,8 @@ class Propagator(_Dense, FieldOperators):
 class Source(FieldOperators):
     """Twelve spin-colour sources, stored by time slice: `values[k]` is the slice `times[k]`, and the rest is zero.
 
-    `source` names their kind, as it does in a `Propagator`.
+    `source` names their kind, as it does in a `Propagator`. A sequential source also has the `configuration` of its
+    quarks, and the `action` of the flavour that meets the current.
     """
 
     values: Field
@@ -294,6 +301,8 @@ class Source(FieldOperators):
     dims: Coordinates
     origin: Coordinates
     source: str | None = None
+    configuration: float | None = None
+    action: Action | None = None
 
     dtype = COMPLEX
 
@@ -303,11 +312,18 @@ class Source(FieldOperators):
 
     @property
     def facts(self) -> dict[str, Any]:
-        """Its NumPy array remembers only the origin, because arithmetic on the array makes another kind of source."""
+        """What its NumPy array remembers. Arithmetic makes another kind of source, except of a sequential one."""
+        if Sequential.named(self.source):
+            return {"origin": self.origin, "source": self.source, "configuration": self.configuration}
         return {"origin": self.origin}
 
+    @property
+    def for_contraction(self) -> QuarkFacts:
+        return QuarkFacts(action=self.action, **self.facts)
+
     def as_expression(self) -> Expression:
-        traits = QuarkTraits(frozenset([self.origin]))
+        facts = frozenset(fact for fact in self.facts.items() if fact[0] == "source")
+        traits = QuarkTraits(frozenset([self.origin]), configuration=self.configuration, facts=facts)
         return Expression.reading(Input(self.values, self.dims, self.times), QUARK, quarks=traits)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:

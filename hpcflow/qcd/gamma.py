@@ -31,7 +31,7 @@ CHANNELS = (
     *("identity", "gx", "gy", "gxgy", "gz", "gxgz", "gygz", "gtg5"),
     *("gt", "gxgt", "gygt", "gzg5", "gzgt", "gyg5", "gxg5", "g5"),
 )
-"""The name of each `product(n)`, up to a sign that no meson correlator sees."""
+"""The name of each `product(n)`, up to a sign that cancels if it stands at both ends of a meson."""
 
 x, y, z, t = directions = tuple(map(as_expression, GAMMA))
 """The same matrices for formulas, in which they cost nothing. `directions[mu]` is one of them by its number."""

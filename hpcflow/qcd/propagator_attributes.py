@@ -12,6 +12,8 @@ import numpy as np
 from hpcflow.errors import InputError
 from hpcflow.qcd.action import Action
 
+FACTS = ("origin", "time_boundary", "source", "configuration", "solved_on", "smeared")
+"""What a `Propagator` knows of where it comes from, besides its action."""
 _TEXTS = ("time_boundary", "source", "action.time_boundary")
 
 
@@ -37,7 +39,7 @@ def attributes_of(quark: Any) -> dict[str, Any]:
 
 def facts_from(stated: Mapping[str, Any]) -> dict[str, Any]:
     """Keywords of `Propagator`, from attributes."""
-    names = "origin", "time_boundary", "source", "configuration", "iterations", "residual"
+    names = *FACTS, "iterations", "residual"
     action = {
         part.name: value for part in fields(Action) if (value := _read(stated, f"action.{part.name}")) is not None
     }

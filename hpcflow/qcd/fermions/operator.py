@@ -81,7 +81,8 @@ class DiracOperator:
         """The format of the links. Reconstructing the third row pays where few right-hand sides share each link.
 
         Double precision stores all three rows and keeps the original gauge, so that the true residual is that of the
-        field as it was given. Nor has openQCD's boundary a temporal gauge, since it cuts hops inside a block.
+        field as it was given. Nor has openQCD's boundary a temporal gauge, since it cuts hops inside a block. With the
+        phase of a boundary twist, a link is not in SU(3), and its third row does not follow from the others.
         """
         rebuilds = self.shared_precision(precision) == SINGLE and (
             self.layout.rhs_count <= 2 or self.layout.interleaved
@@ -89,7 +90,9 @@ class DiracOperator:
         in_temporal_gauge = (
             precision != DOUBLE and not self.layout.interleaved and self.action.time_boundary != "openqcd"
         )
-        return Links(2 if rebuilds else 3, self.action.spatial_hop, in_temporal_gauge)
+        return Links(
+            2 if rebuilds and not self.action.boundary_twist else 3, self.action.spatial_hop, in_temporal_gauge
+        )
 
     def transform(self, parity: int) -> object:
         """The temporal gauge transform as an argument of a phase, or None if the Krylov method uses none."""

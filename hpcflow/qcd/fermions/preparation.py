@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -69,8 +70,10 @@ def _lay_out_links(
     precision: str,
     parity: int,
 ) -> None:
-    ends = _ends(operator, sites)
-    args = fields, gauge, transform, sites.shape, ends, float(BOUNDARY_FACTORS[operator.action.time_boundary])
+    action, ends = operator.action, _ends(operator, sites)
+    angles = action.link_angles(operator.distribution.shape[::-1])
+    twists = tuple((math.cos(angle), math.sin(angle)) for angle in angles) if action.boundary_twist else None
+    args = fields, gauge, transform, sites.shape, ends, float(BOUNDARY_FACTORS[action.time_boundary]), twists
     launch_site_kernel(
         block, sites, *args, at_site=read_links, parity=parity, precision=None, links=operator.links(precision)
     )

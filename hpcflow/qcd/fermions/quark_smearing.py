@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
+
+import numpy as np
 
 from hpcflow.lattice import Expression, compute, covariant_shift
 from hpcflow.lattice.algebra.loops import applied
@@ -14,24 +17,39 @@ from hpcflow.qcd.fields import Gauge, Propagator
 from hpcflow.qcd.gauge.paths import Links
 
 
-def gaussian(U: Links, field: Expression, width: float, steps: int) -> Expression:
-    """(1 + width^2/(4 steps) L)^steps times a field, where L is the covariant Laplacian in space."""
+def gaussian(
+    U: Links, field: Expression, width: float, steps: int, momentum: Sequence[float] | None = None
+) -> Expression:
+    """(1 + width^2/(4 steps) L)^steps times a field, where L is the covariant Laplacian in space.
+
+    With a `momentum` k, each U_mu in L takes the phase exp(-2 pi i k_mu / L_mu), so that waves near k are damped least.
+    """
     weight = width**2 / (4 * steps)
+    phases = np.ones(3) if momentum is None else np.exp(-2j * np.pi * np.divide(momentum, field.lattice[:3]))
 
     def step(psi: Expression) -> Expression:
-        hops = (covariant_shift(U, psi, mu, n) for mu in range(3) for n in (1, -1))  # type: ignore[arg-type]
-        return sum((weight * hop for hop in hops), (1 - 6 * weight) * psi)
+        hops = (
+            weight * phase * covariant_shift(U, psi, mu, n)  # type: ignore[arg-type]
+            for mu, forwards in enumerate(phases.tolist())
+            for n, phase in ((1, forwards), (-1, forwards.conjugate()))
+        )
+        return sum(hops, (1 - 6 * weight) * psi)
 
     return applied(step, field, steps)  # type: ignore[no-any-return]
 
 
 @job
-def smear(gauge: Gauge, quark: Propagator, width: float, steps: int | None = None) -> Job[Propagator]:
-    """Apply (1 + width^2/(4 steps) L)^steps at the sink, where L is the covariant Laplacian in space."""
+def smear(
+    gauge: Gauge, quark: Propagator, width: float, steps: int | None = None, momentum: Sequence[float] | None = None
+) -> Job[Propagator]:
+    """Apply (1 + width^2/(4 steps) L)^steps at the sink, where L is the covariant Laplacian in space.
+
+    A `momentum` of three real numbers, in units of 2 pi / L, centres the smearing on that momentum of the quark.
+    """
     gauge, quark = (yield from accept_gauge(gauge)), (yield from accept_propagator(quark))
-    check_smearing(width, steps)
+    check_smearing(width, steps, momentum)
     check_same_lattice(gauge=gauge.dims, quark=quark.dims)
     if not (width and steps):
         return quark
-    smeared = plain_array(gaussian(gauge, quark.as_expression(), width, steps))
-    return replace(quark, values=(yield from compute.job(smeared, "smear")))
+    smeared = plain_array(gaussian(gauge, quark.as_expression(), width, steps, momentum))
+    return replace(quark, values=(yield from compute.job(smeared, "smear")), smeared=True)

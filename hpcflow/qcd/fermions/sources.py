@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from hpcflow.errors import InputError
 from hpcflow.lattice import Expression, compute, coordinate, identity, ones
 from hpcflow.lattice.algebra.plain_arrays import plain_array
 from hpcflow.lattice.algebra.random_fields import random_sign, two_uniform
@@ -16,7 +15,7 @@ from hpcflow.lattice.extents import site
 from hpcflow.lattice.kernels.philox import key_for
 from hpcflow.lattice.time_slices import time_slice
 from hpcflow.program import Job, job
-from hpcflow.qcd.argument_rules import check_smearing, check_source, source_name
+from hpcflow.qcd.argument_rules import check_source, smearing_of, source_name
 from hpcflow.qcd.fermions.quark_smearing import gaussian
 from hpcflow.qcd.field_arguments import accept_gauge
 from hpcflow.qcd.fields import Coordinates, Gauge, Source, links_of
@@ -40,18 +39,14 @@ def source(
 ) -> Job[Source]:
     """The identity in spin and colour: at a "point", on its whole time slice as a "wall", or there with "z2" signs.
 
-    `smear` gives the `width` and `steps` of Gaussian smearing.
+    `smear` gives the `width` and `steps` of Gaussian smearing, and perhaps its `momentum`.
     """
     gauge = yield from accept_gauge(gauge)
     origin = site(at, gauge.dims)
     check_source(kind, seed)
     # The source's time slice is a lattice of its own, on which one colour matrix a site is enough to smear.
     colour = _profile((*gauge.dims[:3], 1), origin, kind, seed) * identity
-    if smear is not None:
-        if not isinstance(smear, Mapping) or set(smear) - {"steps"} != {"width"}:
-            raise InputError(f"smear needs a width and steps, and nothing else, but got {smear!r:.60}")
-        check_smearing(**smear)
-        if smear["width"]:
-            colour = gaussian(links_of((yield from time_slice(gauge.links, origin[3]))), colour, **smear)
+    if smearing := smearing_of(smear):
+        colour = gaussian(links_of((yield from time_slice(gauge.links, origin[3]))), colour, **smearing)
     values = yield from compute.job(plain_array(colour @ np.eye(4)), "source")
     return Source(values, (origin[3],), gauge.dims, origin, source_name(kind, seed))

@@ -12,6 +12,7 @@ from hpcflow.qcd.action import BOUNDARY_FACTORS, Action
 from hpcflow.qcd.fields import Propagator
 from hpcflow.qcd.io.lime import tags
 from hpcflow.qcd.propagator_attributes import attributes_of, facts_from
+from hpcflow.qcd.quark_compatibility import Sequential
 
 _SOURCES = {"POINT_SOURCE": "point", "SHELL_SOURCE": "point", "WALL_SOURCE": "wall", "RAND_Z2_WALL_SOURCE": "z2"}
 _BOUNDARIES = {(1, 1, 1, BOUNDARY_FACTORS[name]): name for name in ("antiperiodic", "periodic", "open")}
@@ -44,9 +45,11 @@ def _action_xml(action: Action) -> str:
     if action.twisted_mass:
         xml += tags(TwistedM=action.twisted_mass)
     xml += tags(AnisoParam=tags(anisoP=str(is_anisotropic).lower(), t_dir=3, xi_0=xi, nu=nu))
-    return xml + tags(
-        FermionBC=tags(FermBC="SIMPLE_FERMBC", boundary=f"1 1 1 {BOUNDARY_FACTORS[action.time_boundary]}")
-    )
+    kind = "TWISTED_FERMBC" if action.boundary_twist else "SIMPLE_FERMBC"
+    boundary = tags(FermBC=kind, boundary=f"1 1 1 {BOUNDARY_FACTORS[action.time_boundary]}")
+    if action.boundary_twist:
+        boundary += tags(phases_by_pi=" ".join(str(2 * theta) for theta in action.boundary_twist), phases_dir="0 1 2")
+    return xml + tags(FermionBC=boundary)
 
 
 def facts_in_xml(xml: str) -> dict[str, Any]:
@@ -56,7 +59,7 @@ def facts_in_xml(xml: str) -> dict[str, Any]:
         if (ours := element(xml, "hpcflow")) is not None:
             return facts_from(dict(json.loads(html.unescape(ours))))
         if "<SeqSource>" in xml:  # The source and the action in it are those of other quarks too.
-            return {}
+            return {"source": str(Sequential())}
         action = element(element(xml, "ForwardProp") or "", "FermionAction")
         return _source_facts(element(xml, "PropSource") or "") | _action_facts(action or "")
     except (TypeError, ValueError) as error:

@@ -21,8 +21,9 @@ from hpcflow.qcd.fermions.dslash.simd_layout import DOUBLE, SINGLE, SimdLayout
 from hpcflow.qcd.fermions.dslash_policy import with_policy
 from hpcflow.qcd.fermions.operator import DiracOperator, decompose, sloppy_precision
 from hpcflow.qcd.fermions.preparation import prepare
-from hpcflow.qcd.field_arguments import accept_gauge, accept_quark
+from hpcflow.qcd.field_arguments import accept_gauge, accept_quark, links_fingerprint
 from hpcflow.qcd.fields import COMPLEX, GAUGE_CELL, Gauge, Propagator, Source
+from hpcflow.qcd.quark_compatibility import check_backward_solve
 from hpcflow.qcd.solvers import heavy_quark_residual, reliable_updates
 from hpcflow.qcd.solvers.batch import advance, solve_bytes
 from hpcflow.qcd.solvers.bicgstab import BICGSTAB
@@ -57,6 +58,7 @@ def propagator(
     check_arguments(gauge, source, action, policy)
     if isinstance(source, Source) and len(source.times) == 1:
         action.check_source_time(source.times[0], gauge.dims[3])
+    check_backward_solve(source.for_contraction, action, gauge.configuration)
     check_choice("solver", solver, get_args(Solver))
     TOLERANCE.check(tolerance)
     MAX_ITERATIONS.check(max_iterations)
@@ -88,6 +90,7 @@ def propagator(
         action=action,
         source=source.source,
         configuration=gauge.configuration,
+        solved_on=(yield from links_fingerprint(gauge)),
     )
 
 

@@ -27,6 +27,7 @@ from hpcflow.validation import Arguments, Count, Real
 GaugeField: TypeAlias = Annotated[Sketch, Takes("gauge")]
 Quark: TypeAlias = Annotated[Sketch, Takes("propagator")]
 QuarkOrSource: TypeAlias = Annotated[Sketch, Takes("source", "propagator")]
+Three: TypeAlias = Annotated[list[Real], Field(min_length=3, max_length=3)]
 Four: TypeAlias = Annotated[list[Count], Field(min_length=4, max_length=4)]
 
 GAUGE_FILES = (".ildg", ".lime", ".nersc", ".openqcd")
@@ -64,7 +65,7 @@ def quark_sketch(dims: Sequence[int] | None, kind: str = "propagator") -> Sketch
 
 def known(argument: Any) -> Any:
     """An argument's value, or None if it waits for another step."""
-    items = argument if isinstance(argument, list) else [argument]
+    items = argument.values() if isinstance(argument, dict) else argument if isinstance(argument, list) else [argument]
     return None if any(isinstance(item, Sketch) for item in items) else argument
 
 
@@ -75,6 +76,11 @@ def gauge_facts(gauge: Sketch) -> Mapping[str, Any]:
     code made the field, which may be a copy of another.
     """
     return gauge.facts or {"links": gauge.origin, "configuration": gauge.origin if gauge.kind == "gauge" else None}
+
+
+def links_key(gauge: Sketch) -> str | None:
+    """The key of the step that made these very links, or None if a user's own code did."""
+    return gauge.origin if gauge.kind == "gauge" else None
 
 
 def quark_facts(quark: Sketch) -> QuarkFacts:
@@ -129,6 +135,8 @@ class WithAction(GivesQuark):
     """The hop across it is multiplied by -1, 1 or 0. With `openqcd`, quarks vanish on the first and last slices."""
     cf: UnkeyedAtDefault[Real] = 1.0
     """openQCD's boundary coefficient cF, for `time_boundary: openqcd`."""
+    boundary_twist: UnkeyedAtDefault[Three | None] = None
+    """Three numbers that add to the quark's momentum, in units of 2 pi / L. The fields stay periodic in space."""
     blocks: Unkeyed[Four | None] = None
     """How many blocks to cut x, y, z and t into."""
     policy: Unkeyed[str] = "auto"
@@ -138,7 +146,15 @@ class WithAction(GivesQuark):
     def facts_for(cls, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
         quark = arguments["source" if "source" in arguments else "quark"]
         action = {name: known(cls._given(arguments, name)) for name in ("time_boundary", "twisted_mass")}
-        return {**quark.facts, **gauge_facts(arguments["gauge"]), **action}
+        solve = {"action": cls._action_of(arguments), "solved_on": links_key(arguments["gauge"]), "smeared": None}
+        return {**quark.facts, **gauge_facts(arguments["gauge"]), **action, **solve}
+
+    @classmethod
+    def _action_of(cls, arguments: Mapping[str, Any]) -> Action | None:
+        """None while one of its parameters waits for another step."""
+        given = {part.name: cls._given(arguments, part.name) for part in fields(Action)}
+        given = {name: dict(value) if isinstance(value, Arguments) else value for name, value in given.items()}
+        return Action(**given) if all(value is None or known(value) is not None for value in given.values()) else None
 
     @classmethod
     def version_for(cls, arguments: Mapping[str, Any]) -> int:
@@ -154,7 +170,8 @@ class WithAction(GivesQuark):
     def action(self) -> Action:
         csw = (self.csw.spatial, self.csw.temporal) if isinstance(self.csw, Clover) else self.csw
         anisotropy = (self.anisotropy.xi, self.anisotropy.nu) if self.anisotropy else None
-        return Action(self.kappa, self.mass, csw, self.twisted_mass, anisotropy, self.time_boundary, self.cf)
+        twist = tuple(self.boundary_twist) if self.boundary_twist else None
+        return Action(self.kappa, self.mass, csw, self.twisted_mass, anisotropy, self.time_boundary, self.cf, twist)
 
     def spread(self, resources: Resources) -> Spread:
         """What the Dirac operator takes of these workers, for twelve right-hand sides."""

@@ -91,7 +91,8 @@ class LoadPropagator(
                 given = (known(arguments.get(name)) for name in ("dataset", "origin", "time_boundary"))
                 stated = read_propagator_header(path, *given).facts
                 action, fingerprint = stated.get("action"), stated.get("configuration")
-                return {name: stated.get(name) for name in ("origin", "source", "time_boundary")} | {
+                return {name: stated.get(name) for name in ("origin", "source", "time_boundary", "smeared")} | {
+                    "action": action,
                     "twisted_mass": action.twisted_mass if action else None,
                     "links": None if fingerprint is None else f"fingerprint {fingerprint!r}",
                 }

@@ -16,19 +16,22 @@ from hpcflow.ops.builtin.qcd.arguments import (
     GivesQuark,
     Quark,
     QuarkOrSource,
+    Three,
     WithAction,
     dims_of,
+    gauge_facts,
     known,
+    quark_facts,
     quark_sketch,
     sites_of,
     within,
 )
-from hpcflow.ops.core.arguments import Unkeyed
+from hpcflow.ops.core.arguments import Unkeyed, UnkeyedAtDefault
 from hpcflow.ops.core.declaration import Cost
 from hpcflow.ops.core.library_checks import checked
 from hpcflow.ops.core.planner_hooks import HasPlannerHooks
 from hpcflow.ops.core.sketch import Sketch
-from hpcflow.qcd import argument_rules
+from hpcflow.qcd import argument_rules, quark_compatibility
 from hpcflow.qcd.argument_rules import MAX_ITERATIONS, TOLERANCE, WIDTH, Solver, SourceKind
 from hpcflow.validation import Arguments, Integer, Natural
 
@@ -38,6 +41,7 @@ Width: TypeAlias = Annotated[float, within(WIDTH)]
 class Smearing(Arguments):
     width: Width
     steps: Natural | None = None
+    momentum: Three | None = None
 
 
 class MakeSource(HasPlannerHooks, name="qcd.source", runs="hpcflow.qcd:source", gives="source", bulky=True):
@@ -47,7 +51,8 @@ class MakeSource(HasPlannerHooks, name="qcd.source", runs="hpcflow.qcd:source", 
     at: Annotated[list[Natural], Field(min_length=4, max_length=4)] = Field([0, 0, 0, 0])
     """The site x, y, z, t. Correlators count their time and their phases from it."""
     smear: Smearing | None = None
-    """`{width, steps}` of Gaussian smearing. Take at least 1.5 width^2 steps. A width of 0 smears nothing."""
+    """`{width, steps}` of Gaussian smearing, with a `momentum` for momentum smearing. Take at least 1.5 width^2 steps.
+    A width of 0 smears nothing."""
     kind: SourceKind = "point"
     """A `wall` fills the time slice, and `z2` gives each of its sites a random sign."""
     seed: Natural | None = None
@@ -58,11 +63,17 @@ class MakeSource(HasPlannerHooks, name="qcd.source", runs="hpcflow.qcd:source", 
         at, kind, seed = known(arguments.get("at", [0] * 4)), arguments.get("kind", "point"), arguments.get("seed")
         return {"origin": at and tuple(at), "source": known([kind, seed]) and argument_rules.source_name(kind, seed)}
 
+    def as_earlier_version(self) -> tuple[int, Mapping[str, Any]] | None:
+        """A smearing without a momentum keeps the key that it had before it could have one."""
+        if self.smear is None or self.smear.momentum is not None:
+            return None
+        return self.declared.version, {"smear": {"width": self.smear.width, "steps": self.smear.steps}}
+
     def mistakes(self) -> Iterator[Mistake]:
         if dims := dims_of(self.gauge):
             yield from checked("at", extents.site, self.at, dims)
         if self.smear:
-            yield from checked("smear", argument_rules.check_smearing, self.smear.width, self.smear.steps)
+            yield from checked("smear", argument_rules.check_smearing, **dict(self.smear))
         yield from checked("kind" if self.seed is None else "seed", argument_rules.check_source, self.kind, self.seed)
 
     def sketch(self) -> Sketch:
@@ -96,6 +107,9 @@ class SolvePropagator(
 
     def mistakes(self) -> Iterator[Mistake]:
         yield from (found := list(self._mistakes("source", self.source)))
+        if not found:
+            solve = quark_facts(self.source), self.action(), gauge_facts(self.gauge).get("configuration")
+            yield from checked("source", quark_compatibility.check_backward_solve, *solve)
         if not found and (dims := dims_of(self.gauge)):
             yield from checked("gauge", self.action().check_lattice, dims[3])
             if dims[3] > 2 and self.source.kind == "source" and (origin := self.source.facts.get("origin")):
@@ -144,13 +158,15 @@ class Smear(
     """A width of 0 smears nothing."""
     steps: Natural | None = None
     """Take at least 1.5 width^2."""
+    momentum: UnkeyedAtDefault[Three | None] = None
+    """For momentum smearing: the quark's momentum that is damped least, in units of 2 pi / L."""
 
     @classmethod
     def facts_for(cls, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
-        return dict(arguments["quark"].facts)
+        return dict(arguments["quark"].facts) | ({"smeared": True} if known(arguments["width"]) else {})
 
     def mistakes(self) -> Iterator[Mistake]:
-        yield from checked("steps", argument_rules.check_smearing, self.width, self.steps)
+        yield from checked("steps", argument_rules.check_smearing, self.width, self.steps, self.momentum)
         yield from checked(
             "quark", argument_rules.check_same_lattice, gauge=dims_of(self.gauge), quark=dims_of(self.quark)
         )
@@ -159,4 +175,6 @@ class Smear(
         return quark_sketch(dims_of(self.quark))
 
     def cost(self, workers: int) -> Cost:
-        return Cost(sites_of(self.quark) * (2 + (self.steps or 0)) * 1e-6, self.gauge.nbytes + 2 * self.quark.nbytes)
+        steps = (self.steps or 0) if self.width else 0
+        fields = 1 + min(steps, 2)  # The input, and the two fields between which the steps alternate.
+        return Cost(sites_of(self.quark) * (2 + steps) * 1e-6, self.gauge.nbytes + fields * self.quark.nbytes)

@@ -79,19 +79,22 @@ def read_links(
     shape: Sequence[Value],
     ends: Sequence[Value],
     boundary: Value,
+    twists: Sequence[Sequence[Value]] | None,
     *,
     links: Links,
 ) -> None:
     """Fill in a site's eight links from the padded gauge field, in temporal gauge if a padded `transform` is given.
 
     `ends` are the first and the last time slice of the quarks, counted from the start of the block. A hop that does not
-    stay between them takes the factor `boundary`.
+    stay between them takes the factor `boundary`. `twists` has the cosine and the sine of a phase for each U_mu.
     """
     starts = site.time(), site.time() - 1  # Where the links forwards and backwards begin.
     in_time = [select((start >= ends[0]) & (start < ends[1]), 1.0, boundary) for start in starts]
     (here, strides), (own, steps) = (_padded(site, shape, widths) for widths in (GAUGE_SHADOW, TRANSFORM_SHADOW))
     for leg in LEGS:
         matrix = su3.load(link_at(gauge, here - (strides[leg.axis] if leg.step < 0 else 0), leg.mu))
+        if twists is not None:
+            matrix = [[z * Complex(*twists[leg.mu]) for z in row] for row in matrix]
         matrix = matrix if leg.step > 0 else su3.dagger(matrix)
         if transform is not None:
             near, far = (
