@@ -1,5 +1,7 @@
 """A case for each op. Nothing was tuned on these sizes, which are odd wherever the op allows it."""
 
+import math
+from functools import partial
 from pathlib import Path
 
 import dask.array as da
@@ -20,6 +22,7 @@ LINKS = (6, 4, 6, 10), (12, 10, 14, 20), (20, 18, 22, 44)
 QUARKS = (6, 4, 6, 10), (12, 10, 10, 20), (20, 18, 22, 28)
 MOMENTA = [[0, 0, 0], [1, 0, 0], [1, -1, 0], [1, 1, 2]]
 SMEARING = {"width": 1.9, "steps": 7}
+PION_SINK = {"hadron": "pion", "flavour": "u", "smear": SMEARING}
 HEAT_STEPS = 13
 RATIO = "log(c / roll(c, -1))"
 SPEC = "iak,kjb->ijab"
@@ -298,6 +301,32 @@ LATTICE = {
         qcd.nucleon,
         quarks.nucleon,
         limit=Limit(64 * 36 * 8, QUARK),
+    ),
+    # With equal quarks the lambda is the nucleon, but it is contracted as its own three terms.
+    "qcd.baryon": Case(
+        QUARKS,
+        lambda dims: {"quarks": inputs.quark(dims), "hadron": "lambda", "momentum": MOMENTA},
+        qcd.baryon,
+        quarks.equal_quark_octet,
+        limit=Limit(64 * 36 * 8, QUARK),
+    ),
+    "qcd.sequential_source": Case(
+        ((6, 4, 6, 10), (22, 18, 26, 4), (46, 42, 54, 2)),
+        lambda dims: {"gauge": inputs.gauge(dims), "quarks": inputs.quark(dims), "separation": 1},
+        lambda **given: qcd.sequential_source(**given, **PION_SINK),
+        partial(quarks.pion_sequential_source, **SMEARING),
+        "SciPy",
+        step=lambda **given: given | PION_SINK,
+        limit=Limit(2 * SMEARING["steps"] * 16 * 6 * PRODUCT, GAUGE + 2 * QUARK),
+        work=lambda dims: math.prod(dims[:3]),
+    ),
+    "qcd.three_point": Case(
+        QUARKS,
+        lambda dims: {"forward": inputs.quark(dims), "backward": inputs.backward_quark(dims), "momentum": MOMENTA},
+        lambda **given: qcd.three_point(**given, current=list(quarks.CURRENTS)),
+        quarks.three_point,
+        step=lambda **given: {**given, "current": list(quarks.CURRENTS)},
+        limit=Limit(4 * 144 * 8, 2 * QUARK),
     ),
 }
 

@@ -136,6 +136,14 @@ def quark(dims: tuple[int, ...]) -> Input:
     return replace(saved, entry=entry, for_hpcflow=lambda: qcd.Propagator(saved.for_hpcflow(), (0, 0, 0, 0)))
 
 
+@cache
+def backward_quark(dims: tuple[int, ...]) -> Input:
+    """Other numbers than those of `quark`, as if they were solved from a sequential source."""
+    saved = _saved(_complex_noise(*dims[::-1], 16, 9).reshape(*dims[::-1], 4, 4, 3, 3), 4)
+    entry = quark(dims).entry | {"with": {"path": {"file": saved.entry["path"]}, "source": "sequential"}}
+    return Input(entry, lambda: qcd.Propagator(saved.for_hpcflow(), (0, 0, 0, 0), source="sequential"), saved.for_peer)
+
+
 def hubbard(sites: int, for_peer: Callable[[int, float], object]) -> Input:
     entry = {"op": "chem.hubbard", "sites": sites, "u": REPULSION}
     return Input(entry, partial(chem.hubbard, sites, REPULSION), partial(for_peer, sites, REPULSION))

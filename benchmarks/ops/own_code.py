@@ -13,10 +13,10 @@ def smooth(thread, x, n, y):
         y[i] = 0.25 * x[i] + 0.5 * x[i + 1] + 0.25 * x[i + 2]
 
 
-def read_quark(path):
+def read_quark(path, source=None):
     from hpcflow import qcd
 
-    return qcd.Propagator(np.load(path), (0, 0, 0, 0))
+    return qcd.Propagator(np.load(path), (0, 0, 0, 0), source=source)
 
 
 def flows(count):

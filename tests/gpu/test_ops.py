@@ -61,6 +61,14 @@ STEPS = {
     "qcd.meson": {"quark": "$qcd_propagator", "gamma": ["g5", "gx"], "momentum": [1, 0, 0]},
     "qcd.measure": {"call": "own.py:smoothed", "with": {"U": "$qcd_load"}},
     "qcd.nucleon": {"quark": "$qcd_propagator"},
+    "qcd.baryon": {"quarks": {"u": "$qcd_propagator", "s": "$qcd_smear"}, "hadron": ["xi", "omega"]},
+    "qcd.sequential_source": {"quarks": "$qcd_propagator", "hadron": "nucleon", "flavour": "u", "separation": 3},
+    "qcd.three_point": {
+        "forward": "$qcd_propagator",
+        "backward": "$backward",
+        "current": ["ig5gz", "conserved_t"],
+        "gauge": "$qcd_load",
+    },
     "shell": {"run": ["echo", "$python"]},
     "stats.mean": {"values": "$array_load"},
     "stats.effective_mass": {"correlator": "$array_load"},
@@ -104,6 +112,7 @@ def run_on(tmp_path_factory):
     shutil.copy(Path(__file__).parents[2] / "workflows/reduction.py", folder)
     (folder / "own.py").write_text(OWN_CODE)
     steps = {name_of(op): {"op": op, "keep": True, **arguments} for op, arguments in STEPS.items()}
+    steps["backward"] = {"op": "qcd.propagator", **STEPS["qcd.propagator"], "source": "$qcd_sequential_source"}
     steps["matrix"] = {"op": "stats.derive", "formula": "[[c, c], [c, c + c**2]]", "with": {"c": "$array_load"}}
     (folder / "flow.yaml").write_text(json.dumps({"hpcflow": 1, "steps": steps}))
     return lambda client, lowering: run_workflow(

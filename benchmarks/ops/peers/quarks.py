@@ -7,6 +7,12 @@ import numpy as np
 from hpcflow.qcd.gamma import GAMMA, GAMMA5
 from hpcflow.qcd.gamma import product as gamma_product
 
+CURRENTS = {
+    f"g{axis}{five}": gamma @ GAMMA5 if five else gamma
+    for five in ("", "g5")
+    for axis, gamma in zip("xyzt", GAMMA, strict=True)
+}
+
 
 def _hops(gauge):
     """For each direction, the matrix over sites and colours that takes psi to U_mu(x) psi(x + mu)."""
@@ -105,3 +111,22 @@ def nucleon(quark, momentum):
         return total
 
     return _waves(quark, momentum) @ np.transpose([density(each) for each in quark])
+
+
+def equal_quark_octet(quarks, hadron, momentum):
+    return nucleon(quarks, momentum)
+
+
+def pion_sequential_source(gauge, quarks, separation, **smearing):
+    sink, whole = slice(separation, separation + 1), np.zeros_like(quarks)
+    twice = smear(gauge[sink], smear(gauge[sink], quarks[sink], **smearing), **smearing)
+    whole[sink] = twice * np.outer(GAMMA5.diagonal(), GAMMA5.diagonal())[..., None, None]
+    return whole
+
+
+def three_point(forward, backward, momentum):
+    """The vector and axial currents, from each time slice's open spin indices."""
+    waves, signs = _waves(forward, momentum), np.repeat(GAMMA5.diagonal(), 9)
+    slices = zip(*(quark.reshape(len(quark), -1, 4, 36) for quark in (backward, forward)), strict=True)
+    spins = np.array([waves @ ((b.conj() * signs) @ s.mT).reshape(-1, 16) for b, s in slices])
+    return np.einsum("gk,tpk->gpt", (GAMMA5 @ list(CURRENTS.values())).reshape(-1, 16), spins)

@@ -101,6 +101,6 @@ def test_the_axial_charge_example(client, tmp_path):
     run_workflow(EXAMPLE, small | {"separation": 4, "window": [1, 3]}, out=tmp_path, client=client)
     assert json.loads((tmp_path / "axial_charge.json").read_text())["value"] == pytest.approx(1.6, abs=0.15)
     with (tmp_path / "bare_charges.csv").open() as file:
-        conserved = [row for row in csv.DictReader(file)][24:28]
-    assert_allclose([float(row["value_real"]) for row in conserved], 1, atol=1e-4)
+        conserved = [row for row in csv.DictReader(file) if row["current"] == "conserved_t"][:4]
+    assert_allclose([float(row["value.re"]) for row in conserved], 1, atol=1e-4)
     assert (tmp_path / "axial_charge.png").stat().st_size
