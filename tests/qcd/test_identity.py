@@ -115,7 +115,7 @@ Z2, WALL = {"kind": "z2", "seed": 1}, {"kind": "wall"}
         ({"twisted_mass": 0.1}, {"twisted_mass": -0.1}, {}, "Write twisted_g5"),
         ({"twisted_mass": 0.1}, {}, {}, "Write twisted_g5"),
         ({"source": Z2}, None, {}, "three quarks"),
-        ({"twisted_mass": 0.1}, None, {}, "both u and d"),
+        ({"twisted_mass": 0.1}, None, {}, "opposite twisted masses"),
         ({"source": WALL}, None, {"momentum": MOMENTUM}, "zero momentum"),
     ],
 )
@@ -209,7 +209,7 @@ def test_only_open_clover_quarks_are_solved_again(tmp_path, action, version):
 @pytest.mark.parametrize(
     ("name", "advice"),
     [
-        ("qcd.flow", "expected one of qcd.load, .*qcd.nucleon$"),
+        ("qcd.flow", "expected one of qcd.load, .*qcd.nucleon"),
         ("qcd.wilson_loops", "expected one of"),
         ("qcd.propogator", r"'qcd.propagator'\?"),
         ("qdc.meson", r"'qcd.meson'\?"),

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 
 from hpcflow import qcd
 from hpcflow.workflow import WorkflowError, check_workflow, run_workflow
+from tests.test_docs import workflows
 
 EXAMPLE = Path(__file__).parents[3] / "workflows/axial_charge.yaml"
 SMEAR = {"width": 1.0, "steps": 2, "momentum": [0.3, 0, 0]}
@@ -93,6 +94,14 @@ def test_a_mistake_is_found_before_anything_is_solved(step, message):
     }
     with pytest.raises(WorkflowError, match=message):
         check_workflow({"steps": steps | {"wrong": step}, "outputs": {"r.json": "$u.residual"}})
+
+
+def test_the_manuals_pcac_mass_and_decay_constant_are_positive(client, tmp_path):
+    (tmp_path / "flow.yaml").write_text(workflows(EXAMPLE.parents[1] / "docs/hadrons.md")[0])
+    run_workflow(tmp_path / "flow.yaml", out=tmp_path, client=client)
+    for name in ("pcac", "f_pi"):
+        found = json.loads((tmp_path / f"{name}.json").read_text())
+        assert found["value"] > 3 * found["error"] > 0
 
 
 def test_the_axial_charge_example(client, tmp_path):
