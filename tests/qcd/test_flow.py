@@ -11,6 +11,7 @@ from scipy.interpolate import CubicSpline
 
 from hpcflow import qcd, stats
 from hpcflow.errors import ConvergenceError, InputError
+from hpcflow.ops.registry import find_op
 from hpcflow.program import run
 from hpcflow.program.driver.in_process import run_inline
 from hpcflow.workflow import run_workflow
@@ -205,6 +206,11 @@ def test_only_a_flowed_field_that_is_named_is_stored(tmp_path, client):
     assert t0 == pytest.approx(qcd.scales(flows, 0.001).t0.value)
     stored = sum(path.stat().st_size for path in tmp_path.rglob("*.npy"))
     assert stored // flows[0].gauge.links.nbytes == 3 + 1
+
+
+def test_a_plan_counts_no_flowed_field_among_a_flows_numbers():
+    sketch = find_op("qcd.flow")(gauge=qcd.Gauge(LINKS), time=1.0, step=0.1).sketch()
+    assert sketch.nbytes == 11 * (4 + 2 * DIMS[3]) * 8 and sketch.parts["gauge"].nbytes == LINKS.nbytes
 
 
 def test_the_scale_example_runs(tmp_path, client):

@@ -49,6 +49,8 @@ class Sketch:
     """Set by the engine: what stands for another step's result in this step's key."""
     facts: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """What later ops check while planning, such as a propagator's source. See planner_hooks.py."""
+    on_request: bool = False
+    """Whether it is a part that only its own name gives, and that so adds nothing to the size of its result."""
 
     @classmethod
     def number(cls, dtype: str = "float64") -> Sketch:
@@ -62,7 +64,7 @@ class Sketch:
     def nbytes(self) -> int:
         """The size, as far as it is known."""
         if self.shape is None:
-            return sum(part.nbytes for part in (self.parts or {}).values())
+            return sum(part.nbytes for part in (self.parts or {}).values() if not part.on_request)
         import numpy as np
 
         return math.prod(self.shape) * np.dtype(self.dtype or "float64").itemsize

@@ -61,7 +61,8 @@ def polyakov_loop(gauge: Gauge, direction: int | str = "t") -> Job[complex]:
     pieces, first = divmod(length - 1, piece)
     line = _line(U[mu], mu, first + 1)
     if pieces:
-        line = iterate(lambda rest: _line(U[mu], mu, piece) @ shift(rest, mu, piece), line, pieces)
+        head = stored(_line(U[mu], mu, piece))
+        line = iterate(lambda rest: head @ shift(rest, mu, piece), line, pieces)
     return complex((yield from compute.job(trace(line).mean() / 3, "polyakov_loop")))
 
 

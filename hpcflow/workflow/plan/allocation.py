@@ -156,9 +156,10 @@ def _stored_bytes(queue: StepQueue, history: History, nodes: list[StepNode]) -> 
     total, unknown, step = _ENTRY_BYTES * len(nodes), 0, nodes[0].step
     for node in nodes:
         policy = queue.keep_policy(node)
-        for sketch in (
-            _part(node, parts) for parts in (policy.parts if policy.bulky and () not in policy.parts else [()])
-        ):
+        kept = [_part(node, parts) for parts in policy.parts]
+        if not policy.bulky or () in policy.parts:
+            kept = [node.sketch, *(part for part in kept if part.on_request)]
+        for sketch in kept:
             total += sketch.nbytes
             unknown += not sketch.nbytes
     if not unknown:

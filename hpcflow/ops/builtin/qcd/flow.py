@@ -56,7 +56,8 @@ class GradientFlow(Op, name="qcd.flow", runs="hpcflow.qcd:flow", gives="flow", b
         each_slice = Sketch("array", shape and dims and (*shape, dims[3]), "float64", axes=("step", "t"))
         parts = dict.fromkeys(("time", "energy", "charge", "plaquette"), each_step)
         parts |= dict.fromkeys(("energy_by_time", "charge_by_time"), each_slice)
-        return Sketch("flow", parts=parts | {"gauge": replace(gauge_sketch(dims), facts=gauge_facts(self.gauge))})
+        flowed = replace(gauge_sketch(dims), facts=gauge_facts(self.gauge), on_request=True)
+        return Sketch("flow", parts=parts | {"gauge": flowed})
 
     def cost(self, workers: int) -> Cost:
         adaptive = 30 * math.log1p(10 * self.time) + 8 * self.time

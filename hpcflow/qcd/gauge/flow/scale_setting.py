@@ -80,9 +80,9 @@ def _bulk_energy(flow: Flow, margin: int | None) -> NDArray[np.float64]:
 def _crossing(time: NDArray[np.float64], curve: NDArray[np.float64], reference: float, scale: str, name: str) -> float:
     """The first time at which a curve reaches the reference."""
     if not len(roots := CubicSpline(time, curve).solve(reference, extrapolate=False)):
-        advice = "flow for a longer time" if curve[-1] == curve.max() else "it falls again, so the lattice is too small"
         raise InputError(
             f"the flow is too short for {scale}: up to the time {time[-1]:g}, {name} reaches only {curve.max():.3g} "
-            f"and not {reference:g}, in the mean or in one of its resamples: {advice}"
+            f"and not {reference:g}, in the mean or in one of its resamples. Flow for a longer time, on a lattice "
+            "that is several times as wide as sqrt(8 t)"
         )
     return float(roots.min())
