@@ -191,6 +191,14 @@ def source_name(kind: str, seed: int | None) -> str:
     return kind if seed is None else f"{kind} seed {seed}"
 
 
+def smearing_name(smear: object) -> str:
+    """How a propagator records the smearing of its source."""
+    if not (smearing := smearing_of(smear)):
+        return "none"
+    momentum = [] if smearing.get("momentum") is None else [float(k) for k in smearing["momentum"]]
+    return f"width {float(smearing['width'])} in {smearing['steps']} steps" + f" at momentum {momentum}" * any(momentum)
+
+
 def check_same_lattice(**dims: Sequence[int] | None) -> None:
     known = {name: list(extents) for name, extents in dims.items() if extents is not None}
     if len(set(map(tuple, known.values()))) > 1:

@@ -205,9 +205,10 @@ class Propagator(_Dense, FieldOperators):
     """Twelve quark fields, from a field or an array of shape [t, z, y, x, 4, 4, 3, 3].
 
     `origin` is where the source stood, and `source` what it was: "point", "wall" or such as "z2 seed 7".
-    That of a backward propagator starts with "sequential", and its `origin` is the hadron's. `configuration` is the
-    gauge field's. `solved_on` is the fingerprint of the very links, which tells smeared copies apart. `smeared` is true
-    after smearing at the sink. `iterations` and `residual` are the largest of the twelve solves.
+    That of a backward propagator starts with "sequential", and its `origin` and `source_smearing` are those of the
+    forward one. `configuration` is the gauge field's. `solved_on` is the fingerprint of the very links, which tells
+    smeared copies apart. `smeared` is true after smearing at the sink. `iterations` and `residual` are the largest of
+    the twelve solves.
 
     What is not given is taken from `values`, if that is a quark field or a formula of some, the array that a `python`
     step got for one, or a dataset of an output. Otherwise it is None, and a contraction that needs it is refused.
@@ -223,6 +224,7 @@ class Propagator(_Dense, FieldOperators):
     configuration: float | None = None
     solved_on: float | None = None
     smeared: bool | None = None
+    source_smearing: str | None = None
 
     def __init__(
         self,
@@ -236,9 +238,11 @@ class Propagator(_Dense, FieldOperators):
         configuration: float | None = None,
         solved_on: float | None = None,
         smeared: bool | None = None,
+        source_smearing: str | None = None,
     ) -> None:
         given: dict[str, Any] = {"origin": origin, "time_boundary": time_boundary, "action": action}
-        given |= {"source": source, "configuration": configuration, "solved_on": solved_on, "smeared": smeared}
+        given |= {"source": source, "source_smearing": source_smearing, "smeared": smeared}
+        given |= {"configuration": configuration, "solved_on": solved_on}
         carried = values.facts if isinstance(values, QuarkArray | Propagator | Source) else _facts_in(values)
         vars(self).update({name: carried.get(name) if fact is None else fact for name, fact in given.items()})
         vars(self).update(values=_as_field(values, QUARK_CELL, "propagator"))
@@ -292,7 +296,7 @@ class Propagator(_Dense, FieldOperators):
 class Source(FieldOperators):
     """Twelve spin-colour sources, stored by time slice: `values[k]` is the slice `times[k]`, and the rest is zero.
 
-    `source` names their kind, as it does in a `Propagator`. A sequential source also has the `configuration` of its
+    `source` and `source_smearing` are as in a `Propagator`. A sequential source also has the `configuration` of its
     quarks, and the `action` of the flavour that meets the current.
     """
 
@@ -301,6 +305,7 @@ class Source(FieldOperators):
     dims: Coordinates
     origin: Coordinates
     source: str | None = None
+    source_smearing: str | None = None
     configuration: float | None = None
     action: Action | None = None
 
@@ -314,7 +319,7 @@ class Source(FieldOperators):
     def facts(self) -> dict[str, Any]:
         """What its NumPy array remembers. Arithmetic makes another kind of source, except of a sequential one."""
         if Sequential.named(self.source):
-            return {"origin": self.origin, "source": self.source, "configuration": self.configuration}
+            return {name: getattr(self, name) for name in ("origin", "source", "source_smearing", "configuration")}
         return {"origin": self.origin}
 
     @property
@@ -322,7 +327,7 @@ class Source(FieldOperators):
         return QuarkFacts(action=self.action, **self.facts)
 
     def as_expression(self) -> Expression:
-        facts = frozenset(fact for fact in self.facts.items() if fact[0] == "source")
+        facts = frozenset(fact for fact in self.facts.items() if fact[0] in ("source", "source_smearing"))
         traits = QuarkTraits(frozenset([self.origin]), configuration=self.configuration, facts=facts)
         return Expression.reading(Input(self.values, self.dims, self.times), QUARK, quarks=traits)
 

@@ -34,6 +34,7 @@ class QuarkFacts:
     action: Action | None = None
     solved_on: Fingerprint = None
     smeared: bool | None = None
+    source_smearing: str | None = None
 
 
 @dataclass(frozen=True)
@@ -224,6 +225,11 @@ def check_three_point(forward: QuarkFacts, backward: QuarkFacts) -> None:
         raise InputError(
             f"the forward quark's source is {forward.source}, but the sequential source was made for one from "
             f"{sequential.source}: take the quark of the flavour that meets the current"
+        )
+    if _differ(forward.source_smearing, backward.source_smearing):
+        raise InputError(
+            f"the smearing of the forward quark's source is {forward.source_smearing}, but the sequential source was "
+            f"made for one with {backward.source_smearing}: take the quark of the flavour that meets the current"
         )
     _check_backward_action(forward.action, backward.action)
     if _differ(forward.solved_on, backward.solved_on):

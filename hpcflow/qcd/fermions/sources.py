@@ -15,7 +15,7 @@ from hpcflow.lattice.extents import site
 from hpcflow.lattice.kernels.philox import key_for
 from hpcflow.lattice.time_slices import time_slice
 from hpcflow.program import Job, job
-from hpcflow.qcd.argument_rules import check_source, smearing_of, source_name
+from hpcflow.qcd.argument_rules import check_source, smearing_name, smearing_of, source_name
 from hpcflow.qcd.fermions.quark_smearing import gaussian
 from hpcflow.qcd.field_arguments import accept_gauge
 from hpcflow.qcd.fields import Coordinates, Gauge, Source, links_of
@@ -49,4 +49,4 @@ def source(
     if smearing := smearing_of(smear):
         colour = gaussian(links_of((yield from time_slice(gauge.links, origin[3]))), colour, **smearing)
     values = yield from compute.job(plain_array(colour @ np.eye(4)), "source")
-    return Source(values, (origin[3],), gauge.dims, origin, source_name(kind, seed))
+    return Source(values, (origin[3],), gauge.dims, origin, source_name(kind, seed), smearing_name(smear))

@@ -80,4 +80,6 @@ def sequential_source(
     values = yield from compute.job(plain_array(sign * wave * (gamma.five @ adj(X) @ gamma.five)), "source")
     values = yield from smeared(values, kind.is_antiquark)
     configuration = next((quark.configuration for quark in own.values() if quark.configuration is not None), None)
-    return Source(values, (time,), dims, origin, str(kind), configuration, own[flavour].action)
+    return Source(
+        values, (time,), dims, origin, str(kind), own[flavour].source_smearing, configuration, own[flavour].action
+    )

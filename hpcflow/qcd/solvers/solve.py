@@ -89,6 +89,7 @@ def propagator(
         residual=progress.residual,
         action=action,
         source=source.source,
+        source_smearing=source.source_smearing,
         configuration=gauge.configuration,
         solved_on=(yield from links_fingerprint(gauge)),
     )

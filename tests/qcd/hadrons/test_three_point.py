@@ -194,6 +194,7 @@ OTHER = qcd.Gauge(twins.random_links(DIMS, 7))
         (lambda S, B: qcd.three_point(forward("d"), B), "the same parameters"),
         (lambda S, B: qcd.three_point(replace(S, origin=(0, 0, 0, 0)), B), "from one site"),
         (lambda S, B: qcd.three_point(replace(S, source="wall"), B), "made for one from point"),
+        (lambda S, B: qcd.three_point(solve(qcd.source(GAUGE, AT, SMEAR), "u"), B), "made for one with none"),
         (lambda S, B: qcd.three_point(replace(S, configuration=9.0), B), "different gauge configurations"),
         (lambda S, B: qcd.three_point(S, solve(pion_sink(), "u", qcd.stout(GAUGE, 0.1))), "differently smeared"),
         (lambda S, B: qcd.three_point(qcd.smear(GAUGE, S, 1.0, 2), B), "smeared at its sink"),

@@ -91,8 +91,8 @@ class LoadPropagator(
                 given = (known(arguments.get(name)) for name in ("dataset", "origin", "time_boundary"))
                 stated = read_propagator_header(path, *given).facts
                 action, fingerprint = stated.get("action"), stated.get("configuration")
-                return {name: stated.get(name) for name in ("origin", "source", "time_boundary", "smeared")} | {
-                    "action": action,
+                names = "origin", "source", "source_smearing", "time_boundary", "smeared", "action"
+                return {name: stated.get(name) for name in names} | {
                     "twisted_mass": action.twisted_mass if action else None,
                     "links": None if fingerprint is None else f"fingerprint {fingerprint!r}",
                 }

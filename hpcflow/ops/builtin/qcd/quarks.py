@@ -61,7 +61,13 @@ class MakeSource(HasPlannerHooks, name="qcd.source", runs="hpcflow.qcd:source", 
     @classmethod
     def facts_for(cls, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
         at, kind, seed = known(arguments.get("at", [0] * 4)), arguments.get("kind", "point"), arguments.get("seed")
-        return {"origin": at and tuple(at), "source": known([kind, seed]) and argument_rules.source_name(kind, seed)}
+        smear = arguments.get("smear")
+        is_known = smear is None or isinstance(smear, Smearing)  # It is neither while an argument waits for a step.
+        return {
+            "origin": at and tuple(at),
+            "source": known([kind, seed]) and argument_rules.source_name(kind, seed),
+            "source_smearing": argument_rules.smearing_name(smear and dict(smear)) if is_known else None,
+        }
 
     def as_earlier_version(self) -> tuple[int, Mapping[str, Any]] | None:
         """A smearing without a momentum keeps the key that it had before it could have one."""
