@@ -209,8 +209,8 @@ def test_only_open_clover_quarks_are_solved_again(tmp_path, action, version):
 @pytest.mark.parametrize(
     ("name", "advice"),
     [
-        ("qcd.flow", "expected one of qcd.load, .*qcd.nucleon"),
-        ("qcd.wilson_loops", "expected one of"),
+        ("qcd.hmc", "expected one of qcd.load, .*qcd.nucleon"),
+        ("qcd.distillation", "expected one of"),
         ("qcd.propogator", r"'qcd.propagator'\?"),
         ("qdc.meson", r"'qcd.meson'\?"),
         ("stat.fit", r"'stats.fit'\?"),
