@@ -58,10 +58,10 @@ def test_the_pcac_mass_of_a_light_free_quark_is_its_bare_mass():
         ("omega", "polarised_y"),
     ],
 )
-def test_a_baryon_matches_its_twin(hadron, projector):
+def test_a_baryon_matches_its_twin(device, hadron, projector):
     density = twin.baryon(hadron, projector, ARRAYS)
     expected = [twins.projected(density, AT, n) * ACROSS for n in MOMENTA]
-    assert_allclose(qcd.baryon(QUARKS, hadron, projector, MOMENTA), expected, atol=1e-9)
+    assert_allclose(run_inline(qcd.baryon.job(QUARKS, hadron, projector, MOMENTA), device), expected, atol=1e-9)
 
 
 def test_equal_quarks_make_each_multiplet_degenerate():
