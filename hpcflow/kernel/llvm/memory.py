@@ -29,8 +29,8 @@ class MemoryWriter(ValueWriter):
         return self.mask or f"{self.type(BOOL)} splat (i1 true)"
 
     def load(self, op: Instruction) -> str:
-        if self._is_scattered_pair(op):
-            self.loaded[op] = self._load_pairs(op)
+        if self._is_scattered_run(op):
+            self.loaded[op] = self._load_runs(op)
         else:
             self.loaded[op] = [self._load(op, op.attr.offset + k) for k in range(op.attr.length)]
         if op.type == BOOL:
@@ -53,37 +53,50 @@ class MemoryWriter(ValueWriter):
         function, where = self._masked(op, offset, "load" if stride == 1 else "gather")
         return self.call(wide, function, where, f"i32 {size}", self.active(), f"{wide} zeroinitializer")
 
-    def _is_scattered_pair(self, op: Instruction) -> bool:
-        """Whether each lane has a complex number of its own, which one instruction can move."""
+    def _is_scattered_run(self, op: Instruction) -> bool:
+        """Whether each lane has two or four adjacent doubles of its own, which one instruction can move."""
         whole = not self.mask and self.lanes in (2, 4, 8, 16) and self.strides[op.args[1]] not in (0, 1)
-        return whole and op.attr.length == 2 and op.type == np.float64
+        return whole and op.attr.length in (2, 4) and op.attr.length <= self.lanes and op.type == np.float64
 
     def _shuffle(self, a: str, b: str, length: int, picks: Sequence[int], element: str = "double") -> str:
         mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {k}' for k in picks)}>"
         return self.emit(f"shufflevector <{length} x {element}> {a}, <{length} x {element}> {b}, {mask}")
 
-    def _unpack(self, a: str, b: str) -> list[str]:
-        """Transpose each 2 x 2 square of two vectors."""
-        n = self.lanes
-        return [self._shuffle(a, b, n, [k - k % 2 + part + k % 2 * n for k in range(n)]) for part in (0, 1)]
+    def _transposed(self, rows: Sequence[str]) -> list[str]:
+        """Transpose each square of as many lanes as there are vectors."""
+        rows, n = list(rows), self.lanes
+        for step in (1, 2)[: len(rows) // 2]:
+            for k in (k for k in range(len(rows)) if not k & step):
+                picks = ([i - (i & step) + part + n * bool(i & step) for i in range(n)] for part in (0, step))
+                rows[k], rows[k + step] = [self._shuffle(rows[k], rows[k + step], n, each) for each in picks]
+        return rows
 
-    def _load_pairs(self, op: Instruction) -> list[str]:
+    def _load_runs(self, op: Instruction) -> list[str]:
+        length = op.attr.length
+
         def joined(lanes: range) -> str:
             if (n := len(lanes)) == 1:
-                return self.emit(f"load <2 x double>, {self._address(op, op.attr.offset, lanes[0])}, align 8")
-            return self._shuffle(joined(lanes[: n // 2]), joined(lanes[n // 2 :]), n, range(2 * n))
+                return self.emit(f"load <{length} x double>, {self._address(op, op.attr.offset, lanes[0])}, align 8")
+            halves = joined(lanes[: n // 2]), joined(lanes[n // 2 :])
+            return self._shuffle(*halves, n * length // 2, range(n * length))
 
-        return self._unpack(joined(range(0, self.lanes, 2)), joined(range(1, self.lanes, 2)))
+        return self._transposed([joined(range(k, self.lanes, length)) for k in range(length)])
 
-    def _store_pairs(self, op: Instruction) -> None:
-        halves = self._unpack(*map(self.vector, op.args[2:]))
+    def _store_runs(self, op: Instruction) -> None:
+        length, wide = op.attr.length, self.type(op.type)
+        # Without the fence, LLVM shuffles each lane's run by itself, at twice the instructions.
+        rows = [
+            self.call(wide, f"llvm.arithmetic.fence.{self.suffix(op.type)}", f"{wide} {row}")
+            for row in self._transposed([*map(self.vector, op.args[2:])])
+        ]
         for lane in range(self.lanes):
-            pair = self._shuffle(halves[lane % 2], "poison", self.lanes, [lane & ~1, lane | 1])
-            self.lines.append(f"  store <2 x double> {pair}, {self._address(op, op.attr.offset, lane)}, align 8")
+            first = lane - lane % length
+            run = self._shuffle(rows[lane % length], "poison", self.lanes, range(first, first + length))
+            self.lines.append(f"  store <{length} x double> {run}, {self._address(op, op.attr.offset, lane)}, align 8")
 
     def store(self, op: Instruction) -> None:
-        if self._is_scattered_pair(op):
-            self._store_pairs(op)
+        if self._is_scattered_run(op):
+            self._store_runs(op)
             return
         for k, value in enumerate(op.args[2:]):
             self._store(op, value, op.attr.offset + k)

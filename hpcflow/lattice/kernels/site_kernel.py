@@ -96,6 +96,7 @@ class SiteKernel:
             geometry,
             templates=self.templates,
             written_out=tuple(map(tuple, self.statements.tolist())) if written_out else None,
+            on_gpu=on_gpu,
         )
         return tuple(self._by_time(block, totals[:, :, each.columns], each.combine) for each in self.totals)
 
@@ -130,14 +131,16 @@ def lattice_formula(
     *,
     templates: Sequence[Template],
     written_out: Sequence[Sequence[int]] | None,
+    on_gpu: bool,
 ) -> None:
     length, doubles, columns, pieces, tiles = counts
     lane, lanes = thread.innermost.rank, int(thread.innermost.size)
+    step = None if on_gpu else geometry[2]
     own_slots = slots.at(thread.index(0) * doubles * lanes + lane)
     for piece in thread.tiles(geometry[0][0].astype(np.int64) * pieces):
         time, part, running = piece // pieces, piece % pieces, totals.at(piece * columns * (2 * lanes) + lane)
         for tile in loop(part * tiles // pieces, (part + 1) * tiles // pieces):
-            site = Site(*_find_site(time, tile * lanes + lane, *geometry), memory, running, lanes)
+            site = Site(*_find_site(time, tile * lanes + lane, *geometry), memory, running, lanes, step)
             if statements is None:
                 _write_out(site, parameters, templates, written_out or ())
             else:

@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from hpcflow.kernel import Buffer, Complex, Value, Var, fma, loop, select
+from hpcflow.kernel import Buffer, Complex, Value, Var, fma, loop, select, when
 from hpcflow.kernel.functions import maximum
 from hpcflow.lattice.kernels import su3
 from hpcflow.lattice.kernels.operations import Dot, Operation, number
@@ -26,6 +26,7 @@ Shape: TypeAlias = tuple[int, int]
 """Rows and columns."""
 SCALAR: Shape = (1, 1)
 
+_TILES_AHEAD = 2
 _LONGEST_CHAIN = 4
 """A longer sum of products is split into three, so that its multiply-adds need not all wait for each other."""
 
@@ -62,6 +63,7 @@ class Site:
     Lanes that are left over at the end of a time slice repeat a site that they do not `own`. Every array is reached
     through `memory`, by its distance from that small buffer, which itself takes what those lanes store. So one
     compiled kernel serves any number of fields. `totals` has the lane's running sums, `lanes` doubles apart.
+    On a CPU, the sites of two lanes are a `step` apart.
     """
 
     coordinates: Sequence[Value]
@@ -72,6 +74,21 @@ class Site:
     memory: Buffer
     totals: Buffer
     lanes: int
+    step: Value | None
+
+    def runs(self, doubles: int) -> Iterator[range]:
+        """The accesses that move so many adjacent doubles."""
+        longest = 2 if self.step is None else 4
+        return (range(first, min(first + longest, doubles)) for first in range(0, doubles, longest))
+
+    def prefetch(self, here: Buffer, stride: Value, doubles: int) -> None:
+        """Ask for the same matrix at the sites of a later tile. The streams are too many for a CPU to follow."""
+        if self.step is not None:
+            apart = (stride * self.step).astype(np.int64)
+            for lane in range(self.lanes):
+                later = here.at(apart * (_TILES_AHEAD * self.lanes + lane))
+                for first in range(0, doubles, 8):
+                    later.prefetch(first)
 
 
 def locate(site: Site, parameters: Buffer) -> Matrix:
@@ -91,31 +108,40 @@ def locate(site: Site, parameters: Buffer) -> Matrix:
 
 
 def load(site: Site, parameters: Buffer, shape: Shape, packing: Packing, neighbour: Matrix) -> Iterator[Vector]:
-    """The parameters are the doubles between two sites, the number of boxes, and each box's address."""
-    place, first = neighbour[0][0], Var(parameters[2])
-    for box in loop(1, parameters[1].astype(np.int64)):
-        first.set(select(place.im == box, parameters[box + 2], first))
+    """The parameters are the doubles between two sites, whether to prefetch, the number of boxes and their addresses."""
+    place, first = neighbour[0][0], Var(parameters[3])
+    for box in loop(1, parameters[2].astype(np.int64)):
+        first.set(select(place.im == box, parameters[box + 3], first))
     here = site.memory.at(fma(place.re, parameters[0], first.get()).astype(np.int64))
+    with when(parameters[1] != 0):
+        site.prefetch(here, parameters[0], packing.reals(shape))
+    reals = [value for run in site.runs(packing.reals(shape)) for value in _load_run(here, run, packing)]
+    elements = list(map(number, reals) if packing is Packing.REAL else map(Complex, reals[::2], reals[1::2]))
     if packing is Packing.ALGEBRA:
-        a, b, c, diagonal = (Complex(*here.load(2 * k, 2)) for k in range(4))
+        a, b, c, diagonal = elements
         i, j, k = (Complex(number(0).re, x) for x in (diagonal.re, diagonal.im, -diagonal.re - diagonal.im))
-        yield from ([i, a, b], [-a.conj(), j, c], [-b.conj(), -c.conj(), k])
-        return
-    for row in np.arange(shape[0] * shape[1]).reshape(shape).tolist():
-        yield [number(here[k]) if packing is Packing.REAL else Complex(*here.load(2 * k, 2)) for k in row]
+        elements = [i, a, b, -a.conj(), j, c, -b.conj(), -c.conj(), k]
+    yield elements
+
+
+def _load_run(here: Buffer, run: range, packing: Packing) -> list[Value]:
+    return [here[k] for k in run] if packing is Packing.REAL else here.load(run[0], len(run))
 
 
 def store(site: Site, parameters: Buffer, packing: Packing, m: Matrix) -> Matrix:
     """The parameters are the doubles between two sites, and the address."""
     here = site.memory.at(select(site.own, fma(site.position, parameters[0], parameters[1]), 0.0).astype(np.int64))
-    elements: Iterable[Complex] = (z for row in m for z in row)
+    elements = [z for row in m for z in row]
     if packing is Packing.ALGEBRA:
         elements = [m[0][1], m[0][2], m[1][2], Complex(m[0][0].im, m[1][1].im)]
-    for k, z in enumerate(elements):
-        if packing is Packing.REAL:
+    site.prefetch(here, parameters[0], packing.reals((1, len(elements))))
+    if packing is Packing.REAL:
+        for k, z in enumerate(elements):
             here[k] = z.re
-        else:
-            here.store(2 * k, [z.re, z.im])
+        return []
+    reals = [part for z in elements for part in (z.re, z.im)]
+    for run in site.runs(len(reals)):
+        here.store(run[0], reals[run.start : run.stop])
     return []
 
 

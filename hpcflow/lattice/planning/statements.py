@@ -70,12 +70,14 @@ class KernelBody:
         self.roots, self.dims, self.own, self._stored = roots, dims, set(roots), stored
         self.offsets: dict[Hashable, set[Offset]] = defaultdict(set)
         self.columns: dict[Node, slice] = {}
+        self._in_plane: dict[tuple[Node, Offset], list[Offset]] = defaultdict(list)
         self._uses = Counter((root, HERE) for root in roots)
         pending = list(self._uses)
         while pending:
             node, offset = pending.pop()
             if self.is_loaded(node):
                 self.offsets[array_of(node)].add(offset)
+                self._in_plane[node, offset[2:]].append(offset[1::-1])
             elif node.kind is not Kind.UNIFORM:
                 for term in node.operands:
                     self._uses[place := self.place(term.shifted(offset))] += 1
@@ -99,10 +101,14 @@ class KernelBody:
                 else:
                     if (answer := made.get(place)) is None:
                         stack.append((place, writer.steps(*place)))
-        return writer.written
+        return _loads_first(writer.written)
 
     def is_loaded(self, node: Node) -> bool:
         return node not in self.own and (node.kind is Kind.INPUT or node in self._stored)
+
+    def leads(self, node: Node, offset: Offset) -> bool:
+        """Whether this load is the first to reach the sites of its plane in x and y, so that they are in no cache."""
+        return offset[1::-1] == max(self._in_plane[node, offset[2:]])
 
     def place(self, term: Term) -> Place:
         return term.node, term.offset if term.offset == HERE else wrapped(term.offset, self.dims)
@@ -110,6 +116,15 @@ class KernelBody:
     def is_private(self, term: Term) -> bool:
         """Whether a term's node is computed for this one use, and so needs no slot of its own."""
         return self._uses[self.place(term)] == 1 and not self.is_loaded(term.node)
+
+
+def _loads_first(statements: Sequence[Statement]) -> list[Statement]:
+    """Move each load above the computation before it, which a CPU then does while it waits for the load."""
+    lead, turns, computed = {templates.load: 1.5, templates.locate: 2.5}, {}, 0
+    for statement in statements:
+        turns[statement] = computed - lead.get(statement.template.function, 0)
+        computed += statement.template.function not in lead
+    return sorted(statements, key=turns.__getitem__)
 
 
 class _Writer:
@@ -200,7 +215,7 @@ class _Writer:
         if route not in self._neighbours:
             self._neighbours[route] = self.write(Template(templates.locate), SCALAR, (), route)
         template = Template(templates.load, (node.shape, layout.packing), (View(SCALAR),))
-        parameters = [layout.stride, len(boxes), *(Address(array, start, box) for box in boxes)]
+        parameters = [layout.stride, self.body.leads(node, offset), len(boxes), *(Address(array, start, box) for box in boxes)]
         return self.write(template, node.shape, [self._neighbours[route]], parameters)
 
     def _store(self, term: Term, value: Statement, address: Address) -> Statement:
