@@ -25,7 +25,8 @@ T, Z, Y, X = np.indices(DIMS[::-1])
 def matrix_formulas(draw):
     """A few colour matrices, each a function of earlier ones, so that parts are shared, shifted and stored."""
     blocks = draw(st.sampled_from(CUTS))
-    pairs = [noise((3, 3), seed, blocks) for seed in range(2)]
+    dims = draw(st.sampled_from([DIMS, (16, 2, 2, 3), (12, 3, 2, 4)]))
+    pairs = [noise((3, 3), seed, blocks, dims) for seed in range(2)]
     for _ in range(draw(st.integers(1, 12))):
         a, b = (draw(st.sampled_from(pairs[-4:])) for _ in range(2))
         mu, n = draw(st.integers(0, 3)), draw(st.integers(-5, 5))
@@ -40,7 +41,7 @@ def matrix_formulas(draw):
     return pairs[-3:]
 
 
-@settings(max_examples=60)
+@settings(max_examples=100)
 @given(matrix_formulas())
 def test_any_formula_of_shifted_matrices_matches_numpy(pairs):
     for pair, found in zip(pairs, computed([pair.field for pair in pairs]), strict=True):
@@ -153,9 +154,10 @@ def test_reductions_and_numpy_on_their_results(device, blocks):
         assert_allclose(found, wanted, atol=1e-12)
 
 
-@pytest.mark.parametrize("blocks", [(1, 1, 1, 1), (2, 1, 3, 2)])
-def test_an_update_on_one_parity_leaves_the_other_and_its_operands(device, blocks):
-    dims = (2, 4, 6, 2)
+@pytest.mark.parametrize(
+    ("dims", "blocks"), [((16, 4, 2, 2), (1, 1, 1, 1)), ((2, 4, 6, 2), (2, 1, 3, 2)), ((10, 6, 2, 2), (2, 2, 1, 1))]
+)
+def test_an_update_on_one_parity_leaves_the_other_and_its_operands(device, dims, blocks):
     f, odd = twins.noise(dims[::-1], 4), np.indices(dims[::-1]).sum(0) % 2 == 1
     F = lattice.as_expression(twins.cut(f, blocks))
     first = lattice.on_parity(1, shift(F, 1) + 1, F)

@@ -131,6 +131,11 @@ class Thread:
         lane = as_index(source) + (self._ranks[-2] * width if width != self._mapping.lanes else 0)
         return Value(emit("permute", moved.dtype, moved.op, lane.astype(I32).op)) if width > 1 else moved
 
+    def broadcast(self, value: Operand, source: int) -> Value:
+        """As `permute` from one fixed thread. A CPU then knows that all lanes agree, and holds the value only once."""
+        moved = self.permute(value, source)
+        return Value(emit("uniform", moved.dtype, moved.op)) if self._lanes() == self._mapping.lanes else moved
+
     def reduce(self, value: Operand, combine: Callable[[Value, Value], Value] = operator.add, width: int = 0) -> Value:
         """Combine a value over the innermost level, in a fixed order, and give all its threads the result.
 

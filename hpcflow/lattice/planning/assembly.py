@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 
-from hpcflow.field import Distribution
 from hpcflow.lattice.graph import Node
-from hpcflow.lattice.kernels.site_kernel import OPERANDS, SiteKernel, Totals
+from hpcflow.lattice.kernels.site_kernel import FIRST_SLOT, OPERANDS, SPARE, ZEROS, SiteKernel, Totals
+from hpcflow.lattice.kernels.templates import Shape
+from hpcflow.lattice.kernels.tiles import Tiling
 from hpcflow.lattice.planning.ghosts import box_name
 from hpcflow.lattice.planning.statements import Address, Statement
-
-_ZEROS = 18
-"""The first slot has so many doubles, and stays zero."""
 
 
 def assemble(
     statements: Sequence[Statement],
     names: Mapping[Hashable, str],
-    distribution: Distribution,
+    tiling: Tiling,
     totals: tuple[Totals, ...],
     parity: int | None,
 ) -> tuple[SiteKernel, list[str], list[str]]:
@@ -29,7 +28,7 @@ def assemble(
     templates = sorted({statement.template for statement in statements}, key=_spelling)
     kinds = {template: kind for kind, template in enumerate(templates)}
     slots, doubles = _slots(statements)
-    table = np.zeros((len(statements), OPERANDS + max(len(template.views) for template in templates)), np.int64)
+    table = np.zeros((len(statements), OPERANDS + max(len(template.views) for template in templates)), np.int32)
     parameters, arrays, addresses, numbers = list[float](), dict[str, int](), [], {}
     for row, statement in zip(table, statements, strict=True):
         entries = [
@@ -49,9 +48,9 @@ def assemble(
                 parameters += 0, 0
             else:
                 parameters.append(parameter)
-    places = np.array(addresses, np.int64).reshape(-1, 2).T
+    places = np.array(addresses, np.int32).reshape(-1, 2).T
     values = np.array(parameters, np.float64)
-    kernel = SiteKernel(distribution, tuple(templates), table, doubles, values, places, list(numbers), totals, parity)
+    kernel = SiteKernel(tiling, tuple(templates), table, doubles, values, places, list(numbers), totals, parity)
     return kernel, list(arrays), list(numbers.values())
 
 
@@ -67,18 +66,16 @@ def _spelling(value: object) -> str:
 def _slots(statements: Sequence[Statement]) -> tuple[dict[Statement | None, int], int]:
     """Where each result starts, and how many doubles all take. A slot is used again after its last reader."""
     last_reader = {operand: statement for statement in statements for operand in statement.operands}
-    slots: dict[Statement | None, int] = defaultdict(int)
-    free, doubles = defaultdict[int, list[int]](list), _ZEROS
-
-    def size(statement: Statement) -> int:
-        return 2 * statement.shape[0] * statement.shape[1] if statement.shape else 0
-
+    slots: dict[Statement | None, int] = {None: ZEROS}
+    free, doubles = defaultdict[Shape, list[int]](list), FIRST_SLOT
     for statement in statements:
-        if free[size(statement)]:
-            slots[statement] = free[size(statement)].pop()
+        if statement.shape is None:
+            slots[statement] = SPARE
+        elif free[statement.shape]:
+            slots[statement] = free[statement.shape].pop()
         else:
-            slots[statement], doubles = doubles, doubles + size(statement)
+            slots[statement], doubles = doubles, doubles + 2 * math.prod(statement.shape)
         for done in dict.fromkeys([*statement.operands, statement]):
-            if done and last_reader.get(done, statement) is statement:
-                free[size(done)].append(slots[done])
+            if done and done.shape and last_reader.get(done, statement) is statement:
+                free[done.shape].append(slots[done])
     return slots, doubles

@@ -18,7 +18,9 @@ from hpcflow.field import Distribution, Region
 from hpcflow.halo import Schedule, Shadow
 from hpcflow.halo.schedule import Transfer
 from hpcflow.lattice.graph import HERE, Offset
-from hpcflow.program import Block, Exchange, Message, Part, Phase, Run, create
+from hpcflow.lattice.kernels.faces import pack
+from hpcflow.lattice.kernels.tiles import Tiling
+from hpcflow.program import Block, Exchange, Message, Part, Phase, Run, create, read
 
 Box: TypeAlias = tuple[int, ...]
 """For each of t, z, y and x: -1 below the block, 0 inside it, or 1 above it. All zeros is the block itself."""
@@ -54,18 +56,31 @@ class Ghosts:
         return tuple(parameters), _boxes(leaving)
 
     def phases(self, array: str, cell: tuple[int, ...], dtype: DTypeLike) -> list[Phase]:
-        """The phases that make an array's boxes, and fill them."""
+        """The phases that make the boxes of an array in the plain layout, and fill them."""
+        boxes = tuple(create(box_name(array, box), partial(self._shape, box, cell), dtype) for box in self.boxes)
+        return [Run(allocate, boxes, label="prepare"), *Exchange(_Filling(self, array)).phases] if boxes else []
+
+    def phases_from_tiles(self, array: str, doubles: int, tiling: Tiling, lanes: str) -> list[Phase]:
+        """The same for an array in tiles, whose faces are packed first. `lanes` names the value that has its lanes."""
         if not self.boxes:
             return []
-        buffers = tuple(create(box_name(array, box), partial(self._shape, box, cell), dtype) for box in self.boxes)
-        return [Run(allocate, buffers, label="prepare"), *Exchange(_Filling(self, array)).phases]
+        faces = tuple(
+            create(_face_name(array, box), partial(self._face_shape, box, doubles), float) for box in self.boxes
+        )
+        packing = Run(pack, faces, read(array), read(lanes), tiling, self.boxes)
+        return [packing, self.phases(array, (doubles,), float)[0], *Exchange(_Filling(self, array, True)).phases]
 
     def _shape(self, box: Box, cell: tuple[int, ...], block: int) -> tuple[int, ...]:
-        own = self.shadow.distribution.block_shape(block)
-        return (
-            *(pair[side > 0] if side else n for side, pair, n in zip(box, self.shadow.widths, own, strict=True)),
-            *cell,
-        )
+        axes = zip(box, self.shadow.widths, self.shadow.distribution.block_shape(block), strict=True)
+        return (*(widths[side > 0] if side else length for side, widths, length in axes), *cell)
+
+    def _face_shape(self, box: Box, doubles: int, block: int) -> tuple[int, ...]:
+        """A block may be thinner than a box, which then takes its sites from several."""
+        return (*map(min, self._shape(box, (), block), self.shadow.distribution.block_shape(block)), doubles)
+
+
+def _face_name(array: str, box: Box) -> str:
+    return f"{array} for {box}"
 
 
 def allocate(block: Block, buffers: Any) -> None:
@@ -87,10 +102,11 @@ class _Filling:
 
     ghosts: Ghosts
     array: str
+    from_faces: bool = False
 
     @property
     def source_names(self) -> list[str]:
-        return [self.array]
+        return [_face_name(self.array, box) for box in self.ghosts.boxes] if self.from_faces else [self.array]
 
     @property
     def target_names(self) -> list[str]:
@@ -110,8 +126,16 @@ class _Filling:
         for transfer in transfers:
             box, here = self._in_box(transfer.target, transfer.here)
             if box in self.ghosts.boxes:
-                source = Part(transfer.source, self.array, self._in_box(transfer.source, transfer.there)[1])
-                yield Message(source, Part(transfer.target, box_name(self.array, box), here))
+                yield Message(self._source(transfer, box), Part(transfer.target, box_name(self.array, box), here))
+
+    def _source(self, transfer: Transfer, box: Box) -> Part:
+        block, (_, region) = transfer.source, self._in_box(transfer.source, transfer.there)
+        if not self.from_faces:
+            return Part(block, self.array, region)
+        axes = zip(box, self.ghosts.shadow.distribution.block_shape(block), self.ghosts.shadow.widths, strict=True)
+        firsts = (max(0, length - widths[0]) if side < 0 else 0 for side, length, widths in axes)
+        moved = tuple(slice(span.start - first, span.stop - first) for span, first in zip(region, firsts, strict=True))
+        return Part(block, _face_name(self.array, box), moved)
 
     def _in_box(self, block: int, padded: Region) -> tuple[Box, Region]:
         box, region, shadow = [], [], self.ghosts.shadow

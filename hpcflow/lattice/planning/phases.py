@@ -6,8 +6,8 @@ An array whose node is no longer needed is used again, in place where that is sa
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from functools import cache, partial
 from itertools import count, groupby
 from typing import Any
 
@@ -18,13 +18,14 @@ from hpcflow.field import Distribution
 from hpcflow.kernel import Array, to_host
 from hpcflow.lattice.graph import HERE, Kind, Node, Offset, final
 from hpcflow.lattice.inputs import Input
+from hpcflow.lattice.kernels.accesses import Packing
 from hpcflow.lattice.kernels.site_kernel import Totals
-from hpcflow.lattice.kernels.templates import Packing
+from hpcflow.lattice.kernels.tiles import Tiling, lanes_of
 from hpcflow.lattice.planning.assembly import assemble
 from hpcflow.lattice.planning.ghosts import Ghosts, allocate
 from hpcflow.lattice.planning.segments import KernelStage, LoopStage, Segment
 from hpcflow.lattice.planning.statements import Address, Layout, Statement
-from hpcflow.program import AllReduce, Block, Create, Phase, Rename, Repeat, Run, create_field, read, update
+from hpcflow.program import AllReduce, Block, Create, Phase, Rename, Repeat, Run, create, create_field, read, update
 
 _Calculation = tuple[str, Callable[..., Any], Sequence[str]]
 """The name of an array of numbers, the function that gives it, and the names of its arguments."""
@@ -41,6 +42,10 @@ class FormulaPhases:
         self._serials, self._spare = count(), defaultdict[int, list[str]](list)
         self._unmade: list[Create] = []
         segment, phases = Segment(roots, (), distribution.shape[::-1]), list[Phase]()
+        self.tiling, self.lanes = Tiling(distribution, 1 + segment.has_parities), ""
+        # Equal ghosts and exchanges are one object, which keeps what each worker is sent small.
+        self.ghosts = cache(partial(Ghosts.for_offsets, distribution))
+        self.exchange = cache(Ghosts.phases_from_tiles)
         top = _Scope(self, segment, {}, {}, is_top=True)
         for array, offsets in segment.offsets.items():
             if isinstance(array, Input):
@@ -48,7 +53,8 @@ class FormulaPhases:
                 top.names[array] = self.new_name("input")
                 top.layouts[array] = Layout(array.stride, packing, Ghosts.for_offsets(distribution, offsets))
                 phases += top.layouts[array].ghosts.phases(top.names[array], array.cell, array.dtype)
-        self.phases, self.names = phases + top.phases(), top.names
+        phases += top.phases()
+        self.phases, self.names = [*[Run(lanes_of, makes=self.lanes)] * bool(self.lanes), *phases], top.names
 
     def new_name(self, kind: str) -> str:
         return f"lattice/{kind} {next(self._serials)}"
@@ -57,7 +63,8 @@ class FormulaPhases:
         """An array with so many doubles at each site, whose contents nothing needs."""
         if self._spare[doubles]:
             return self._spare[doubles].pop()
-        self._unmade.append(create_field(name := self.new_name("array"), self.distribution, np.float64, (doubles,)))
+        self._unmade.append(create(name := self.new_name("array"), partial(self.tiling.shape, doubles), float))
+        self.lanes = self.lanes or self.new_name("lanes")
         return name
 
     def give_back(self, name: str, doubles: int) -> None:
@@ -123,31 +130,32 @@ class _Scope:
     def _layout(self, node: Node, offsets: Iterable[Offset]) -> Layout:
         if node.kind is Kind.OUTPUT:
             packing = Packing.REAL if node.is_real else Packing.COMPLEX
-            stride = sum(packing.reals(term.shape) for term in node.operands)
+            stride = sum(packing.doubles(term.shape) for term in node.operands)
         else:
             # Arrays that a loop carries, or that are updated in place, all have the plain form.
             may_shrink = node.kind in (Kind.SUM, Kind.CALL) and node not in self.segment.roots
             shrunk = Packing.ALGEBRA if node.in_algebra else Packing.REAL if node.is_real else Packing.COMPLEX
             packing = shrunk if may_shrink else Packing.COMPLEX
-            stride = packing.reals(node.shape or (1, 1))
-        return Layout(stride, packing, Ghosts.for_offsets(self.formula.distribution, offsets))
+            stride = packing.doubles(node.shape or (1, 1))
+        return Layout(stride, packing, self.formula.ghosts(frozenset(offsets)))
 
     def _exchange(self, node: Node) -> list[Phase]:
-        return self.layouts[node].ghosts.phases(self.names[node], (self.layouts[node].stride,), np.float64)
+        formula, layout = self.formula, self.layouts[node]
+        return formula.exchange(layout.ghosts, self.names[node], layout.stride, formula.tiling, formula.lanes)
 
     def _kernel(self, stage: KernelStage) -> list[Phase]:
         formula, body, phases = self.formula, stage.body, list[Phase]()
         fields = [root for root in body.roots if root.kind is not Kind.TOTAL]
         self.layouts |= {node: self._layout(node, self.segment.offsets.get(node, ())) for node in fields}
         statements, outputs = body.statements(self.layouts), {}
-        for node, loaded in _stores(statements):
+        for node, awaited in _stores(statements):
             if node.kind is Kind.OUTPUT:
                 name = self.names.setdefault(node, formula.new_name("output"))
                 outputs[name] = create_field(
                     name, formula.distribution, float if node.is_real else complex, node.detail
                 )
             else:
-                phases += self._find_array(node, loaded, stage)
+                phases += self._find_array(node, awaited, stage)
         totals, sums = list[Totals](), list[str]()
         for combine, group in groupby(body.columns.items(), lambda entry: entry[0].detail):
             columns = dict(group)
@@ -156,24 +164,29 @@ class _Scope:
             sums.append(formula.new_name("sums"))
             for node, span in columns.items():
                 self._calculate(node, partial(_columns, span.start - first, span.stop - first), sums[-1:])
-        kernel, arrays, numbers = assemble(statements, self.names, formula.distribution, tuple(totals), stage.parity)
+        kernel, arrays, numbers = assemble(statements, self.names, formula.tiling, tuple(totals), stage.parity)
+        lanes = read(formula.lanes) if formula.lanes else None
         written = {self.names[node] for node in fields}
         uses = tuple(outputs.get(name) or (update if name in written else read)(name) for name in arrays)
-        phases.append(Run(kernel, uses, tuple(map(read, numbers)), makes=tuple(sums), label="formula"))
+        phases.append(Run(kernel, uses, tuple(map(read, numbers)), lanes, makes=tuple(sums), label="formula"))
         phases += [AllReduce(name, each.combine) for name, each in zip(sums, totals, strict=True)]
         return phases + [phase for node in fields for phase in self._exchange(node)]
 
-    def _find_array(self, node: Node, loaded: Iterable[Hashable], stage: KernelStage) -> list[Phase]:
-        """Give a node the array of one that has been `loaded` for the last time, or else a spare one."""
+    def _find_array(self, node: Node, awaited: Collection[Hashable], stage: KernelStage) -> list[Phase]:
+        """Give a node the array of one that only this kernel still reads, or else a spare one.
+
+        The `awaited` arrays are read at the kernel's own site after this node is stored.
+        """
         stride, old = self.layouts[node].stride, node.operands[1].node if node.kind is Kind.ON_PARITY else None
 
-        def may_overwrite(other: Any) -> bool:
-            if other not in self.owns or not self._ends(other, stage) or self.layouts[other].stride != stride:
+        def may_overwrite(other: Node) -> bool:
+            if other not in self.owns or other in awaited or other in stage.body.own or not self._ends(other, stage):
                 return False
             # Sites of the other parity are not written.
-            return all(at == HERE or (old and sum(at) % 2) for at in stage.body.offsets[other])
+            reads = stage.body.offsets.get(other, ())
+            return self.layouts[other].stride == stride and all(at == HERE or (old and sum(at) % 2) for at in reads)
 
-        donor = next(filter(may_overwrite, [old] if old else loaded), None)
+        donor = next(filter(may_overwrite, [old] if old else self.owns), None)
         self.names[node] = self.formula.take(stride) if donor is None else self.names[donor]
         self.owns = {each: None for each in (*self.owns, node) if each is not donor}
         return [Run(_copy, update(self.names[node]), read(self.names[old]))] if old and donor is None else []
@@ -239,15 +252,18 @@ class _Scope:
         return Rename(names | dict(zip(displaced, vacated, strict=True)))
 
 
-def _stores(statements: Sequence[Statement]) -> Iterable[tuple[Node, Iterable[Hashable]]]:
-    """The node of each store, with the arrays that have been loaded before it."""
-    loaded = dict[Hashable, None]()
-    for statement in statements:
-        if isinstance(address := statement.parameters[-1] if statement.parameters else None, Address):
-            if statement.shape:
-                loaded[address.array] = None
-            else:
-                yield address.array, loaded  # type: ignore[misc]
+def _stores(statements: Sequence[Statement]) -> list[tuple[Node, set[Hashable]]]:
+    """The node of each store, with the arrays that later statements read at the kernel's own site."""
+    stores, awaited = [], set[Hashable]()
+    for statement in reversed(statements):
+        if (
+            isinstance(address := statement.parameters[-1] if statement.parameters else None, Address)
+            and not statement.shape
+        ):
+            stores.append((address.array, set(awaited)))
+        # A CPU reads a tile where it lies, so what counts is not the load but its users.
+        awaited.update(each.reads for each in statement.operands if each and each.reads)
+    return stores[::-1]  # type: ignore[return-value]
 
 
 def _copy(block: Block, target: Array, source: Array) -> None:

@@ -38,6 +38,7 @@ class Segment:
     if it is an array of numbers.
 
     `offsets` says where the stages read each array, and `last_use` has the last stage that reads or writes it.
+    `has_parities` says that some kernel visits only one parity.
     """
 
     def __init__(self, roots: Sequence[Node], known: Collection[Node], dims: Sequence[int]) -> None:
@@ -45,16 +46,19 @@ class Segment:
         self.stages: list[KernelStage | LoopStage | Node] = []
         self.offsets: dict[Hashable, set[Offset]] = defaultdict(set)
         self.last_use: dict[Hashable, KernelStage | LoopStage] = {}
-        stored = set(known)
+        self.has_parities, stored = False, set(known)
         for stage, nodes in order_stages(roots, known):
             if stage:
                 kernel = KernelStage(KernelBody(nodes, stored, dims), stage.parity)
-                self._add(kernel, kernel.body.offsets, nodes)
+                updated = [node.operands[1].node for node in nodes if node.kind is Kind.ON_PARITY]
+                self._add(kernel, kernel.body.offsets, [*nodes, *updated])
+                self.has_parities |= bool(updated)
             for node in () if stage else nodes:
                 if node.kind is Kind.LOOP:
                     loop = LoopStage(node, dims)
                     outside = {array: at for array, at in loop.offsets.items() if array not in loop.loop.states}
                     self._add(loop, outside, list(node.children))
+                    self.has_parities |= loop.step.has_parities or loop.measures.has_parities
                 elif node.kind is Kind.NUMBERS:
                     self.stages.append(node)
             stored.update(nodes)

@@ -10,8 +10,10 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from hpcflow.lattice.graph import HERE, Kind, Node, Offset, Term, wrapped
-from hpcflow.lattice.kernels import templates
-from hpcflow.lattice.kernels.templates import SCALAR, Packing, Shape, Template, View
+from hpcflow.lattice.kernels import accesses, templates
+from hpcflow.lattice.kernels.accesses import Packing
+from hpcflow.lattice.kernels.templates import SCALAR, Shape, Template, View
+from hpcflow.lattice.kernels.tiles import MARGIN
 from hpcflow.lattice.planning.ghosts import Box, Ghosts
 
 Place: TypeAlias = tuple[Node, Offset]
@@ -19,7 +21,7 @@ Place: TypeAlias = tuple[Node, Offset]
 
 
 class Layout(NamedTuple):
-    """How an input or a stored node lies in memory, with `stride` doubles from one site to the next."""
+    """How an input or a stored node lies in memory, with `stride` doubles at each site."""
 
     stride: int
     packing: Packing
@@ -38,13 +40,15 @@ class Address(NamedTuple):
 class Statement:
     """Its result, if it has one, is a matrix of this `shape`. None among the operands is a matrix of zeros.
 
-    A node among the parameters stands for the two parts of a number that is known at the launch.
+    A node among the parameters stands for the two parts of a number that is known at the launch. A load at the
+    kernel's own site says which array it `reads`.
     """
 
     template: Template
     shape: Shape | None
     operands: Sequence[Statement | None] = ()
     parameters: Sequence[float | Address | Node] = ()
+    reads: Hashable = None
 
 
 Steps: TypeAlias = Generator[Place, Statement, Statement]
@@ -79,7 +83,7 @@ class KernelBody:
                 self.offsets[array_of(node)].add(offset)
                 self._in_plane[node, offset[2:]].append(offset[1::-1])
             elif node.kind is not Kind.UNIFORM:
-                for term in node.operands:
+                for term in node.operands[: 1 if node.kind is Kind.ON_PARITY else None]:
                     self._uses[place := self.place(term.shifted(offset))] += 1
                     pending += [place] * (self._uses[place] == 1)
         first = 0
@@ -119,8 +123,8 @@ class KernelBody:
 
 
 def _loads_first(statements: Sequence[Statement]) -> list[Statement]:
-    """Move each load above the computation before it, which a CPU then does while it waits for the load."""
-    lead, turns, computed = {templates.load: 1.5, templates.locate: 2.5}, {}, 0
+    """Find all neighbours first, and move each load above two computations, which a CPU does while it waits for it."""
+    lead, turns, computed = {accesses.load_plain: 2.5, accesses.load_tiled: 2.5, accesses.locate: np.inf}, {}, 0
     for statement in statements:
         turns[statement] = computed - lead.get(statement.template.function, 0)
         computed += statement.template.function not in lead
@@ -131,7 +135,7 @@ class _Writer:
     def __init__(self, body: KernelBody, layouts: Mapping[Hashable, Layout]) -> None:
         self.body, self.layouts = body, layouts
         self.written: list[Statement] = []
-        self._neighbours: dict[tuple[int, ...], Statement] = {}
+        self._neighbours: dict[Hashable, Statement] = {}
 
     def write(self, *fields: object) -> Statement:
         self.written.append(statement := Statement(*fields))  # type: ignore[arg-type]
@@ -144,7 +148,7 @@ class _Writer:
             return (yield from self._hand_out(node))
         value = yield from self._compute(node, offset)
         if node in self.body.own:
-            self._store(Term(node), value, Address(node))
+            self._store(node, node.shape or SCALAR, value, MARGIN)
         return value
 
     def _compute(self, node: Node, offset: Offset) -> Steps:
@@ -165,8 +169,7 @@ class _Writer:
                 template = Template(templates.call, (node.detail,), tuple(map(_view, terms)))
                 return self.write(template, node.shape, (yield from self._operands(terms)))
             case Kind.ON_PARITY:
-                # The old value is loaded before the new one takes its place.
-                yield self.body.place(terms.pop())
+                terms.pop()  # The old value stays in its array, on the other sites.
         return (yield from self._sum(terms))
 
     def _operands(self, terms: Sequence[Term]) -> Generator[Place, Statement, list[Statement]]:
@@ -210,18 +213,26 @@ class _Writer:
         return self.write(template, term.shape, [total, *values], [factor.real, factor.imag])
 
     def _load(self, node: Node, offset: Offset) -> Statement:
-        layout, start = self.layouts[array := array_of(node)], node.detail[1] if node.kind is Kind.INPUT else 0
+        layout, in_tiles = self.layouts[array := array_of(node)], node.kind is not Kind.INPUT
         route, boxes = layout.ghosts.route(offset)
-        if route not in self._neighbours:
-            self._neighbours[route] = self.write(Template(templates.locate), SCALAR, (), route)
-        template = Template(templates.load, (node.shape, layout.packing), (View(SCALAR),))
-        parameters = [layout.stride, self.body.leads(node, offset), len(boxes), *(Address(array, start, box) for box in boxes)]
-        return self.write(template, node.shape, [self._neighbours[route]], parameters)
+        if (neighbour := self._neighbours.get((route, in_tiles))) is None:
+            neighbour = self.write(Template(accesses.locate, (in_tiles,)), (1, 3) if in_tiles else SCALAR, (), route)
+            self._neighbours[route, in_tiles] = neighbour
+        function = accesses.load_tiled if in_tiles else accesses.load_plain
+        template = Template(function, (node.shape, layout.packing), (View(neighbour.shape or SCALAR),))
+        addresses = (Address(array, MARGIN * (box == HERE) if in_tiles else node.detail[1], box) for box in boxes)
+        return self.write(
+            template,
+            node.shape,
+            [neighbour],
+            [layout.stride, self.body.leads(node, offset), len(boxes), *addresses],
+            array if offset == HERE else None,
+        )
 
-    def _store(self, term: Term, value: Statement, address: Address) -> Statement:
-        layout = self.layouts[address.array]
-        template = Template(templates.store, (layout.packing,), (View(term.shape),))
-        return self.write(template, None, [value], [layout.stride, address])
+    def _store(self, node: Node, shape: Shape, value: Statement, start: int) -> None:
+        function = accesses.store_plain if node.kind is Kind.OUTPUT else accesses.store_tiled
+        template = Template(function, (self.layouts[node].packing,), (View(shape),))
+        self.write(template, None, [value], [self.layouts[node].stride, Address(node, start)])
 
     def _hand_out(self, node: Node) -> Steps:
         """Store each of an OUTPUT's terms, or add it to its TOTAL."""
@@ -229,8 +240,8 @@ class _Writer:
         for term in node.operands:
             value = yield from self._sum([term])
             if node.kind is Kind.OUTPUT:
-                self._store(term, value, Address(node, first))
-                first += self.layouts[node].packing.reals(term.shape)
+                self._store(node, term.shape, value, first)
+                first += self.layouts[node].packing.doubles(term.shape)
             else:
                 template = Template(templates.accumulate, (node.detail,), (View(term.shape),))
                 self.write(template, None, [value], [self.body.columns[node].start + first])
