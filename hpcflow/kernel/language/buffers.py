@@ -51,7 +51,7 @@ class Buffer:
         self.store(index, parts)
 
     def load(self, index: Operand, length: int) -> list[Value]:
-        """`length` adjacent reals in one access: 1, 2, 4 or 8 of them. A GPU needs the address to be a multiple of that."""
+        """`length` adjacent reals in one access: 1, 2, 4 or 8 of them. On a GPU the address is a multiple of that."""
         position, offset = self._split(index)
         loaded = emit("load", self.dtype, self.op, position, attr=Access(offset, length))
         return [Value(emit("item", self.dtype, loaded, attr=k) if length > 1 else loaded) for k in range(length)]

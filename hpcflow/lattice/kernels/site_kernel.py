@@ -9,6 +9,8 @@ the cache. A slot holds a whole tile of sites. A GPU gets a short list written o
 from __future__ import annotations
 
 import math
+import pickle
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -64,6 +66,13 @@ class SiteKernel:
     numbers: Sequence[int]
     totals: tuple[Totals, ...]
     parity: int | None
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        """The tables are very regular, and each member of a gang is sent them all."""
+        return self.tiling, zlib.compress(pickle.dumps(vars(self) | {"tiling": None}), 1)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        vars(self).update(pickle.loads(zlib.decompress(state[1])), tiling=state[0])
 
     def __call__(
         self, block: Block, arrays: Sequence[Array], numbers: Sequence[Any], lanes: int | None

@@ -6,9 +6,10 @@ is read where it lies, and no padded copy of it is made.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from itertools import product
 from typing import Any, TypeAlias
 
@@ -20,14 +21,22 @@ from hpcflow.halo.schedule import Transfer
 from hpcflow.lattice.graph import HERE, Offset
 from hpcflow.lattice.kernels.faces import pack
 from hpcflow.lattice.kernels.tiles import Tiling
-from hpcflow.program import Block, Exchange, Message, Part, Phase, Run, create, read
+from hpcflow.program import Block, Create, Exchange, Message, Part, Phase, Run, create, read
 
 Box: TypeAlias = tuple[int, ...]
 """For each of t, z, y and x: -1 below the block, 0 inside it, or 1 above it. All zeros is the block itself."""
 
 
 def box_name(array: str, box: Box) -> str:
-    return array if box == HERE else f"{array} at {box}"
+    return array if box == HERE else sys.intern(f"{array} at {_signs(box)}")
+
+
+def _face_name(array: str, box: Box) -> str:
+    return sys.intern(f"{array} for {_signs(box)}")
+
+
+def _signs(box: Box) -> str:
+    return "".join("0+-"[side] for side in box)
 
 
 @dataclass(frozen=True)
@@ -57,30 +66,39 @@ class Ghosts:
 
     def phases(self, array: str, cell: tuple[int, ...], dtype: DTypeLike) -> list[Phase]:
         """The phases that make the boxes of an array in the plain layout, and fill them."""
-        boxes = tuple(create(box_name(array, box), partial(self._shape, box, cell), dtype) for box in self.boxes)
+        boxes = tuple(_buffer(box_name(array, box), _box_shape, self.shadow, box, cell, dtype) for box in self.boxes)
         return [Run(allocate, boxes, label="prepare"), *Exchange(_Filling(self, array)).phases] if boxes else []
 
     def phases_from_tiles(self, array: str, doubles: int, tiling: Tiling, lanes: str) -> list[Phase]:
         """The same for an array in tiles, whose faces are packed first. `lanes` names the value that has its lanes."""
         if not self.boxes:
             return []
-        faces = tuple(
-            create(_face_name(array, box), partial(self._face_shape, box, doubles), float) for box in self.boxes
+        faces = (
+            _buffer(_face_name(array, box), _face_shape, self.shadow, box, (doubles,), float) for box in self.boxes
         )
-        packing = Run(pack, faces, read(array), read(lanes), tiling, self.boxes)
+        packing = Run(pack, tuple(faces), read(array), read(lanes), tiling, self.boxes)
         return [packing, self.phases(array, (doubles,), float)[0], *Exchange(_Filling(self, array, True)).phases]
 
-    def _shape(self, box: Box, cell: tuple[int, ...], block: int) -> tuple[int, ...]:
-        axes = zip(box, self.shadow.widths, self.shadow.distribution.block_shape(block), strict=True)
-        return (*(widths[side > 0] if side else length for side, widths, length in axes), *cell)
 
-    def _face_shape(self, box: Box, doubles: int, block: int) -> tuple[int, ...]:
-        """A block may be thinner than a box, which then takes its sites from several."""
-        return (*map(min, self._shape(box, (), block), self.shadow.distribution.block_shape(block)), doubles)
+# Equal buffers, shapes and names are one object, which keeps what each worker is sent small.
+@lru_cache(4096)
+def _buffer(
+    name: str, shape: Callable[..., Any], shadow: Shadow, box: Box, cell: tuple[int, ...], dtype: Any
+) -> Create:
+    return create(name, _bound(shape, shadow, box, cell), dtype)
 
 
-def _face_name(array: str, box: Box) -> str:
-    return f"{array} for {box}"
+_bound = lru_cache(4096)(partial)
+
+
+def _box_shape(shadow: Shadow, box: Box, cell: tuple[int, ...], block: int) -> tuple[int, ...]:
+    axes = zip(box, shadow.widths, shadow.distribution.block_shape(block), strict=True)
+    return (*(widths[side > 0] if side else length for side, widths, length in axes), *cell)
+
+
+def _face_shape(shadow: Shadow, box: Box, cell: tuple[int, ...], block: int) -> tuple[int, ...]:
+    """A block may be thinner than a box, which then takes its sites from several."""
+    return (*map(min, _box_shape(shadow, box, (), block), shadow.distribution.block_shape(block)), *cell)
 
 
 def allocate(block: Block, buffers: Any) -> None:

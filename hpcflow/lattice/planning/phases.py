@@ -43,9 +43,9 @@ class FormulaPhases:
         self._unmade: list[Create] = []
         segment, phases = Segment(roots, (), distribution.shape[::-1]), list[Phase]()
         self.tiling, self.lanes = Tiling(distribution, 1 + segment.has_parities), ""
-        # Equal ghosts and exchanges are one object, which keeps what each worker is sent small.
+        # Equal ghosts, exchanges and uses are one object, which keeps what each worker is sent small.
         self.ghosts = cache(partial(Ghosts.for_offsets, distribution))
-        self.exchange = cache(Ghosts.phases_from_tiles)
+        self.exchange, self.read = cache(Ghosts.phases_from_tiles), cache(read)
         top = _Scope(self, segment, {}, {}, is_top=True)
         for array, offsets in segment.offsets.items():
             if isinstance(array, Input):
@@ -167,7 +167,7 @@ class _Scope:
         kernel, arrays, numbers = assemble(statements, self.names, formula.tiling, tuple(totals), stage.parity)
         lanes = read(formula.lanes) if formula.lanes else None
         written = {self.names[node] for node in fields}
-        uses = tuple(outputs.get(name) or (update if name in written else read)(name) for name in arrays)
+        uses = tuple(outputs.get(name) or (update if name in written else formula.read)(name) for name in arrays)
         phases.append(Run(kernel, uses, tuple(map(read, numbers)), lanes, makes=tuple(sums), label="formula"))
         phases += [AllReduce(name, each.combine) for name, each in zip(sums, totals, strict=True)]
         return phases + [phase for node in fields for phase in self._exchange(node)]
