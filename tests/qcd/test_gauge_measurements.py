@@ -166,7 +166,7 @@ def test_quarks_on_a_fixed_field_fit_only_each_other():
     ],
 )
 def test_a_measurement_takes_at_most_twice_its_inputs_and_outputs_as_planned(name, arguments, gives_gauge):
-    U = qcd.Gauge(twins.cut(twins.random_links((2, 2, 2, 256)), (1, 1, 1, 2)), configuration=1.0)
+    U = qcd.Gauge(twins.cut(twins.random_links((4, 4, 4, 256)), (1, 1, 1, 2)), configuration=1.0)
     op = find_op(f"qcd.{name}")(
         gauge=U, **arguments, **{"blocks": [1, 1, 1, 2]} if name in ("flow", "fix_gauge") else {}
     )

@@ -13,8 +13,6 @@ from functools import cached_property, lru_cache, partial
 from itertools import product
 from typing import Any, TypeAlias
 
-from numpy.typing import DTypeLike
-
 from hpcflow.field import Distribution, Region
 from hpcflow.halo import Schedule, Shadow
 from hpcflow.halo.schedule import Transfer
@@ -31,8 +29,9 @@ def box_name(array: str, box: Box) -> str:
     return array if box == HERE else sys.intern(f"{array} at {_signs(box)}")
 
 
-def _face_name(array: str, box: Box) -> str:
-    return sys.intern(f"{array} for {_signs(box)}")
+def _face_name(box: Box) -> str:
+    """Faces are needed only for one exchange, so each array's take the place of the last one's."""
+    return sys.intern(f"lattice/face {_signs(box)}")
 
 
 def _signs(box: Box) -> str:
@@ -64,7 +63,7 @@ class Ghosts:
                 parameters += step, distribution.shape[axis], 0
         return tuple(parameters), _boxes(leaving)
 
-    def phases(self, array: str, cell: tuple[int, ...], dtype: DTypeLike) -> list[Phase]:
+    def phases(self, array: str, cell: tuple[int, ...], dtype: Any) -> list[Phase]:
         """The phases that make the boxes of an array in the plain layout, and fill them."""
         boxes = tuple(_buffer(box_name(array, box), _box_shape, self.shadow, box, cell, dtype) for box in self.boxes)
         return [Run(allocate, boxes, label="prepare"), *Exchange(_Filling(self, array)).phases] if boxes else []
@@ -73,9 +72,7 @@ class Ghosts:
         """The same for an array in tiles, whose faces are packed first. `lanes` names the value that has its lanes."""
         if not self.boxes:
             return []
-        faces = (
-            _buffer(_face_name(array, box), _face_shape, self.shadow, box, (doubles,), float) for box in self.boxes
-        )
+        faces = (_buffer(_face_name(box), _face_shape, self.shadow, box, (doubles,), float) for box in self.boxes)
         packing = Run(pack, tuple(faces), read(array), read(lanes), tiling, self.boxes)
         return [packing, self.phases(array, (doubles,), float)[0], *Exchange(_Filling(self, array, True)).phases]
 
@@ -124,7 +121,7 @@ class _Filling:
 
     @property
     def source_names(self) -> list[str]:
-        return [_face_name(self.array, box) for box in self.ghosts.boxes] if self.from_faces else [self.array]
+        return [_face_name(box) for box in self.ghosts.boxes] if self.from_faces else [self.array]
 
     @property
     def target_names(self) -> list[str]:
@@ -153,7 +150,7 @@ class _Filling:
         axes = zip(box, self.ghosts.shadow.distribution.block_shape(block), self.ghosts.shadow.widths, strict=True)
         firsts = (max(0, length - widths[0]) if side < 0 else 0 for side, length, widths in axes)
         moved = tuple(slice(span.start - first, span.stop - first) for span, first in zip(region, firsts, strict=True))
-        return Part(block, _face_name(self.array, box), moved)
+        return Part(block, _face_name(box), moved)
 
     def _in_box(self, block: int, padded: Region) -> tuple[Box, Region]:
         box, region, shadow = [], [], self.ghosts.shadow

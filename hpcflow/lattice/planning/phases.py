@@ -261,8 +261,9 @@ def _stores(statements: Sequence[Statement]) -> list[tuple[Node, set[Hashable]]]
             and not statement.shape
         ):
             stores.append((address.array, set(awaited)))
-        # A CPU reads a tile where it lies, so what counts is not the load but its users.
-        awaited.update(each.reads for each in statement.operands if each and each.reads)
+        # A CPU reads a complex tile where it lies, so its users count as well as its load.
+        in_place = (each for each in statement.operands if each and Packing.COMPLEX in each.template.static)
+        awaited.update(each.reads for each in (statement, *in_place))
     return stores[::-1]  # type: ignore[return-value]
 
 
