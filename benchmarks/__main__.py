@@ -5,9 +5,8 @@ import sys
 
 from benchmarks.harness import run_each, show
 
-rows, broken = run_each(
-    ["lattice", "gauge", "spectroscopy", "stencil", "tensor", "programs", "wide_gang", "contexts", "workflow"]
-)
+QCD = ["lattice", "gauge", "lattice_ops", "spectroscopy"]
+rows, broken = run_each([*QCD, "stencil", "tensor", "programs", "hosts", "wide_gang", "contexts", "workflow"])
 show(rows)
 if subprocess.run([sys.executable, "-m", "benchmarks.ops"]).returncode:
     broken.append("ops")

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -96,6 +97,12 @@ def gemm_rate(device: str = "cpu", n: int = 4096) -> float:
     out = where.xp.matmul(a, b)
     where.synchronize()
     return 2e-9 * n**3 / seconds(lambda: (where.xp.matmul(a, b, out=out), where.synchronize()))
+
+
+@cache
+def yardsticks() -> tuple[float, float]:
+    """B in bytes a second, and G in flops a second."""
+    return 1e9 * copy_bandwidth(), 1e9 * gemm_rate(n=3000)
 
 
 @contextmanager

@@ -21,7 +21,7 @@ from functools import cache, partial
 from itertools import groupby
 from operator import attrgetter
 
-from benchmarks.harness import Row, cluster, copy_bandwidth, gemm_rate, main, show
+from benchmarks.harness import Row, cluster, main, show, yardsticks
 from benchmarks.ops.case import Case
 from benchmarks.ops.cases import CASES
 from benchmarks.ops.inputs import new_path
@@ -56,12 +56,6 @@ class OpRow(Row):
 
     first_seconds: float = 0.0
     ratios: tuple[Ratio, ...] = ()
-
-
-@cache
-def yardsticks() -> tuple[float, float]:
-    """B in bytes a second, and G in flops a second."""
-    return 1e9 * copy_bandwidth(), 1e9 * gemm_rate(n=3000)
 
 
 def measure(op: str, case: Case) -> OpRow:

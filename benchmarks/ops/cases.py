@@ -175,6 +175,17 @@ CHEMISTRY = {
 
 LATTICE = {
     "qcd.load": Case(LINKS, lambda dims: {"path": inputs.gauge_file(dims)}, qcd.load, links.load),
+    "qcd.load_propagator": Case(
+        QUARKS, lambda dims: {"path": inputs.quark_file(dims)}, qcd.load_propagator, quarks.load, "h5py"
+    ),
+    "qcd.measure": Case(
+        LINKS,
+        lambda dims: {"U": inputs.gauge(dims)},
+        partial(qcd.measure, own_code.rectangles),
+        links.rectangles,
+        step=lambda U: {"call": f"{own_code.__file__}:rectangles", "with": {"U": U}},
+        limit=Limit(12 * 4 * PRODUCT, GAUGE),
+    ),
     # The two chains draw different random numbers, so only their plaquettes agree.
     "qcd.generate": Case(
         ((6, 4, 6, 10), (12, 10, 6, 20), (20, 14, 18, 28)),

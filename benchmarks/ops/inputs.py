@@ -130,10 +130,16 @@ def point_source(dims: tuple[int, ...]) -> Input:
 
 @cache
 def quark(dims: tuple[int, ...]) -> Input:
-    """No op reads a propagator, so a workflow has a `python` step do it."""
+    """A workflow has a `python` step read it from the file that the peer reads."""
     saved = _saved(_complex_noise(*dims[::-1], 4, 4, 3, 3), 4)
     entry = {"op": "python", "call": f"{own_code.__file__}:read_quark", "with": {"path": {"file": saved.entry["path"]}}}
     return replace(saved, entry=entry, for_hpcflow=lambda: qcd.Propagator(saved.for_hpcflow(), (0, 0, 0, 0)))
+
+
+def quark_file(dims: tuple[int, ...]) -> str:
+    values = _complex_noise(*dims[::-1], 4, 4, 3, 3)
+    qcd.save_propagator(qcd.Propagator(values, (0, 0, 0, 0)), path := new_path(".h5"))
+    return str(path)
 
 
 @cache

@@ -24,3 +24,14 @@ def flows(count):
     from hpcflow import qcd
 
     return [qcd.Flow(time, energy, None, None, energy[:, None], None, None) for time, energy in energies(count)]
+
+
+def rectangles(U):
+    """The mean of all the 2 x 1 loops."""
+    from hpcflow.lattice import adj, shift, trace
+
+    def loop(mu, nu):
+        two = U[mu] @ shift(U[mu], mu)
+        return trace(two @ shift(U[nu], mu, 2) @ adj(U[nu] @ shift(two, nu)))
+
+    return sum(loop(mu, nu) for mu in range(4) for nu in range(4) if mu != nu).real.mean() / 36
