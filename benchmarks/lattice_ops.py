@@ -28,7 +28,7 @@ def rough_link(dims: tuple[int, ...], mu: int):
 
 def made(name: str, dims: tuple[int, ...]) -> object:
     """The input of this name, like the one in `benchmarks.ops.inputs`."""
-    if name == "gauge":
+    if name in ("gauge", "U"):
         return qcd.Gauge([rough_link(dims, mu) for mu in range(4)], configuration=0.0)
     if name == "source":
         return qcd.source(qcd.generate(dims))

@@ -3,7 +3,7 @@
 import re
 import struct
 import zlib
-from itertools import combinations
+from itertools import combinations, permutations
 from pathlib import Path
 
 import numpy as np
@@ -120,3 +120,11 @@ def generate(dims, seed, beta, sweeps):
             link[rows] = times(times(back if turn else _heated(rng, beta / 3 * norm), back), link[rows])
         u[mu][..., sites] = link
     return plain(u)
+
+
+def rectangles(U):
+    u, total = turned(U), 0
+    for mu, nu in permutations(range(4), 2):
+        two = times(u[mu], ahead(u[mu], mu))
+        total += np.vdot(times(u[nu], ahead(two, nu)), times(two, ahead(u[nu], mu, 2)))
+    return total.real / (36 * u[0, 0, 0].size)

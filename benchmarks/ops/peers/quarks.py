@@ -14,6 +14,13 @@ CURRENTS = {
 }
 
 
+def load(path):
+    import h5py
+
+    with h5py.File(path) as file:
+        return file["quark"][()]
+
+
 def _hops(gauge):
     """For each direction, the matrix over sites and colours that takes psi to U_mu(x) psi(x + mu)."""
     from scipy.sparse import bsr_array
