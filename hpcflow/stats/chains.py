@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -22,9 +23,9 @@ class Chain:
     ensemble: str = ""
     """The name that the user gave, if any."""
     labels: Numbers | None = None
-    """A distinct text for each sample, if any is known."""
-    names_fields: bool = False
-    """Whether the labels identify gauge fields, so that other labels are certainly other configurations."""
+    """A distinct text for each sample, if any is known: its point of a sweep, or the user's `configurations`."""
+    fields: Numbers | None = None
+    """What identifies the gauge field of each sample, as [set, sample]. Paired results may bring several sets."""
     has_gaps: bool = False
     """Whether points dropped out, so that a sample's position says nothing."""
     bin: int = 1
@@ -50,47 +51,51 @@ class Chain:
 
 def merge(chains: Iterable[Chain]) -> tuple[list[Chain], dict[Chain, tuple[int, Numbers]]]:
     """The independent chains among these. For each given one, also which it lies on, and at which positions."""
-    groups: list[list[Chain]] = []
+    wholes: list[Chain] = []
     places: dict[Chain, tuple[int, Numbers]] = {}
     for chain in sorted(dict.fromkeys(chains), key=lambda each: (each.is_prior, -each.length, each.labels is None)):
-        found = ((number, _positions(chain, group[0])) for number, group in enumerate(groups))
-        number, positions = next(((k, at) for k, at in found if at is not None), (len(groups), np.arange(chain.length)))
-        others = (other for k, group in enumerate(groups) if k != number for other in group)
-        if any(_positions(chain, other) is not None for other in others):
+        found = [(k, at) for k, whole in enumerate(wholes) if (at := _on_same_fields(chain, whole)) is not None]
+        found = found or [(k, at) for k, whole in enumerate(wholes) if (at := _positions(chain, whole)) is not None]
+        if len(found) > 1:
             raise InputError(
                 f"a result of {chain.length} samples could belong to either of two ensembles: "
                 "give it the `ensemble` name of its own"
             )
-        if number == len(groups):
-            groups.append([])
-        groups[number].append(chain)
-        places[chain] = number, positions
-    return list(map(_common, groups)), places
+        number, positions = places[chain] = found[0] if found else (len(wholes), np.arange(chain.length))
+        wholes[number : number + 1] = [_with_fields_of(chain, positions, wholes[number]) if found else chain]
+    groups = ({chain: at for chain, (number, at) in places.items() if number == k} for k in range(len(wholes)))
+    return list(map(_common, wholes, groups)), places
+
+
+def _on_same_fields(chain: Chain, longer: Chain) -> Numbers | None:
+    """Where a chain's gauge fields lie on one that is at least as long, or None if the two share none."""
+    if chain.fields is None or longer.fields is None:
+        return None
+    shared = max((_shared(own, others) for own in chain.fields for others in longer.fields), key=len)
+    if 0 < len(shared) < chain.length:
+        raise InputError(_partly_shared(len(shared), chain, longer))
+    return np.array(shared) if shared else None
 
 
 def _positions(chain: Chain, longer: Chain) -> Numbers | None:
-    """Where a chain's samples lie on one that is at least as long, or None if the two are independent.
+    """As `_on_same_fields`, for chains that share no known field. None means that they are independent.
 
-    Where nothing tells the samples apart, chains of one length are paired in order. That is right for one ensemble. It
-    is also right for two, whose measured covariance is then zero within its noise.
+    Pairing is right for one ensemble. It is also right for two, whose measured covariance is then zero within its
+    noise. So even different fields are paired by their labels, since they may be copies, or share random numbers.
     """
     if chain.is_prior or longer.is_prior:
         return np.arange(chain.length) if chain.ensemble == longer.ensemble else None
-    own, others = (list[str]() if each.labels is None else each.labels.tolist() for each in (chain, longer))
-    position = {label: k for k, label in enumerate(others)}
-    shared = [position[label] for label in own if label in position]
-    are_fields, are_named = chain.names_fields and longer.names_fields, chain.ensemble and longer.ensemble
-    if are_named and chain.ensemble != longer.ensemble and not (are_fields and shared):
+    if (are_named := chain.ensemble and longer.ensemble) and chain.ensemble != longer.ensemble:
         return None
+    shared: list[int] = []
+    if chain.labels is not None and longer.labels is not None:
+        shared = _shared(chain.labels, longer.labels) or _shared(_numbers_in(chain.labels), _numbers_in(longer.labels))
     if len(shared) == chain.length:
         return np.array(shared)
-    if shared:
-        raise InputError(
-            f"two results share {len(shared)} of their {longer.length} and {chain.length} configurations, and neither "
-            f"has all of the other's: measure one of them on all.{f' {_NAME_THEM}' * (not are_fields)}".rstrip(".")
-        )
-    if are_fields and not are_named:
+    if chain.fields is not None and longer.fields is not None and not are_named:
         return None
+    if shared:
+        raise InputError(f"{_partly_shared(len(shared), chain, longer)}. {_NAME_THEM}")
     if chain.length != longer.length or chain.has_gaps or longer.has_gaps:
         raise InputError(
             f"nothing says which of one result's {longer.length} samples belong with which of another's "
@@ -99,17 +104,44 @@ def _positions(chain: Chain, longer: Chain) -> Numbers | None:
     return np.arange(chain.length)
 
 
-def _common(group: list[Chain]) -> Chain:
-    """The first and longest chain of a group, with only the promises that all make, and with the longest bins.
+def _shared(own: Iterable[object], others: Iterable[object]) -> list[int]:
+    """The positions among the others of those labels that are there."""
+    position = {label: k for k, label in enumerate(others)}
+    return [position[label] for label in own if label in position]
+
+
+def _numbers_in(labels: Numbers) -> list[tuple[int, ...]]:
+    """The numbers that tell the labels apart, such as the 40 of "b5.7/pion.0040.dat". It is empty if there are none."""
+    rows = [list(map(int, re.findall(r"[0-9]+", label))) for label in labels]
+    numbers = list(zip(*(column for column in zip(*rows, strict=False) if len(set(column)) > 1), strict=True))
+    return numbers if len(set(numbers)) == len(labels) else []
+
+
+def _partly_shared(count: int, chain: Chain, longer: Chain) -> str:
+    return (
+        f"two results share {count} of their {longer.length} and {chain.length} configurations, and neither has all of "
+        "the other's: measure one of them on all"
+    )
+
+
+def _with_fields_of(chain: Chain, positions: Numbers, whole: Chain) -> Chain:
+    """The whole chain, which also knows the fields of one that lies on all of it."""
+    if chain.fields is None or chain.length < whole.length:
+        return whole
+    known = [] if whole.fields is None else list(whole.fields)
+    return replace(whole, fields=np.unique([*known, *chain.fields[:, np.argsort(positions)]], axis=0))
+
+
+def _common(whole: Chain, group: Mapping[Chain, Numbers]) -> Chain:
+    """The chain on which a group lies at these positions, with only the promises that all make, and the longest bins.
 
     A result on every n-th configuration makes the bins n times as long, or the zeros between its samples would hide
     its autocorrelation.
     """
-    longest = group[0]
+    bins = (each.bin * round(float(np.median(np.diff(np.sort(at))))) for each, at in group.items())
     return replace(
-        longest,
-        ensemble=longest.ensemble if all(each.ensemble == longest.ensemble for each in group) else "",
-        names_fields=all(each.names_fields for each in group),
-        bin=min(max(each.bin * round(longest.length / each.length) for each in group), longest.length // 2),
+        whole,
+        ensemble=whole.ensemble if all(each.ensemble == whole.ensemble for each in group) else "",
+        bin=min(max(bins), whole.length // 2),
         independent=all(each.independent for each in group),
     )

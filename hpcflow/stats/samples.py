@@ -29,7 +29,7 @@ class Samples:
     axis: int = 0
     configurations: ArrayLike | None = None
     labels: Sequence[str] | None = None
-    names_fields: bool = False
+    fields: Sequence[str] | None = None
     has_gaps: bool = False
 
 
@@ -58,7 +58,7 @@ class Sampling:
             len(samples),
             "" if self.ensemble is None else str(self.ensemble),
             None if labels is None else np.array(labels, str),
-            given.names_fields,
+            None if given.fields is None else np.array([given.fields], str),
             given.has_gaps,
             int(self.bin),
             bool(self.independent),

@@ -114,18 +114,43 @@ def test_gauge_fields_tell_which_results_are_correlated(tmp_path, client):
         "gauge": {"op": "qcd.generate", "dims": [2, 2, 2, 2], "seed": "$cfg", "start": "$start"},
         "plaquette": {"op": "qcd.plaquette", "gauge": "$gauge"},
         "mean": {"op": "stats.mean", "values": "$plaquette.mean", "over": "cfg"},
-        "apart": derive("a - b", a=at("hot"), b=at("weak")),
+        "paired": derive("a - b", a=at("hot"), b=at("weak")),
         "gathered": derive("m[0] - m[1]", ["start"], m="$mean"),
         "turned": {"op": "stats.mean", "values": [{"from": "$plaquette.mean", "at": {"cfg": k}} for k in (3, 1, 2)]},
+        "apart": derive("m[0] - m[1]", ["start"], m="$turned"),
         "same": derive("a - b", a="$mean", b="$turned"),
         "direct": derive("a - b", ["cfg"], a="$mean", b="$plaquette.mean"),
     }
     sweep = {"start": ["hot", "weak"], "cfg": [1, 2, 3]}
     run = run_workflow({"hpcflow": 1, "sweep": sweep, "steps": steps}, out=tmp_path, client=client)
     values = [[qcd.plaquette(qcd.generate([2] * 4, k, start)).mean for k in (1, 2, 3)] for start in sweep["start"]]
-    for name in ("apart", "gathered"):
-        assert run.value(name)["error"] == pytest.approx(np.sqrt(np.var(values, axis=1, ddof=1).sum() / 3))
+    assert run.value("apart.error") == pytest.approx(np.sqrt(np.var(values, axis=1, ddof=1).sum() / 3))
+    for name in ("paired", "gathered"):  # The two starts share their random numbers.
+        assert run.value(name)["error"] == pytest.approx(np.std(np.subtract(*values), ddof=1) / np.sqrt(3))
     assert_allclose([run.value("same.error"), run.value("direct.error")], 0, atol=1e-14)
+
+
+def test_propagators_from_files_are_paired_with_each_other_and_with_their_fields(tmp_path, client):
+    """Their fingerprints are alike in many digits, and say nothing of which gauge file is theirs."""
+    plaquettes = []
+    for n in range(5):
+        qcd.save(gauge := qcd.generate([2] * 4, n, "weak"), tmp_path / f"{n}.ildg")
+        plaquettes.append(qcd.plaquette(gauge).mean)
+        values = np.full((2, 2, 2, 2, 4, 4, 3, 3), np.sqrt(plaquettes[-1] / (8 * 144)))
+        qcd.save_propagator(
+            qcd.Propagator(values, [0] * 4, "periodic", configuration=1 + n / 1e6), tmp_path / f"{n}.h5"
+        )
+    steps = {
+        "gauge": {"op": "qcd.load", "path": f"{tmp_path}/${{n}}.ildg"},
+        "quark": {"op": "qcd.load_propagator", "path": f"{tmp_path}/${{n}}.h5"},
+        "plaquette": {"op": "qcd.plaquette", "gauge": "$gauge"},
+        "pion": {"op": "qcd.meson", "quark": "$quark"},
+        "twice": derive("a[0] + b[0]", ["n"], a="$pion", b="$pion"),
+        "nothing": derive("a[0] - b", ["n"], a="$pion", b="$plaquette.mean"),
+    }
+    run = run_workflow({"hpcflow": 1, "sweep": {"n": [*range(5)]}, "steps": steps}, out=tmp_path, client=client)
+    errors = [run.value(f"{name}.error") for name in ("twice", "nothing")]
+    assert_allclose(errors, [2 * stats.mean(plaquettes).error, 0], atol=1e-13)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -75,6 +75,22 @@ def test_labels_pair_samples_in_any_order():
     assert (stats.derive("a - b", inputs).error < 1e-12 * inputs["a"].error).all()
 
 
+def test_file_names_pair_samples_by_their_numbers():
+    def files(name, numbers):
+        return stats.mean(PION[numbers], configurations=[name.format(n) for n in numbers])
+
+    inputs = {"a": files("b5.7/pion.{}.h5", [*range(60)]), "b": files("rho_{:04}.dat", [*range(59, -1, -1)])}
+    assert (stats.derive("a - b", inputs).error < 1e-12 * inputs["a"].error).all()
+    with pytest.raises(InputError, match="share 58 of their 59 and 59"):
+        stats.derive("a - b", {"a": files("pion.{}", [*range(59)]), "b": files("rho.{}", [*range(1, 60)])})
+
+
+def test_a_short_stretch_of_a_long_chain_keeps_its_error():
+    long, short = np.random.default_rng(1).normal(size=(2, 2000))
+    a, b = stats.mean(long, configurations=range(2000)), stats.mean(short[:40], configurations=range(40))
+    assert stats.derive("a + b", {"a": a, "b": b}).error == pytest.approx(np.hypot(a.error, b.error), rel=0.2)
+
+
 def test_unnamed_ensembles_of_one_length_get_the_error_of_independent_ones():
     a, b = (stats.mean(noise(seed, 400, 20, tau=2)) for seed in (5, 6))
     ratios = stats.derive("a - b", {"a": a, "b": b}).error / np.hypot(a.error, b.error)

@@ -23,7 +23,6 @@ from hpcflow.validation import Count, Natural
 
 WITHOUT_ITS_ERROR = "without_its_error"
 """A fact of the sketch of a part such as `$fit.mass`, which is only a number once it is taken from its result."""
-_LABEL_LENGTH = 16
 _USUAL_SAMPLES = 100
 """What a cost assumes of an estimate, whose samples are not known while planning."""
 _Name: TypeAlias = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value)]
@@ -133,7 +132,7 @@ class SampleInput:
         labels = [min(each - common) for each in samples]
         if len(set(labels)) < len(labels) or any(label.startswith(ENSEMBLE) for label in labels):
             return None
-        return [label[:_LABEL_LENGTH] for label in labels]
+        return labels
 
     @property
     def shape(self) -> tuple[int, ...] | None:
@@ -177,12 +176,11 @@ class SampleInput:
         """The argument's value as the functions of `hpcflow.stats` take it."""
         if self.is_estimate:
             return values
-        (axis, configurations), fields = self._grouping, self._field_labels()
-        labels: Sequence[str] | None = fields
-        if not labels and self.given.gathered and configurations is None:
+        (axis, configurations), labels = self._grouping, None
+        if self.given.gathered and configurations is None:
             points = self.gathered_labels.get(self.given.axes[axis], ())
             labels = points if 0 < len(points) == len(set(points)) else None
-        return Samples(values, self._gathered, axis, configurations, labels, bool(fields), self.has_gaps)
+        return Samples(values, self._gathered, axis, configurations, labels, self._field_labels(), self.has_gaps)
 
 
 class Resampled(TakesSamples, HasPlannerHooks):
