@@ -94,7 +94,7 @@ class Executor:
         return True
 
     def _settle(self) -> None:
-        self.router.flush()
+        self.router.settle()
         if self._agreement:
             self._agreement.conclude()
 

@@ -16,6 +16,7 @@ from hpcflow.contexts import WorkerLost, current_member
 from hpcflow.kernel import get_device
 from hpcflow.program.lowering.agreement import AgreementCheck
 from hpcflow.program.lowering.executor import Executor
+from hpcflow.program.lowering.parts_check import PartsCheck
 from hpcflow.program.lowering.routing import Router, owners_of
 from hpcflow.program.lowering.worker_traits import Reach
 from hpcflow.program.phases import Program
@@ -88,9 +89,10 @@ def first_burst(token: str, assignment: Assignment, inputs: Mapping[str, Mapping
     made = {
         name: make_transport(name, device, get_worker(), connections, reach.mpi_ranks) for name in set(names.values())
     }
-    router = Router(owners_of(assignment.program.blocks, members), member.rank, {k: made[n] for k, n in names.items()})
-    connections.while_waiting.append(router.flush)
     agreement = AgreementCheck(connections, member.rank, members) if members > 1 else None
+    owners, transports = owners_of(assignment.program.blocks, members), {k: made[name] for k, name in names.items()}
+    router = Router(owners, member.rank, transports, PartsCheck(connections))
+    connections.while_waiting.append(router.flush)
     try:
         table[token] = _State(
             Executor(assignment.program, device, router, inputs, agreement), connections, assignment.longest

@@ -12,6 +12,7 @@ import numpy as np
 from hpcflow.errors import InputError
 from hpcflow.kernel import Array
 from hpcflow.program.exchanges import Exchange, Message, Part
+from hpcflow.program.lowering.parts_check import PartsCheck
 from hpcflow.program.lowering.reduction_tree import Join, ReductionTree, reduction_tree
 from hpcflow.program.phases import Values, over_tree
 
@@ -37,35 +38,37 @@ class _Route:
     """The messages of one exchange that concern this member, by the member at their other end.
 
     Both ends of a channel list its messages by their source block, and then by their target block. `landing` has the
-    member that each arriving message comes from, and its place in that list, in the order of landing.
+    member that each arriving message comes from, and its place in that list, in the order of landing. All members
+    give an exchange the same `number`.
     """
 
-    def __init__(self, exchange: Exchange, router: Router) -> None:
+    def __init__(self, exchange: Exchange, number: int, router: Router) -> None:
         owners, transports = router.owners, router.transports
+        self.number, self.has_finished = number, False
         sends: dict[int, list[_Place]] = defaultdict(list)
         for block in router.mine:
             for message in sorted(exchange.leaving(block), key=lambda message: message.target.block):
                 sends[owners[message.target.block]].append(_place(message.source))
         arriving = [message for block in router.mine for message in exchange.arriving(block)]
-        self._arriving: dict[int, list[Message]] = defaultdict(list)
+        self.arriving: dict[int, list[Message]] = defaultdict(list)
         landing = {}
-        for number, message in sorted(enumerate(arriving), key=lambda pair: pair[1].source.block):
-            messages = self._arriving[peer := owners[message.source.block]]
-            landing[number] = peer, len(messages), message, *_place(message.target)
+        for turn, message in sorted(enumerate(arriving), key=lambda pair: pair[1].source.block):
+            messages = self.arriving[peer := owners[message.source.block]]
+            landing[turn] = peer, len(messages), message, *_place(message.target)
             messages.append(message)
-        self.landing = [landing[number] for number in range(len(arriving))]
+        self.landing = [landing[turn] for turn in range(len(arriving))]
         self.local = sends.pop(router.rank, [])
         self.sends = [(transports[peer], peer, places) for peer, places in sends.items()]
         self.receives = [
             (transports[peer], peer, [_place(m.target) for m in messages], partial(self._lands_alone, router, peer))
-            for peer, messages in self._arriving.items()
+            for peer, messages in self.arriving.items()
             if peer != router.rank
         ]
         self.opened: set[int] = set()
 
     def _lands_alone(self, router: Router, peer: int, place: int) -> bool:
         """Whether a message is a plain copy to a region that no other one lands in, so that their order is free."""
-        message = self._arriving[peer][place]
+        message = self.arriving[peer][place]
         if message.combine is not None:
             return False
         target = message.target
@@ -88,8 +91,14 @@ class Router:
     `values` has the named values of each of this member's blocks.
     """
 
-    def __init__(self, owners: Sequence[int], rank: int = 0, transports: Mapping[int, Transport] | None = None) -> None:
-        self.owners, self.rank, self.transports = owners, rank, transports or {}
+    def __init__(
+        self,
+        owners: Sequence[int],
+        rank: int = 0,
+        transports: Mapping[int, Transport] | None = None,
+        check: PartsCheck | None = None,
+    ) -> None:
+        self.owners, self.rank, self.transports, self._check = owners, rank, transports or {}, check
         self.mine = [block for block, owner in enumerate(owners) if owner == rank]
         self.values: dict[int, dict[str, Any]] = {block: Values() for block in self.mine}
         self._distinct = set(self.transports.values())
@@ -97,7 +106,7 @@ class Router:
         self._travelling: dict[Exchange, tuple[_Route, int, list[Array], dict[int, list[Array]]]] = {}
 
     def start(self, exchange: Exchange) -> None:
-        route = self._routes.get(exchange) or self._routes.setdefault(exchange, _Route(exchange, self))
+        route = self._routes.get(exchange) or self._new_route(exchange)
         values, channel, targets = self.values, 0, {}
         if self._travelling:
             busy = {each[1] for each in self._travelling.values()}
@@ -116,11 +125,21 @@ class Router:
             transport.send(peer, channel, _views(places, values))
         self._travelling[exchange] = route, channel, route.local and _views(route.local, values), targets
 
+    def _new_route(self, exchange: Exchange) -> _Route:
+        route = self._routes[exchange] = _Route(exchange, len(self._routes), self)
+        if self._check:
+            for _, peer, places in route.sends:
+                self._check.sent(peer, route.number, _views(places, self.values))
+        return route
+
     def finish(self, exchange: Exchange) -> None:
         route, channel, local, targets = self._travelling.pop(exchange)
         values = self.values
-        for transport in self._distinct:
-            transport.flush()
+        if self._check and not route.has_finished:
+            route.has_finished = True
+            for _, peer, places, _ in route.receives:
+                self._check.expect(peer, route.number, route.arriving[peer], _views(places, values))
+        self.flush()
         arrived: dict[int, Sequence[Array]] = {self.rank: local}
         for transport, peer, places, _ in route.receives:
             arrived[peer] = transport.receive(peer, channel, targets.get(peer) or _views(places, values))
@@ -171,6 +190,12 @@ class Router:
     def flush(self) -> None:
         for transport in self._distinct:
             transport.flush()
+
+    def settle(self) -> None:
+        """End a burst: leave no peer waiting, and raise if a message that has landed did not fit its target."""
+        self.flush()
+        if self._check:
+            self._check.conclude()
 
     def retire(self) -> None:
         """The program has ended. If it left an exchange unfinished, the links are not fit for another gang."""

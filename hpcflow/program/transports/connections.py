@@ -102,6 +102,10 @@ class Connections:
         message = self._inbox.messages[self._gang].get(self._key(peer, self._rank, topic, peek=True))
         return message is not None and message.done()
 
+    def await_arrival(self, peer: int, topic: object) -> None:
+        """Wait for the next message without taking it, so that a function in `while_waiting` may take it first."""
+        self.result(self._inbox.message(self._gang, self._key(peer, self._rank, topic, peek=True)))
+
     def collect(self, peer: int, topic: object) -> Any:
         key = self._key(peer, self._rank, topic)
         contents = self.result(self._inbox.message(self._gang, key))

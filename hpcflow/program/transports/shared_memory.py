@@ -20,7 +20,7 @@ import numpy as np
 from hpcflow.contexts import GangAborted
 from hpcflow.kernel import Array
 from hpcflow.program.transports.connections import POLL_SECONDS, Connections
-from hpcflow.program.transports.interface import Transport
+from hpcflow.program.transports.interface import Transport, wrong_size
 from hpcflow.program.transports.packing import bytes_for, parts_of
 
 _NAME = "hpcflow-mailbox"
@@ -84,7 +84,7 @@ class SharedMemory(Transport):
             old, box = box, self._create(size)
             self._outgoing[peer, channel] = box
             where = os.getpid(), box.descriptor, os.fstat(box.descriptor).st_ino
-            self.connections.post(peer, f"mailbox {channel}", (*where, self.export(box)))
+            self.connections.post(peer, f"mailbox {channel}", (*where, self.export(box), size))
             if old:
                 self.discard(old)
         self.write(box, arrays)
@@ -93,7 +93,10 @@ class SharedMemory(Transport):
         box, size = self._incoming.get((peer, channel)), bytes_for(like)
         if not box or box.capacity < size:
             self.flush()
-            old, box = box, self._open(size, *self.connections.collect(peer, f"mailbox {channel}"))
+            *where, capacity = self.connections.collect(peer, f"mailbox {channel}")
+            if capacity != size:
+                raise wrong_size(size)
+            old, box = box, self._open(capacity, *where)
             self._incoming[peer, channel] = box
             if old:
                 self.discard(old)

@@ -1,6 +1,7 @@
 """What every transport between hosts must do. Each check takes a client of three workers and the transport's name."""
 
 import asyncio
+import itertools
 import tempfile
 import time
 from functools import partial
@@ -157,11 +158,15 @@ def a_gang_that_fails_leaves_nothing_for_the_next(client, transport):
         assert scalars(client, passing(3, size, 3, transport))["ends"] == passed(3, 3)
 
 
-def parts_of_different_sizes_are_an_error(client, transport):
-    for sent, expected in ((4, 400), (400, 4), (10**5, 10**4)):
-        inputs = {"x": [np.ones(sent)] * 2, "y": [np.ones(expected)] * 2}
+def unlike_parts_are_an_error(client, transport):
+    """Some take as many bytes on their way, and some would never arrive. An earlier exchange has used the channel."""
+    sizes = [(4, 400), (400, 4), (10**5, 10**4), (3, 4), (0, 4), (4, 0), ((2, 3), (3, 2))]
+    pairs = [*([np.ones(size) for size in pair] for pair in sizes), (np.ones(2), np.ones(2, int))]
+    earlier = Exchange([Message(Part(b, "a"), Part(1 - b, "b")) for b in range(2)]).phases
+    for (x, y), before in itertools.product(pairs, [(), earlier]):
+        inputs = {"x": [x] * 2, "y": [y] * 2, "a": [np.ones(8)] * 2, "b": [np.ones(8)] * 2}
         with pytest.raises(InputError, match="same shape and type"):
-            scalars(client, Program("unlike", 2, ring(2).phases, inputs, transport=transport))
+            scalars(client, Program("unlike", 2, [*before, *ring(2).phases], inputs, transport=transport))
 
 
 def gangs_at_the_same_time_keep_their_messages_apart(client, transport):
@@ -194,7 +199,7 @@ CHECKS = [
     *ON_ANY_DEVICE,
     large_faces_travel_both_ways_while_a_phase_runs,
     a_slow_receiver_holds_back_its_sender,
-    parts_of_different_sizes_are_an_error,
+    unlike_parts_are_an_error,
 ]
 
 

@@ -34,6 +34,10 @@ def test_over_tls(three, check):
     check(three, "connections")
 
 
+def test_unlike_parts_are_an_error_within_a_host_too(three):
+    cases.unlike_parts_are_an_error(three, "shared-memory")
+
+
 @pytest.mark.gpu
 @named(cases.ON_ANY_DEVICE)
 def test_between_gpus_through_pinned_memory(two_gpu_workers, check):
