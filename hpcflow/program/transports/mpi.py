@@ -74,20 +74,25 @@ class _Link:
         self._error: Exception | None = None
 
     def start(self, segments: Sequence[Segment]) -> None:
-        if segments is not self._segments:
-            places = tuple([segment[1:] for segment in segments])
-            self._requests, self._large = (kept := self._kept.get(places)) or self._requests_for(places)
-            self._segments = segments
-            if self._probe and not kept:
-                self._unstarted = self._requests[:]
-        if not self._unstarted:
-            self._active = self._requests[:]
-            for request, _ in self._active:
-                request.Start()
+        with self._progress.calling:
+            if segments is not self._segments:
+                places = tuple([segment[1:] for segment in segments])
+                self._requests, self._large = (kept := self._kept.get(places)) or self._requests_for(places)
+                self._segments = segments
+                if self._probe and not kept:
+                    self._unstarted = self._requests[:]
+            if not self._unstarted:
+                self._active = self._requests[:]
+                for request, _ in self._active:
+                    request.Start()
         if self._large:
             self._progress.watch(self)
 
     def test(self) -> bool:
+        with self._progress.calling:
+            return self._advance()
+
+    def _advance(self) -> bool:
         active, status, probe = self._active, self._status, self._probe
         try:
             while probe and self._unstarted:
@@ -200,8 +205,9 @@ class Mpi(Network):
             self.progress.give_back(self._tags.pop(), drained=True)
 
     def close(self) -> None:
-        while self._links and not MPI.Is_finalized():
-            self._links.pop().close()
+        with self.progress.calling:
+            while self._links and not MPI.Is_finalized():
+                self._links.pop().close()
         while self._tags:
             self.progress.give_back(self._tags.pop(), drained=False)
         self.progress.gangs.discard(self)

@@ -35,6 +35,8 @@ class Progress:
 
     The tags of a gang that failed are never used again. What still comes under them is thrown away, which lets its
     senders free their memory: MPI cannot be relied on to cancel a send.
+
+    Whoever calls MPI holds `calling`. So no two threads test one request at once, and none calls MPI after its end.
     """
 
     def __init__(self, comm: MPI.Intracomm) -> None:
@@ -44,14 +46,14 @@ class Progress:
         self._failed_tags: deque[int] = deque(maxlen=4096)
         self._watched: set[Transfer] = set()
         self._abandoned: deque[tuple[MPI.Request, object]] = deque()
-        self._testing, self._wake = threading.RLock(), threading.Event()
+        self.calling, self._wake = threading.RLock(), threading.Event()
         self.prepare_thread: Callable[[], object] | None = None
         threading.Thread(target=self._run, name="hpcflow-mpi", daemon=True).start()
         # MPI_Finalize begins by deleting this attribute, and no other thread may call MPI from then on.
         MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: self._stop()), True)
 
     def _stop(self) -> None:
-        self._testing.acquire()
+        self.calling.acquire()
 
     def take_tag(self) -> int:
         with suppress(IndexError):
@@ -68,8 +70,7 @@ class Progress:
         self._wake.set()
 
     def unwatch(self, transfer: Transfer) -> None:
-        """Two threads must not test one request at once."""
-        with self._testing:
+        with self.calling:
             self._watched.discard(transfer)
 
     def abandon(self, request: MPI.Request, memory: object) -> None:
@@ -84,7 +85,7 @@ class Progress:
             else:
                 self._wake.wait(_GANG_SECONDS if self.gangs or self._abandoned else _IDLE_SECONDS)
                 self._wake.clear()
-            with self._testing:
+            with self.calling:
                 if prepare := self.prepare_thread:
                     self.prepare_thread = None
                     prepare()
