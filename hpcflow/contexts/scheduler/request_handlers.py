@@ -138,6 +138,10 @@ class RequestHandlers:
             await asyncio.wait_for(self._until(client, reached), timeout)
         return reached()
 
+    async def may_go_on(self, client: str) -> None:
+        """It answers at once, or after a fatal loss never: the client's wait monitor then ends the work."""
+        await self._until(client, lambda: not self.plugin.watchdog.fatal_loss)
+
     async def workers(
         self, client: str, name: str | None, waiter: tuple[str, str] | None = None, memory: int = 0
     ) -> list[WorkerInfo]:
@@ -146,7 +150,7 @@ class RequestHandlers:
         That step needs `memory` bytes on the cluster.
         """
         state, plugin = self.state, self.plugin
-        await self._until(client, lambda: not plugin.watchdog.fatal_loss)  # The wait monitor ends the work.
+        await self.may_go_on(client)
         if (autoscaler := plugin.autoscaler) and autoscaler.wait_for(memory):
             with autoscaler.asked_for(memory), plugin.owners.waiting(waiter, partial(autoscaler.wait_for, memory)):
                 await self._until(client, lambda: not autoscaler.wait_for(memory))
@@ -208,13 +212,9 @@ class RequestHandlers:
 
     def _work_status(self, watch: str) -> WorkStatus:
         plugin = self.plugin
-        scaling = (
-            plugin.autoscaler.status()
-            if plugin.autoscaler
-            else ScalingStatus(True)
-            if plugin.adapter.adaptive
-            else None
-        )
+        scaling = ScalingStatus(True) if plugin.adapter.adaptive else None
+        if plugin.autoscaler:
+            scaling = plugin.autoscaler.status()
         if plugin.handshakes.is_asking():
             scaling = ScalingStatus(True)
         elif refusals := plugin.handshakes.refusals():  # Further workers from the same source would be refused too.

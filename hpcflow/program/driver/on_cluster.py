@@ -18,6 +18,7 @@ from hpcflow.contexts import ClusterLost, GangAborted, WorkerInfo, WorkerLost, c
 from hpcflow.contexts.client.annotations import OWNER
 from hpcflow.contexts.client.handshake import shake_hands
 from hpcflow.contexts.client.planning_thread import in_planning_thread
+from hpcflow.contexts.client.requests import request as ask_scheduler
 from hpcflow.contexts.client.wait_monitor import POLL_SECONDS, listener, owned, watching
 from hpcflow.contexts.errors import WorkersOccupied
 from hpcflow.contexts.rules.dispatch.occupied_workers import worth_waiting_for
@@ -75,6 +76,7 @@ class Driver:
                         fewest = sys.maxsize
                     elif isinstance(error, DeviceError):
                         raise
+                    await ask_scheduler(self.client, "may_go_on")
                     run.losses += 1
                     if run.losses > _RESTARTS:
                         raise WorkerLost(str(error)) from None

@@ -137,6 +137,7 @@ class StepExecutor:
                     return StepResult(entry), False
                 return await self._compute(node, recipe, instance.op, files, dropped), True
         except WorkerLost as error:
+            await request(self.driver.client, "may_go_on")
             raise Unavailable(self._nodes_with_lost_fields(recipe.uses), str(error)) from None
 
     @staticmethod
