@@ -46,9 +46,10 @@ def main(descriptor: int, size: int, folder: str) -> None:
             if world.rank == 0:
                 parent.send(found)
         else:
+            from hpcflow.cluster.ranks.encrypted_scatter import encrypted_scatter
             from hpcflow.cluster.workers.process import serve
 
-            spec, options = world.comm.scatter(order if world.rank == 0 else None)
+            spec, options = encrypted_scatter(world.comm, order)
             serve(spec, replace(options, folder=folder), on_close=lambda: _leave(parent))
     _leave(parent)
 
