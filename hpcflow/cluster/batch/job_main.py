@@ -64,7 +64,7 @@ def _supervise_node(job: JobSpec, name: str, options: WorkerOptions) -> int:
 
 
 def _serve_as_ranks(job: JobSpec, name: str, options: WorkerOptions) -> int:
-    if not (rank_zero := join_ranks(RETIREMENT_SECONDS)):
+    if not (rank_zero := join_ranks(RETIREMENT_SECONDS, include_command=False)):
         raise HpcflowError("The profile's launcher started no ranks. Name one such as `srun --mpi=pmix` or `mpirun`.")
     rank_zero.send(job.device)
     specs = divide_hosts(rank_zero.receive(), job.threads, job.memory)

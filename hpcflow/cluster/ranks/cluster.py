@@ -40,7 +40,7 @@ class _RankCluster:
             os.sched_setaffinity(0, frozenset().union(*(rank.cores for rank in ranks if rank.host == ranks[0].host)))
         names = ", ".join(dict.fromkeys(card.name for rank in ranks for card in rank.cards))
         note = names or (ranks[0].why_no_gpu if find_spec("cupy") else "")
-        stack = ExitStack()
+        self.at_exit = stack = ExitStack()
         atexit.register(stack.close)
         self.security, self.loop = Security.temporary(), stack.enter_context(event_loop())
         self.scheduler = scheduler = stack.enter_context(private_scheduler(self.loop, self.security, host=hosts[0]))
@@ -101,4 +101,6 @@ def rank_cluster(
     if not (cluster := _cluster_of(process)).running:
         cluster.start(threads, device, dashboard, memory)
     cluster.require(threads, device, memory)
-    return private_client(cluster.scheduler.address, cluster.security, cluster.loop)
+    client = private_client(cluster.scheduler.address, cluster.security, cluster.loop)
+    cluster.at_exit.callback(client.close)  # One that is still open must close before its scheduler does.
+    return client

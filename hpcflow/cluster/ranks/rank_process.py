@@ -35,10 +35,11 @@ class RankProcess:
     """The child first says how many different command lines the ranks have, and last says `LEAVING`.
 
     It then has `patience` seconds to end MPI, which waits for all ranks, and for ever if one is lost.
+    If the ranks `include_command`, they leave SIGTERM to it, as it needs its workers to write checkpoints.
     """
 
-    def __init__(self, launch: Launch, patience: float) -> None:
-        self.launch, self.patience = launch, patience
+    def __init__(self, launch: Launch, patience: float, include_command: bool) -> None:
+        self.launch, self.patience, self.include_command = launch, patience, include_command
         self._require_unstarted_mpi4py()
         self.folder = tempfile.mkdtemp(prefix="hpcflow-")
         # A launcher that kills this process and its group leaves this shell, whose input then ends.
@@ -101,14 +102,18 @@ class RankProcess:
         """Wait until the worker has left, and return the exit status of this rank."""
         outlast_warnings(signal.SIGINT, signal.SIGTERM)
         try:
+            if not self.include_command:
+                signal.signal(signal.SIGTERM, signal.default_int_handler)
             while self.receive(None) != LEAVING:
                 pass
+            self.stop()
+        except KeyboardInterrupt:
+            self.kill()
         except HpcflowError as error:
             print(f"error: {error}", file=sys.stderr, flush=True)
             self.kill()
             time.sleep(REPORT_SECONDS)
             return 1
-        self.stop()
         return 0
 
     def stop(self) -> None:
@@ -143,7 +148,7 @@ class RankProcess:
 _rank_zero: RankProcess | None = None
 
 
-def join_ranks(patience: float = 20) -> RankProcess | None:
+def join_ranks(patience: float = 20, include_command: bool = True) -> RankProcess | None:
     """Under a launcher, start this rank's MPI process. Only rank 0 returns, and the others serve until it ends.
 
     Without a launcher, it returns None.
@@ -152,7 +157,7 @@ def join_ranks(patience: float = 20) -> RankProcess | None:
     if _rank_zero or not (launch := find_launch()):
         return _rank_zero
     try:
-        process = RankProcess(launch, patience)
+        process = RankProcess(launch, patience, include_command)
         process.wait_for_mpi()
     except InputError:
         if launch.rank:

@@ -30,6 +30,46 @@ sys.exit(int(sys.argv[2]))
 """
 
 
+LEAVES_A_GANG_RUNNING = """
+import asyncio, os, time
+import numpy as np
+import hpcflow
+from hpcflow.program import Exchange, Message, Part, Program, Run
+from hpcflow.program.driver.on_cluster import Driver
+
+def dawdle(block):
+    open(f"began{block.index}", "w").close()
+    time.sleep(100 * block.index)
+
+def job():
+    phases = [Run(dawdle), *Exchange([Message(Part(1, "x"), Part(0, "y"))]).phases]
+    yield Program("wait", 2, phases, {name: [np.ones(4)] * 2 for name in "xy"}, transport="mpi")
+
+client = hpcflow.local_cluster(device="cpu")
+asyncio.run_coroutine_threadsafe(Driver(client, "gang").run(job), client.loop.asyncio_loop)
+while not (os.path.exists("began0") and os.path.exists("began1")):
+    time.sleep(0.05)
+"""
+
+
+RECORDS_WHAT_MPI_CARRIES = """
+import os, sys
+
+if "worker_main" in str(sys.orig_argv):
+    import pickle, mpi4py
+    mpi4py.rc(initialize=False, finalize=False)
+    from mpi4py import MPI
+    MPI.Init_thread()
+
+    def dumps(*arguments):
+        with open(f"sent{os.getpid()}", "ab") as file:
+            file.write(data := pickle.dumps(*arguments))
+        return data
+
+    MPI.pickle.__init__(dumps, pickle.loads)
+"""
+
+
 def mpirun(ranks, *words):
     return [*MPIRUN, "-n", ranks, *words]
 
@@ -70,6 +110,24 @@ def test_a_failure_is_told_once_and_gives_its_exit_status(folder, step, more, co
 def test_a_script_runs_once_with_a_worker_for_each_rank(folder):
     first, second = found_in(folder.run(mpirun(2, *PYTHON, "-c", SCRIPT, "cpu", 7), 7))
     assert first == second and [each[:3] for each in first] == [[rank, 2, first[0][2]] for rank in range(2)]
+
+
+def test_mpi_ends_in_order_while_a_member_waits_in_it(folder):
+    assert "MPI" not in folder.run(mpirun(2, *PYTHON, "-c", LEAVES_A_GANG_RUNNING))
+
+
+def test_a_script_need_not_close_its_client(folder):
+    script = "import hpcflow; client = hpcflow.local_cluster(device='cpu'); print(client.submit(abs, -1).result())"
+    assert folder.run(mpirun(2, *PYTHON, "-c", script)) == "1\n"
+
+
+def test_mpi_never_carries_the_key_as_it_is(folder):
+    (folder.path / "sitecustomize.py").write_text(RECORDS_WHAT_MPI_CARRIES)
+    script = "import hpcflow; print(hpcflow.local_cluster(device='cpu').security.tls_worker_key)"
+    lines = folder.run(mpirun(2, *PYTHON, "-c", script)).splitlines()
+    sent = b"".join(path.read_bytes() for path in folder.path.glob("sent*"))
+    assert "PRIVATE KEY" in lines[0] and len(sent) > 2 * len("".join(lines)), "both ranks' options were recorded"
+    assert lines[5].encode() not in sent
 
 
 def test_a_script_that_has_started_mpi_is_refused(folder):
@@ -122,6 +180,7 @@ def test_a_worker_that_dies_ends_the_run_and_the_same_command_resumes(folder):
     worker.kill()
     printed = folder.finish(launcher, None)
     assert f"on {os.uname().nodename}, which ended. A lost rank ends the run" in printed and "by SIGKILL" in printed
+    assert "starts again" not in printed
     wait_for(lambda: not any(p.is_running() and p.status() != "zombie" for p in started))
     assert not list(folder.scratch.glob("hpcflow-*"))
     folder.run([*command, *QUICKLY])

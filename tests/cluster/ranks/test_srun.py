@@ -96,6 +96,20 @@ def test_a_job_of_several_nodes_is_one_mpi_world(head, folder):
     wait_for(lambda: not head.run("squeue", "--noheader"), 15)
 
 
+def test_a_cancelled_job_of_several_nodes_leaves_at_once_and_is_replaced(head, folder):
+    """SLURM would kill it only after 30 s."""
+    (folder.path / "site.yaml").write_text(PROFILE + "launcher: srun --mpi=pmix")
+    folder.flow(ENDLESS_JOB.replace("pause: 0.5", "pause: 0.2"))
+    process = folder.start(head.command(*RUN, "--cluster", "site.yaml", "--checkpoint", 0))
+    wait_for(folder.checkpoints)
+    [job] = head.run("squeue", "--noheader", "--format=%i").split()
+    head.run("scancel", job)
+    wait_for(lambda: job not in head.run("squeue", "--noheader", "--format=%i").split(), 10)
+    assert "add starts again" in folder.finish(process)
+    assert folder.result("mean.json") == 62 and folder.provenance()["add"]["resumed"]
+    wait_for(lambda: not head.run("squeue", "--noheader"), 15)
+
+
 def test_ucx_carries_a_gang_between_two_jobs(head, folder):
     """UCX listens on every interface and asks for no key, so it is tried only on test hosts."""
     if not find_spec("distributed_ucxx"):
