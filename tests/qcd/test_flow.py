@@ -14,6 +14,7 @@ from hpcflow.errors import ConvergenceError, InputError
 from hpcflow.ops.registry import find_op
 from hpcflow.program import run
 from hpcflow.program.driver.in_process import run_inline
+from hpcflow.qcd.gauge.flow import step_sizes
 from hpcflow.workflow import run_workflow
 from tests.qcd import gauge_twins, twins
 from tests.qcd.test_generation import interrupted
@@ -81,6 +82,22 @@ def test_adaptive_steps_keep_the_energy_of_a_rough_field():
     found, fine = qcd.flow(U, 1), qcd.flow(U, 1, 0.004)
     assert len(found.time) < 150
     assert_allclose(found.energy, CubicSpline(fine.time, fine.energy)(found.time), rtol=1e-5)
+
+
+def test_a_flow_that_magnifies_its_errors_is_repeated_with_shorter_steps():
+    """A single pass misses this field's energy by 2e-5."""
+    U = qcd.generate((4, 4, 4, 4), 2, "hot")
+    found, fine = qcd.flow(U, 6), qcd.flow(U, 6, 0.002)
+    assert_allclose(found.energy, CubicSpline(fine.time, fine.energy)(found.time), rtol=1e-5)
+
+
+def test_a_flow_resumes_in_its_second_pass(monkeypatch):
+    monkeypatch.setattr(step_sizes, "_SHORT_FLOW", 0)
+    U, kept = qcd.generate((4, 4, 4, 4), 2, "hot"), []
+    expected = run_inline(interrupted(qcd.flow.job(U, 0.02), None, kept))
+    resumed = run_inline(interrupted(qcd.flow.job(U, 0.02), kept[-3], later := []))
+    assert len(kept) > len(expected.time) and len(later) == 2
+    assert_array_equal(resumed.gauge, expected.gauge)
 
 
 def test_adaptive_steps_follow_an_instanton_through_the_lattice(shared):

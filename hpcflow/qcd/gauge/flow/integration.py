@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
@@ -21,7 +21,14 @@ from hpcflow.qcd.field_arguments import accept_gauge
 from hpcflow.qcd.fields import Gauge
 from hpcflow.qcd.gauge.argument_rules import FLOW_STEP, FLOW_TIME, FlowAction, count_flow_steps
 from hpcflow.qcd.gauge.flow.forces import densities, force
-from hpcflow.qcd.gauge.flow.step_sizes import FIRST_STEP, adaptive_time, next_step, stable_step
+from hpcflow.qcd.gauge.flow.step_sizes import (
+    FIRST_STEP,
+    adaptive_time,
+    magnifies_errors,
+    next_step,
+    passes_agree,
+    stable_step,
+)
 from hpcflow.qcd.gauge.paths import Links
 
 _STAGES = (1 / 4, 0), (8 / 9, -17 / 9), (3 / 4, -1)
@@ -63,20 +70,39 @@ def flow(
     if step is not None:
         FLOW_STEP.check(step)
     gauge = yield from accept_gauge(gauge)
-    equation = _Equation(action, gauge.open_time, float(time), step and float(step))
+    saved = (yield Restore()) if time else None
+    halvings, coarser = (int(saved["halvings"]), np.array(saved["coarser"])) if saved else (0, np.empty((2, 0)))
+    while True:
+        equation = _Equation(action, gauge.open_time, float(time), step and float(step), halvings)
+        found = yield from _one_pass(equation, gauge, blocks, saved, {"halvings": halvings, "coarser": coarser})
+        curve = np.array([found.time, found.energy])
+        if step or (passes_agree(coarser, curve) if halvings else not magnifies_errors(found.time, found.plaquette)):
+            return found
+        halvings, coarser, saved = halvings + 1, curve, None
+        del found
+
+
+def _one_pass(
+    equation: _Equation,
+    gauge: Gauge,
+    blocks: Sequence[int] | None,
+    saved: Mapping[str, Any] | None,
+    earlier_passes: Mapping[str, Any],
+) -> Job[Flow]:
+    """Integrate from the start, or from a `saved` checkpoint. Checkpoints also keep what `earlier_passes` left."""
     times, sums, size = np.zeros(1), np.empty((0, 3, gauge.dims[3])), FIRST_STEP
-    if not time:
+    if not equation.end:
         last = yield from compute.job(densities(gauge, gauge.open_time), "flow", (yield from cut(gauge.dims, blocks)))
-    elif state := (yield Restore()):
-        gauge = Gauge(state["links"], gauge.configuration, gauge.open_time)
-        times, sums, size = np.array(state["times"]), np.array(state["sums"]), float(state["size"])
-    while times[-1] < time:
+    elif saved:
+        gauge = Gauge(saved["links"], gauge.configuration, gauge.open_time)
+        times, sums, size = np.array(saved["times"]), np.array(saved["sums"]), float(saved["size"])
+    while times[-1] < equation.end:
         lazy = equation.integrated(gauge, len(times) - 1, times[-1], size)
         links, size, last, history = yield from compute.job(lazy, "flow", (yield from cut(gauge.dims, blocks)))
         gauge = Gauge(links, gauge.configuration, gauge.open_time)
         times, sums = np.concatenate([times, history[0][1:]]), np.concatenate([sums, history[1][1:]])
-        if times[-1] < time:
-            yield Checkpoint({"links": gauge.links, "times": times, "sums": sums, "size": size})
+        if times[-1] < equation.end:
+            yield Checkpoint({"links": gauge.links, "times": times, "sums": sums, "size": size, **earlier_passes})
     energy, charge, plaquettes = np.concatenate([sums, [last]]).transpose(1, 0, 2).copy()
     sites = math.prod(gauge.dims)
     equation.require_stability(times, plaquette := plaquettes.sum(1) / sites)
@@ -85,12 +111,13 @@ def flow(
 
 @dataclass(frozen=True)
 class _Equation:
-    """A flow up to the time `end`, with a fixed `step` or else with adaptive ones."""
+    """A flow up to the time `end`, with a fixed `step` or else with adaptive ones, halved so many times."""
 
     action: str
     open_time: bool
     end: float
     step: float | None
+    halvings: int
 
     def integrated(self, U: Gauge, done: int, now: float, size: float) -> list[Any]:
         """The formula that goes on after `done` steps, until the end or a pause.
@@ -118,7 +145,7 @@ class _Equation:
             later = calculate(adaptive_time, state["time"], size, self.end)
         links, exponents = self._runge_kutta(U, h := later - state["time"])
         if not self.step:
-            size = calculate(next_step, _products(*exponents[:2]), h, later, self.end, self.action)
+            size = calculate(next_step, _products(*exponents[:2]), h, later, self.end, self.action, self.halvings)
         return {"links": links, "step": done, "time": later, "size": size, "sums": densities(U, self.open_time)}
 
     def _runge_kutta(self, U: Links, h: Numbers) -> tuple[Links, list[list[Expression]]]:
