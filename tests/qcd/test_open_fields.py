@@ -10,7 +10,7 @@ from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Field
 from hpcflow.program.driver.in_process import run_inline
 from hpcflow.qcd.field_arguments import accept_gauge
-from hpcflow.workflow import RunFailed, WorkflowError, check_workflow, plan_workflow, run_workflow
+from hpcflow.workflow import WorkflowError, check_workflow, plan_workflow, run_workflow
 from tests.qcd import twins
 from tests.qcd.fermions import twin
 
@@ -70,10 +70,21 @@ def test_the_pion_between_open_boundaries_is_openqcds(shared, two_workers, tmp_p
     by_time = [0, 5.683398256337e-2, 8.596851531317e-1, 5.320752833872e-2, 9.301929643692e-3, 2.599116029744e-3]
     assert_allclose(np.roll(run.value("pion"), 2), [*by_time, 9.566177894168e-4, 0], rtol=1e-8)
     assert (tmp_path / "cfg.openqcd").read_bytes()[24:] == (shared / "data/gauge/openqcd_open").read_bytes()[24:]
-    steps["quark"] |= {"time_boundary": "antiperiodic", "cf": 1}
-    with pytest.raises(RunFailed, match="open in time") as failure:
-        run_workflow({"steps": steps}, out=tmp_path, client=two_workers)
-    assert failure.value.run.summary.steps["gauge"].reused == 1
+
+
+@pytest.mark.parametrize("options", [{"format": "openqcd"}, {"format": "nersc", "rows": 2, "precision": 32}, {}])
+def test_a_check_refuses_the_default_boundary_on_an_open_file(tmp_path, options):
+    steps = {
+        "file": {"op": "qcd.load", "path": str(tmp_path / "cfg")},
+        "gauge": {"op": "qcd.stout", "gauge": "$file", "rho": 0.1},
+        "source": {"op": "qcd.source", "gauge": "$gauge"},
+        "quark": {"op": "qcd.propagator", "gauge": "$gauge", "source": "$source", "kappa": 0.1},
+    }
+    qcd.save(qcd.Gauge(CLOSED), tmp_path / "cfg", **options)
+    check_workflow({"steps": steps})
+    qcd.save(qcd.Gauge(OPEN), tmp_path / "cfg", **options)
+    with pytest.raises(WorkflowError, match="open in time"):
+        check_workflow({"steps": steps})
 
 
 @pytest.mark.parametrize(

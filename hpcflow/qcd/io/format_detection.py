@@ -10,7 +10,7 @@ from typing import BinaryIO
 from hpcflow.errors import InputError
 from hpcflow.lattice.extents import check_dims
 from hpcflow.qcd.io import lime, milc, nersc, openqcd
-from hpcflow.qcd.io.site_storage import SiteStorage
+from hpcflow.qcd.io.site_storage import SiteStorage, read_at
 
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"PK\x03\x04")
 """How the files of gzip, bzip2, xz, zstd and zip begin."""
@@ -53,3 +53,14 @@ def read_header(path: str | Path, dims: Sequence[int] | None = None) -> SiteStor
         if given is not None and given != storage.dims:
             raise InputError(f"its header says {list(storage.dims)}, but dims is {list(given)}: leave dims out")
     return storage
+
+
+def looks_open_in_time(path: str | Path, storage: SiteStorage) -> bool:
+    """Whether a link across the time boundary is zero, and the link before it in the file is not.
+
+    They are the first two links of an openQCD file, and the last two of any other.
+    """
+    first = storage.offset + (0 if storage.format == openqcd.FORMAT else storage.nbytes - storage.site_bytes // 2)
+    with opened(path) as (file, _, _):
+        other, across = read_at(file, first, (2, *storage.cell[1:]), storage.dtype)
+    return bool(other.any() and not across.any())

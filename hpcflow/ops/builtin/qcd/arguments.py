@@ -73,9 +73,10 @@ def gauge_facts(gauge: Sketch) -> Mapping[str, Any]:
     """What the planner knows of which configuration a gauge field is.
 
     `links` is the key of the step that made the unsmeared field. `configuration` is the same, or None if a user's own
-    code made the field, which may be a copy of another.
+    code made the field, which may be a copy of another. `open_time` is true if the field is known to be open.
     """
-    return gauge.facts or {"links": gauge.origin, "configuration": gauge.origin if gauge.kind == "gauge" else None}
+    open_time = (gauge.parts or {}).get("open_time", Sketch()).value
+    return gauge.facts or {"links": gauge.origin, "configuration": links_key(gauge), "open_time": open_time}
 
 
 def links_key(gauge: Sketch) -> str | None:
@@ -182,12 +183,15 @@ class WithAction(GivesQuark):
         return dirac_work(dims, 12, resources.device).spread(resources, decompose(dims, self.blocks, resources, 12))
 
     def _mistakes(self, name: str, quark: Sketch) -> Iterator[Mistake]:
-        yield from checked("mass" if self.mass is not None else None, self.action)
+        yield from (found := list(checked("mass" if self.mass is not None else None, self.action)))
         yield from checked(name, argument_rules.check_same_lattice, gauge=dims_of(self.gauge), **{name: dims_of(quark)})
         yield from checked("policy", argument_rules.check_choice, "policy", self.policy, POLICIES)
         if dims := dims_of(self.gauge):
             yield from checked("gauge", extents.check_even, dims, "the Dirac operator")
             yield from checked("blocks", extents.check_blocks, self.blocks or [1] * 4, dims)
+            if not found:
+                is_open = bool(gauge_facts(self.gauge).get("open_time"))
+                yield from checked("gauge", self.action().check_lattice, dims[3], is_open)
 
     def sketch(self) -> Sketch:
         return quark_sketch(dims_of(self.gauge))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -26,9 +27,9 @@ from hpcflow.ops.core.arguments import InputPath, Unkeyed
 from hpcflow.ops.core.declaration import Cost
 from hpcflow.ops.core.library_checks import checked
 from hpcflow.ops.core.planner_hooks import HasPlannerHooks
-from hpcflow.ops.core.sketch import Sketch
+from hpcflow.ops.core.sketch import Sketch, sketch_of
 from hpcflow.qcd.argument_rules import TimeBoundary
-from hpcflow.qcd.io.format_detection import read_header
+from hpcflow.qcd.io.format_detection import looks_open_in_time, read_header
 from hpcflow.qcd.io.propagator_headers import read_propagator_header
 from hpcflow.validation import Natural
 
@@ -58,7 +59,9 @@ class LoadGauge(
 
     def sketch(self) -> Sketch:
         with suppress(InputError):
-            return gauge_sketch(read_header(self.path, self.dims).dims)
+            storage = read_header(self.path, self.dims)
+            is_open = looks_open_in_time(self.path, storage)
+            return replace(gauge_sketch(storage.dims), parts={"open_time": sketch_of(True)} if is_open else {})
         return gauge_sketch(None)
 
 

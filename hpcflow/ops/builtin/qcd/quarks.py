@@ -116,9 +116,8 @@ class SolvePropagator(
         if not found:
             solve = quark_facts(self.source), self.action(), gauge_facts(self.gauge).get("configuration")
             yield from checked("source", quark_compatibility.check_backward_solve, *solve)
-        if not found and (dims := dims_of(self.gauge)):
-            yield from checked("gauge", self.action().check_lattice, dims[3])
-            if dims[3] > 2 and self.source.kind == "source" and (origin := self.source.facts.get("origin")):
+            dims, origin = dims_of(self.gauge), self.source.facts.get("origin")
+            if dims and origin and self.source.kind == "source":
                 yield from checked("source", self.action().check_source_time, origin[3], dims[3])
 
     def cost(self, workers: int) -> Cost:
