@@ -4,13 +4,13 @@ import pytest
 
 from hpcflow import qcd
 from hpcflow.errors import InputError
-from hpcflow.ops.builtin.qcd.arguments import gauge_sketch, quark_sketch
+from hpcflow.ops.builtin.qcd.arguments import gauge_sketch, source_sketch
 from hpcflow.ops.builtin.qcd.gauge import Ape, Stout
 from hpcflow.ops.builtin.qcd.quarks import SolvePropagator
 from hpcflow.validation import validated
 
 DIMS = (2, 2, 2, 2)
-FIELDS = {"gauge": gauge_sketch(DIMS), "source": quark_sketch(DIMS, "source")}
+FIELDS = {"gauge": gauge_sketch(DIMS), "source": source_sketch(DIMS)}
 
 
 def solve(gauge, kappa=0.1, **options):

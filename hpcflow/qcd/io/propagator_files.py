@@ -20,14 +20,13 @@ from hpcflow.qcd.field_arguments import accept_propagator
 from hpcflow.qcd.fields import COMPLEX, QUARK_CELL, Propagator
 from hpcflow.qcd.io import lime
 from hpcflow.qcd.io.chroma_xml import describe
-from hpcflow.qcd.io.propagator_headers import GAMMA_BASIS, HDF5, PropagatorHeader, read_propagator_header
+from hpcflow.qcd.io.propagator_headers import GAMMA_BASIS, HDF5, QUARK_AXES, PropagatorHeader, read_propagator_header
 from hpcflow.qcd.io.reading import on_worker, stored_runs
 from hpcflow.qcd.io.site_storage import Checksum, SiteStorage
 from hpcflow.qcd.io.writing import appearing_whole, write_file, write_sites
 from hpcflow.qcd.propagator_attributes import attributes_of
 
 _DATASET = "quark"
-_AXES = ("t", "z", "y", "x", "sink_spin", "source_spin", "sink_colour", "source_colour")
 
 
 @job
@@ -59,7 +58,7 @@ def _save_hdf5(quark: Propagator, path: str | Path, storage: SiteStorage) -> Job
             layout.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
             dataset = file.create_dataset(_DATASET, quark.shape, storage.dtype, dcpl=layout)
             dataset.attrs.update(attributes_of(quark), gamma_basis=GAMMA_BASIS)
-            for axis, name in zip(dataset.dims, _AXES, strict=True):
+            for axis, name in zip(dataset.dims, QUARK_AXES, strict=True):
                 axis.label = name
             storage = replace(storage, offset=dataset.id.get_offset())
         checksum = yield from write_sites(quark.values, unfinished, storage)

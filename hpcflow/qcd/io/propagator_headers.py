@@ -20,6 +20,7 @@ from hpcflow.qcd.io.site_storage import SiteStorage
 from hpcflow.qcd.propagator_attributes import facts_in
 
 HDF5, GAMMA_BASIS = "HDF5", "DeGrand-Rossi"
+QUARK_AXES = ("t", "z", "y", "x", "sink_spin", "source_spin", "sink_colour", "source_colour")
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from hpcflow import qcd
-from hpcflow.workflow import WorkflowError, check_workflow, run_workflow
+from hpcflow.workflow import WorkflowError, check_workflow, plan_workflow, run_workflow
 from tests.test_docs import workflows
 
 EXAMPLE = Path(__file__).parents[3] / "workflows/axial_charge.yaml"
@@ -116,3 +116,9 @@ def test_the_axial_charge_example(client, tmp_path):
         conserved = [row for row in csv.DictReader(file) if row["current"] == "conserved_t"][:4]
     assert_allclose([float(row["value.re"]) for row in conserved], 1, atol=1e-4)
     assert (tmp_path / "axial_charge.png").stat().st_size
+
+
+def test_a_plan_counts_one_time_slice_of_a_source(tmp_path):
+    nodes = plan_workflow({"steps": STEPS}, out=tmp_path).graph.nodes
+    stored = qcd.source(qcd.generate(STEPS["gauge"]["dims"])).values.nbytes
+    assert [nodes[name][0].sketch.nbytes for name in ("source", "sink", "u")] == [stored, stored, 4 * stored]

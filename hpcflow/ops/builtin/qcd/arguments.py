@@ -21,6 +21,7 @@ from hpcflow.program.spreading import Spread
 from hpcflow.qcd import argument_rules
 from hpcflow.qcd.action import Action
 from hpcflow.qcd.argument_rules import KAPPA, NU, POLICIES, XI, NumberRange, TimeBoundary
+from hpcflow.qcd.io.propagator_headers import QUARK_AXES
 from hpcflow.qcd.quark_compatibility import QuarkFacts
 from hpcflow.validation import Arguments, Count, Real
 
@@ -57,10 +58,23 @@ def gauge_sketch(dims: Sequence[int] | None) -> Sketch:
     return Sketch("gauge", shape, "complex128", {}, ("t", "z", "y", "x", "mu", "row", "column"))
 
 
-def quark_sketch(dims: Sequence[int] | None, kind: str = "propagator") -> Sketch:
-    parts = {"iterations": Sketch.number("int64"), "residual": Sketch.number()} if kind == "propagator" else {}
-    axes = ("t", "z", "y", "x", "sink_spin", "source_spin", "sink_colour", "source_colour")
-    return Sketch(kind, None if dims is None else (*reversed(dims), 4, 4, 3, 3), "complex128", parts, axes)
+def quark_sketch(dims: Sequence[int] | None) -> Sketch:
+    parts = {"iterations": Sketch.number("int64"), "residual": Sketch.number()}
+    return Sketch(
+        "propagator", None if dims is None else (*reversed(dims), 4, 4, 3, 3), "complex128", parts, QUARK_AXES
+    )
+
+
+class _SourceSketch(Sketch):
+    """A source has the shape of a propagator, but holds only one time slice."""
+
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes // self.shape[0] if self.shape else 0
+
+
+def source_sketch(dims: Sequence[int] | None) -> Sketch:
+    return _SourceSketch("source", quark_sketch(dims).shape, "complex128", {}, QUARK_AXES)
 
 
 def known(argument: Any) -> Any:

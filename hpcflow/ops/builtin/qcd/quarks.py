@@ -24,6 +24,7 @@ from hpcflow.ops.builtin.qcd.arguments import (
     quark_facts,
     quark_sketch,
     sites_of,
+    source_sketch,
     within,
 )
 from hpcflow.ops.core.arguments import Unkeyed, UnkeyedAtDefault
@@ -83,7 +84,7 @@ class MakeSource(HasPlannerHooks, name="qcd.source", runs="hpcflow.qcd:source", 
         yield from checked("kind" if self.seed is None else "seed", argument_rules.check_source, self.kind, self.seed)
 
     def sketch(self) -> Sketch:
-        return quark_sketch(dims_of(self.gauge), "source")
+        return source_sketch(dims_of(self.gauge))
 
     def cost(self, workers: int) -> Cost:
         space = math.prod((dims_of(self.gauge) or [0])[:3])

@@ -18,8 +18,8 @@ from hpcflow.ops.builtin.qcd.arguments import (
     known,
     links_key,
     quark_facts,
-    quark_sketch,
     sites_of,
+    source_sketch,
 )
 from hpcflow.ops.builtin.qcd.quarks import Smearing
 from hpcflow.ops.core.arguments import Takes, UnkeyedAtDefault
@@ -221,7 +221,7 @@ class SequentialSource(
             yield from checked("gauge", quark_compatibility.check_same_configuration, configuration, *facts.values())
 
     def sketch(self) -> Sketch:
-        return quark_sketch(dims_of(_distinct(self.quarks)[0]), "source")
+        return source_sketch(dims_of(_distinct(self.quarks)[0]))
 
     def cost(self, workers: int) -> Cost:
         quarks = _distinct(self.quarks)
