@@ -1,13 +1,16 @@
 """The scheduler answers while the command plans, although on a local cluster the two share an event loop."""
 
+import asyncio
 import threading
-from concurrent.futures import ThreadPoolExecutor
+import time
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
 import pytest
 
 from hpcflow import tensor
+from hpcflow.contexts.client.planning_thread import in_planning_thread
 from hpcflow.field import Distribution, Field
 from hpcflow.ops.builtin.tensor import Contract
 from hpcflow.program import Survey, redistribute, run
@@ -67,3 +70,13 @@ def test_a_job_may_wait_for_another_job_and_keeps_its_context_variables(client):
             return inner.tolist(), np.geterr()["divide"]
 
     assert run(outer) == ([0, 1, 2, 3], "raise")
+
+
+@pytest.mark.parametrize(("error", "raised"), [(StopIteration, RuntimeError), (CancelledError, CancelledError)])
+def test_any_error_of_slow_planning_reaches_its_caller(error, raised):
+    def plan():
+        time.sleep(0.05)
+        raise error
+
+    with pytest.raises(raised):
+        asyncio.run(asyncio.wait_for(in_planning_thread(plan), 20))

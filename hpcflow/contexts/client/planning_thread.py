@@ -28,14 +28,23 @@ async def in_planning_thread(function: Callable[[], T], context: Context | None 
     # A function that has the turn may itself wait for work on the loop, which must then not wait for the turn.
     async with nullcontext() if _planning.get() else _turns.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
         result: Future[T] = Future()
-        result.set_running_or_notify_cancel()
         arguments = function, copy_context() if context is None else context, result
         (thread := threading.Thread(target=_plan, args=arguments, name="hpcflow-planning", daemon=True)).start()
         thread.join(_QUICK_SECONDS)
         try:
-            return result.result() if result.done() else await asyncio.wrap_future(result)
+            if not result.done():
+                await _ended(result)
+            return result.result()
         finally:
             del arguments, result  # An error's frames must not lead back to the error, or they would never be freed.
+
+
+async def _ended(result: Future[T]) -> None:
+    """`wrap_future` would lose an error that is a StopIteration, and take a CancelledError for its own cancellation."""
+    ended: Future[None] = Future()
+    ended.set_running_or_notify_cancel()
+    result.add_done_callback(lambda _: ended.set_result(None))
+    await asyncio.wrap_future(ended)
 
 
 def _plan(function: Callable[[], T], context: Context, result: Future[T]) -> None:
