@@ -85,7 +85,7 @@ def _findings(cluster: str | None, device: str) -> Iterator[Finding]:
     for name, check in {"versions": _versions, "machine": _machine, "this folder": _folder, "ops": _ops}.items():
         yield attempt(name, check)
     if cluster is not None:
-        yield from examine_cluster(lambda: open_cluster(cluster, device=device), device)
+        yield from examine_cluster(lambda: open_cluster(cluster, device=device), device, cluster)
         return
     if device != "cpu":
         yield (gpu := _gpu(required=device == "gpu"))

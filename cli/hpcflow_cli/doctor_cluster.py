@@ -12,14 +12,17 @@ from typing import Any
 from distributed import Client
 
 from hpcflow.cluster import describe
+from hpcflow.cluster.connecting import profile_of
+from hpcflow.cluster.profile import Batch
 from hpcflow.contexts import WorkerInfo, contexts
 from hpcflow.contexts.client.handshake import handshake, shake_hands
 from hpcflow.errors import InputError
 from hpcflow.program.driver.on_cluster import Driver
 from hpcflow.program.driver.self_tests import pass_around
-from hpcflow.program.lowering.worker_traits import WorkerTraits, transports_of, try_worker
+from hpcflow.program.lowering.worker_traits import WorkerTraits, are_one_world, transports_of, try_worker
 from hpcflow.store import Store
 from hpcflow_cli.findings import Finding, attempt
+from hpcflow_cli.printing import counted
 
 TIMEOUT_SECONDS = 120
 
@@ -36,8 +39,13 @@ _ROUTE_FIXES = {
 }
 
 
-def examine_cluster(start: Callable[[], AbstractContextManager[Client]], device: str) -> Iterator[Finding]:
-    """Start or reach a cluster, and check it. With a `device` of "cpu" or "gpu", only those workers are tried."""
+def examine_cluster(
+    start: Callable[[], AbstractContextManager[Client]], device: str, name: str | None = None
+) -> Iterator[Finding]:
+    """Start or reach a cluster, and check it. With a `device` of "cpu" or "gpu", only those workers are tried.
+
+    `name` is the value of `--cluster`.
+    """
     with ExitStack() as stack:
         try:
             client = stack.enter_context(start())
@@ -50,10 +58,23 @@ def examine_cluster(start: Callable[[], AbstractContextManager[Client]], device:
             yield Finding("cluster", "FAILED", "it has no worker to try. Try again once one has started.")
             return
         yield Finding("cluster", "ok", f"{description}, running this same hpcflow")
+        if name and isinstance(profile := profile_of(name), Batch):
+            yield _examine_jobs(profile, description.workers)
         yield attempt("shared folder", partial(_finish, client, _share_folder, client))
         workers = contexts(client)[0].workers
         for kind in sorted({worker.device for worker in workers} if device == "auto" else {device}):
             yield from _examine_workers(client, [worker for worker in workers if worker.device == kind])
+
+
+def _examine_jobs(profile: Batch, workers: int) -> Finding:
+    """Whether the jobs that the cluster starts with are whole, and enough to try the ways between jobs."""
+    jobs = max(profile.jobs.min, 1)
+    if workers < (expected := jobs * profile.workers_per_job):
+        why = f"only {workers} of {expected} workers have joined. See the jobs' logs, and the profile's `interface`."
+        return Finding("jobs", "FAILED", why)
+    if jobs == 1 < profile.jobs.max:
+        return Finding("jobs", "none", "only one was started. To try the ways between jobs too, set jobs.min to 2.")
+    return Finding("jobs", "ok", f"every worker of {counted(jobs, 'job')} has joined")
 
 
 def _finish(client: Client, work: Callable[..., Awaitable[Any]], *arguments: Any, **keywords: Any) -> Any:
@@ -80,10 +101,9 @@ def _examine_workers(client: Client, workers: Sequence[WorkerInfo]) -> Iterator[
     for worker in workers:
         yield attempt(f"worker {worker.address}", partial(_finish, client, examine, worker), _WORKER_FIXES[kind])
     if len(traits) == len(workers):
+        applies = {"cuda-ipc": kind == "gpu", "mpi": are_one_world(traits)}
         for route in _ROUTE_FIXES:
-            if {"cuda-ipc": kind == "gpu", "mpi": len({each.world for each in traits}) == 1 and traits[0].world}.get(
-                route, True
-            ):
+            if applies.get(route, True):
                 yield _examine_route(client, kind, route, traits)
 
 

@@ -39,7 +39,7 @@ def open_cluster(
     from hpcflow.cluster import standing
     from hpcflow.cluster.profile import Batch, Local, resized
 
-    profile = _profile(os.fspath(cluster))
+    profile = profile_of(os.fspath(cluster))
     chosen = device if isinstance(profile, Local | Batch) and device != "auto" else None
     sized = resized(profile, workers=workers, threads=threads, device=chosen)
     return standing.reach(os.fspath(cluster)) if sized is None else from_profile(sized)
@@ -49,7 +49,7 @@ def reach(cluster: str | None) -> AbstractContextManager[Client]:
     """A client of a cluster that is already running. None stands for the only standing one."""
     from hpcflow.cluster import standing
 
-    if cluster is None or (profile := _profile(cluster)) is None:
+    if cluster is None or (profile := profile_of(cluster)) is None:
         return standing.reach(cluster)
     if profile.kind != "scheduler":
         raise InputError(f"{cluster} describes a new cluster. Start it with `hpcflow cluster start --profile`.")
@@ -90,7 +90,7 @@ def _existing(profile: Existing) -> Iterator[Client]:
             yield client
 
 
-def _profile(text: str) -> Profile | None:
+def profile_of(text: str) -> Profile | None:
     """The profile for an address or a path, or None if the text is a standing cluster's name."""
     from hpcflow.cluster.profile import Existing, read_profile
 

@@ -6,16 +6,19 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import closing
+from functools import partial
 
 import dask
 import numpy as np
 import pytest
+from hpcflow_cli.doctor_cluster import examine_cluster
 
 import hpcflow
 from hpcflow.cluster import open_cluster
 from hpcflow.cluster.batch import autoscaler
 from hpcflow.cluster.connecting import from_profile
-from hpcflow.cluster.profile import read_profile
+from hpcflow.cluster.profile import Batch, read_profile
 from hpcflow.errors import HpcflowError
 from hpcflow.program import Program, Repeat, Run, Survey, run, update
 from tests.cluster import slurm
@@ -86,6 +89,20 @@ def test_work_starts_once_the_least_number_of_jobs_has(profile, hpcflow_command)
         hpcflow_command("doctor", "--json", "--cluster", profile(f"jobs: {{min: 2, max: 2}}\n{late}")).stdout
     )
     assert sum(name.startswith("worker ") for name in found) == 2
+    assert "every worker of 2 jobs" in str(found["jobs"])
+
+
+def test_the_doctor_says_what_it_could_not_try(profile, monkeypatch):
+    def jobs(settings):
+        path = profile(settings)
+        with closing(examine_cluster(partial(open_cluster, path), "cpu", str(path))) as findings:
+            return next(finding for finding in findings if finding.name == "jobs")
+
+    assert "set jobs.min to 2" in jobs("jobs: {max: 2}").detail
+    monkeypatch.setattr(autoscaler, "LAST_WORKER_WAIT", 0)
+    monkeypatch.setattr(Batch, "workers_per_job", 2)  # The job starts one.
+    found = jobs("")
+    assert found.state == "FAILED" and "only 1 of 2 workers" in found.detail
 
 
 def test_a_step_that_needs_more_jobs_asks_for_them_and_says_so(profile, folder):

@@ -79,10 +79,14 @@ def neighbourhoods_of(team: Sequence[WorkerTraits]) -> list[list[int]]:
     return list(groups.values())
 
 
+def are_one_world(team: Sequence[WorkerTraits]) -> bool:
+    """Whether they are all ranks of the same MPI world."""
+    return all(traits.world and traits.world == team[0].world for traits in team)
+
+
 def transports_of(team: Sequence[WorkerTraits], wanted: str | None = None) -> tuple[str, ...]:
     """How each member of a gang reaches the others of its neighbourhood: as `wanted`, or else in the fastest way."""
-
-    if wanted == "mpi" and len(team) > 1 and not (team[0].world and len({traits.world for traits in team}) == 1):
+    if wanted == "mpi" and len(team) > 1 and not are_one_world(team):
         raise InputError(
             "the transport mpi needs workers that are all ranks of one MPI world: "
             "start the run with srun or mpirun, or leave the transport out"
