@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import tempfile
 import time
-from collections import Counter
 from contextlib import ExitStack
-from importlib.util import find_spec
 
 from distributed import Client, Security
 from distributed.utils import sync
@@ -16,7 +14,7 @@ from hpcflow.cluster.ranks.rank_process import join_ranks
 from hpcflow.cluster.scheduler import event_loop, private_client, private_scheduler, set_up_scheduler
 from hpcflow.cluster.workers.process import WorkerOptions
 from hpcflow.cluster.workers.supervisor import Supervisor
-from hpcflow.cluster.workers.worker_specs import choose_cards, divide_machine
+from hpcflow.cluster.workers.worker_specs import choose_cards, count_by_device, divide_machine, note_on_gpus
 from hpcflow.errors import HpcflowError, InputError
 
 START_SECONDS = 300
@@ -45,7 +43,6 @@ def local_cluster(
         return rank_cluster(rank_zero, workers, threads, device, dashboard, memory)
     cards, why_not = choose_cards(device)
     specs = divide_machine(cards, workers, threads, cpu_workers, memory)
-    note = ", ".join(dict.fromkeys(card.name for card in cards)) or (why_not if find_spec("cupy") else "")
     with ExitStack() as stack:
         folder = tempfile.mkdtemp(prefix="hpcflow-")
         # The supervisor starts before any thread, so that it can be a fork. It stops before the scheduler, which would
@@ -56,8 +53,7 @@ def local_cluster(
         security, loop = Security.temporary(), stack.enter_context(event_loop())
         scheduler = stack.enter_context(private_scheduler(loop, security, host="127.0.0.1"))
         stack.callback(supervising.close)
-        ceiling = Counter("gpu" if spec.cards else "cpu" for spec in specs)
-        sync(loop, set_up_scheduler, scheduler, dashboard, note, dict(ceiling))
+        sync(loop, set_up_scheduler, scheduler, dashboard, note_on_gpus(cards, why_not), count_by_device(specs))
         supervisor.start(specs, WorkerOptions(scheduler.address, security, folder))
         deadline = time.monotonic() + START_SECONDS
         while len(scheduler.running) < len(specs):

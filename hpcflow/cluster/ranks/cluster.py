@@ -5,10 +5,8 @@ from __future__ import annotations
 import atexit
 import os
 import time
-from collections import Counter
 from contextlib import ExitStack
 from functools import cache
-from importlib.util import find_spec
 
 import dask
 from distributed import Client, Security
@@ -19,7 +17,7 @@ from hpcflow.cluster.ranks.rank_process import START_SECONDS, RankProcess
 from hpcflow.cluster.ranks.rank_specs import addresses_of, divide_hosts
 from hpcflow.cluster.scheduler import event_loop, private_client, private_scheduler, set_up_scheduler
 from hpcflow.cluster.workers.process import WorkerOptions
-from hpcflow.cluster.workers.worker_specs import require_device
+from hpcflow.cluster.workers.worker_specs import count_by_device, note_on_gpus, require_device
 from hpcflow.contexts import protocol
 from hpcflow.errors import HpcflowError, InputError
 
@@ -38,14 +36,12 @@ class _RankCluster:
         hosts = ["127.0.0.1"] * len(ranks) if alone else addresses_of(ranks, dask.config.get("hpcflow.interface", None))
         if ranks[0].cores:  # The scheduler would otherwise take all of its time from the worker of rank 0.
             os.sched_setaffinity(0, frozenset().union(*(rank.cores for rank in ranks if rank.host == ranks[0].host)))
-        names = ", ".join(dict.fromkeys(card.name for rank in ranks for card in rank.cards))
-        note = names or (ranks[0].why_no_gpu if find_spec("cupy") else "")
+        note = note_on_gpus((card for rank in ranks for card in rank.cards), ranks[0].why_no_gpu)
         self.at_exit = stack = ExitStack()
         atexit.register(stack.close)
         self.security, self.loop = Security.temporary(), stack.enter_context(event_loop())
         self.scheduler = scheduler = stack.enter_context(private_scheduler(self.loop, self.security, host=hosts[0]))
-        ceiling = Counter("gpu" if spec.cards else "cpu" for spec in self.specs)
-        sync(self.loop, set_up_scheduler, scheduler, dashboard, note, dict(ceiling))
+        sync(self.loop, set_up_scheduler, scheduler, dashboard, note, count_by_device(self.specs))
         self.watchdog = scheduler.plugins[protocol.PLUGIN].watchdog  # type: ignore[attr-defined]
         self.watchdog.needs_all = True
         stack.callback(self._end_a_broken_world)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
+from importlib.util import find_spec
 from numbers import Integral
 from typing import Any
 
@@ -54,6 +57,15 @@ def choose_cards(device: str) -> tuple[list[Card], str]:
         if device == "gpu":
             raise NoGpu(f"No GPU can be used: {error}. Correct that, or choose the device cpu.") from None
         return [], f"no GPU: {error}"
+
+
+def note_on_gpus(cards: Iterable[Card], why_not: str) -> str:
+    """What a cluster's description adds: its cards' names, or why it has none although CuPy is installed."""
+    return ", ".join(dict.fromkeys(card.name for card in cards)) or (why_not if find_spec("cupy") else "")
+
+
+def count_by_device(specs: Iterable[WorkerSpec]) -> dict[str, float]:
+    return dict(Counter("gpu" if spec.cards else "cpu" for spec in specs))
 
 
 def divide_machine(

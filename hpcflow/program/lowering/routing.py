@@ -65,6 +65,7 @@ class _Route:
             if peer != router.rank
         ]
         self.opened: set[int] = set()
+        self._alone: dict[tuple[object, ...], bool] = {}
 
     def _lands_alone(self, router: Router, peer: int, place: int) -> bool:
         """Whether a message is a plain copy to a region that no other one lands in, so that their order is free."""
@@ -73,11 +74,13 @@ class _Route:
             return False
         target = message.target
         array = router.values[target.block][target.name]
-        others = [
-            array[index] for *_, block, name, index in self.landing if (block, name) == (target.block, target.name)
-        ]
-        view = target.of(array)
-        return sum(bool(np.may_share_memory(view, other)) for other in others) == 1
+        if (key := (peer, place, array.shape, array.strides)) not in self._alone:
+            others = [
+                array[index] for *_, block, name, index in self.landing if (block, name) == (target.block, target.name)
+            ]
+            view = target.of(array)
+            self._alone[key] = sum(bool(np.may_share_memory(view, other)) for other in others) == 1
+        return self._alone[key]
 
 
 def owners_of(blocks: int, members: int) -> tuple[int, ...]:

@@ -8,9 +8,10 @@ from distributed import Worker
 from hpcflow.errors import InputError
 from hpcflow.kernel import Device
 from hpcflow.program.transports import connections as _connections
-from hpcflow.program.transports.connections import Connections, Posted
+from hpcflow.program.transports.connections import Connections
 from hpcflow.program.transports.interface import Network, Transport
 from hpcflow.program.transports.packing import Packing
+from hpcflow.program.transports.posted import Posted
 from hpcflow.program.transports.sockets import Sockets
 from hpcflow.program.transports.stream_pool import StreamPool
 
