@@ -15,7 +15,7 @@ from hpcflow.ops.registry import find_op
 from hpcflow.program import run
 from hpcflow.program.driver.in_process import run_inline
 from hpcflow.qcd.gauge.flow import step_sizes
-from hpcflow.workflow import run_workflow
+from hpcflow.workflow import RunFailed, run_workflow
 from tests.qcd import gauge_twins, twins
 from tests.qcd.test_generation import interrupted
 
@@ -223,6 +223,16 @@ def test_only_a_flowed_field_that_is_named_is_stored(tmp_path, client):
     assert t0 == pytest.approx(qcd.scales(flows, 0.001).t0.value)
     stored = sum(path.stat().st_size for path in tmp_path.rglob("*.npy"))
     assert stored // flows[0].gauge.links.nbytes == 3 + 1
+
+
+def test_adaptive_steps_are_not_averaged_even_if_they_are_equally_many(tmp_path, client):
+    steps = {
+        "gauge": {"op": "qcd.generate", "dims": [4, 4, 4, 4], "seed": "$seed", "start": "hot"},
+        "flow": {"op": "qcd.flow", "gauge": "$gauge", "time": 0.02},
+        "mean": {"op": "stats.mean", "values": "$flow.energy", "over": "seed"},
+    }
+    with pytest.raises(RunFailed, match="chooses its own times"):
+        run_workflow({"sweep": {"seed": [1, 2]}, "steps": steps}, out=tmp_path, client=client)
 
 
 def test_a_plan_counts_no_flowed_field_among_a_flows_numbers():

@@ -23,6 +23,8 @@ from hpcflow.validation import Count, Natural
 
 WITHOUT_ITS_ERROR = "without_its_error"
 """A fact of the sketch of a part such as `$fit.mass`, which is only a number once it is taken from its result."""
+ADAPTIVE_STEP = "adaptive_step"
+"""The axis of an adaptive flow's values, whose n-th step is at another time on each configuration."""
 _USUAL_SAMPLES = 100
 """What a cost assumes of an estimate, whose samples are not known while planning."""
 _Name: TypeAlias = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value)]
@@ -163,6 +165,11 @@ class SampleInput:
             yield Mistake(
                 "all of these samples come from the same gauge fields, so their spread is not the ensemble's error: "
                 "gather the configurations with `over`, or for the noise on one field write `independent: true`"
+            )
+        elif self.given.gathered and ADAPTIVE_STEP in self.given.axes:
+            yield Mistake(
+                "each of these flows chooses its own times, so their steps cannot be averaged: give qcd.flow a `step`, "
+                "or take the last value with [-1], or the mean t^2 E from qcd.scales"
             )
         elif self.given.gathered and "," in self.given.axes[0]:
             yield Mistake(

@@ -11,7 +11,7 @@ from hpcflow.errors import Mistake
 from hpcflow.lattice import extents
 from hpcflow.ops.builtin.qcd.arguments import Four, GaugeField, dims_of, gauge_facts, gauge_sketch, sites_of, within
 from hpcflow.ops.builtin.qcd.gauge import Generate
-from hpcflow.ops.builtin.stats_arguments import Resampled, estimate_sketch
+from hpcflow.ops.builtin.stats_arguments import ADAPTIVE_STEP, Resampled, estimate_sketch
 from hpcflow.ops.core.arguments import Takes, Unkeyed
 from hpcflow.ops.core.declaration import Cost, Op
 from hpcflow.ops.core.library_checks import checked
@@ -52,8 +52,9 @@ class GradientFlow(Op, name="qcd.flow", runs="hpcflow.qcd:flow", gives="flow", b
 
     def sketch(self) -> Sketch:
         dims, shape = dims_of(self.gauge), (count_flow_steps(self.time, self.step) + 1,) if self.step else None
-        each_step = Sketch("array", shape, "float64", axes=("step",))
-        each_slice = Sketch("array", shape and dims and (*shape, dims[3]), "float64", axes=("step", "t"))
+        step = ADAPTIVE_STEP if self.time and not self.step else "step"
+        each_step = Sketch("array", shape, "float64", axes=(step,))
+        each_slice = Sketch("array", shape and dims and (*shape, dims[3]), "float64", axes=(step, "t"))
         parts = dict.fromkeys(("time", "energy", "charge", "plaquette"), each_step)
         parts |= dict.fromkeys(("energy_by_time", "charge_by_time"), each_slice)
         flowed = replace(gauge_sketch(dims), facts=gauge_facts(self.gauge), on_request=True)

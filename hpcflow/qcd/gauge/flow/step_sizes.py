@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.interpolate import CubicSpline
 
 FIRST_STEP = 2.0**-10
 """No adaptive step is shorter, except at the end."""
@@ -68,4 +67,6 @@ def magnifies_errors(times: NDArray[Any], plaquette: NDArray[Any]) -> bool:
 
 def passes_agree(coarse: NDArray[Any], fine: NDArray[Any]) -> bool:
     """Whether the finer of two passes, each as [time, energy], has the promised accuracy."""
+    from scipy.interpolate import CubicSpline
+
     return np.allclose(coarse[1], CubicSpline(*fine)(coarse[0]), rtol=_AGREEMENT, atol=_NOISE)
