@@ -13,6 +13,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from contextlib import suppress
 from importlib.util import find_spec
@@ -40,7 +41,7 @@ class RankProcess:
 
     def __init__(self, launch: Launch, patience: float, include_command: bool) -> None:
         self.launch, self.patience, self.include_command = launch, patience, include_command
-        self._require_unstarted_mpi4py()
+        self._require_able_to_join()
         self.folder = tempfile.mkdtemp(prefix="hpcflow-")
         # A launcher that kills this process and its group leaves this shell, whose input then ends.
         sweep = ["sh", "-c", 'trap "" TERM USR1 USR2; read _; rm -rf "$0"', self.folder]
@@ -131,7 +132,7 @@ class RankProcess:
             self._child.wait()
             self._sweeper.communicate()
 
-    def _require_unstarted_mpi4py(self) -> None:
+    def _require_able_to_join(self) -> None:
         started = f"The launcher started {self.launch.size} ranks"
         if not find_spec("mpi4py"):
             raise InputError(
@@ -143,6 +144,8 @@ class RankProcess:
                 f"{started}, and this script has started MPI, which their workers must do. "
                 "Import mpi4py.MPI only inside the functions that run on workers."
             )
+        if threading.current_thread() is not threading.main_thread():  # A worker dies with the thread that started it.
+            raise InputError(f"{started}, which only a script's main thread can join. Make its first cluster there.")
 
 
 _rank_zero: RankProcess | None = None

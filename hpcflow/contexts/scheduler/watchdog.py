@@ -105,11 +105,11 @@ class Watchdog:
             why = "ended as it joined, as a worker does that cannot import hpcflow"
         else:
             why = "stopped answering" if liveness.unaccounted > self.notice else "ended"
-        if self.needs_all:
-            self.fatal_loss = self.fatal_loss or f"Lost the worker {name}, which {why}. A lost rank ends the run."
-            return
-        work = ", ".join(sorted(set(steps)))
-        self.announce(f"Lost the worker {name}, which {why}." + f" Its work on {work} starts again." * bool(work), True)
+        loss, work = f"Lost the worker {name}, which {why}.", ", ".join(sorted(set(steps)))
+        if not self.needs_all:
+            self.announce(loss + f" Its work on {work} starts again." * bool(work), True)
+        elif not self.fatal_loss:
+            self.fatal_loss = f"{loss} A lost rank ends the run." + f" It was working on {work}." * bool(work)
 
     def forget_departed_workers(self) -> None:
         """Forget the workers that left before the scheduler plugin was there to report it."""

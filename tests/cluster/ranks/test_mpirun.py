@@ -135,6 +135,18 @@ def test_a_script_that_has_started_mpi_is_refused(folder):
     assert folder.run(mpirun(2, *PYTHON, "-c", script), None).count("this script has started MPI") == 1
 
 
+def test_a_first_cluster_on_another_thread_is_refused(folder):
+    script = "import hpcflow, sys; from concurrent.futures import ThreadPoolExecutor as Pool; "
+    script += "sys.exit(str(Pool().submit(hpcflow.local_cluster).exception()))"
+    assert folder.run(mpirun(2, *PYTHON, "-c", script), None).count("only a script's main thread") == 1
+
+
+def test_the_step_that_crashes_a_rank_is_named(folder):
+    (folder.path / "f.py").write_text("import os\ndef crash():\n    os._exit(3)")
+    folder.flow("steps: {fragile: {op: python, call: 'f.py:crash'}}")
+    assert "A lost rank ends the run. It was working on fragile." in folder.run(mpirun(2, *RUN), None)
+
+
 def test_a_script_runs_its_workflow_once(folder):
     folder.flow("steps: {a: {op: shell, run: [echo]}}")
     script = "import hpcflow; print('ran on', hpcflow.workflow.run_workflow('flow.yaml', device='cpu').summary.cluster)"
