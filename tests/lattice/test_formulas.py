@@ -183,6 +183,21 @@ def test_time_and_sign_count_from_a_quarks_source():
     assert (qcd.Propagator(moved).origin, qcd.Propagator(moved).time_boundary) == (origin, "antiperiodic")
 
 
+def test_a_numpy_constant_on_the_left_keeps_a_quarks_source():
+    values, origin, m = twins.random_quark(DIMS), (1, 0, 2, 3), np.arange(16.0).reshape(4, 4)
+    S, before = twins.quark(values, origin=origin), np.where(np.arange(4) > 0, -1, 1)
+    for field, matrix in (np.sqrt(4) * S, 2 * np.eye(4)), (m @ S, m), (m @ (1 * S).compute(), m):
+        wanted = twins.projected(np.einsum("ij,...jiaa", matrix, values), origin, [0, 0, 0])
+        assert_allclose(trace(field).by_time().compute(), before * wanted)
+    assert_array_equal(np.abs(S), abs(values))
+    assert_array_equal(np.subtract(S, S), 0)
+
+
+def test_a_computed_field_is_compared_site_by_site():
+    x = coordinate(DIMS, 0).compute()
+    assert_array_equal(where(x == 1, 5, x) + (x != 2), np.where(X == 1, 5, X) + (X != 2))
+
+
 def test_a_source_stands_in_a_formula():
     source = qcd.source(qcd.Gauge(LINKS), (1, 0, 2, 3), kind="wall")
     assert_allclose(
@@ -251,6 +266,8 @@ U, S = qcd.Gauge(LINKS), twins.quark(twins.random_quark(DIMS), origin=(0, 0, 0, 
         (lambda: lattice.exp(S), "exp takes a number or a colour matrix"),
         (lambda: np.sqrt(trace(U[0])), "takes a real number"),
         (lambda: bool(trace(U[0]).real.sum() > 0), "neither true nor false"),
+        (lambda: bool(lattice.parity(U).compute()), "neither true nor false"),
+        (lambda: np.add(U[0], 1, where=False), "takes no mask"),
         (lambda: U[0].colour(0), "takes 2 from 0 to 2"),
         (lambda: gamma.five.sum(), "no lattice"),
         (lambda: trace(S + S @ S).by_time(), "sign of this field"),

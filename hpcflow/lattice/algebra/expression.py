@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from numbers import Number
@@ -58,6 +58,13 @@ class FieldOperators:
     __and__ = __rand__ = _binary("bitwise_and")
     __or__ = __ror__ = _binary("bitwise_or")
     __lt__, __le__, __gt__, __ge__ = map(_binary, ("less", "less_equal", "greater", "greater_equal"))
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        """NumPy gathers a computed field, unless that meets a lazy value, or a constant as in `np.sqrt(2) * field`."""
+        follows_constant = isinstance(inputs[0], np.ndarray | np.generic) and inputs[0].ndim < 4
+        if (follows_constant and ufunc.__name__ in _UFUNCS) or any(isinstance(each, Lazy) for each in inputs):
+            return _lazy_ufunc(ufunc, method, inputs, kwargs)
+        return getattr(ufunc, method)(*(np.asanyarray(x) if x is self else x for x in inputs), **kwargs)
 
     def __neg__(self) -> Expression:
         return self * -1
@@ -206,14 +213,6 @@ class Expression(FieldOperators, Lazy):
     def computed(self, value: Any) -> LatticeField:
         return LatticeField(value, *self.indices, self.quarks.as_plain())
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        name = ufunc.__name__
-        if method != "__call__" or not (name in _UFUNCS or hasattr(functions, name)):
-            raise InputError(f"a formula of fields has no numpy.{name}{f'.{method}' * (method != '__call__')}")
-        if any(isinstance(each, np.ndarray) for each in kwargs.get("out", ())):
-            raise InputError("a NumPy array cannot take a lazy field in place: write a = a + field")
-        return _UFUNCS.get(name, partial(real_function, name))(*map(as_expression, inputs))
-
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         """The whole field, computed and gathered. A constant in spin is its small matrix."""
         if all(term.node is terms.ONE.node for term in self.terms) and self.dims is None:
@@ -237,6 +236,12 @@ class LatticeField(FieldOperators):
     quarks: dict[str, Any]
 
     kind = "array"
+
+    __eq__, __ne__ = _binary("equal"), _binary("not_equal")  # type: ignore[assignment]
+    __hash__ = object.__hash__
+
+    def __bool__(self) -> bool:
+        return bool(self.as_expression())
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -362,6 +367,17 @@ def exp(value: FieldLike) -> Expression:
     if term.shape == SCALAR and term.is_real:
         return real_function("exp", whole)
     return Expression.of(terms.call(operations.exponential.given(term.in_algebra), term.shape, term), whole)
+
+
+def _lazy_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[FieldLike], options: Mapping[str, Any]) -> Expression:
+    name = ufunc.__name__
+    if method != "__call__" or not (name in _UFUNCS or hasattr(functions, name)):
+        raise InputError(f"a formula of fields has no numpy.{name}{f'.{method}' * (method != '__call__')}")
+    if any(isinstance(each, np.ndarray) for each in options.get("out", ())):
+        raise InputError("a NumPy array cannot take a lazy field in place: write a = a + field")
+    if "where" in options:
+        raise InputError(f"numpy.{name} of a field takes no mask: write lattice.where(mask, a, b)")
+    return _UFUNCS.get(name, partial(real_function, name))(*map(as_expression, inputs))
 
 
 _OF_REALS: dict[str, str | Callable[..., Any]] = {
