@@ -30,7 +30,7 @@ def conjugate_gradient(b):
         new = norm2(r).sum()
         return {"x": x + alpha * p, "r": r, "p": r + new / rr * p, "rr": new}
 
-    start = {"x": 0 * b, "r": b, "p": b, "rr": norm2(b).sum()}
+    start = {"x": 0, "r": b, "p": b, "rr": norm2(b).sum()}
     return iterate(step, start, 200, until=lambda state: state["rr"] < 1e-22, record=lambda state: state["rr"])
 
 
@@ -84,6 +84,21 @@ def test_states_may_swap_stay_and_change_their_type(device):
         x, y, total = y, twins.ahead(m @ twins.ahead(m, 3) / 50, 2) @ twins.ahead(y, 3) - x, total + x
     for field, expected in zip(found, (x, y, c.array, y, total), strict=True):
         assert_allclose(field, expected.reshape(field.shape), atol=1e-11)
+
+
+@pytest.mark.parametrize("times", [1, 3])
+def test_vectors_may_start_as_zero(times):
+    b = noise((4, 3), 1, BLOCKS)
+
+    def step(state, source):
+        x, y, count = state
+        return x / 2 + source, y - x, count + 1
+
+    expected = 0, 0, 0
+    for _ in range(times):
+        expected = step(expected, b.array[..., 0, :, 0])
+    x, y, count = iterate(lambda state: step(state, b.field), (0, 0, 0), times)
+    assert_allclose(computed(count * (x + y)), times * (expected[0] + expected[1]), atol=1e-14)
 
 
 def test_loops_nest_and_follow_each_other(device):

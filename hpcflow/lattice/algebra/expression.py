@@ -270,7 +270,7 @@ def as_expression(value: FieldLike) -> Expression:
     if isinstance(value, Number | np.bool_):
         return Expression(((_number(value),),))
     if isinstance(value, Numbers):
-        return _the_same_everywhere(value, value.dims)
+        return _the_same_everywhere(value.sample if value.is_constant else value, value.dims)
     if is_gauge(value) or (isinstance(value, list | tuple) and any(isinstance(x, FieldOperators) for x in value)):
         raise InputError("expected one field, but got a gauge field or a list of fields: choose one, as in U[mu]")
     if is_dask_array(value):
@@ -332,7 +332,7 @@ def _multiply(a: Expression, b: Expression) -> Expression:
 
 def _divide(a: Expression, b: Expression) -> Expression:
     term = b.only_term("/", NUMBER)
-    if term.node is terms.ONE.node:
+    if term.node is terms.ONE.node and term.factor:
         return a * b.each(lambda _: terms.ONE.times(1 / term.factor))
     if a.indices == NUMBER and a.is_real and b.is_real:
         return replace(real_function(operator.truediv, a, b), quarks=a.quarks.times(b.quarks))

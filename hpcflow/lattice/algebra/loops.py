@@ -91,15 +91,32 @@ def _trace(step: Callable[[Any], Any], start: Any) -> tuple[object, Any, Any, li
     """
     for _ in range(_MOST_WIDENINGS):
         state = map_leaves(partial(_placeholder, token := object()), start)
-        pairs = list(map(_alike, leaves(start), leaves(_pass(step, state))))
-        if all(_type(new) == _type(old) for (new, _), old in zip(pairs, leaves(start), strict=True)):
-            return token, start, state, [result for _, result in pairs]
-        start = map_leaves(partial(_next_first, iter(pairs)), start)
+        try:
+            widened, results = _widened(start, _pass(step, state))
+        except InputError:
+            # A vector can be added to the number 0, but not to the unknown number that stands for it in the state.
+            widened, _ = _widened(start, _pass(step, map_leaves(_keeping_zero, start, state)))
+            if _types(widened) == _types(start):
+                raise
+        if _types(widened) == _types(start):
+            return token, start, state, results
+        start = widened
     raise InputError("a step must keep the type of its state, but this one changes it in every pass")
 
 
-def _next_first(pairs: Iterator[tuple[Any, Any]], _: object) -> Any:
-    return next(pairs)[0]
+def _keeping_zero(first: Any, placeholder: Any) -> Any:
+    return first if isinstance(first, Numbers) and first.is_constant and not first.sample.any() else placeholder
+
+
+def _widened(start: Any, result: Any) -> tuple[Any, list[Any]]:
+    """The start, and the values of a pass's result, in the types that hold both."""
+    pairs = list(map(_alike, leaves(start), leaves(result)))
+    firsts = (first for first, _ in pairs)
+    return map_leaves(lambda _: next(firsts), start), [value for _, value in pairs]
+
+
+def _types(state: Any) -> list[object]:
+    return list(map(_type, leaves(state)))
 
 
 def _lazy(state: Any) -> Any:
@@ -138,8 +155,6 @@ def _alike(first: Any, result: Any) -> tuple[Lazy, Lazy]:
             x if _type(x) == (shape, dtype) else calculate(np.full, shape, x, dtype) for x in (first, result)
         )
         return first, result
-    if isinstance(first, Numbers) and first.node.kind is Kind.NUMBERS and not first.node.operands:
-        first = first.sample  # It is a constant, and as such a 0 fits any type.
     first, result = alike(as_expression(first), as_expression(result))
     if first.is_real and not result.is_real:
         first = first.each(lambda term: Term(_own_copy(term)))

@@ -24,10 +24,11 @@ class Numbers(Lazy, NDArrayOperatorsMixin):
     """A lazy number or small array. It takes NumPy's operators, indices and functions, and enters formulas of fields.
 
     Each operation is tried at once on the `sample`, which has its shape and type, so that a mistake shows at its line.
+    If it `is_constant`, the sample is its value.
     """
 
-    def __init__(self, node: Node, sample: Any, dims: Dims | None) -> None:
-        self.node, self.sample, self.dims = node, np.asarray(sample), dims
+    def __init__(self, node: Node, sample: Any, dims: Dims | None, is_constant: bool = False) -> None:
+        self.node, self.sample, self.dims, self.is_constant = node, np.asarray(sample), dims, is_constant
 
     @classmethod
     def like(cls, node: Node, shape: Sequence[int], dtype: DTypeLike, dims: Dims | None) -> Numbers:
@@ -133,7 +134,8 @@ def _deferred(
         sample = (call := _Call(function, *given))(*(each.sample for each in lazy))
 
     def result(sample: Any, call: _Call) -> Numbers:
-        return Numbers(new_node(Kind.NUMBERS, (Term(each.node) for each in lazy), call), sample, same_lattice(lazy))
+        node = new_node(Kind.NUMBERS, (Term(each.node) for each in lazy), call)
+        return Numbers(node, sample, same_lattice(lazy), all(each.is_constant for each in lazy))
 
     if not isinstance(sample, list | tuple):
         return result(sample, call)
