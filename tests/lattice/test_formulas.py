@@ -198,6 +198,14 @@ def test_a_computed_field_is_compared_site_by_site():
     assert_array_equal(where(x == 1, 5, x) + (x != 2), np.where(X == 1, 5, X) + (X != 2))
 
 
+def test_extreme_constants_give_what_numpy_gives():
+    f = twins.noise(DIMS[::-1], 1)
+    F, x = lattice.as_expression(1e6 * f), coordinate(DIMS, 0)
+    assert_allclose((F / 1e6) ** 64, f**64, rtol=1e-12)
+    assert_array_equal(F**0, np.ones(f.shape))
+    assert where(x > 0, x, np.float64("inf")).min().compute() == 1
+
+
 def test_a_source_stands_in_a_formula():
     source = qcd.source(qcd.Gauge(LINKS), (1, 0, 2, 3), kind="wall")
     assert_allclose(

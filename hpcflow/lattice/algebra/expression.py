@@ -287,7 +287,7 @@ def as_expression(value: FieldLike) -> Expression:
 def _number(value: Any) -> Term:
     if isinstance(value, Numbers):
         return Term(node(Kind.UNIFORM, [Term(value.node)], None, SCALAR, value.dtype.kind != "c"))
-    return terms.ONE.times(value if type(value) in (int, float) else complex(value))
+    return terms.ONE.times(number if (number := complex(value)).imag else number.real)
 
 
 def _the_same_everywhere(array: Any, dims: Dims | None) -> Expression:
@@ -342,10 +342,10 @@ def _divide(a: Expression, b: Expression) -> Expression:
 def _power(base: Expression, exponent: Expression) -> Expression:
     base.only_term("**", NUMBER)
     power = exponent.only_term("**", NUMBER)
-    if power.node is not terms.ONE.node or power.factor.imag or abs(power.factor) not in range(1, _MOST_FACTORS + 1):
+    if power.node is not terms.ONE.node or power.factor.imag or abs(power.factor) not in range(_MOST_FACTORS + 1):
         return real_function(operator.pow, base, exponent)
-    whole = reduce(_matmul, [base] * int(abs(power.factor)))
-    return whole if power.factor.real > 0 else 1 / whole
+    whole = reduce(_matmul, [base] * int(abs(power.factor)), Expression(((terms.ONE,),), base.dims))
+    return whole if power.factor.real >= 0 else 1 / whole
 
 
 def _real_number(value: FieldLike, user: str) -> Expression:

@@ -14,6 +14,8 @@ from hpcflow.lattice.kernels.templates import SCALAR, Shape
 
 _TRACE_DEPTH = 8
 """A trace is taken inside so many nested sums, where it spares their products two thirds of their work."""
+_LARGEST_FACTOR = 1e50
+"""Factors are taken out of a product only up to this size and down to its inverse, so that neither part overflows."""
 
 
 def constant(matrix: ArrayLike) -> Term:
@@ -50,9 +52,16 @@ def call(operation: Operation, shape: Shape, *operands: Term, is_real: bool = Fa
     return Term(node(Kind.CALL, whole, operation, shape, is_real, in_algebra))
 
 
+def _with_moderate_factor(term: Term) -> Term:
+    if 1 / _LARGEST_FACTOR < (size := abs(term.factor)) < _LARGEST_FACTOR or not np.isfinite(size):
+        return term
+    return _sum([term.unit().times(size)]).times(term.factor / size)
+
+
 def bilinear(operation: Operation, shape: Shape, a: Term, b: Term, in_algebra: bool = False) -> Term:
     if not (a.factor and b.factor):
         return zero(shape)
+    a, b = _with_moderate_factor(a), _with_moderate_factor(b)
     is_real = a.node.is_real and b.node.is_real
     return Term(node(Kind.CALL, (a.unit(), b.unit()), operation, shape, is_real, in_algebra), a.factor * b.factor)
 
