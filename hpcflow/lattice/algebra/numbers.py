@@ -133,6 +133,9 @@ def _deferred(
     with np.errstate(all="ignore"):
         sample = (call := _Call(function, *given))(*(each.sample for each in lazy))
 
+    if sample is None or kwargs.get("out") is not None:
+        raise InputError(f"{function.__name__} writes into an array, which lazy numbers cannot: call .compute() first")
+
     def result(sample: Any, call: _Call) -> Numbers:
         node = new_node(Kind.NUMBERS, (Term(each.node) for each in lazy), call)
         return Numbers(node, sample, same_lattice(lazy), all(each.is_constant for each in lazy))

@@ -61,6 +61,8 @@ def random(like: FieldLike, distribution: str, seed: int, cell: tuple[int, ...] 
         raise InputError(
             f"seed is a whole number, and draw is one from 0 to 2^32 - 1, but got {seed!r:.30} and {draw!r:.50}"
         )
+    if not isinstance(cell, list | tuple):
+        raise InputError(f"cell is the shape of a site's array, such as (4, 3), but got {cell!r:.30}")
     if distribution == "su3" and tuple(cell) in ((), COLOUR_MATRIX.cell):
         return project_su3(_elements(like, "complex normal", key_for("su3", int(seed)), COLOUR_MATRIX, draw))
     if distribution not in _DISTRIBUTIONS:
