@@ -106,8 +106,7 @@ def test_what_a_step_writes_does_not_count_and_a_copy_reads_its_own(project, tmp
     assert project.plan()["a"].reasons == {f"{project.folder}/data.txt changed": 1}
 
 
-def test_a_library_that_is_being_worked_on_counts(project, tmp_path_factory, monkeypatch):
-    monkeypatch.setattr("hpcflow.ops.user_code.undeclared.tracking._modules", {})
+def test_a_library_that_is_being_worked_on_counts(project, tmp_path_factory):
     (library := tmp_path_factory.mktemp("library") / "in_the_works.py").write_text("N = 1")
     project.write(
         "g.py", f"import sys\nsys.path.append('{library.parent}')\nfrom in_the_works import N\ndef f(): return N"

@@ -6,6 +6,7 @@ import hashlib
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
 from pathlib import Path
@@ -35,6 +36,18 @@ def imported_files(modules: Iterable[str], own: str = "", path: Sequence[str] = 
                 with suppress(InputError):  # Python reports a file that it cannot read.
                     waiting += imports_of(name, file)
     return found
+
+
+@lru_cache(256)
+def imported_files_in_run(
+    modules: frozenset[str], path: tuple[str, ...], run: str, *python_path: str
+) -> dict[str, Path]:
+    """As `imported_files`, but cached for one run, and for as long as Python's own path stays the same."""
+    return imported_files(modules, path=path)
+
+
+def is_code_of_op(file: Path) -> bool:
+    return file in _as_imported
 
 
 def op_digest(declared_in: str, runs: str) -> str:

@@ -9,11 +9,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.machinery import EXTENSION_SUFFIXES
-from importlib.util import decode_source
+from importlib.util import decode_source, find_spec
 from pathlib import Path
 
 from hpcflow.errors import InputError
 from hpcflow.formula import suggest
+from hpcflow.ops.code_hashing.installed_software import is_installed
 
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef
 _REFLECTION = frozenset({"globals", "locals", "vars", "eval", "exec", "modules", "__doc__", "__globals__", "inspect"})
@@ -25,6 +26,8 @@ _TRANSPARENT = (sys.stdlib_module_names | {"h5py", "hpcflow", "matplotlib", "num
     *("concurrent", "ctypes", "dbm", "multiprocessing", "shelve", "sqlite3")
 }
 """The libraries whose use of files the audit hooks see. Any other is opaque."""
+_LIBRARY_TRACKING = 2
+"""The version of the tracking of libraries that are not installed. It counts in the digest of code that may use one."""
 
 
 @dataclass(frozen=True)
@@ -79,9 +82,26 @@ def read_code(path: Path, function: str) -> Code:
     variables = literals if any(_ENVIRONMENT.intersection(_identifiers(tree)) for tree in trees.values()) else None
     libraries = {module.partition(".")[0] for tree in trees.values() for module in _imported(tree, "")}
     normalised = [ast.unparse(trees.pop(main)), *sorted((name, ast.unparse(tree)) for name, tree in trees.items())]
-    digest = hashlib.sha256(repr([normalised, sorted(compiled.items())]).encode()).hexdigest()[:40]
     opaque = (libraries - sources.keys() - _TRANSPARENT) | (words & _OPAQUE_FUNCTIONS)
+    own = "import_module" in words or edits_path(repr(normalised)) or any(map(_is_users, opaque - {*compiled}))
+    hashed = [normalised, sorted(compiled.items()), *[_LIBRARY_TRACKING] * own]
+    digest = hashlib.sha256(repr(hashed).encode()).hexdigest()[:40]
     return Code(main, function, sources, digest, signature, literals if opaque else None, variables)
+
+
+def edits_path(text: str) -> bool:
+    """Whether code may change where Python looks for modules."""
+    return "sys.path" in text or "addsitedir" in text
+
+
+def _is_users(library: str) -> bool:
+    """Whether a library is on Python's path, and is not installed."""
+    try:
+        spec = find_spec(library)
+    except ValueError:  # It is imported already, and has no spec.
+        return False
+    places = [spec.origin] if spec and spec.origin else (spec and spec.submodule_search_locations) or []
+    return not all(map(is_installed, places))
 
 
 def modules_beside(script: Path) -> list[Path]:

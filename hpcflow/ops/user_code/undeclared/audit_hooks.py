@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import glob
+import importlib
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import cache, wraps
-from importlib.util import source_from_cache
+from functools import cache, partial, wraps
+from importlib.util import resolve_name, source_from_cache
 from pathlib import Path
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 from hpcflow.errors import InputError
 from hpcflow.ops.code_hashing.installed_software import is_installed
+from hpcflow.ops.user_code.undeclared.libraries import LIBRARIES
 from hpcflow.ops.user_code.undeclared.program_reads import follow_command
 from hpcflow.ops.user_code.undeclared.tracking import InputTracker
 
@@ -29,13 +31,15 @@ _OWN_THREADS = ("hpcflow", "asyncio_", "Dask-")
 _current: ContextVar[InputTracker | None] = ContextVar("tracker", default=None)
 _trackers: set[InputTracker] = set()
 _thread_state = threading.local()
+_installing = threading.Lock()
 
 
 @contextmanager
 def tracking(tracker: InputTracker) -> Iterator[None]:
     """Report to the tracker what this thread does in the block, and what the threads that start meanwhile do."""
-    _install_hooks()
-    _hook_hdf5()
+    with _installing:
+        _install_hooks()
+        _hook_hdf5()
     token = _current.set(tracker)
     _trackers.add(tracker)
     try:
@@ -55,8 +59,23 @@ def untracked() -> Iterator[None]:
         _thread_state.busy = before
 
 
-def current_tracker() -> InputTracker | None:
-    return _current.get()
+def importing(names: Iterable[str]) -> None:
+    """This thread is about to import these modules."""
+    trackers = _trackers_of_thread()
+    with untracked():
+        for tracker in trackers:
+            LIBRARIES.importing(tracker, names)
+
+
+def _trackers_of_thread() -> list[InputTracker]:
+    """The steps that this thread may be working for: its own, or else all that began before it did."""
+    if getattr(_thread_state, "busy", False):
+        return []
+    if own := _current.get():
+        return [own]
+    if (thread := threading.current_thread()).name.startswith(_OWN_THREADS):
+        return []
+    return [tracker for tracker in list(_trackers) if thread not in tracker.threads]
 
 
 @cache
@@ -64,6 +83,21 @@ def _install_hooks() -> None:
     sys.addaudithook(_on_event)
     for name in ("stat", "lstat", "access"):
         setattr(os, name, _audited(getattr(os, name)))
+    vars(importlib)["import_module"] = _audited_import(importlib.import_module)
+
+
+def _audited_import(function: Callable[[str, str | None], ModuleType]) -> Callable[..., ModuleType]:
+    """Wrap `import_module`, which raises no audit event. The loader of a step's own code may refuse the import."""
+
+    @wraps(function)
+    def audited(name: str, package: str | None = None) -> ModuleType:
+        if _trackers and (package or not name.startswith(".")):
+            if check := getattr(sys._getframe(1).f_globals.get("__loader__"), "refuse_hidden", None):
+                check(resolve_name(name, package))
+            importing([resolve_name(name, package)])
+        return function(name, package)
+
+    return audited
 
 
 def _audited(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -123,17 +157,27 @@ def _files_behind(thing: Any) -> Iterator[Any]:
 
 
 def _on_event(event: str, args: tuple[Any, ...]) -> None:
-    if event not in _EVENTS or not _trackers or getattr(_thread_state, "busy", False) or isinstance(args[0], int):
+    if event == "import" and _trackers and "." not in args[0]:
+        importing(args[:1])  # An installed library may import a user's, as a plugin.
+    if event not in _EVENTS or not _trackers or isinstance(args[0], int) or not (trackers := _trackers_of_thread()):
         return
     _hook_hdf5()
-    if _is_incidental(event, sys._getframe(1)):
-        return
-    if not (own := _current.get()) and threading.current_thread().name.startswith(_OWN_THREADS):
+    if _is_incidental(event, frame := sys._getframe(1)):
         return
     with untracked():
-        for tracker in [own] if own else [t for t in list(_trackers) if threading.current_thread() not in t.threads]:
+        for tracker in trackers:
             with suppress(OSError, TypeError, ValueError):  # The call itself reports a bad name.
                 _report(tracker, event, args)
+                LIBRARIES.report(tracker, frame, partial(_report, event=event, args=args))
+                if event == "open" and frame.f_code.co_name == "get_data":
+                    _remove_old_bytecode(tracker, _absolute(args[0]))
+
+
+def _remove_old_bytecode(tracker: InputTracker, name: str) -> None:
+    """Python compares whole seconds, so it would miss an edit that came quickly and kept the source's size."""
+    is_users = (source := _source(name)) != name and tracker.counts(source)
+    if is_users and Path(name).stat().st_mtime_ns < Path(source).stat().st_ctime_ns:
+        Path(name).unlink()
 
 
 def _is_incidental(event: str, frame: FrameType | None) -> bool:
@@ -173,4 +217,5 @@ def _absolute(name: Any) -> str:
 
 def _source(name: str) -> str:
     """The source file of a module's bytecode, which Python opens in place of the source."""
-    return source_from_cache(name) if name.endswith(".pyc") and "/__pycache__/" in name else name
+    is_cached = name.startswith(f"{sys.pycache_prefix}/") if sys.pycache_prefix else "/__pycache__/" in name
+    return source_from_cache(name) if is_cached and name.endswith(".pyc") else name

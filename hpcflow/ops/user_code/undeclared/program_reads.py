@@ -7,9 +7,8 @@ import os
 import re
 import shutil
 from collections.abc import Collection, Iterable, Sequence
-from functools import lru_cache
 
-from hpcflow.ops.code_hashing.packages import imported_files
+from hpcflow.ops.code_hashing.packages import imported_files_in_run
 from hpcflow.ops.user_code.undeclared import env_variables
 from hpcflow.ops.user_code.undeclared.named_files import folders_above, mentioned, suffixes_in, targets_in, words_in
 from hpcflow.ops.user_code.undeclared.program_text import ProgramText, text_of
@@ -125,12 +124,5 @@ def _follow_imports(tracker: InputTracker, text: str, *folders: str) -> set[str]
     if not (modules := frozenset(plain or f"{top}.{name}" for plain, top, name in _IMPORT.findall(text))):
         return set()
     path = (*folders, *filter(None, tracker.environment.get("PYTHONPATH", "").split(":")))
-    return tracker.note(
-        glob.escape(file) for file in _module_files(modules, path, tracker.task.run) if tracker.counts(file)
-    )
-
-
-@lru_cache(64)
-def _module_files(modules: frozenset[str], path: tuple[str, ...], run: str) -> list[str]:
-    """The files of these modules and of their imports. `run` makes the cache last for one run."""
-    return list(map(str, imported_files(modules, path=path).values()))
+    files = map(str, imported_files_in_run(modules, path, tracker.task.run).values())
+    return tracker.note(glob.escape(file) for file in files if tracker.counts(file))

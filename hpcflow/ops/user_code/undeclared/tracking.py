@@ -20,9 +20,8 @@ from pathlib import Path
 import platformdirs
 
 from hpcflow.ops.code_hashing.installed_software import is_installed
-from hpcflow.ops.user_code.step_task import StepError, StepTask
+from hpcflow.ops.user_code.step_task import StepTask
 from hpcflow.ops.user_code.undeclared import env_variables
-from hpcflow.ops.user_code.undeclared.program_text import text_of
 from hpcflow.store.undeclared_inputs import ABSENT, DOUBTFUL, MADE, VARIABLE, stamp
 
 RECORD = ".hpcflow"
@@ -34,9 +33,6 @@ _CACHES = (
     *(os.path.expanduser(name) for name in ("~/.cupy", "~/.nv", "~/.triton")),  # noqa: PTH111 - never raises
     os.environ.get("HPCFLOW_CACHE"),
 )
-
-_modules: dict[str, tuple[str, str]] = {}
-"""For each user's module that this worker has imported for a step: the file's stamp at that time, and the run."""
 
 
 class InputTracker:
@@ -126,27 +122,6 @@ class InputTracker:
         self.note(VARIABLE + name for name in found - self.env.keys())
         return [self.environment[name] for name in found if name in self.environment]
 
-    def imported(self, top: str, new: Iterable[str]) -> None:
-        """The step imported the package `top` and the `new` modules. They are tracked unless they are installed."""
-        if self._files_of([top]) or self._files_of(new):
-            self.used_modules([*new, *(name for name in list(sys.modules) if name.partition(".")[0] == top)])
-
-    def used_modules(self, names: Iterable[str]) -> None:
-        """Track these modules, and all the user's modules that this worker has imported, since these may use them."""
-        for file in self._files_of(names):
-            before, run = _modules.setdefault(file, (stamp(glob.escape(file)), self.task.run))
-            if run != self.task.run and before != stamp(glob.escape(file)):
-                raise StepError(f"'{file}' has changed since this worker imported it; restart the cluster")
-        for file, (before, _) in list(_modules.items()):
-            self._stamps[pattern := glob.escape(file)] = before
-            self._read.add(pattern)
-            self.looked_up(env_variables.read_by(text_of(file)) if file.endswith(".py") else ())
-
-    def _files_of(self, names: Iterable[str]) -> list[str]:
-        modules = (sys.modules.get(name) for name in names if not name.startswith("hpcflow"))
-        found = (getattr(module, "__dict__", {}).get("__file__") for module in modules)
-        return [file for file in found if file and self.counts(file)]
-
     def used(self) -> dict[str, str]:
         """The stamps of what the step used. Files that it wrote are left out; those it may have written are marked."""
         stamps = dict(self._stamps)
@@ -171,7 +146,7 @@ class InputTracker:
             return before
         if not self.is_opaque:  # The audit hooks saw every write.
             folder = pattern.rpartition("/")[0] if pattern in self._matched else pattern
-            return None if any(name.startswith(f"{folder}/") for name in self.written) else DOUBTFUL + before
+            return None if any(name.startswith(f"{folder}/") for name in list(self.written)) else DOUBTFUL + before
         names = self._matched.get(pattern)
         if after == ABSENT or not self.written.isdisjoint(map(glob.escape, names or ())):
             return None
