@@ -123,6 +123,7 @@ def test_coordinates_masks_and_real_functions(device, blocks):
     x, t = coordinate(F, 0), coordinate(F, "t")
     expected = [
         (shift(x + 10 * t, 3, -1), np.roll(X + 10 * T, 1, 0)),
+        ((x & 1) + (t | 2), (X & 1) + (T | 2)),
         (lattice.parity(F), (X + Y + Z + T) % 2),
         (where((x > 0) & ~(t == 2), F / x, -1), np.where((X > 0) & (T != 2), f / np.maximum(X, 1), -1)),
         (np.sqrt(abs(F)) + F.imag**2 + 1 / F, np.sqrt(abs(f)) + f.imag**2 + 1 / f),

@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Field
 from hpcflow.field.field import array_of, is_dask_array
-from hpcflow.kernel import functions
+from hpcflow.kernel import Value, functions
 from hpcflow.lattice import extents
 from hpcflow.lattice.algebra import index_types, reductions, terms
 from hpcflow.lattice.algebra.index_types import NUMBER, Indices
@@ -380,11 +380,19 @@ def _lazy_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[FieldLike], optio
     return _UFUNCS.get(name, partial(real_function, name))(*map(as_expression, inputs))
 
 
+def _bitwise_and(a: Value, b: Value) -> Value:
+    return a.astype(np.int64) & b.astype(np.int64)
+
+
+def _bitwise_or(a: Value, b: Value) -> Value:
+    return a.astype(np.int64) | b.astype(np.int64)
+
+
 _OF_REALS: dict[str, str | Callable[..., Any]] = {
     "remainder": operator.mod,
     "floor_divide": operator.floordiv,
-    "bitwise_and": "logical_and",
-    "bitwise_or": "logical_or",
+    "bitwise_and": _bitwise_and,
+    "bitwise_or": _bitwise_or,
     "less": operator.lt,
     "less_equal": operator.le,
     "greater": operator.gt,
