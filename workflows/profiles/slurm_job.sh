@@ -19,7 +19,10 @@
 srun --mpi=pmix --cpus-per-task="$SLURM_CPUS_PER_TASK" hpcflow run "$@"
 status=$?
 
+# A step without checkpoints that is longer than the wall time would never end, so the jobs are counted.
+export JOBS_LEFT=$((${JOBS_LEFT:-10} - 1))
 if [ "$status" -eq 75 ]; then
-  exec sbatch --dependency="afterany:$SLURM_JOB_ID" "$0" "$@"
+  [ "$JOBS_LEFT" -gt 0 ] && exec sbatch --dependency="afterany:$SLURM_JOB_ID" "$0" "$@"
+  echo "The run is unfinished, and this was its last job. Submit the script again to go on." >&2
 fi
 exit "$status"
