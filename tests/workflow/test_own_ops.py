@@ -1,9 +1,11 @@
 """The code of an op from another package counts in its key, whatever its `version` says."""
 
+import importlib
 import json
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -84,3 +86,13 @@ def test_a_process_that_holds_the_old_code_says_so(project, write):
     project.write("lab/ops.py", FILES["lab/ops.py"].replace("+ 0", "+ 1"))
     [problem] = project.problems()
     assert "ops.py' has changed since this process imported it" in problem.message
+
+
+def test_so_does_one_that_imported_the_code_before_any_workflow_used_it(project, write, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    write()
+    assert importlib.import_module("lab_extras").SHIFT == 0
+    time.sleep(1.1)
+    project.write("lab_extras.py", "SHIFT = 10")
+    [problem] = project.problems()
+    assert "lab_extras.py' has changed since this process imported it" in problem.message

@@ -6,7 +6,7 @@ import hashlib
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
 from pathlib import Path
@@ -58,12 +58,31 @@ def op_digest(declared_in: str, runs: str) -> str:
     for name, file in files.items():
         if name not in sys.modules:
             _as_imported[file] = digests[name]
-        elif _as_imported.setdefault(file, digests[name]) != digests[name]:
+            continue
+        if file not in _as_imported and not _was_edited_after_import(name, file):
+            _as_imported[file] = digests[name]
+        if _as_imported.get(file) != digests[name]:
             raise InputError(f"'{file}' has changed since this process imported it; restart Python to run the new code")
     imported = {other for name, file in files.items() for other in imports_of(name, file)}
     if module in files and module not in imported:
         digests[module] = module_digest(files[module], function.partition(".")[0])
     return hashlib.sha256(repr([runs, sorted(digests.items())]).encode()).hexdigest()[:40]
+
+
+@cache
+def process_start() -> float:
+    """When this process began. Its forks inherit the answer. The system's figure is up to a second early."""
+    import psutil
+
+    return psutil.Process().create_time() + 1
+
+
+def _was_edited_after_import(name: str, file: Path) -> bool:
+    """Whether a module's file has changed in this session, and is newer than the bytecode that its import left."""
+    bytecode = Path(getattr(sys.modules[name], "__cached__", None) or file)
+    if sys.dont_write_bytecode or not bytecode.exists():
+        return False
+    return bytecode.stat().st_mtime_ns < file.stat().st_mtime_ns and file.stat().st_ctime > process_start()
 
 
 def _files(module: str, path: Sequence[str]) -> Iterator[tuple[str, Path]]:

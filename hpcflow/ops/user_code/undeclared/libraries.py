@@ -19,10 +19,8 @@ from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from types import FrameType, ModuleType
 
-import psutil
-
 from hpcflow.ops.code_hashing.installed_software import is_installed
-from hpcflow.ops.code_hashing.packages import imported_files_in_run, is_code_of_op
+from hpcflow.ops.code_hashing.packages import imported_files_in_run, is_code_of_op, process_start
 from hpcflow.ops.user_code.step_task import StepError
 from hpcflow.ops.user_code.undeclared import env_variables
 from hpcflow.ops.user_code.undeclared.program_text import text_of
@@ -32,8 +30,8 @@ from hpcflow.store.undeclared_inputs import MADE, VARIABLE, stamp
 _ENGINE = frozenset({"__main__", "cuda", "cupy", "dask", "distributed", "numpy"})
 """The engine runs on these, so they count as installed wherever they are."""
 _COMPILED = tuple(EXTENSION_SUFFIXES)
-_STARTED = psutil.Process().create_time() + 1
-"""When this process began, or the one that it is a fork of. The system's figure is up to a second early."""
+_STARTED = process_start()
+"""This is asked on import, so that a worker that is forked from the session has the session's start."""
 _RESTART = "its library cannot be imported twice: restart Python, and the cluster too if it is a standing one"
 
 
