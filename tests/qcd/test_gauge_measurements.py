@@ -37,6 +37,14 @@ def test_wilson_loops(device, links):
     assert_allclose(run_inline(qcd.wilson_loops.job(U, r, t), device), [[mean(a, b) for b in t] for a in r], atol=1e-14)
 
 
+@pytest.mark.parametrize("blocks", [1, 2])
+def test_wilson_loops_that_grow_by_several_links_in_a_pass(blocks):
+    links, t = twins.random_links((2, 2, 2, 34), spread=0.1), [1, 4, 5, 10, 11]
+    loops = [sum(gauge_twins.path(links, gauge_twins.rectangle(mu, 3, 2, b)) for mu in range(3)) for b in t]
+    expected = [gauge_twins.trace(each).real.mean() / 9 for each in loops]
+    assert_allclose(qcd.wilson_loops(twins.gauge(links, (1, 1, 1, blocks)), 2, t), [expected], atol=1e-14)
+
+
 @pytest.mark.parametrize(("direction", "blocks"), [(3, 1), (3, 2), (3, 5), (0, 1), (1, 2)])
 def test_the_polyakov_loop(device, direction, blocks):
     links = twins.random_links(dims := (3, 1, 2, 19), spread=0.1)
@@ -156,7 +164,7 @@ def test_quarks_on_a_fixed_field_fit_only_each_other():
     [
         *(("flow", {"time": 1e-3, "action": action}, True) for action in ("wilson", "symanzik", "zeuthen")),
         ("flow", {"time": 0}, False),
-        ("wilson_loops", {"r": [2], "t": [3]}, False),
+        ("wilson_loops", {"r": [2], "t": [30]}, False),
         ("polyakov_loop", {}, False),
         ("hyp", {}, True),
         ("fix_gauge", {"kind": "landau", "tolerance": 0.5}, True),

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from hpcflow.kernel import Complex, Value, Var, constant, functions, loop, loop_while, select
+from hpcflow.kernel import Complex, Value, constant, functions, select
 from hpcflow.lattice.kernels import su3
+from hpcflow.lattice.kernels.matrix_functions import exp_in_algebra, exp_of_traceless, nearest_unitary
 from hpcflow.lattice.kernels.philox import Stream
 from hpcflow.lattice.kernels.su3 import Matrix, Vector
 
 Dot: TypeAlias = tuple[Vector, Vector]
 """Two lists of factors, whose products add up to one element of a result."""
-
-_TAYLOR_TERMS, _TAYLOR_NORM = 17, 0.9
-"""For a matrix of that norm, the first term that the exponential's series leaves out is below 1e-16."""
 
 
 @dataclass(frozen=True)
@@ -135,63 +132,18 @@ def _exp(z: Complex) -> Complex:
 
 
 @operation(4)
-def exponential(m: Matrix, is_traceless: bool) -> Matrix:
+def exponential(m: Matrix, in_algebra: bool) -> Matrix:
     if len(m) == 1:
         return [[_exp(m[0][0])]]
-    if is_traceless:
-        return _exp_of_traceless(m)
+    if in_algebra:
+        return exp_in_algebra(m)
     factor = _exp(mean := su3.trace(m) * (1 / 3))
-    return su3.each(lambda z: z * factor, _exp_of_traceless(su3.shifted(m, -mean)))
-
-
-def _exp_of_traceless(x: Matrix) -> Matrix:
-    """By Cayley and Hamilton X^3 = p X + q, so any series in X needs only the factors of 1, X and X^2.
-
-    Horner's rule finds them for X halved until it is small, and they are then squared as often.
-    """
-    square, norm2, scale, halvings = su3.multiply(x, x), su3.real_inner(x, x), Var(1.0), Var(0)
-    for _ in loop_while(lambda: norm2 * scale * scale > _TAYLOR_NORM**2):
-        scale.set(scale / 2)
-        halvings += 1
-    shrink = scale.get()
-    p, q = su3.trace(square) * (shrink**2 / 2), su3.dot(x[0], su3.cross(x[1], x[2])) * shrink**3
-    f0, f1, f2 = (number(1 / math.factorial(_TAYLOR_TERMS - 3 + k)) for k in range(3))
-    for k in reversed(range(_TAYLOR_TERMS - 3)):
-        f0, f1, f2 = number(1 / math.factorial(k)).plus(q, f2), f0.plus(p, f2), f1
-    factors = su3.ComplexVar(f0), su3.ComplexVar(f1), su3.ComplexVar(f2)
-    for _ in loop(halvings.get()):
-        a, b, c = (each.get() for each in factors)
-        cubic, quartic = b * c * 2, c * c
-        squared = (a * a).plus(q, cubic), (a * b * 2).plus(p, cubic).plus(q, quartic), (a * c * 2).plus(b, b)
-        for each, z in zip(factors, (*squared[:2], squared[2].plus(p, quartic)), strict=True):
-            each.set(z)
-    f0, f1, f2 = factors[0].get(), factors[1].get() * shrink, factors[2].get() * shrink**2
-    return su3.shifted(su3.each(lambda a, b: (f1 * a).plus(f2, b), x, square), f0)
-
-
-def _newton_step(m: Matrix, cofactors: Matrix, det: Complex, scale: Value) -> Matrix:
-    """The mean of `scale` M and of the inverse of its adjoint."""
-    own, invert = 0.5 * scale, det * (0.5 / (scale * det.norm2()))
-    return su3.each(lambda x, c: (x * own).plus(invert, c.conj()), m, cofactors)
+    return su3.each(lambda z: z * factor, exp_of_traceless(su3.shifted(m, -mean)))
 
 
 @operation(15)
 def unitary_factor(m: Matrix, is_special: bool) -> Matrix:
-    """Newton's iteration, scaled as Higham does. If the result `is_special`, its determinant is then divided out."""
-    unitary, change, last = su3.MatrixVar(m), Var(1.0), su3.ComplexVar()
-    for _ in loop_while(lambda: change > 1e-17):  # The error is half the square of the last change.
-        old = unitary.get()
-        cofactors = su3.cofactors(old)
-        last.set(det := su3.dot(old[0], cofactors[0]))
-        ratio = su3.real_inner(cofactors, cofactors) / (su3.real_inner(old, old) * det.norm2())
-        unitary.set(new := _newton_step(old, cofactors, det, functions.sqrt(functions.sqrt(ratio))))
-        difference = su3.each(Complex.__sub__, new, old)
-        change.set(su3.real_inner(difference, difference))
-    if not is_special:
-        return unitary.get()
-    angle = functions.arctan2(last.get().im, last.get().re) / 3
-    phase = Complex(functions.cos(angle), -functions.sin(angle))
-    return su3.each(lambda z: z * phase, unitary.get())
+    return nearest_unitary(m, is_special)
 
 
 @operation(1.5)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,11 +10,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcflow.errors import InputError
-from hpcflow.lattice import Expression, Numbers, adj, compute, extents, identity, iterate, ones, shift, stored, trace
+from hpcflow.lattice import (
+    Expression,
+    Numbers,
+    adj,
+    as_expression,
+    compute,
+    extents,
+    identity,
+    iterate,
+    ones,
+    shift,
+    stored,
+    trace,
+)
 from hpcflow.program import Job, job
 from hpcflow.qcd.field_arguments import accept_gauge
 from hpcflow.qcd.fields import Gauge
 from hpcflow.qcd.gauge.argument_rules import loop_sides
+from hpcflow.qcd.gauge.block_lines import lines_across_blocks
+
+_MOST_LINKS_PER_PASS = 8
 
 
 @job
@@ -25,28 +42,34 @@ def wilson_loops(gauge: Gauge, r: int | Sequence[int], t: int | Sequence[int]) -
     U = yield from accept_gauge(gauge)
     slices = U.dims[3]
     widths, heights = loop_sides("r", r, min(U.dims[:3])), loop_sides("t", t, slices - U.open_time)
-    total = np.zeros((max(widths) + 1, max(heights) + 1))
+    total = np.zeros((max(widths), max(heights)))
     for mu in range(3):  # One program would hold the paths of all three directions at once.
         total += yield from compute.job(_rectangles(U, mu, max(widths), max(heights)), "wilson_loops")
     share_that_fits = 1 - U.open_time * np.array(heights) / slices
-    return total[np.ix_(widths, heights)] / (9 * share_that_fits)  # type: ignore[no-any-return]
+    return total[np.ix_(np.subtract(widths, 1), np.subtract(heights, 1))] / (9 * share_that_fits)  # type: ignore[no-any-return]
 
 
 def _rectangles(U: Gauge, mu: int, width: int, height: int) -> Numbers:
     """The mean Re tr of all loops up to this size, as [r, t]. They grow link by link, so that no shift is long."""
+    # A pass adds several links to the height, which spares trips to memory but needs as many slices of ghost sites.
+    passes = math.ceil(height / min(_MOST_LINKS_PER_PASS, max(1, min(U.links.distribution.chunks[0]) // 4)))
+    links = math.ceil(height / passes)
 
-    def widen(state: Sequence[Any]) -> tuple[Expression, Numbers]:
-        # The staple leads from x + t to x, by way of r hops along mu. A pass puts it below each loop.
+    def widen(state: Sequence[Any]) -> tuple[Expression, Any]:
+        # The staple leads from x + t to x, by way of r hops along mu. Each link of height puts it below the loop.
         staple = stored(shift(U[mu], 3) @ shift(state[0], mu) @ adj(U[mu]))
-        _, traces = iterate(
-            lambda loop: U[3] @ shift(loop, 3) @ staple,
-            ones(U) * identity,
-            height,
-            record=lambda loop: trace(loop).real.mean(),
-        )
-        return staple, traces
 
-    return iterate(widen, (adj(U[3]), np.zeros(height + 1)), width, record=lambda state: state[1])[1]  # type: ignore[no-any-return]
+        def heighten(state: Sequence[Any]) -> tuple[Expression, Any]:
+            loop, traces = shift(state[0], 3, links), []
+            for time in reversed(range(links)):
+                loop = shift(U[3], 3, time) @ loop @ shift(staple, 3, time)
+                traces.append(trace(loop).real.mean())
+            return loop, np.concatenate([state[1][links:], np.stack(traces)])
+
+        return staple, iterate(heighten, (ones(U) * identity, none), passes)[1]
+
+    none = np.zeros(passes * links)
+    return iterate(widen, (adj(U[3]), none), width, record=lambda state: state[1])[1][1:, :height]  # type: ignore[no-any-return]
 
 
 @job
@@ -55,22 +78,6 @@ def polyakov_loop(gauge: Gauge, direction: int | str = "t") -> Job[complex]:
     U, mu = (yield from accept_gauge(gauge)), extents.direction(direction)
     if U.open_time and mu == 3:
         raise InputError("this field is open in time, so no line winds around it: take the direction x, y or z")
-    length, blocks = U.dims[mu], U.links.distribution.chunks[3 - mu]
-    # Across blocks the line grows by short pieces, since a long shift needs as many ghost sites.
-    piece = length if len(blocks) == 1 else max(1, min(blocks) // 4)
-    pieces, first = divmod(length - 1, piece)
-    line = _line(U[mu], mu, first + 1)
-    if pieces:
-        head = stored(_line(U[mu], mu, piece))
-        line = iterate(lambda rest: head @ shift(rest, mu, piece), line, pieces)
+    pieces = as_expression((yield from lines_across_blocks(U, mu)))
+    line = iterate(lambda rest: pieces @ shift(rest, mu), pieces, pieces.lattice[mu] - 1)
     return complex((yield from compute.job(trace(line).mean() / 3, "polyakov_loop")))
-
-
-def _line(link: Expression, mu: int, length: int) -> Expression:
-    """The product of so many links in a row, by doubling."""
-    if length == 1:
-        return link
-    if length % 2:
-        return link @ shift(_line(link, mu, length - 1), mu)
-    half = link if length == 2 else stored(_line(link, mu, length // 2))
-    return half @ shift(half, mu, length // 2)

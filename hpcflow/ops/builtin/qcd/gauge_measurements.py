@@ -65,7 +65,7 @@ class PolyakovLoop(Op, name="qcd.polyakov_loop", runs="hpcflow.qcd:polyakov_loop
         return Sketch.number("complex128")
 
     def cost(self, workers: int) -> Cost:
-        return Cost(sites_of(self.gauge) * 5e-7, round(1.75 * self.gauge.nbytes))
+        return Cost(sites_of(self.gauge) * 2e-8, round(1.05 * self.gauge.nbytes))
 
 
 class Hyp(GivesGauge, name="qcd.hyp", runs="hpcflow.qcd:hyp", gives="gauge", bulky=True, exports=GAUGE_FILES):
