@@ -6,12 +6,12 @@ A value whose lanes are equal or evenly spaced is held as one scalar. Any other 
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from itertools import count
 
 import numpy as np
 
-from hpcflow.kernel.ir.form import BOOL, F16, F32, I32, Form, Instruction, Type
+from hpcflow.kernel.ir.form import BOOL, F16, F32, I32, I64, Form, Instruction, Type
 from hpcflow.kernel.ir.lane_strides import Strides
 
 # By the operands' kind: real, signed, unsigned.
@@ -33,6 +33,8 @@ _BINARY = {
 }
 _INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "rint": "rint", "fma": "fma"}
 _REALS = {2: "half", 4: "float", 8: "double"}
+_WORD_PERMUTATIONS = {8: ("+avx2", "llvm.x86.avx2.permd"), 16: ("+avx512f", "llvm.x86.avx512.permvar.si.512")}
+"""By the 32-bit words of a vector: the feature that has an instruction to permute them, and its intrinsic."""
 
 
 def scalar_type(dtype: Type) -> str:
@@ -58,8 +60,8 @@ def _conversion(source: Type, target: Type) -> str:
 
 
 class ValueWriter:
-    def __init__(self, form: Form) -> None:
-        self.lanes, self.strides = form.lanes, Strides(form)
+    def __init__(self, form: Form, features: Collection[str]) -> None:
+        self.lanes, self.strides, self.features = form.lanes, Strides(form), features
         self.lines: list[str] = []
         self.declarations: dict[str, str] = {}
         self.names: dict[Instruction, str] = {}
@@ -163,14 +165,30 @@ class ValueWriter:
             case "uniform":
                 return self.in_lane(args[0], 0)
             case "permute":
-                whole = self.typed(args[0], True)
-                return self._each(op, lambda k: self.emit(f"extractelement {whole}, i32 {self.in_lane(args[1], k)}"))
+                return self._permuted(op)
             case "call":
                 real, function = scalar_type(op.type), op.attr + "f" * (op.type == F32)
                 return self._each(
                     op, lambda k: self.call(real, function, *(f"{real} {self.in_lane(x, k)}" for x in args))
                 )
         raise AssertionError(op.name)
+
+    def _permuted(self, op: Instruction) -> str:
+        """LLVM often misses that lanes which are picked one by one make a permutation, and goes through memory."""
+        (value, source), per_lane = op.args, op.type.itemsize // 4
+        whole, words = self.typed(value, True), f"<{self.lanes * per_lane} x i32>"
+        feature, intrinsic = _WORD_PERMUTATIONS.get(self.lanes * per_lane, ("none", ""))
+        if feature not in self.features or not self.is_wide(source):
+            return self._each(op, lambda k: self.emit(f"extractelement {whole}, i32 {self.in_lane(source, k)}"))
+        picks = self.name(source)
+        if per_lane == 2:  # Lane k is the words 2 k and 2 k + 1.
+            pairs = self.type(I64)
+            picks = self.emit(f"zext {self.typed(source, True)} to {pairs}")
+            picks = self.emit(f"mul {pairs} {picks}, splat (i64 {2 + (2 << 32)})")
+            picks = self.emit(f"add {pairs} {picks}, splat (i64 {1 << 32})")
+            picks = self.emit(f"bitcast {pairs} {picks} to {words}")
+        moved = self.call(words, intrinsic, f"{words} {self.emit(f'bitcast {whole} to {words}')}", f"{words} {picks}")
+        return self.emit(f"bitcast {words} {moved} to {self.type(op.type)}")
 
     def _each(self, op: Instruction, element: Callable[[int], str]) -> str:
         return self.by_lane(op.type, element) if self.is_wide(op) else element(0)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 from hpcflow.kernel.ir.form import BOOL, Form, Instruction
@@ -14,9 +14,9 @@ _X86_FLUSH, _ARM_FLUSH = 0x8040, 1 << 24
 """The bits that flush subnormals to zero: FTZ and DAZ in x86's MXCSR, and FZ in Arm's FPCR."""
 
 
-def llvm_source(form: Form, triple: str, disjoint: bool = True) -> str:
+def llvm_source(form: Form, triple: str, features: str, disjoint: bool = True) -> str:
     """`void kernel(parameters..., first group, last group)`. `disjoint` means no written buffer has an alias."""
-    writer = _LlvmWriter(form)
+    writer = _LlvmWriter(form, features.split(","))
     with writer.flushing(triple if form.flush_denormals else ""):
         writer.count("%group", "%first", "%last", lambda: writer.count("%slot", "0", str(form.slots), writer.whole))
     if form.streamed:
@@ -41,8 +41,8 @@ def llvm_source(form: Form, triple: str, disjoint: bool = True) -> str:
 class _LlvmWriter(MemoryWriter):
     """Variables, counters and masks live on the stack, and LLVM lifts them into registers."""
 
-    def __init__(self, form: Form) -> None:
-        super().__init__(form)
+    def __init__(self, form: Form, features: Collection[str]) -> None:
+        super().__init__(form, features)
         self.form = form
         self.allocations: list[str] = []
 

@@ -62,7 +62,7 @@ def host() -> Processor:
 
 class _CpuKernel:
     def __init__(self, form: Form, disjoint: bool, cooperative: bool, cpu: Cpu) -> None:
-        source, processor = llvm_source(form, host().triple, disjoint), host()
+        source, processor = llvm_source(form, host().triple, host().features, disjoint), host()
         with _llvm_lock:
             code = cached(
                 "kernels", f"{llvmlite.__version__} {processor} {source}", lambda: processor.object_code(source)

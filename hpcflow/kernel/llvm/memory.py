@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -20,8 +20,8 @@ def _stored(dtype: Type) -> Type:
 class MemoryWriter(ValueWriter):
     """`mask` is the typed vector of the lanes that are active, or None if all are. At least one always is."""
 
-    def __init__(self, form: Form) -> None:
-        super().__init__(form)
+    def __init__(self, form: Form, features: Collection[str]) -> None:
+        super().__init__(form, features)
         self.mask: str | None = None
         self.loaded: dict[Instruction, list[str]] = {}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from hpcflow.kernel import Array, Buffer, Thread, Value, con, loop, par
 from hpcflow.kernel.functions import minimum
 from hpcflow.lattice.kernels.accesses import runs
 from hpcflow.lattice.kernels.site_kernel import distances
-from hpcflow.lattice.kernels.tiles import MARGIN, TiledBlock, Tiling, divided
+from hpcflow.lattice.kernels.tiles import TiledBlock, Tiling, unravelled
 from hpcflow.program import Block
 
 _ROW = 9
@@ -23,7 +24,7 @@ def pack(
 ) -> None:
     """A phase that fills the faces. One that goes into a box below another block is at the upper end of this one."""
     device, extents = block.device, tiling.distribution.block_shape(block.index)
-    memory = device.empty(MARGIN, np.float64)
+    memory = device.empty(1, np.float64)
     table = [
         (
             address,
@@ -56,18 +57,14 @@ def pack_faces(
     on_gpu: bool,
 ) -> None:
     lanes = int(thread.innermost.size)
-    block = TiledBlock(*geometry, step, lanes)  # type: ignore[call-arg]
+    block = TiledBlock(geometry, step, lanes)
     for row in loop(count):
         address, *face = (table[row * _ROW + k] for k in range(_ROW))
         sites = face[4] * face[5] * face[6] * face[7]
         for group in thread.tiles((sites.astype(np.int64) + (lanes - 1)) // lanes):
-            rest = index = minimum(group * lanes + thread.innermost.rank, sites - 1)
-            coordinates = list[Value]()
-            for axis in reversed(range(4)):
-                rest, inside = divided(rest, face[4 + axis])
-                coordinates.insert(0, inside + face[axis])
-            tile, lane = block.place(coordinates)
-            source = array.at((tile * (doubles * lanes) + lane + MARGIN).astype(np.int64))
+            index = minimum(group * lanes + thread.innermost.rank, sites - 1)
+            tile, lane = block.place(list(map(operator.add, face[:4], unravelled(index, face[4:]))))
+            source = array.at((tile * (doubles * lanes) + lane).astype(np.int64))
             target = memory.at((address + index * doubles).astype(np.int64))
             for run in runs(doubles, on_gpu):
                 target.store(run[0], [source[k * lanes] for k in run])

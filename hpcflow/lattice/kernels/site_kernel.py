@@ -154,18 +154,14 @@ def lattice_formula(
 ) -> None:
     length, doubles, columns, pieces, *parities = counts
     lane, lanes = thread.innermost.rank, int(thread.innermost.size)
-    block = TiledBlock(*geometry, step, lanes)  # type: ignore[call-arg]
+    block = TiledBlock(geometry, step, lanes)
     own = _Slots(thread.index(0) * doubles * lanes, places and places.at(thread.index(0) * doubles), lanes)
     own.put(ZEROS)
     for piece in thread.tiles(block.extents[0].astype(np.int64) * pieces):
         time, part, running = piece // pieces, piece % pieces, totals.at(piece * columns * (2 * lanes) + lane)
         for tile in loop(part * block.tiles // pieces, (part + 1) * block.tiles // pieces):
             for parity in loop(*parities):
-                counted, found = (
-                    (time * block.tiles + tile) * block.step + parity,
-                    block.site(time, tile * lanes + lane, parity),
-                )
-                site = Site(thread, block, counted, *found, slots, own.address(SPARE), running, places is None)
+                site = Site(thread, block, (time, tile, parity), slots, own.address(SPARE), running, places is None)
                 if statements is None:
                     _write_out(site, parameters, templates, written_out or ())
                 else:

@@ -1,4 +1,4 @@
-"""The kinds of statement that a kernel executes at a site. Those that load and store are in accesses.py.
+"""The kinds of statement that a kernel executes at a site. Those that touch memory have files of their own.
 
 A template's function takes the `Site`, the statement's parameters, its own static arguments and its operands. It gives
 the rows of its result, which are stored as they come.
@@ -7,7 +7,6 @@ the rows of its result, which are stored as they come.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import reduce
 from operator import add
 from typing import NamedTuple, TypeAlias
@@ -19,12 +18,14 @@ from hpcflow.kernel.functions import maximum
 from hpcflow.lattice.kernels import su3
 from hpcflow.lattice.kernels.operations import Dot, Operation
 from hpcflow.lattice.kernels.su3 import Matrix, Vector
-from hpcflow.lattice.kernels.tiles import TiledBlock
+from hpcflow.lattice.kernels.tiles import TiledBlock, ravelled
 
 Shape: TypeAlias = tuple[int, int]
 """Rows and columns."""
 SCALAR: Shape = (1, 1)
 
+TILES_AHEAD = 2
+"""How far a CPU prefetches."""
 _LONGEST_CHAIN = 4
 """A longer sum of products is split into three, so that its multiply-adds need not all wait for each other."""
 
@@ -43,24 +44,39 @@ class Template(NamedTuple):
     views: tuple[View, ...] = ()
 
 
-@dataclass(frozen=True)
 class Site:
-    """One lane's site, in this `tile` of the `block`. Its `coordinates` t, z, y and x count within the block.
+    """One lane's site, in a `tile` of the `block`. Its `coordinates` t, z, y and x count within the block.
 
     Lanes that are left over at the end of a time slice repeat a site that they do not `own`, and store to the `spare`
     address. Every array is reached through `memory`, by its distance from that buffer, so that one compiled kernel
-    serves any number of fields. `totals` has the lane's running sums, `lanes` doubles apart.
+    serves any number of fields. `totals` has the lane's running sums, `lanes` doubles apart. `position` is the site's
+    place in a plain array, and `later_position` that of the lane's site some tiles ahead.
     """
 
-    thread: Thread
-    block: TiledBlock
-    tile: Value
-    coordinates: Sequence[Value]
-    own: Value
-    memory: Buffer
-    spare: Value
-    totals: Buffer
-    on_gpu: bool
+    def __init__(
+        self,
+        thread: Thread,
+        block: TiledBlock,
+        counters: tuple[Value, Value, Value],
+        memory: Buffer,
+        spare: Value,
+        totals: Buffer,
+        on_gpu: bool,
+    ) -> None:
+        self.thread, self.block, self.on_gpu = thread, block, on_gpu
+        self.memory, self.spare, self.totals = memory, spare, totals
+        time, tile, parity = counters
+        self.tile = (time * block.tiles + tile) * block.step + parity
+        self.coordinates, self.own = block.site(time, tile, self.lane, parity)
+        self.position = ravelled(self.coordinates, block.extents)
+        if not on_gpu:
+            self.later_position = ravelled(block.site(time, tile + TILES_AHEAD, self.lane, parity)[0], block.extents)
+            self._first_lane = [thread.broadcast(each, 0) for each in self.coordinates]
+            self.room = block.room(self._first_lane)
+
+    def tile_at(self, offset: Sequence[Value]) -> Value:
+        """On a CPU, the tile at an offset that is within the `room`."""
+        return self.block.moved(self.tile, self._first_lane[3], offset)
 
     @property
     def lane(self) -> Value:

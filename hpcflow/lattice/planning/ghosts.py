@@ -53,7 +53,7 @@ class Ghosts:
         return cls(Shadow(distribution, widths), tuple(sorted(boxes)))
 
     def route(self, offset: Offset) -> tuple[tuple[int, ...], list[Box]]:
-        """The parameters with which `templates.locate` finds the site at an offset, and the boxes that it numbers."""
+        """The parameters with which `neighbours.locate` finds the site at an offset, and the boxes that it numbers."""
         distribution = self.shadow.distribution
         leaving, parameters = _leaving(distribution, offset), list[int]()
         for axis, step in enumerate(offset[::-1]):

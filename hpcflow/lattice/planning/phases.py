@@ -23,8 +23,8 @@ from hpcflow.lattice.kernels.site_kernel import Totals
 from hpcflow.lattice.kernels.tiles import Tiling, lanes_of
 from hpcflow.lattice.planning.assembly import assemble
 from hpcflow.lattice.planning.ghosts import Ghosts, allocate
-from hpcflow.lattice.planning.segments import KernelStage, LoopStage, Segment
-from hpcflow.lattice.planning.statements import Address, Layout, Statement
+from hpcflow.lattice.planning.segments import LoopStage, Segment
+from hpcflow.lattice.planning.statements import Address, KernelBody, Layout, Statement
 from hpcflow.program import AllReduce, Block, Create, Phase, Rename, Repeat, Run, create, create_field, read, update
 
 _Calculation = tuple[str, Callable[..., Any], Sequence[str]]
@@ -103,17 +103,17 @@ class _Scope:
                 self._calculate(stage, stage.detail, [self.names[child] for child in stage.children])
                 continue
             phases += self._calculated()
-            own = self._kernel(stage) if isinstance(stage, KernelStage) else self._loop(stage)
+            own = self._kernel(stage) if isinstance(stage, KernelBody) else self._loop(stage)
             phases += [*(self.formula.allocations() if self.is_top else []), *own]
             self._free(stage)
         return phases + self._calculated()
 
-    def _free(self, stage: KernelStage | LoopStage | None) -> None:
+    def _free(self, stage: KernelBody | LoopStage | None) -> None:
         for node in [node for node in self.owns if self._ends(node, stage) or self._ends(node, None)]:
             del self.owns[node]
             self.formula.give_back(self.names[node], self.layouts[node].stride)
 
-    def _ends(self, node: Node, stage: KernelStage | LoopStage | None) -> bool:
+    def _ends(self, node: Node, stage: KernelBody | LoopStage | None) -> bool:
         return node not in self.segment.roots and self.segment.last_use.get(node) is stage
 
     def _calculate(self, node: Node, function: Callable[..., Any], arguments: Sequence[str]) -> None:
@@ -143,8 +143,8 @@ class _Scope:
         formula, layout = self.formula, self.layouts[node]
         return formula.exchange(layout.ghosts, self.names[node], layout.stride, formula.tiling, formula.lanes)
 
-    def _kernel(self, stage: KernelStage) -> list[Phase]:
-        formula, body, phases = self.formula, stage.body, list[Phase]()
+    def _kernel(self, body: KernelBody) -> list[Phase]:
+        formula, phases = self.formula, list[Phase]()
         fields = [root for root in body.roots if root.kind is not Kind.TOTAL]
         self.layouts |= {node: self._layout(node, self.segment.offsets.get(node, ())) for node in fields}
         statements, outputs = body.statements(self.layouts), {}
@@ -155,7 +155,7 @@ class _Scope:
                     name, formula.distribution, float if node.is_real else complex, node.detail
                 )
             else:
-                phases += self._find_array(node, awaited, stage)
+                phases += self._find_array(node, awaited, body)
         totals, sums = list[Totals](), list[str]()
         for combine, group in groupby(body.columns.items(), lambda entry: entry[0].detail):
             columns = dict(group)
@@ -164,7 +164,7 @@ class _Scope:
             sums.append(formula.new_name("sums"))
             for node, span in columns.items():
                 self._calculate(node, partial(_columns, span.start - first, span.stop - first), sums[-1:])
-        kernel, arrays, numbers = assemble(statements, self.names, formula.tiling, tuple(totals), stage.parity)
+        kernel, arrays, numbers = assemble(statements, self.names, formula.tiling, tuple(totals), body.parity)
         lanes = read(formula.lanes) if formula.lanes else None
         written = {self.names[node] for node in fields}
         uses = tuple(outputs.get(name) or (update if name in written else formula.read)(name) for name in arrays)
@@ -172,7 +172,7 @@ class _Scope:
         phases += [AllReduce(name, each.combine) for name, each in zip(sums, totals, strict=True)]
         return phases + [phase for node in fields for phase in self._exchange(node)]
 
-    def _find_array(self, node: Node, awaited: Collection[Hashable], stage: KernelStage) -> list[Phase]:
+    def _find_array(self, node: Node, awaited: Collection[Hashable], stage: KernelBody) -> list[Phase]:
         """Give a node the array of one that only this kernel still reads, or else a spare one.
 
         The `awaited` arrays are read at the kernel's own site after this node is stored.
@@ -180,10 +180,10 @@ class _Scope:
         stride, old = self.layouts[node].stride, node.operands[1].node if node.kind is Kind.ON_PARITY else None
 
         def may_overwrite(other: Node) -> bool:
-            if other not in self.owns or other in awaited or other in stage.body.own or not self._ends(other, stage):
+            if other not in self.owns or other in awaited or other in stage.own or not self._ends(other, stage):
                 return False
             # Sites of the other parity are not written.
-            reads = stage.body.offsets.get(other, ())
+            reads = stage.offsets.get(other, ())
             return self.layouts[other].stride == stride and all(at == HERE or (old and sum(at) % 2) for at in reads)
 
         donor = next(filter(may_overwrite, [old] if old else self.owns), None)

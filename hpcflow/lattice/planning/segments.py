@@ -4,17 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
-from dataclasses import dataclass
 
 from hpcflow.lattice.graph import Kind, Loop, Node, Offset
 from hpcflow.lattice.planning.stages import order_stages
 from hpcflow.lattice.planning.statements import KernelBody
-
-
-@dataclass(frozen=True, eq=False)
-class KernelStage:
-    body: KernelBody
-    parity: int | None
 
 
 class LoopStage:
@@ -43,15 +36,15 @@ class Segment:
 
     def __init__(self, roots: Sequence[Node], known: Collection[Node], dims: Sequence[int]) -> None:
         self.roots = set(roots)
-        self.stages: list[KernelStage | LoopStage | Node] = []
+        self.stages: list[KernelBody | LoopStage | Node] = []
         self.offsets: dict[Hashable, set[Offset]] = defaultdict(set)
-        self.last_use: dict[Hashable, KernelStage | LoopStage] = {}
+        self.last_use: dict[Hashable, KernelBody | LoopStage] = {}
         self.has_parities, stored = False, set(known)
         for stage, nodes in order_stages(roots, known):
             if stage:
-                kernel = KernelStage(KernelBody(nodes, stored, dims), stage.parity)
+                kernel = KernelBody(nodes, stored, dims, stage.parity)
                 updated = [node.operands[1].node for node in nodes if node.kind is Kind.ON_PARITY]
-                self._add(kernel, kernel.body.offsets, [*nodes, *updated])
+                self._add(kernel, kernel.offsets, [*nodes, *updated])
                 self.has_parities |= bool(updated)
             for node in () if stage else nodes:
                 if node.kind is Kind.LOOP:
@@ -63,7 +56,7 @@ class Segment:
                     self.stages.append(node)
             stored.update(nodes)
 
-    def _add(self, stage: KernelStage | LoopStage, offsets: dict[Hashable, set[Offset]], nodes: Sequence[Node]) -> None:
+    def _add(self, stage: KernelBody | LoopStage, offsets: dict[Hashable, set[Offset]], nodes: Sequence[Node]) -> None:
         self.stages.append(stage)
         self.last_use |= dict.fromkeys([*offsets, *nodes], stage)
         for array, reached in offsets.items():

@@ -10,10 +10,9 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from hpcflow.lattice.graph import HERE, Kind, Node, Offset, Term, wrapped
-from hpcflow.lattice.kernels import accesses, templates
+from hpcflow.lattice.kernels import accesses, neighbours, prefetches, templates
 from hpcflow.lattice.kernels.accesses import Packing
 from hpcflow.lattice.kernels.templates import SCALAR, Shape, Template, View
-from hpcflow.lattice.kernels.tiles import MARGIN
 from hpcflow.lattice.planning.ghosts import Box, Ghosts
 
 Place: TypeAlias = tuple[Node, Offset]
@@ -67,21 +66,22 @@ def _view(term: Term) -> View:
 class KernelBody:
     """The work of the kernel that makes the `roots`. It loads the `stored` nodes, and computes the others.
 
-    `offsets` says where it reads each array. `columns` has the first of each TOTAL's running sums.
+    With a `parity` it visits only those sites. `offsets` says where it reads each array. `columns` has the first of each TOTAL's running sums.
     """
 
-    def __init__(self, roots: Sequence[Node], stored: Collection[Node], dims: Sequence[int]) -> None:
+    def __init__(self, roots: Sequence[Node], stored: Collection[Node], dims: Sequence[int], parity: int | None) -> None:
         self.roots, self.dims, self.own, self._stored = roots, dims, set(roots), stored
         self.offsets: dict[Hashable, set[Offset]] = defaultdict(set)
         self.columns: dict[Node, slice] = {}
-        self._in_plane: dict[tuple[Node, Offset], list[Offset]] = defaultdict(list)
+        self.parity = parity
+        self._in_plane: dict[Hashable, list[Offset]] = defaultdict(list)
         self._uses = Counter((root, HERE) for root in roots)
         pending = list(self._uses)
         while pending:
             node, offset = pending.pop()
             if self.is_loaded(node):
                 self.offsets[array_of(node)].add(offset)
-                self._in_plane[node, offset[2:]].append(offset[1::-1])
+                self._in_plane[self._plane(node, offset)].append(offset[1::-1])
             elif node.kind is not Kind.UNIFORM:
                 for term in node.operands[: 1 if node.kind is Kind.ON_PARITY else None]:
                     self._uses[place := self.place(term.shifted(offset))] += 1
@@ -105,14 +105,17 @@ class KernelBody:
                 else:
                     if (answer := made.get(place)) is None:
                         stack.append((place, writer.steps(*place)))
-        return _loads_first(writer.written)
+        return _scheduled(writer.written, writer.prefetches)
 
     def is_loaded(self, node: Node) -> bool:
         return node not in self.own and (node.kind is Kind.INPUT or node in self._stored)
 
     def leads(self, node: Node, offset: Offset) -> bool:
         """Whether this load is the first to reach the sites of its plane in x and y, so that they are in no cache."""
-        return offset[1::-1] == max(self._in_plane[node, offset[2:]])
+        return offset[1::-1] == max(self._in_plane[self._plane(node, offset)])
+
+    def _plane(self, node: Node, offset: Offset) -> Hashable:
+        return node, offset[2:], self.parity is not None and sum(offset) % 2
 
     def place(self, term: Term) -> Place:
         return term.node, term.offset if term.offset == HERE else wrapped(term.offset, self.dims)
@@ -122,19 +125,24 @@ class KernelBody:
         return self._uses[self.place(term)] == 1 and not self.is_loaded(term.node)
 
 
-def _loads_first(statements: Sequence[Statement]) -> list[Statement]:
-    """Find all neighbours first, and move each load above two computations, which a CPU does while it waits for it."""
-    lead, turns, computed = {accesses.load_plain: 2.5, accesses.load_tiled: 2.5, accesses.locate: np.inf}, {}, 0
+def _scheduled(statements: Sequence[Statement], prefetches: Sequence[Statement]) -> list[Statement]:
+    """Find all neighbours first, and move each load above two computations, which a CPU does while it waits for it.
+
+    The prefetches are spread evenly, since a CPU stalls when many are under way at once.
+    """
+    lead, turns, computed = {accesses.load_plain: 2.5, accesses.load_tiled: 2.5, neighbours.locate: np.inf}, {}, 0
     for statement in statements:
         turns[statement] = computed - lead.get(statement.template.function, 0)
         computed += statement.template.function not in lead
-    return sorted(statements, key=turns.__getitem__)
+    turns |= {each: k * computed / len(prefetches) for k, each in enumerate(prefetches)}
+    return sorted(turns, key=turns.__getitem__)
 
 
 class _Writer:
     def __init__(self, body: KernelBody, layouts: Mapping[Hashable, Layout]) -> None:
         self.body, self.layouts = body, layouts
         self.written: list[Statement] = []
+        self.prefetches: list[Statement] = []
         self._neighbours: dict[Hashable, Statement] = {}
 
     def write(self, *fields: object) -> Statement:
@@ -148,7 +156,7 @@ class _Writer:
             return (yield from self._hand_out(node))
         value = yield from self._compute(node, offset)
         if node in self.body.own:
-            self._store(node, node.shape or SCALAR, value, MARGIN)
+            self._store(node, node.shape or SCALAR, value)
         return value
 
     def _compute(self, node: Node, offset: Offset) -> Steps:
@@ -216,23 +224,27 @@ class _Writer:
         layout, in_tiles = self.layouts[array := array_of(node)], node.kind is not Kind.INPUT
         route, boxes = layout.ghosts.route(offset)
         if (neighbour := self._neighbours.get((route, in_tiles))) is None:
-            neighbour = self.write(Template(accesses.locate, (in_tiles,)), (1, 3) if in_tiles else SCALAR, (), route)
+            neighbour = self.write(Template(neighbours.locate, (in_tiles,)), (1, 3) if in_tiles else SCALAR, (), route)
             self._neighbours[route, in_tiles] = neighbour
         function = accesses.load_tiled if in_tiles else accesses.load_plain
         template = Template(function, (node.shape, layout.packing), (View(neighbour.shape or SCALAR),))
-        addresses = (Address(array, MARGIN * (box == HERE) if in_tiles else node.detail[1], box) for box in boxes)
-        return self.write(
-            template,
-            node.shape,
-            [neighbour],
-            [layout.stride, self.body.leads(node, offset), len(boxes), *addresses],
-            array if offset == HERE else None,
-        )
+        addresses = [Address(array, 0 if in_tiles else node.detail[1], box) for box in boxes]
+        if self.body.leads(node, offset):
+            self._prefetch(addresses[0], offset, node.shape or SCALAR, in_tiles)
+        parameters = [layout.stride, len(boxes), *addresses]
+        return self.write(template, node.shape, [neighbour], parameters, array if offset == HERE else None)
 
-    def _store(self, node: Node, shape: Shape, value: Statement, start: int) -> None:
-        function = accesses.store_plain if node.kind is Kind.OUTPUT else accesses.store_tiled
-        template = Template(function, (self.layouts[node].packing,), (View(shape),))
-        self.write(template, None, [value], [self.layouts[node].stride, Address(node, start)])
+    def _store(self, node: Node, shape: Shape, value: Statement, start: int = 0) -> None:
+        layout, in_tiles = self.layouts[node], node.kind is not Kind.OUTPUT
+        template = Template(accesses.store_tiled if in_tiles else accesses.store_plain, (layout.packing,), (View(shape),))
+        self._prefetch(address := Address(node, start), HERE, shape, in_tiles)
+        self.write(template, None, [value], [layout.stride, address])
+
+    def _prefetch(self, address: Address, offset: Offset, shape: Shape, in_tiles: bool) -> None:
+        layout = self.layouts[address.array]
+        function = prefetches.prefetch_tiled if in_tiles else prefetches.prefetch_plain
+        template = Template(function, (layout.packing.doubles(shape),))
+        self.prefetches.append(Statement(template, None, (), [address, layout.stride, *offset[::-1]]))
 
     def _hand_out(self, node: Node) -> Steps:
         """Store each of an OUTPUT's terms, or add it to its TOTAL."""

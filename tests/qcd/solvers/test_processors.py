@@ -27,7 +27,7 @@ def test_their_vector_width_solves_here_and_compiles_for_them(processor, vector_
     class Other(Cpu):
         def _compile(self, form, disjoint, cooperative):
             if form.name in ("bicgstab_first", "reliable_update", "read_links"):
-                module = processor.optimise(llvm_source(form, processor.triple, disjoint))
+                module = processor.optimise(llvm_source(form, processor.triple, processor.features, disjoint))
                 assembly.append(processor.machine().emit_assembly(module))
             return super()._compile(form, disjoint, cooperative)
 
