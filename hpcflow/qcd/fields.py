@@ -297,7 +297,8 @@ class Source(FieldOperators):
     """Twelve spin-colour sources, stored by time slice: `values[k]` is the slice `times[k]`, and the rest is zero.
 
     `source` and `source_smearing` are as in a `Propagator`. A sequential source also has the `configuration` of its
-    quarks, and the `action` of the flavour that meets the current.
+    quarks, and the `action` of the flavour that meets the current. A smeared `qcd.source` keeps the links of its time
+    slice as `smeared_with`.
     """
 
     values: Field
@@ -308,6 +309,7 @@ class Source(FieldOperators):
     source_smearing: str | None = None
     configuration: float | None = None
     action: Action | None = None
+    smeared_with: Field | None = field(default=None, repr=False, metadata={"is_part": False})
 
     dtype = COMPLEX
 

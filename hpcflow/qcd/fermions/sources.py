@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from hpcflow.lattice import Expression, compute, coordinate, identity, ones
+from hpcflow.errors import InputError
+from hpcflow.lattice import Expression, adj, compute, coordinate, identity, ones, trace
 from hpcflow.lattice.algebra.plain_arrays import plain_array
 from hpcflow.lattice.algebra.random_fields import random_sign, two_uniform
 from hpcflow.lattice.algebra.sites import site_number
@@ -19,6 +20,9 @@ from hpcflow.qcd.argument_rules import check_source, smearing_name, smearing_of,
 from hpcflow.qcd.fermions.quark_smearing import gaussian
 from hpcflow.qcd.field_arguments import accept_gauge
 from hpcflow.qcd.fields import Coordinates, Gauge, Source, links_of
+
+_LEAST_OVERLAP = 0.2
+"""The mean Re tr(U V^dagger)/3 is zero for unrelated fields, and far above this for a field and a smeared copy."""
 
 
 def _profile(space: Coordinates, at: Coordinates, kind: str, seed: int | None) -> Expression:
@@ -46,7 +50,28 @@ def source(
     check_source(kind, seed)
     # The source's time slice is a lattice of its own, on which one colour matrix a site is enough to smear.
     colour = _profile((*gauge.dims[:3], 1), origin, kind, seed) * identity
+    links = None
     if smearing := smearing_of(smear):
-        colour = gaussian(links_of((yield from time_slice(gauge.links, origin[3]))), colour, **smearing)
+        links = yield from time_slice(gauge.links, origin[3])
+        colour = gaussian(links_of(links), colour, **smearing)
     values = yield from compute.job(plain_array(colour @ np.eye(4)), "source")
-    return Source(values, (origin[3],), gauge.dims, origin, source_name(kind, seed), smearing_name(smear))
+    names = source_name(kind, seed), smearing_name(smear)
+    return Source(values, (origin[3],), gauge.dims, origin, *names, smeared_with=links)
+
+
+def check_smearing_links(source: Source, gauge: Gauge) -> Job[None]:
+    """Refuse a source that was smeared on another configuration, or in another gauge, than that of the solve.
+
+    The links themselves are compared, because a smeared copy from a file or from a user's code has a fingerprint of its
+    own. Unit links belong to no configuration: they smear as one does in Coulomb gauge.
+    """
+    if source.smeared_with is None:
+        return
+    U, V = links_of((yield from time_slice(gauge.links, source.origin[3]))), links_of(source.smeared_with)
+    traces = [trace(sum(each)).real.mean() / 9 for each in ([V[mu] @ adj(U[mu]) for mu in range(3)], V[:3])]
+    overlap, link_trace = yield from compute.job(traces, "source")
+    if overlap < _LEAST_OVERLAP and link_trace < 1 - 1e-12:
+        raise InputError(
+            "the source was smeared on another gauge configuration than this solve's, or in another gauge: "
+            "make it from the same `gauge`, or from a smeared copy of that"
+        )

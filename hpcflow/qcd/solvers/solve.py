@@ -21,6 +21,7 @@ from hpcflow.qcd.fermions.dslash.simd_layout import DOUBLE, SINGLE, SimdLayout
 from hpcflow.qcd.fermions.dslash_policy import with_policy
 from hpcflow.qcd.fermions.operator import DiracOperator, decompose, sloppy_precision
 from hpcflow.qcd.fermions.preparation import prepare
+from hpcflow.qcd.fermions.sources import check_smearing_links
 from hpcflow.qcd.field_arguments import accept_gauge, accept_quark, links_fingerprint
 from hpcflow.qcd.fields import COMPLEX, GAUGE_CELL, Gauge, Propagator, Source
 from hpcflow.qcd.quark_compatibility import check_backward_solve
@@ -58,6 +59,7 @@ def propagator(
     check_arguments(gauge, source, action, policy)
     if isinstance(source, Source) and len(source.times) == 1:
         action.check_source_time(source.times[0], gauge.dims[3])
+        yield from check_smearing_links(source, gauge)
     check_backward_solve(source.for_contraction, action, gauge.configuration)
     check_choice("solver", solver, get_args(Solver))
     TOLERANCE.check(tolerance)

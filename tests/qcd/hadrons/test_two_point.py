@@ -134,3 +134,16 @@ def test_whole_twists_move_a_hadron_as_its_momentum_does():
     assert_allclose(qcd.meson(moving, still), qcd.meson(still, momentum=(1, 0, 0)), atol=1e-9)
     assert_allclose(qcd.meson(still, moving), qcd.meson(still, momentum=(-1, 0, 0)), atol=1e-9)
     assert_allclose(qcd.baryon({"u": still, "d": moving}), qcd.nucleon(still, (1, 0, 0)), atol=1e-9)
+
+
+def test_a_source_is_solved_only_on_the_configuration_that_smeared_it():
+    gauge, other = (qcd.generate((4, 4, 4, 4), seed, "hot", 5.7, 10) for seed in (1, 2))
+
+    def solve(links):
+        return qcd.propagator(gauge, qcd.source(links, AT, {"width": 1.0, "steps": 2}), qcd.Action(0.1))
+
+    for links in qcd.Gauge(np.asarray(qcd.ape(gauge, 0.5, 50, "spatial"))), qcd.generate(gauge.dims):
+        assert solve(links).residual < 1e-10
+    for links in other, qcd.fix_gauge(gauge, "coulomb", 1e-3):
+        with pytest.raises(InputError, match="smeared on another gauge configuration"):
+            solve(links)
