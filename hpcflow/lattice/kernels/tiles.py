@@ -81,7 +81,9 @@ def lane_grid(extents: tuple[int, ...], step: int, lanes: int) -> tuple[int, ...
         return edges + (grid[0] - 1) / 8 + (step > 1 and not _keeps_parity(z / grid[0], y / grid[1], *grid[:2]))
 
     import os
-    if os.environ.get("GRID"): return eval(os.environ["GRID"])
+
+    if os.environ.get("GRID"):
+        return eval(os.environ["GRID"])
     return min(grids, key=cost) if grids and lanes != GPU_LANES else (1, 1, 1)
 
 

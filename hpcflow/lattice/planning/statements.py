@@ -69,7 +69,9 @@ class KernelBody:
     With a `parity` it visits only those sites. `offsets` says where it reads each array. `columns` has the first of each TOTAL's running sums.
     """
 
-    def __init__(self, roots: Sequence[Node], stored: Collection[Node], dims: Sequence[int], parity: int | None) -> None:
+    def __init__(
+        self, roots: Sequence[Node], stored: Collection[Node], dims: Sequence[int], parity: int | None
+    ) -> None:
         self.roots, self.dims, self.own, self._stored = roots, dims, set(roots), stored
         self.offsets: dict[Hashable, set[Offset]] = defaultdict(set)
         self.columns: dict[Node, slice] = {}
@@ -236,7 +238,9 @@ class _Writer:
 
     def _store(self, node: Node, shape: Shape, value: Statement, start: int = 0) -> None:
         layout, in_tiles = self.layouts[node], node.kind is not Kind.OUTPUT
-        template = Template(accesses.store_tiled if in_tiles else accesses.store_plain, (layout.packing,), (View(shape),))
+        template = Template(
+            accesses.store_tiled if in_tiles else accesses.store_plain, (layout.packing,), (View(shape),)
+        )
         self._prefetch(address := Address(node, start), HERE, shape, in_tiles)
         self.write(template, None, [value], [layout.stride, address])
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from hpcflow.lattice import Expression, compute, covariant_shift
+from hpcflow.lattice import Expression, compute, covariant_shift, stored
 from hpcflow.lattice.algebra.loops import applied
 from hpcflow.lattice.algebra.plain_arrays import plain_array
 from hpcflow.program import Job, job
@@ -26,16 +26,14 @@ def gaussian(
     """
     weight = width**2 / (4 * steps)
     phases = np.ones(3) if momentum is None else np.exp(-2j * np.pi * np.divide(momentum, field.lattice[:3]))
+    links = [stored(weight * phase * U[mu]) for mu, phase in enumerate(phases.tolist())]
 
     def step(psi: Expression) -> Expression:
-        hops = (
-            weight * phase * covariant_shift(U, psi, mu, n)  # type: ignore[arg-type]
-            for mu, forwards in enumerate(phases.tolist())
-            for n, phase in ((1, forwards), (-1, forwards.conjugate()))
-        )
-        return sum(hops, (1 - 6 * weight) * psi)
+        return sum((covariant_shift(links, psi, mu, n) for mu in range(3) for n in (1, -1)), (1 - 6 * weight) * psi)
 
-    return applied(step, field, steps)  # type: ignore[no-any-return]
+    # A row in spin at a time keeps more neighbours in the cache, and needs a quarter of the spare memory.
+    rows = (applied(step, replace(field, components=(row,)), steps) for row in field.components)
+    return replace(field, components=tuple(row.components[0] for row in rows))
 
 
 @job

@@ -20,6 +20,7 @@ from hpcflow.lattice import (
     on_parity,
     ones,
     shift,
+    stored,
     traceless_antihermitian,
 )
 from hpcflow.lattice.algebra.matrices import at_each_site
@@ -74,10 +75,11 @@ def fix_gauge(
     omega = max(1.7, 2 / (1 + 3 / max(U.dims[mu] for mu in axes))) if overrelaxation is None else overrelaxation
     OVERRELAXATION.check(omega)
     sweeps_per_test = min(_SWEEPS_PER_TEST, max_sweeps)
+    in_tiles = [stored(U[mu]) for mu in axes]  # Every sweep reads them, one parity at a time.
 
     def around(g: Expression) -> Expression:
         """g times this is the sum of the transformed links that leave a site, in both senses."""
-        first, *others = (covariant_shift(list(U), adj(g), mu, n) for mu in axes for n in (1, -1))
+        first, *others = (covariant_shift(in_tiles, adj(g), mu, n) for mu in axes for n in (1, -1))
         return sum(others, first)
 
     def violation(g: Expression) -> Numbers:
