@@ -25,7 +25,7 @@ T, Z, Y, X = np.indices(DIMS[::-1])
 def matrix_formulas(draw):
     """A few colour matrices, each a function of earlier ones, so that parts are shared, shifted and stored."""
     blocks = draw(st.sampled_from(CUTS))
-    dims = draw(st.sampled_from([DIMS, (16, 2, 2, 3), (12, 3, 2, 4)]))
+    dims = draw(st.sampled_from([DIMS, (16, 2, 2, 3), (12, 3, 2, 4), (6, 4, 4, 3), (8, 12, 2, 3)]))
     pairs = [noise((3, 3), seed, blocks, dims) for seed in range(2)]
     for _ in range(draw(st.integers(1, 12))):
         a, b = (draw(st.sampled_from(pairs[-4:])) for _ in range(2))
@@ -82,6 +82,14 @@ def test_functions_of_matrices_match_scipy(device):
         wanted = expected[name][1].reshape(*DIMS[::-1], -1)
         error = abs(np.reshape(found, wanted.shape) - wanted).max(-1) / abs(wanted).max(-1)
         assert error.max() < 2e-13, name
+
+
+@pytest.mark.parametrize("singular_values", [(1, 1, 1), (1, 1, 1e-4), (1, 1e-3, 1e-3), (1e20, 1e20, 2e20)])
+def test_the_projection_is_unitary_whatever_the_singular_values(singular_values):
+    left, _, right = np.linalg.svd(twins.noise((*DIMS[::-1], 3, 3), 1))
+    found = np.asarray(lattice.project_su3(left * singular_values @ right))
+    assert_allclose(found, twins.project(left @ right), atol=1e-11)
+    assert abs(found @ twins.dagger(found) - np.eye(3)).max() < 5e-15
 
 
 def test_traces_elements_and_epsilon_contractions_match_einsum(device):

@@ -112,7 +112,7 @@ def _symmetric_polynomials(norm2: Value, cofactor_norm2: Value, e3: Value) -> tu
     for _ in loop_while(lambda: step > 1e-8 * e2):
         e1 = sqrt(fma(2, e2, norm2))
         step.set(e1 * fma(e2, e2, -fma(2 * e1, e3, cofactor_norm2)) / (2 * fma(e1, e2, -e3)))
-        e2 -= step
+        e2.set(e2 - step)
     return sqrt(fma(2, e2, norm2)), e2.get()
 
 

@@ -1,7 +1,7 @@
 """The statements that ask a CPU for what a later tile will load or store.
 
-A formula has too many streams for the CPU to follow by itself. The parameters are an address, the doubles of a site, and
-an offset along t, z, y and x. The offset does not wrap around, since any address is safe to ask for.
+A formula has too many streams for the CPU to follow by itself. The parameters are an address, the doubles of a site,
+and an offset along t, z, y and x. The offset does not wrap around, since any address is safe to ask for.
 """
 
 from __future__ import annotations

@@ -80,10 +80,6 @@ def lane_grid(extents: tuple[int, ...], step: int, lanes: int) -> tuple[int, ...
         edges = sum(n / length for n, length in zip(grid, extents, strict=True) if n > 1)
         return edges + (grid[0] - 1) / 8 + (step > 1 and not _keeps_parity(z / grid[0], y / grid[1], *grid[:2]))
 
-    import os
-
-    if os.environ.get("GRID"):
-        return eval(os.environ["GRID"])
     return min(grids, key=cost) if grids and lanes != GPU_LANES else (1, 1, 1)
 
 
@@ -111,7 +107,7 @@ def unravelled(index: Value, extents: Sequence[Value]) -> list[Value]:
 
 
 class TiledBlock:
-    """A block inside a kernel. Its `extents` and its `origin` run along t, z, y and x, and its `grid` along the last three.
+    """A block inside a kernel. Its `extents` and `origin` run along t, z, y and x, and its `grid` along z, y and x.
 
     `part` has a part's extents, in steps along x, and `run` is how many consecutive sites of a part a tile has.
     """

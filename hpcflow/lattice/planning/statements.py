@@ -66,7 +66,8 @@ def _view(term: Term) -> View:
 class KernelBody:
     """The work of the kernel that makes the `roots`. It loads the `stored` nodes, and computes the others.
 
-    With a `parity` it visits only those sites. `offsets` says where it reads each array. `columns` has the first of each TOTAL's running sums.
+    With a `parity` it visits only those sites. `offsets` says where it reads each array.
+    `columns` has the first of each TOTAL's running sums.
     """
 
     def __init__(
