@@ -11,8 +11,8 @@ import socket
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -20,6 +20,7 @@ from pkgutil import resolve_name
 from typing import Any, TypeVar
 
 import hpcflow
+from hpcflow.cluster.signals import SignalWatch
 from hpcflow.contexts import WorkerLost
 from hpcflow.contexts.client.planning_thread import in_planning_thread
 from hpcflow.contexts.client.requests import request
@@ -46,6 +47,7 @@ log = logging.getLogger("hpcflow")
 T = TypeVar("T")
 
 _MANY_USES = 256
+_USER_CODE = "hpcflow.ops.user_code."
 _OWN_FILES = "If a program wrote to it, have it write in its own folder, and name that file under `files`"
 
 
@@ -215,7 +217,7 @@ class StepExecutor:
                         outcome = await self._attempt(node, op, observer, cost.memory)
                     break
                 except Exception as error:
-                    if retry > retries or isinstance(error, WorkerLost):
+                    if retry > retries or isinstance(error, WorkerLost | Unavailable):
                         raise
                     cause = explain(error).strip().rpartition("\n")[2]
                     listener().incident(f"{node} failed, and starts again (retry {retry} of {retries}): {cause}")
@@ -277,7 +279,8 @@ class StepExecutor:
             self.progress[node], start = observer.values, time.time()
             task = StepTask(self.run, self.store.base, self.store.data(self.store.new_folder(node.key)), timeout)
             with owned(trace="" if self.private else node.key), as_current(task):
-                value = await observer.run(lambda: job(**arguments), lambda: self._share(node, memory))
+                async with _void_after_signal() if op.declared.runs.startswith(_USER_CODE) else nullcontext():
+                    value = await observer.run(lambda: job(**arguments), lambda: self._share(node, memory))
                 observer.unsaved = True
                 outcome = await observer.transfer.save(value, op.sketch(), keep_policy, self.store.new_folder(node.key))
             hosts = () if self.private else await request(self.driver.client, "hosts", trace=node.key)
@@ -295,11 +298,34 @@ class StepExecutor:
             isolated,
         )
         outcome = await self.tasks.execute(node, call)
+        if outcome.signal:
+            if outcome.folder:
+                self.store.discard(outcome.folder)
+            raise _cut_short(outcome.signal)
         for warning in outcome.warnings:
             log.warning("%s: %s", node, warning)
         if outcome.failure is not None:
             raise StepError(outcome.failure)
         return outcome
+
+
+def _cut_short(signal: str) -> Unavailable:
+    return Unavailable([], f"{signal} came while it ran, and may have cut it short")
+
+
+@asynccontextmanager
+async def _void_after_signal() -> AsyncIterator[None]:
+    """Discard the result or the failure of a user's code that runs in this process, if a signal comes meanwhile."""
+    watch = await asyncio.to_thread(SignalWatch)
+    try:
+        yield
+    except Exception:
+        if not (signal := await asyncio.to_thread(watch.end)):
+            raise
+    else:
+        signal = await asyncio.to_thread(watch.end)
+    if signal:
+        raise _cut_short(signal)
 
 
 def _without_values(sketch: Sketch) -> Sketch:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from hpcflow.cluster.signals import WARNINGS
+from hpcflow.cluster.signals import WARNINGS, note_signal
 
 _TERMINATION_SECONDS = 20  # By default, SLURM kills a job 30 s after its SIGTERM.
 
@@ -56,6 +56,7 @@ class StopSignals:
         return Stopped(130 if self.received == signal.SIGTERM else os.EX_TEMPFAIL)
 
     def _receive(self, number: int, _: object) -> None:
+        note_signal(number)
         if number == signal.SIGTERM:
             self.deadline = min(self.deadline, time.monotonic() + _TERMINATION_SECONDS)
         if not self.received:

@@ -18,6 +18,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
+from hpcflow.cluster.signals import SignalWatch
 from hpcflow.ops import Sketch
 from hpcflow.ops.user_code.environment import Environment
 from hpcflow.ops.user_code.step_task import StepError, StepTask, as_current, describe_exit, supervise
@@ -53,7 +54,8 @@ class StepOutcome:
     """What one try of a step gave: a result, or else the message of its `failure`.
 
     `tree` describes the result. `files` has the leaves that were written to `folder`, and `held` those that are in
-    memory. `reads` has the stamps of the undeclared files and variables that the step used.
+    memory. `reads` has the stamps of the undeclared files and variables that the step used. If a `signal`
+    came during the try, neither its result nor its failure counts.
     """
 
     start: float
@@ -67,6 +69,7 @@ class StepOutcome:
     reads: Mapping[str, str] = field(default_factory=dict)
     failure: str | None = None
     crashed: bool = False
+    signal: str = ""
 
 
 class _Crash(StepError):
@@ -86,12 +89,14 @@ def run_calls(payloads: Sequence[bytes], *blocks: Any) -> list[StepOutcome]:
             found = super().find_class(module, name)
             return (lambda number: _on_host(blocks[number])) if found is block_number else found
 
+    watch = SignalWatch()
     start, done = time.monotonic(), []
     for payload in payloads:
         done.append(run_call(CallUnpickler(io.BytesIO(payload)).load()))
         if time.monotonic() - start > BATCH_SECONDS:
             break
-    return done
+    signal = watch.end()
+    return [replace(outcome, signal=signal, crashed=False) for outcome in done] if signal else done
 
 
 def run_call(call: StepCall, folders: Sequence[Path] = ()) -> StepOutcome:
