@@ -100,3 +100,47 @@ def test_a_cluster_that_would_have_to_be_asked_is_refused(project, cluster, monk
     monkeypatch.chdir(project.folder)
     with pytest.raises(InputError, match="needs a profile that describes the nodes"):
         plan_workflow(project._file(SOLVES), out=project.out).allocation(cluster)
+
+
+MEASURES = """
+params: {dims: [4, 4, 4, 8], power: 1}
+steps:
+  gauge: {op: qcd.generate, dims: $dims, seed: 1, start: hot}
+  copy: {op: qcd.measure, call: "m.py:copy", with: {U: $gauge}}
+  trace: {op: qcd.measure, call: "m.py:link", with: {U: $copy, power: $power}}
+  plaquette: {op: qcd.plaquette, gauge: $copy}
+  gathered: {op: python, call: "f.py:same", with: {x: $gauge}}
+  number: {op: python, call: "f.py:same", with: {x: $trace}}
+outputs: {copy.npy: $copy}
+"""
+FORMULAS = """
+from hpcflow import qcd
+from hpcflow.lattice import trace
+def copy(U): return qcd.Gauge([U[mu] for mu in range(4)])
+def link(U, power): return trace(U[0]).real.mean() * power
+"""
+
+
+def test_what_is_learned_of_users_functions_grows_with_the_lattice(project):
+    project.write("m.py", FORMULAS)
+    site, growth = "kind: slurm\nwalltime: 1h\nmemory: 400GB\nworkers: 1", SITES // 512
+    assert {"copy", "trace"} <= set(allocate(project, MEASURES, site)[0].unknown)
+    plan = project.run().plan
+    for name in ("copy", "trace", "gathered", "number"):  # As if each had taken 10 seconds of one worker.
+        said = (entry := plan.store.read(plan.graph.nodes[name][0].key)).provenance
+        work = said["work"] and said["work"] | {"seconds": 10, "threads": 1}
+        plan.store.write(replace(entry, provenance=said | {"work": work, "stop": said["start"] + 10}))
+    allocation, steps = allocate(project, None, site, dims=LARGE["dims"])
+    for name in ("copy", "trace", "gathered"):
+        assert steps[name].seconds == pytest.approx(10 * growth, rel=0.05) and steps[name].memory >= 576 * SITES
+        assert "65,536 times" in json.dumps(steps[name].guessed) and not steps[name].learned
+    for size in (steps["copy"].stored_bytes, steps["gathered"].stored_bytes, allocation.output_bytes):
+        assert size == pytest.approx(576 * SITES, rel=1e-2)
+    assert steps["trace"].stored_bytes < 10_000 and steps["number"].seconds == pytest.approx(10)
+    assert steps["plaquette"].seconds == pytest.approx(5e-7 * SITES, rel=0.05) and steps["plaquette"].guessed
+    assert "other settings" in json.dumps(allocate(project, None, site, power=2)[1]["trace"].guessed)
+
+
+def test_an_output_of_a_source_is_a_whole_propagator(project):
+    allocation, _ = allocate(project, SOLVES.replace("pion.npy: $pion", "source.npy: $source"), SITE, **LARGE)
+    assert allocation.output_bytes == 100 * 2304 * SITES

@@ -51,7 +51,8 @@ class Cost:
 
     The rest is for `plan --cluster`. If `seconds` assumes so many `iterations`, the true number is learned from the
     result's part `counted_by`. `spread` says how many of some workers the op would take. Without it, an op on a lattice
-    is taken to spread as a gauge field does, and any other to take the workers that its memory needs.
+    is taken to spread as a gauge field does, and any other to take the workers that its memory needs. `is_least`
+    says that `seconds` is only a lower bound, so that the time of the step's earlier points counts in its place.
     """
 
     seconds: float = 0.0
@@ -61,6 +62,7 @@ class Cost:
     iterations: int = 0
     counted_by: str = "iterations"
     spread: Callable[[Resources], Spread] | None = field(default=None, compare=False, repr=False)
+    is_least: bool = False
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from statistics import fmean
 
 from hpcflow.machine import MEMORY_SHARE
 from hpcflow.ops import Cost, Sketch
-from hpcflow.workflow.parse.template_values import part_of
 from hpcflow.workflow.plan.history import History, settings_of
 from hpcflow.workflow.plan.nodes import StepNode
 from hpcflow.workflow.plan.point_estimate import PointEstimate, estimate_point, spread_of
+from hpcflow.workflow.plan.scaling import Scaling, part_sketch
 from hpcflow.workflow.plan.site import Site
 from hpcflow.workflow.plan.step_queue import StepQueue, points_at_once
 
@@ -30,7 +30,8 @@ class StepAllocation:
     """What a step's `points` that are left to run would take.
 
     `workers`, `nodes` and `memory` are those of its largest point, and `seconds` and `iterations` are means over the
-    points. `at_once` of them run together, on the `nodes_held` of whole jobs, for `hours` in all.
+    points. `at_once` of them run together, on the `nodes_held` of whole jobs, for `hours` in all. `is_least` says
+    that the times are only lower bounds.
     """
 
     name: str
@@ -49,11 +50,15 @@ class StepAllocation:
     checkpoint_bytes: int
     learned: list[str]
     guessed: list[str]
+    is_least: bool
 
 
 @dataclass(frozen=True)
 class Allocation:
-    """The totals leave out the steps that are `unknown`. `jobs` counts those of the full wall time that they fill."""
+    """The totals are lower bounds if the time of any step is `unknown`.
+
+    `jobs` counts those of the full wall time that they fill.
+    """
 
     site: Site
     steps: list[StepAllocation]
@@ -75,7 +80,8 @@ def allocation_for(
 ) -> Allocation:
     """`outputs` has each part of a result that an output file would hold."""
     left = ([node for node in nodes if node in queue.todo] for nodes in queue.graph.nodes.values())
-    steps = [_step_allocation(site, queue, history, nodes) for nodes in left if nodes]
+    scaling = Scaling(history)
+    steps = [_step_allocation(site, queue, scaling, nodes) for nodes in left if nodes]
     node_hours = sum(step.node_hours or 0 for step in steps)
     return Allocation(
         site,
@@ -87,9 +93,9 @@ def allocation_for(
         math.ceil(node_hours * 3600 / (site.nodes_per_job * site.walltime)) if site.walltime else None,
         max((step.nodes_held for step in steps), default=0),
         sum(step.stored_bytes for step in steps),
-        sum(_part(node, parts).nbytes for node, parts in outputs),
+        sum(_output_bytes(scaling, node, parts) for node, parts in outputs),
         max((step.checkpoint_bytes for step in steps), default=0),
-        [step.name for step in steps if step.seconds is None],
+        [step.name for step in steps if step.seconds is None or step.is_least],
         [
             f"the step '{step.name}' needs {step.nodes:,} nodes for its {step.memory / 1e9:,.1f} GB, and the profile "
             f"allows {site.nodes:,}" + "; raise jobs.max or nodes" * bool(site.walltime)
@@ -99,11 +105,11 @@ def allocation_for(
     )
 
 
-def _step_allocation(site: Site, queue: StepQueue, history: History, nodes: list[StepNode]) -> StepAllocation:
+def _step_allocation(site: Site, queue: StepQueue, scaling: Scaling, nodes: list[StepNode]) -> StepAllocation:
     step, independent = nodes[0].step, queue.independent_points(nodes[0].step.name)
     # At random, since every n-th point could have the same value of an inner axis, such as the heaviest mass.
     sample = random.Random(0).sample(nodes, min(len(nodes), _SAMPLES))
-    found = {node: _point(site, queue, history, node, independent) for node in {*sample, nodes[0], nodes[-1]}}
+    found = {node: _point(site, queue, scaling, node, independent) for node in {*sample, nodes[0], nodes[-1]}}
     points = [found[node][0] for node in sample]
     workers = max(point.workers for point, _ in found.values())
     at_once = max(1, min(independent, site.nodes * site.workers // workers))
@@ -114,7 +120,7 @@ def _step_allocation(site: Site, queue: StepQueue, history: History, nodes: list
         busy = _mean(point.seconds and point.seconds * point.workers for point in points) or 0.0
         hours = seconds * -(-len(nodes) // at_once) / 3600
         node_hours = held * busy * len(nodes) / (at_once * workers) / 3600
-    stored, guessed = _stored_bytes(queue, history, nodes)
+    stored, guessed = _stored_bytes(queue, scaling, nodes)
     is_long = (seconds or 0) > _CHECKPOINT_SECONDS
     return StepAllocation(
         step.name,
@@ -133,45 +139,50 @@ def _step_allocation(site: Site, queue: StepQueue, history: History, nodes: list
         is_long * at_once * _CHECKPOINT_RESULTS * max(node.sketch.nbytes for node in found),
         sorted({text for point in points for text in point.learned}),
         sorted({text for point in points for text in point.guessed}) + guessed,
+        any(point.is_least for point in points),
     )
 
 
 def _point(
-    site: Site, queue: StepQueue, history: History, node: StepNode, independent: int
+    site: Site, queue: StepQueue, scaling: Scaling, node: StepNode, independent: int
 ) -> tuple[PointEstimate, Cost]:
     """A point is offered its share of the workers, as in a run, and at least as many as its memory takes."""
-    recipe, total = queue.graph.recipe(node), site.nodes * site.workers
+    recipe, total, inputs = queue.graph.recipe(node), site.nodes * site.workers, scaling.inputs(node)
     op = recipe.instance.op
-    cost = op.cost(1) if op else Cost()
+    stated = op.cost(1) if op else Cost()
+    cost = (scaled := scaling.cost(node, inputs, stated)) or stated
     fewest = max(1, math.ceil(cost.memory / (MEMORY_SHARE * site.memory)))
     resources = site.resources(max(fewest, total // points_at_once(independent, total, fewest)))
-    spread = spread_of(op, cost, resources, fewest)
+    spread = spread_of(op, cost, resources, fewest, inputs.dims if scaled else None)
     spread = spread._replace(workers=max(spread.workers, fewest))
-    earlier = history.of(node.step.settings.op)
-    return estimate_point(node.step.name, settings_of(recipe.content), cost, spread, resources, earlier), cost
+    earlier = scaling.history.of(node.step.settings.op)
+    estimate = estimate_point(node.step.name, settings_of(recipe.content), inputs, cost, spread, resources, earlier)
+    if scaled and scaled.seconds and not stated.is_least:
+        estimate.guessed.append("only the memory of its inputs and its result, since a user's function made its fields")
+    return estimate, cost
 
 
-def _stored_bytes(queue: StepQueue, history: History, nodes: list[StepNode]) -> tuple[int, list[str]]:
+def _stored_bytes(queue: StepQueue, scaling: Scaling, nodes: list[StepNode]) -> tuple[int, list[str]]:
     """What the nodes add to the store, and what is guessed of that. A bulky step adds only the parts that are kept."""
-    total, unknown, step = _ENTRY_BYTES * len(nodes), 0, nodes[0].step
+    total, guessed = float(_ENTRY_BYTES * len(nodes)), set[str]()
     for node in nodes:
         policy = queue.keep_policy(node)
-        kept = [_part(node, parts) for parts in policy.parts]
-        if not policy.bulky or () in policy.parts:
-            kept = [node.sketch, *(part for part in kept if part.on_request)]
-        for sketch in kept:
-            total += sketch.nbytes
-            unknown += not sketch.nbytes
-    if not unknown:
-        return total, []
-    if earlier := [each.stored_bytes for each in history.of(step.settings.op) if each.step == step.name]:
-        return total + round(unknown * fmean(earlier)), []
-    return total, ["no disk for results of unknown size"]
+        kept = list(policy.parts)
+        if not policy.bulky or () in kept:
+            kept = [(), *(parts for parts in kept if part_sketch(node, parts).on_request)]
+        for parts in kept:
+            known = part_sketch(node, parts).nbytes
+            size, guess = (known, "") if known else scaling.learned_bytes(node, parts)
+            total += size
+            guessed.add(guess)
+    return round(total), sorted(guessed - {""})
 
 
-def _part(node: StepNode, parts: tuple[str, ...]) -> Sketch:
-    sketch: Sketch = part_of(node.sketch, parts, node.step.name)
-    return sketch
+def _output_bytes(scaling: Scaling, node: StepNode, parts: tuple[str, ...]) -> int:
+    """An output holds every number of a shape, so a source, though stored as one time slice, is a whole propagator."""
+    sketch = part_sketch(node, parts)
+    whole = sketch if sketch.shape is None else Sketch(shape=sketch.shape, dtype=sketch.dtype)
+    return whole.nbytes or round(scaling.learned_bytes(node, parts)[0])
 
 
 def _mean(values: Iterable[float | None]) -> float | None:

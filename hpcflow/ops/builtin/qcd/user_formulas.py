@@ -37,7 +37,7 @@ class Measure(
     def cost(self, workers: int) -> Cost:
         fields = (sketch_of(item) for item in items_in(self.given))
         size = sum(field.nbytes for field in fields if len(field.shape or ()) >= 4)
-        return Cost(size * _SECONDS_A_BYTE, size, "for one pass over its fields")
+        return Cost(size * _SECONDS_A_BYTE, size, "for one pass over its fields", is_least=True)
 
     def arguments(self) -> dict[str, Any]:
         return {"code": self.call, "given": with_paths(self.given)}
