@@ -15,7 +15,7 @@ from hpcflow.ops.registry import find_op
 from hpcflow.program import run
 from hpcflow.program.driver.in_process import run_inline
 from hpcflow.qcd.gauge.flow import step_sizes
-from hpcflow.workflow import RunFailed, run_workflow
+from hpcflow.workflow import WorkflowError, check_workflow, run_workflow
 from tests.qcd import gauge_twins, twins
 from tests.qcd.test_generation import interrupted
 
@@ -225,14 +225,35 @@ def test_only_a_flowed_field_that_is_named_is_stored(tmp_path, client):
     assert stored // flows[0].gauge.links.nbytes == 3 + 1
 
 
-def test_adaptive_steps_are_not_averaged_even_if_they_are_equally_many(tmp_path, client):
-    steps = {
-        "gauge": {"op": "qcd.generate", "dims": [4, 4, 4, 4], "seed": "$seed", "start": "hot"},
-        "flow": {"op": "qcd.flow", "gauge": "$gauge", "time": 0.02},
-        "mean": {"op": "stats.mean", "values": "$flow.energy", "over": "seed"},
-    }
-    with pytest.raises(RunFailed, match="chooses its own times"):
-        run_workflow({"sweep": {"seed": [1, 2]}, "steps": steps}, out=tmp_path, client=client)
+@pytest.mark.parametrize(
+    ("values", "is_refused"),
+    [
+        ("$flow.energy", True),
+        ("$(flow.time**2 * flow.energy)", True),
+        ("$(flow.energy[3])", True),
+        (["$flow.energy", "$flow.charge"], True),
+        ("$(flow.time[-1]**2 * flow.energy[-1])", False),
+        ("$(flow.energy_by_time[-1])", False),
+        ("$(max(flow.time**2 * flow.energy))", False),
+    ],
+)
+@pytest.mark.parametrize("op", ["stats.mean", "stats.derive"])
+def test_check_refuses_to_average_adaptive_steps(values, is_refused, op):
+    def check(**flow):
+        given = {"values": values} if op == "stats.mean" else {"formula": "x", "with": {"x": values}}
+        steps = {
+            "gauge": {"op": "qcd.generate", "dims": [4, 4, 4, 4], "seed": "$seed", "start": "hot"},
+            "flow": {"op": "qcd.flow", "gauge": "$gauge", "time": 0.2, **flow},
+            "mean": {"op": op, "over": "seed", **given},
+        }
+        return check_workflow({"sweep": {"seed": [1, 2]}, "steps": steps})
+
+    assert check(step=0.02)["mean"] == 1
+    if is_refused:
+        with pytest.raises(WorkflowError, match=r"chooses its own times.*fixed `step`"):
+            check()
+    else:
+        assert check()["mean"] == 1
 
 
 def test_a_plan_counts_no_flowed_field_among_a_flows_numbers():

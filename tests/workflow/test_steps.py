@@ -1,9 +1,12 @@
+import re
+
 import numpy as np
 import psutil
 import pytest
 
 import hpcflow
 from hpcflow.errors import InputError
+from hpcflow.workflow import RunFailed
 
 
 def messages(run):
@@ -168,3 +171,20 @@ def test_a_context_hears_of_its_steps_flops(project, client):
             """)
         counters = context.status().counters
     assert (counters.finished_flops, counters.pending_flops) == (3e6, 0)
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        ('call: "f.py:nap", with: {seconds: $(0 * n)}', "gave nothing; does the function of that step lack a `return`"),
+        ('call: "f.py:ramp", with: {n: $n}', "differ in shape, as [2] and [3] do"),
+    ],
+)
+def test_points_that_make_no_array_say_why(project, step, message):
+    with pytest.raises(RunFailed, match=re.escape(message)):
+        project.run(f"""
+            sweep: {{n: [2, 3]}}
+            steps:
+              x: {{op: python, {step}}}
+              mean: {{op: stats.mean, values: $x, over: n}}
+        """)

@@ -17,14 +17,13 @@ from hpcflow.ops.core.arguments import Takes, ValidationContext
 from hpcflow.ops.core.declaration import Cost, Omitted
 from hpcflow.ops.core.library_checks import checked
 from hpcflow.ops.core.planner_hooks import ENSEMBLE, HasPlannerHooks, Lineage, TakesSamples
-from hpcflow.ops.core.sketch import Sketch
+from hpcflow.ops.core.sketch import ADAPTIVE_STEP, Sketch
+from hpcflow.ops.user_code.file_arguments import items_in
 from hpcflow.stats import Samples, argument_rules
 from hpcflow.validation import Count, Natural
 
 WITHOUT_ITS_ERROR = "without_its_error"
 """A fact of the sketch of a part such as `$fit.mass`, which is only a number once it is taken from its result."""
-ADAPTIVE_STEP = "adaptive_step"
-"""The axis of an adaptive flow's values, whose n-th step is at another time on each configuration."""
 _USUAL_SAMPLES = 100
 """What a cost assumes of an estimate, whose samples are not known while planning."""
 _Name: TypeAlias = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value)]
@@ -151,6 +150,13 @@ class SampleInput:
     def has_one_configuration(self) -> bool:
         return (configurations := self._grouping[1]) is not None and not configurations.any()
 
+    @property
+    def joins_adaptive_flows(self) -> bool:
+        """Whether the samples, gathered or listed, are the values of adaptive flows at each of their steps."""
+        if self.given.gathered:
+            return ADAPTIVE_STEP in self.given.axes
+        return any(isinstance(each, Sketch) and ADAPTIVE_STEP in each.axes for each in items_in(self.given.value))
+
     def one(self, dtype: str = "float64") -> Sketch:
         """The sketch of one sample."""
         if self.is_estimate:
@@ -165,11 +171,6 @@ class SampleInput:
             yield Mistake(
                 "all of these samples come from the same gauge fields, so their spread is not the ensemble's error: "
                 "gather the configurations with `over`, or for the noise on one field write `independent: true`"
-            )
-        elif self.given.gathered and ADAPTIVE_STEP in self.given.axes:
-            yield Mistake(
-                "each of these flows chooses its own times, so their steps cannot be averaged: give qcd.flow a `step`, "
-                "or take the last value with [-1], or the mean t^2 E from qcd.scales"
             )
         elif self.given.gathered and "," in self.given.axes[0]:
             yield Mistake(
@@ -250,7 +251,14 @@ class Resampled(TakesSamples, HasPlannerHooks):
     def mistakes(self) -> Iterator[Mistake]:
         yield from checked(None, argument_rules.check_method, self.method, self.resamples, self.seed)
         for name, each in self.inputs.items():
-            yield from (mistake.under(*self.place(name)) for mistake in self._input_mistakes(each))
+            if each.joins_adaptive_flows:
+                yield Mistake(
+                    "each of these flows chooses its own times, so their steps cannot be averaged: give qcd.flow a "
+                    "fixed `step`, or take the last value with [-1], or the mean t^2 E from qcd.scales",
+                    self.place(name),
+                )
+            else:
+                yield from (mistake.under(*self.place(name)) for mistake in self._input_mistakes(each))
 
     def _input_mistakes(self, entry: SampleInput) -> Iterator[Mistake]:
         return entry.mistakes(self.bin, self.needs_error)

@@ -138,12 +138,26 @@ class Takes:
                     f"; a step's result is written ${found.value}" if found.value and found.value.isprintable() else ""
                 )
             elif found.kind == "list" and "array" in self.kinds:
-                hint = "; an array holds numbers, in rows of one length"
+                hint = _why_no_array(found)
             elif fitting := [name for name, part in (found.parts or {}).items() if part.kind in self.kinds]:
                 hint = f"; name one of its parts: {', '.join(fitting)}"
             wanted = " or ".join(str(Sketch(kind)) for kind in self.kinds)
             raise PydanticCustomError("kind", "{text}", {"text": f"expected {wanted}, but found {found}{hint}"})
         return found
+
+
+def _why_no_array(found: Sketch) -> str:
+    """The end of the message about a list that stands where an array should."""
+    items = (found.value or []) if found.gathered else []
+    for _ in range(found.gathered - 1):
+        items = [item for inner in items for item in inner]
+    points = list(map(sketch_of, items))
+    if any(point.kind == "nothing" for point in points):
+        return " with points that gave nothing; does the function of that step lack a `return`?"
+    if len(shapes := dict.fromkeys(point.shape for point in points if point.shape is not None)) > 1:
+        first, second, *_ = map(list, shapes)
+        return f" whose points differ in shape, as {first} and {second} do"
+    return "; an array holds numbers, in rows of one length"
 
 
 Array: TypeAlias = Annotated[Sketch, Takes("array")]

@@ -24,6 +24,8 @@ from typing import Any
 
 from hpcflow import validation
 
+ADAPTIVE_STEP = "adaptive_step"
+"""The axis of an adaptive flow's values, whose n-th step is at another time on each configuration."""
 _DTYPES = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
 
 

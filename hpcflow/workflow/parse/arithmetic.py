@@ -55,6 +55,20 @@ def chosen(expression: formula.Expression, names: Mapping[str, Any], originals: 
     return None
 
 
+def names_used_stepwise(expression: formula.Expression) -> set[str]:
+    """The names of which a formula takes more than the first or the last item, the length or an extreme."""
+    match expression:
+        case formula.Name(name=name):
+            return {name}
+        case formula.Index(name=name, indices=indices):
+            return set() if indices[:1] in ((formula.Number(0),), (formula.Number(-1),)) else {name}
+        case formula.Call(function="len" | "min" | "max", arguments=[_]):
+            return set()
+        case formula.Call(arguments=operands) | formula.Operation(operands=operands):
+            return set().union(*map(names_used_stepwise, operands))
+    return set()
+
+
 def _shape(value: Any) -> tuple[int, ...]:
     """An array's shape. For a list, it is the list's length and then the shape that its items would broadcast to."""
     if not isinstance(value, list | tuple):

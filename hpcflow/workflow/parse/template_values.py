@@ -10,8 +10,9 @@ from hpcflow import formula
 from hpcflow.errors import InputError
 from hpcflow.ops import Sketch, sketch_of
 from hpcflow.ops.core.arguments import CommandLineText, GlobMatch, TextWithPaths
+from hpcflow.ops.core.sketch import ADAPTIVE_STEP
 from hpcflow.ops.user_code.file_arguments import items_in
-from hpcflow.workflow.parse.arithmetic import chosen, compute
+from hpcflow.workflow.parse.arithmetic import chosen, compute, names_used_stepwise
 from hpcflow.workflow.parse.sweeps import Axis, grid_indices
 from hpcflow.workflow.parse.templates import (
     Arithmetic,
@@ -101,6 +102,7 @@ class Resolver:
 
     def _arithmetic(self, template: Arithmetic, typed: list[Any]) -> Any:
         values = [unspelled(item) if r.spelled else item for r, item in zip(template.references, typed, strict=True)]
+        dotted = [".".join((reference.name, *reference.parts)) for reference in template.references]
         if any(map(is_pending, values)):
             known = [sketch_of(value) for value in values]
             for reference, sketch in zip(template.references, known, strict=True):
@@ -110,8 +112,11 @@ class Resolver:
             listed = any(getattr(node, "operator", "") == "list" for node in formula.walk(template.expression))
             origin = self.hasher([repr(template.expression), typed])
             widest = max(known, key=lambda sketch: len(sketch.axes))
+            stepwise = names_used_stepwise(template.expression)
+            adaptive = _adaptive_axis([sketch for name, sketch in zip(dotted, known, strict=True) if name in stepwise])
             return replace(
                 widest,
+                axes=adaptive + tuple(axis for axis in widest.axes if axis != ADAPTIVE_STEP),
                 kind="any" if shape is None or listed else "array",
                 shape=None if listed else shape,
                 dtype=None,
@@ -119,7 +124,6 @@ class Resolver:
                 value=None,
                 origin=origin,
             )
-        dotted = [".".join((reference.name, *reference.parts)) for reference in template.references]
         names = dict(zip(dotted, map(_operand, values), strict=True))
         result = compute(template.expression, names)
         if any(reference.spelled for reference in template.references):
@@ -208,13 +212,20 @@ def _operand(value: Any) -> Any:
     return value
 
 
+def _adaptive_axis(values: list[Any]) -> tuple[str, ...]:
+    """The axis of an adaptive flow's steps, if any value has it. It is known even where no shape is."""
+    sketches = (each for each in items_in(values) if isinstance(each, Sketch))
+    return (ADAPTIVE_STEP,) * any(ADAPTIVE_STEP in each.axes for each in sketches)
+
+
 def _stacked_sketch(values: list[Any], lengths: tuple[int, ...], outer: Sketch) -> Sketch:
     items = [sketch_of(value) for value in values]
     first = items[0]
     if first.kind in ("text", "file", "record", "list"):
         return replace(outer, kind="list")
     if first.shape is None or any(item.shape != first.shape for item in items):
-        return replace(outer, kind="array" if first.kind == "array" and first.shape is None else "any")
+        kind = "array" if first.kind == "array" and first.shape is None else "any"
+        return replace(outer, kind=kind, axes=outer.axes + _adaptive_axis(values))
     dtype = first.dtype if all(item.dtype == first.dtype for item in items) else None
     axes, labels = outer.axes + first.axes, {**outer.labels, **first.labels}
     return replace(outer, kind="array", shape=lengths + first.shape, dtype=dtype, axes=axes, labels=labels)

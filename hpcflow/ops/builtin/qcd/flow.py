@@ -11,12 +11,12 @@ from hpcflow.errors import Mistake
 from hpcflow.lattice import extents
 from hpcflow.ops.builtin.qcd.arguments import Four, GaugeField, dims_of, gauge_facts, gauge_sketch, sites_of, within
 from hpcflow.ops.builtin.qcd.gauge import Generate
-from hpcflow.ops.builtin.stats_arguments import ADAPTIVE_STEP, Resampled, estimate_sketch
+from hpcflow.ops.builtin.stats_arguments import Resampled, estimate_sketch
 from hpcflow.ops.core.arguments import Takes, Unkeyed
 from hpcflow.ops.core.declaration import Cost, Op
 from hpcflow.ops.core.library_checks import checked
 from hpcflow.ops.core.plots import Plot, Series
-from hpcflow.ops.core.sketch import Sketch
+from hpcflow.ops.core.sketch import ADAPTIVE_STEP, Sketch
 from hpcflow.qcd.gauge.argument_rules import FLOW_STEP, FLOW_TIME, REFERENCE, FlowAction, count_flow_steps
 from hpcflow.validation import Natural
 
