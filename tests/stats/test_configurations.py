@@ -105,3 +105,34 @@ def test_labels_group_samples_in_the_order_of_the_chain():
     labels = [f"cfg.{n}" for n in range(30)]
     found = stats.mean(np.concatenate([values + 1, values - 1]), configurations=labels * 2)
     assert_allclose(found.error, stats.mean(values).error)
+
+
+def chain(**update):
+    start = {"previous": "$thin", "along": "n", "first": "$first"}
+    return {"first": GAUGE | {"seed": "$stream"}, "thin": {"op": "qcd.generate", "start": start, **update}}
+
+
+@pytest.mark.parametrize(("streams", "points"), [(2, 6), (4, 2)])
+def test_the_longer_of_a_chain_and_its_streams_counts_samples_in_any_order(client, tmp_path, streams, points):
+    orders = {"a": ["stream", "n", "site"], "b": ["n", "site", "stream"], "c": ["site", "n", "stream"]}
+    steps = chain(beta=5.7, sweeps=1) | {name: mean(MEASURED, over) for name, over in orders.items()}
+    steps["zero"] = {"op": "stats.derive", "formula": "a - b", "with": {"a": "$a", "b": "$b"}}
+    if points > streams:
+        steps["each"] = mean(MEASURED, ["n", "site"])
+        steps["zero"] |= {"formula": "a - mean(e)", "with": {"a": "$a", "e": "$each"}, "over": "stream"}
+    sweep = {"n": list(range(points)), "stream": list(range(streams)), "site": [0, 2]}
+    run = run_workflow(flow(sweep, **steps), out=tmp_path, client=client)
+    table = [
+        [qcd.plaquette(qcd.generate(DIMS, s, "hot", 5.7, n + 1)).mean for n in sweep["n"]] for s in sweep["stream"]
+    ]
+    expected = stats.mean(np.mean(table, axis=0 if points > streams else 1) + 1e-4)
+    for found in map(run.value, orders):
+        assert_allclose([found["value"], found["error"]], [expected.value, expected.error])
+        assert found["samples"] == max(streams, points)
+    assert run.value("zero.error") == pytest.approx(0, abs=1e-12)
+
+
+def test_a_chain_without_sweeps_is_one_sample(client, tmp_path):
+    steps = chain() | {"mean": mean("$plaquette.mean", ["n", "stream"])}
+    found = run_workflow(flow({"n": [0, 1, 2], "stream": [1]}, **steps), out=tmp_path, client=client).value("mean")
+    assert found["samples"] == 1 and np.isnan(found["error"])

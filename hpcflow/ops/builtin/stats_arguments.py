@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Annotated, Any, ClassVar, Literal, TypeAlias
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -67,11 +67,19 @@ def estimate_sketch(one: Sketch) -> Sketch:
     return Sketch("estimate", parts=parts)
 
 
+class ChainAxis(NamedTuple):
+    """The gathered axis that counts the samples of a chain with several streams."""
+
+    number: int
+    is_of_streams: bool
+
+
 @dataclass(frozen=True)
 class SampleInput:
     """An argument that holds samples, or else an estimate, with what the planner knows of it.
 
     The samples run along the first axis of `over` whose points share no gauge field, and the other axes are averaged.
+    Among the axes of one of the `gauge_chains` their order does not count: see `chain_axis`.
     The last `matrix_axes` of `over` are neither: they stay as dimensions of each sample.
     """
 
@@ -80,6 +88,7 @@ class SampleInput:
     gathered_labels: Mapping[str, Sequence[str]]
     has_gaps: bool
     independent: bool
+    gauge_chains: Sequence[tuple[str, ...]]
     matrix_axes: int = 0
 
     @property
@@ -101,22 +110,50 @@ class SampleInput:
         return np.bitwise_or.reduce(grid, axis=-1)  # type: ignore[no-any-return]
 
     @cached_property
+    def _numbered_fields(self) -> NDArray[np.intp] | None:
+        """A number for each point's configuration, unless the points are promised to be independent."""
+        if self.independent or self._fields is None:
+            return None
+        numbers = dict[frozenset[str], int]()
+        return np.reshape([numbers.setdefault(each, len(numbers)) for each in self._fields.flat], self._fields.shape)
+
+    @cached_property
+    def _separate_axes(self) -> dict[int, int]:
+        """The length of each gathered axis whose points share no gauge field."""
+        if (grid := self._numbered_fields) is None:
+            return {}
+        return {
+            axis: length
+            for axis, length in enumerate(grid.shape)
+            if length > 1 and sum(len(np.unique(along)) for along in np.moveaxis(grid, axis, 0)) == grid.max() + 1
+        }
+
+    @cached_property
+    def chain_axis(self) -> ChainAxis | None:
+        """Which axis counts samples, if both the points and the streams of a chain are gathered.
+
+        Either gives a sound error: the streams' means are independent, and their mean at each point is a series with
+        the chain's autocorrelation. The longer axis gives the more precise one.
+        """
+        separate = {name: axis for axis, name in enumerate(self.given.axes) if axis in self._separate_axes}
+        for *streams, along in self.gauge_chains:
+            if along in separate and (others := [separate[name] for name in streams if name in separate]):
+                longest = max([separate[along], *others], key=self._separate_axes.__getitem__)
+                return ChainAxis(longest, longest in others)
+        return None
+
+    @cached_property
     def _grouping(self) -> tuple[int, NDArray[np.intp] | None]:
         """How the gathered points make samples.
 
         It is the axis that counts samples, with None. If no axis does, the second item numbers the configuration of
         each point, and the points of one configuration make one sample.
         """
-        if self.independent or self._fields is None:
-            return 0, None
-        numbers = dict[frozenset[str], int]()
-        grid: NDArray[np.intp] = np.reshape(
-            [numbers.setdefault(each, len(numbers)) for each in self._fields.flat], self._fields.shape
-        )
-        for axis, length in enumerate(grid.shape):
-            if length > 1 and sum(len(np.unique(along)) for along in np.moveaxis(grid, axis, 0)) == len(numbers):
-                return axis, None
-        return 0, grid.ravel()
+        if self.chain_axis is not None:
+            return self.chain_axis.number, None
+        if self._numbered_fields is None or self._separate_axes:
+            return min(self._separate_axes, default=0), None
+        return 0, self._numbered_fields.ravel()
 
     def _field_labels(self) -> list[str] | None:
         """The gauge field of each sample, if each has exactly one of its own."""
@@ -187,7 +224,9 @@ class SampleInput:
         (axis, configurations), labels = self._grouping, None
         if self.given.gathered and configurations is None:
             points = self.gathered_labels.get(self.given.axes[axis], ())
-            labels = points if 0 < len(points) == len(set(points)) else None
+            # The number of a stream must not be paired with that of a point along the chain.
+            counts_streams = self.chain_axis is not None and self.chain_axis.is_of_streams
+            labels = points if 0 < len(points) == len(set(points)) and not counts_streams else None
         return Samples(values, self._gathered, axis, configurations, labels, self._field_labels(), self.has_gaps)
 
 
@@ -218,7 +257,9 @@ class Resampled(TakesSamples, HasPlannerHooks):
     def as_earlier_version(self) -> tuple[int, Mapping[str, Any]]:
         fields = type(self).model_fields
         unused = [name for name in self.later_arguments if getattr(self, name) == fields[name].default]
-        return self.declared.version, dict.fromkeys(unused, Omitted())
+        # The other arguments' keys do not say which axis a chain runs along, and the errors depend on that.
+        axes = {name: each.chain_axis for name, each in self.inputs.items() if each.chain_axis is not None}
+        return self.declared.version, {**dict.fromkeys(unused, Omitted()), "chain_axes": axes or Omitted()}
 
     @property
     def _given(self) -> Sketch | dict[str, Sketch]:
@@ -235,7 +276,7 @@ class Resampled(TakesSamples, HasPlannerHooks):
     def _inputs(self) -> dict[str, SampleInput]:
         # Pydantic would pass a cached value with a public name to the implementation, as if it were an argument.
         named = self._given if isinstance(self._given, dict) else {"": self._given}
-        known = self._gathered_labels, self._has_gaps, self.independent
+        known = self._gathered_labels, self._has_gaps, self.independent, self._gauge_chains
         return {
             name: self._input(SampleInput(each, self._lineages.get(name, ()), *known)) for name, each in named.items()
         }

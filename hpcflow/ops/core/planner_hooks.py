@@ -61,5 +61,7 @@ class TakesSamples(Op):
     """
     _gathered_labels: Mapping[str, Sequence[str]] = PrivateAttr(default_factory=dict)
     """For each axis of `over`, its value at each point that is gathered, as text."""
+    _gauge_chains: Sequence[tuple[str, ...]] = PrivateAttr(default=())
+    """For each of the workflow's chains of gauge fields, the axes of its streams and then the one it runs along."""
     _has_gaps: bool = PrivateAttr(default=False)
     """Whether `allow_missing` let points drop out."""

@@ -50,17 +50,32 @@ def lineages_of_samples(template: Any, uses_of: Callable[[Any], Sequence[Depende
     return list(map(_merged, points.values()))
 
 
+def gauge_chains(steps: Mapping[str, Step]) -> list[tuple[str, ...]]:
+    """The axes of each chain of gauge fields: those that tell its streams apart, and then the one it runs along."""
+    return [
+        tuple(sorted((axis.name for axis in step.axes), key=step.chain_axes.__contains__))
+        for step in steps.values()
+        if step.starts_next and (_gives_gauge_field(step) or _starts_from_gauge_field(step, steps))
+    ]
+
+
 def _as_one(lineage: Lineage) -> Lineage:
     return Lineage(frozenset([ENSEMBLE + digest(" ".join(sorted(lineage.configurations)))]), lineage.is_open)
 
 
 def _updates_gauge_field(node: StepNode, steps: Mapping[str, Step]) -> bool:
     """Whether it is a point of a chain in which a user's own code goes on from a gauge field."""
-    if not node.step.starts_next or node.sketch.kind != "any":
-        return False
-    templates = (inner for value in node.step.arguments.values() for inner in descendants(value))
+    return node.step.starts_next and node.sketch.kind == "any" and _starts_from_gauge_field(node.step, steps)
+
+
+def _starts_from_gauge_field(step: Step, steps: Mapping[str, Step]) -> bool:
+    templates = (inner for value in step.arguments.values() for inner in descendants(value))
     starts = (steps.get(r.name) for inner in templates if isinstance(inner, Previous) for r in references(inner.first))
-    return any(start and start.op and start.op.declared.gives == "gauge" for start in starts)
+    return any(start and _gives_gauge_field(start) for start in starts)
+
+
+def _gives_gauge_field(step: Step) -> bool:
+    return step.op is not None and step.op.declared.gives == "gauge"
 
 
 def _merged(lineages: Iterable[Lineage]) -> Lineage:

@@ -23,7 +23,7 @@ from hpcflow.workflow.parse.sweeps import grid_indices
 from hpcflow.workflow.parse.template_values import Point, Resolver, Unresolved, part_of
 from hpcflow.workflow.parse.templates import Container, Reference, Template
 from hpcflow.workflow.plan.keys import KeyHasher
-from hpcflow.workflow.plan.lineage import lineage_of, lineages_of_samples
+from hpcflow.workflow.plan.lineage import gauge_chains, lineage_of, lineages_of_samples
 from hpcflow.workflow.plan.nodes import NO_LINEAGE, Dependency, StepNode
 from hpcflow.workflow.plan.step_mistakes import StepMistakes
 
@@ -71,6 +71,7 @@ class SweepGraph:
         self.inputs: set[Path] = set()
         self._memo: dict[Any, Any] = {}
         self._has_lineages = False
+        self._gauge_chains = gauge_chains(workflow.steps)
         self._unkeyed = {step.op: step.op.unkeyed() for step in workflow.steps.values() if step.op}
         self._unkeyed_defaults = {op: op.unkeyed_defaults() for op in self._unkeyed}
         self._mistakes = {step: StepMistakes() for step in steps}
@@ -194,6 +195,7 @@ class SweepGraph:
             op._gathered_labels = {**op._gathered_labels, axis.name: [axis.label(k).partition("=")[2] for k in indices]}
         op._has_gaps = kept is not None and len(kept) < math.prod(map(len, over))
         if self._has_lineages:
+            op._gauge_chains = self._gauge_chains
             entries = samples.items if isinstance(samples, Container) else None
             named = entries if isinstance(entries, dict) else {"": samples}
             op._lineages = {name: lineages_of_samples(each, uses_of) for name, each in named.items()}

@@ -47,6 +47,13 @@ class Generate(GivesGauge, name="qcd.generate", runs="hpcflow.qcd:generate", giv
     blocks: Unkeyed[Four | None] = None
     """How many blocks to cut x, y, z and t into. The field does not depend on it."""
 
+    @classmethod
+    def facts_for(cls, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Without sweeps, a field that goes on from another is the same configuration."""
+        start = arguments.get("start")
+        is_copy = isinstance(start, Sketch) and start.kind == "gauge" and not arguments.get("sweeps")
+        return gauge_facts(arguments["start"]) if is_copy else {}
+
     def mistakes(self) -> Iterator[Mistake]:
         start = self.start.value if self.start.kind == "text" else dims_of(self.start) or self.dims
         if start is not None:
