@@ -75,6 +75,8 @@ def unknown_function(name: str, functions: Table, has_arguments: bool) -> str:
     owner, _, last = name.rpartition(".")
     if owner and last in functions:
         return f"a formula has no methods or modules: write {last}({'...' if has_arguments else owner}), not {name}()"
+    if last == "ln" and "log" in functions:
+        return f"unknown function '{name}'; the natural logarithm is log()"
     # Functions have short names, such as sin and min, so a suggestion must be closer than usual.
     return f"unknown function '{name}'{suggest(last, functions, likeness=0.75)}"
 

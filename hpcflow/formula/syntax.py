@@ -65,7 +65,8 @@ class Operation(_Node):
     """One of `+ - * / // % ** < <= > >= == != and or` on two operands, or `neg` or `not` on one.
 
     `a if c else b` is `if` on (c, a, b), `[a, b]` and `(a, b)` are `list`, and `a < b < c` is `a < b and b < c`.
-    `&`, `|` and `~` are other spellings of `and`, `or` and `not`.
+    `&`, `|` and `~` are other spellings of `and`, `or` and `not`. Where slices are allowed, `a:b:c` is `slice` on three
+    operands, and one that is left out is `omitted` on none.
     """
 
     operator: str
@@ -108,9 +109,9 @@ _SYMBOLS: dict[type[ast.AST], str] = {
 }
 
 
-def parse(text: str) -> Expression:
-    """Read an expression. It may run over several lines, and `#` starts a comment."""
-    parser = _Parser(text)
+def parse(text: str, *, slices: bool = False) -> Expression:
+    """Read an expression. It may run over several lines, and `#` starts a comment. `slices` allows those as indices."""
+    parser = _Parser(text, slices)
     if not isinstance(parser.tree, ast.Expr):
         raise FormulaError(f"expected an expression such as 'a + 1' or 'a == 1', but found '{parser.shown}'")
     return parser.expression(parser.tree.value)
@@ -159,7 +160,8 @@ def _as_python(line: str) -> str:
 
 
 class _Parser:
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, slices: bool = False) -> None:
+        self.slices = slices
         if len(text) > MAX_LENGTH:
             raise FormulaError(f"a formula has at most {MAX_LENGTH:,} characters, not {len(text):,}; split it up")
         line = re.sub(r"#.*|\s", lambda found: " " * len(found[0]), text).replace("\N{MINUS SIGN}", "-")
@@ -226,6 +228,9 @@ class _Parser:
             case ast.Subscript(value=base, slice=index):
                 indices = index.elts if isinstance(index, ast.Tuple) else [index]
                 return Index(self.name(base), each(*indices), offset=at)
+            case ast.Slice(lower=start, upper=stop, step=step) if self.slices:
+                ends = (each(end)[0] if end else Operation("omitted", (), offset=at) for end in (start, stop, step))
+                return Operation("slice", tuple(ends), offset=at)
             case ast.Call(func=function, args=arguments, keywords=keywords) if all(k.arg for k in keywords):
                 named = zip([str(k.arg) for k in keywords], each(*(k.value for k in keywords)), strict=True)
                 return Call(self.name(function), each(*arguments), tuple(named), offset=at)

@@ -51,7 +51,7 @@ def derive(
     sampling = Sampling(bin, independent, configurations, ensemble)
     named = dict(pair for name, given in inputs.items() for pair in _named(name, given, sampling))
     if isinstance(formula, str):
-        expression, named = parse(formula), exact_values(scope or {}) | named
+        expression, named = parse(formula, slices=True), exact_values(scope or {}) | named
         check_names(expression, named)
         named = {name: named[name] for name in names_in(expression) if name in named}
     observables = {name: each for name, each in named.items() if isinstance(each, Observable)}

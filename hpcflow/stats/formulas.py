@@ -59,7 +59,11 @@ def evaluate_resampled(
         array = np.atleast_1d(value(Name(node.name, offset=node.offset)))
         if len(node.indices) >= array.ndim:
             raise IndexError(f"'{node.name}' has the shape {list(array.shape[:-1])}, so this is too many indices")
-        return array[tuple(_integers(value(index)) for index in node.indices)]
+        indices = map(value, node.indices)
+        taken = array[tuple(index if isinstance(index, slice) else _integers(index) for index in indices)]
+        if not taken.size:
+            raise IndexError(f"'{node.name}' has the shape {list(array.shape[:-1])}, so this slice of it is empty")
+        return taken
 
     with np.errstate(all="ignore"):
         result = np.atleast_1d(value(expression))
@@ -97,6 +101,10 @@ def _range(*ends: Any) -> Numbers:
     return np.array(numbers)[:, None]
 
 
+def _slice(*ends: Any) -> slice:
+    return slice(*(None if end is None else operator.index(_integers(end)) for end in ends))
+
+
 def _combine(symbol: str, function: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
     """An operator whose error shows the shapes as the user knows them, without the resamples' axis."""
     try:
@@ -118,6 +126,8 @@ _FUNCTIONS: Mapping[str, Callable[..., Any]] = {
 }
 _OPERATORS: Mapping[str, Callable[..., Any]] = {
     "list": lambda *items: np.stack(np.broadcast_arrays(*map(np.atleast_1d, items))),
+    "slice": _slice,
+    "omitted": lambda: None,
     **{
         symbol: partial(_combine, symbol, function)
         for symbol, function in {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}.items()

@@ -19,6 +19,8 @@ RHO = curve([0.7], [2]) * (1 + 0.05 * (SHARED + 0.2 * noise(2, 60)))
         ("a[range(9)] * sqrt(b[8 - range(9)]) / b[8]", lambda a, b: a[:9] * np.sqrt(b[8::-1]) / b[8]),
         ("sum(a) / mean(b) + max(a) * len(b) + min(b[0], 9)", lambda a, b: a.sum() / b.mean() + a.max() * 24 + b[0]),
         ("[[a[1], 2], [b[-1], k * pi]] * [1, 3]", lambda a, b: np.array([[a[1], 6], [b[-1], 15 * np.pi]])),
+        ("log(a[:-1] / a[1:]) * b[k - 4 :]", lambda a, b: np.log(a[:-1] / a[1:]) * b[1:]),
+        ("a[8::-2] * b[:10:2]", lambda a, b: a[8::-2] * b[:10:2]),
         ("abs(a + 1j * b) if a[0] > 0 else 0", lambda a, b: np.hypot(a, b)),
     ],
 )
@@ -26,6 +28,31 @@ def test_formulas_of_samples_have_the_plain_jackknifes_error(formula, function):
     found = stats.derive(formula, {"a": PION, "b": stats.mean(RHO), "k": 5}, independent=True)
     assert_allclose(found.value, function(PION.mean(axis=0), RHO.mean(axis=0)))
     assert_allclose(found.error, jackknife(function, PION, RHO), rtol=1e-7, atol=1e-11)
+
+
+def test_slices_of_a_table_leave_the_resamples_alone():
+    table = np.stack([PION, RHO], axis=1)
+    found = stats.derive("w[:, :-1] / w[:, 1:]", {"w": table}, independent=True)
+    assert_allclose(found.error, jackknife(lambda w: w[:, :-1] / w[:, 1:], table), rtol=1e-7, atol=1e-11)
+
+
+@pytest.mark.parametrize(
+    ("formula", "message"),
+    [("a[5:2]", "is empty"), ("a[:, :]", "too many indices"), ("a[: a[0]]", "no error"), ("ln(a)", "logarithm is log")],
+)
+def test_a_mistaken_slice_or_logarithm_is_explained(formula, message):
+    with pytest.raises(InputError, match=message):
+        stats.derive(formula, {"a": PION})
+
+
+def test_priors_by_name_may_leave_out_a_correlator():
+    def fit(**amplitudes):
+        return stats.fit(
+            {"a": PION, "b": curve([0.4], [2]) * (1 + noise(3, 60) / 20)}, priors={"amplitudes": amplitudes}
+        )
+
+    assert fit(a=[(1, 0.1)]).mass == fit(a=[(1, 0.1)], b=[]).mass
+    assert fit(a=[(1, 0.1)]).dof == fit(a=[(1, 0.1)], b=[(2, 1)]).dof - 1
 
 
 def test_a_ratio_of_fitted_masses_has_the_error_of_refitting_both():

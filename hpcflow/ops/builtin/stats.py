@@ -139,7 +139,7 @@ class Priors(Arguments):
     gaps: _PriorList = None
     """Log-normal priors on the differences of neighbouring energies, from E1 - E0 up."""
     amplitudes: _PriorList | dict[str, _PriorList] = None
-    """Gaussian priors, for all correlators or for each by its name."""
+    """Gaussian priors, for all correlators, or for some by their names."""
 
 
 class Fit(_OfCorrelator, name="stats.fit", runs="hpcflow.stats:fit", gives="fit", version=2):
@@ -329,7 +329,7 @@ class Derive(Resampled, name="stats.derive", runs="hpcflow.stats:derive", gives=
     @cached_property
     def _value(self) -> Sketch:
         """The sketch of the result's value, from trying the formula on arrays of the inputs' shapes."""
-        expression, known, exact = parse(self.formula), dict[str, Sketch](), exact_values(self.scope)
+        expression, known, exact = parse(self.formula, slices=True), dict[str, Sketch](), exact_values(self.scope)
         for name, entry in self.inputs.items():
             if self._holds_samples(entry):
                 known[name] = entry.one("complex128" if _is_complex(entry.given) else "float64")

@@ -85,7 +85,10 @@ def fit_priors(terms: Sequence[Term], states: int | None, priors: Any) -> list[P
     if not isinstance(priors := priors or {}, Mapping) or not priors.keys() <= set(_PRIOR_KINDS):
         raise InputError(f"priors is a mapping with any of {', '.join(_PRIOR_KINDS)}, but got {priors!r:.60}")
     found = [*_priors("energies", priors.get("energies"), states), *_priors("gaps", priors.get("gaps"), states)]
-    amplitudes = by_name("amplitudes", priors.get("amplitudes"), [term.name for term in terms])
+    names, given = [term.name for term in terms], priors.get("amplitudes")
+    if isinstance(given, Mapping):
+        given = {**dict.fromkeys(names), **given}
+    amplitudes = by_name("amplitudes", given, names)
     for number, term in enumerate(terms):
         found += (own := _priors("amplitudes", amplitudes[term.name], states, number))
         if len(term.times) + len(own) < states:
