@@ -71,9 +71,12 @@ class ClusterSession:
 
     def _work(self, client: Client, tick: Callable[[], None], signals: StopSignals) -> None:
         plan, options = self.plan, self.options
-        private = options.client is None and options.cluster is None and not join_ranks()
+        is_own = options.client is None and options.cluster is None
+        private = is_own and not join_ranks()
         driver = Driver(client, options.lowering, options.device)
         executor = StepExecutor(plan.queue, driver, self.locks, self.name, options.checkpoint, private)
+        if is_own and not private:
+            self._stack.enter_context(executor.tasks.suspects.remembered(plan.out, plan.queue.todo))
         costs = {
             step: plan.costs(name, 1)
             for name, step in plan.workflow.steps.items()

@@ -40,7 +40,8 @@ class IncidentLog(Listener):
 
     def news(self, news: WorkStatus) -> None:
         self._news = news
-        super().news(news)
+        if not news.fatal_loss:  # The run is about to end, so nothing waits for a worker.
+            super().news(news)
         if self.description is None:
             self.write({})
             self.show()

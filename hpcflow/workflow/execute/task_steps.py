@@ -17,6 +17,7 @@ from hpcflow.contexts import WorkerLost, annotate, workers_of
 from hpcflow.contexts.client.annotations import OWNER
 from hpcflow.contexts.client.wait_monitor import listener, owned
 from hpcflow.ops.user_code.step_task import StepError
+from hpcflow.workflow.execute.crash_suspects import CrashSuspects
 from hpcflow.workflow.execute.task_worker import BATCH_SECONDS, StepCall, StepOutcome, block_number, run_calls
 from hpcflow.workflow.parse.structure import Step
 from hpcflow.workflow.plan.nodes import StepNode
@@ -59,9 +60,8 @@ class TaskBatcher:
     """Submits calls as Dask tasks, in batches. `slots` is how many tasks the cluster runs at once."""
 
     def __init__(self, client: Client) -> None:
-        self.client, self.slots = client, 1
+        self.client, self.slots, self.suspects = client, 1, CrashSuspects()
         self._seconds: dict[Step, float] = {}
-        self._crashing: set[Step] = set()
         self._queues: dict[Step, list[_QueuedCall]] = defaultdict(list)
         self._sending: dict[Step, set[asyncio.Task[None]]] = defaultdict(set)
 
@@ -76,18 +76,22 @@ class TaskBatcher:
         Dask cannot tell which task killed a worker. So a call whose workers keep dying runs again in a process of its
         own. If it crashes that process too, the other points of its step are isolated from the start.
         """
-        if not call.isolated and node.step not in self._crashing:
+        self.suspects.started(node)
+        done = await self._execute_or_isolate(node, call)
+        if not done.signal:
+            self.suspects.ended(node, done.crashed)
+        return done
+
+    async def _execute_or_isolate(self, node: StepNode, call: StepCall) -> StepOutcome:
+        if not call.isolated and not self.suspects.isolates(node):
             try:
                 return await self._execute(node, call)
             except KilledWorker:
                 listener().incident(f"{node} starts again in a process of its own, as its workers keep dying")
         try:
-            done = await self._execute(node, replace(call, isolated=True))
+            return await self._execute(node, replace(call, isolated=True))
         except KilledWorker:
             raise StepError("its worker died on every try, most likely for lack of memory") from None
-        if done.crashed:
-            self._crashing.add(node.step)
-        return done
 
     async def _execute(self, node: StepNode, call: StepCall) -> StepOutcome:
         pickler = _CallPickler(file := io.BytesIO())

@@ -96,7 +96,7 @@ def run_calls(payloads: Sequence[bytes], *blocks: Any) -> list[StepOutcome]:
         if time.monotonic() - start > BATCH_SECONDS:
             break
     signal = watch.end()
-    return [replace(outcome, signal=signal, crashed=False) for outcome in done] if signal else done
+    return [replace(outcome, signal=signal) for outcome in done] if signal else done
 
 
 def run_call(call: StepCall, folders: Sequence[Path] = ()) -> StepOutcome:
