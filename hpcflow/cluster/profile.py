@@ -127,12 +127,18 @@ class Existing(Arguments):
         return self
 
 
+def _as_most_jobs(given: object) -> object:
+    return {"max": given} if isinstance(given, int | str) else given
+
+
 class Jobs(Arguments):
     min: ZeroOrMore = 0
-    max: OneOrMore
+    max: OneOrMore = 1
 
     @model_validator(mode="after")
     def _in_order(self) -> Self:
+        if "max" not in self.model_fields_set:
+            object.__setattr__(self, "max", max(self.min, 1))
         if self.min > self.max:
             raise ValueError(f"min is {self.min}, which is above max, {self.max}")
         return self
@@ -144,7 +150,7 @@ class Batch(Arguments):
     kind: str
     walltime: Seconds
     memory: Size
-    jobs: Jobs = Jobs(max=1)
+    jobs: Annotated[Jobs, BeforeValidator(_as_most_jobs)] = Jobs()
     nodes: OneOrMore = 1
     workers: OneOrMore = 1
     threads: OneOrMore = 1

@@ -143,3 +143,9 @@ def test_a_scheduler_by_address_and_tls_files(two_workers, profile, tmp_path):
 def test_a_count_may_stand_in_quotes(tmp_path):
     (tmp_path / "site.yaml").write_text('kind: local\nworkers: "4"')
     assert read_profile(tmp_path / "site.yaml").workers == 4
+
+
+@pytest.mark.parametrize(("written", "meant"), [("4", (0, 4)), ("{min: 4}", (4, 4)), ("{min: 0}", (0, 1))])
+def test_short_ways_to_give_the_number_of_jobs(profile, written, meant):
+    jobs = read_profile(profile(f"{BATCH}jobs: {written}")).jobs
+    assert (jobs.min, jobs.max) == meant
