@@ -15,6 +15,13 @@ RUN = [*HPCFLOW, "run", "flow.yaml", "--out", "out"]
 ENDLESS_JOB = LONG_JOB.replace("pause: 0.05", "pause: $pause") + "params: {pause: 0.5}"
 """It takes half a minute. `QUICKLY` lets the rest of it run at once, under the same keys."""
 QUICKLY = ["--set", "pause=0"]
+TIDY_SCRIPT = """
+[ -e "$MARK" ] && { echo 60; exit; }
+trap 'echo 18; exit $1' USR1 TERM
+echo $$ > "$MARK.new"; mv "$MARK.new" "$MARK"
+sleep 100 > /dev/null 2>&1 & wait
+"""
+"""It writes its process id to the file $MARK, and gives 18 on a signal. Run again, it gives 60 at once."""
 
 
 class Folder:

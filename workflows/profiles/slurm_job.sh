@@ -1,5 +1,5 @@
 #!/bin/bash
-# A SLURM job script: a worker for each task, and a further job whenever the wall time runs out.
+# A SLURM job script: a worker for each task, and a further turn in the queue whenever the wall time runs out.
 # Fill in your site's names, and submit it:  sbatch slurm_job.sh pion.yaml
 #SBATCH --job-name=hpcflow
 #SBATCH --nodes=2
@@ -12,6 +12,9 @@
 
 # Five minutes before the end, the run writes its checkpoints and exits with the status 75.
 #SBATCH --signal=USR1@300
+# The job then goes back into the queue, with all of its options, and adds to its log.
+#SBATCH --requeue
+#SBATCH --open-mode=append
 
 # module load cuda openmpi
 
@@ -19,10 +22,9 @@
 srun --mpi=pmix --cpus-per-task="$SLURM_CPUS_PER_TASK" hpcflow run "$@"
 status=$?
 
-# A step without checkpoints that is longer than the wall time would never end, so the jobs are counted.
-export JOBS_LEFT=$((${JOBS_LEFT:-10} - 1))
+# A step without checkpoints that is longer than the wall time would never end, so the turns are counted.
 if [ "$status" -eq 75 ]; then
-  [ "$JOBS_LEFT" -gt 0 ] && exec sbatch --dependency="afterany:$SLURM_JOB_ID" "$0" "$@"
-  echo "The run is unfinished, and this was its last job. Submit the script again to go on." >&2
+  [ $((${SLURM_RESTART_COUNT:-0} + 1)) -lt "${MAX_TURNS:-10}" ] && scontrol requeue "$SLURM_JOB_ID" && exit
+  echo "The run is unfinished, and this was the job's last turn. Submit the script again to go on." >&2
 fi
 exit "$status"

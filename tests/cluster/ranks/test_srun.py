@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.cluster import slurm
-from tests.cluster.launching import ENDLESS_JOB, HPCFLOW, QUICKLY, RUN
+from tests.cluster.launching import ENDLESS_JOB, HPCFLOW, QUICKLY, RUN, TIDY_SCRIPT
 from tests.cluster.site import LONG_JOB, wait_for
 from tests.hosts import network
 
@@ -53,19 +53,40 @@ def test_a_step_can_start_a_step_of_slurm(head, folder):
     assert sorted(folder.result("said.json").splitlines()) == ["0: node0", "1: node1"]
 
 
-def test_the_job_script_checkpoints_on_its_signal_and_the_next_job_goes_on(head, folder, monkeypatch):
+def submit_job_script(head, folder, monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     assert "next: sbatch slurm_job.sh FILE" in folder.run([*HPCFLOW, "new", "slurm_job"])
-    script = folder.path / "slurm_job.sh"
-    script.write_text(script.read_text().replace("node=4", "node=1").replace("task=8", "task=1"))
+    options = ["--parsable", "--ntasks-per-node=1", "--cpus-per-task=1", "-o", "log"]
+    return head.run("sbatch", *options, "slurm_job.sh", "flow.yaml", "--out", "out", "--device", "cpu").strip()
+
+
+def hurry_next_turn(head, job):
+    """SLURM holds a requeued job for two minutes."""
+    wait_for(lambda: head.run("squeue", "--noheader", "--format=%T %r").strip() == "PENDING BeginTime")
+    head.run("scontrol", "update", f"JobId={job}", "StartTime=now")
+
+
+def test_the_job_script_has_a_limited_number_of_turns(head, folder, monkeypatch):
+    (folder.path / "srun").write_text("#!/bin/sh\necho turn of $SLURM_NTASKS tasks; exit 75")
+    (folder.path / "srun").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{folder.path}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("MAX_TURNS", "2")
+    hurry_next_turn(head, submit_job_script(head, folder, monkeypatch))
+    wait_for(lambda: not head.run("squeue", "--noheader"))
+    log = (folder.path / "log").read_text()
+    assert log.count("turn of 2 tasks") == 2 and log.count("the job's last turn") == 1, log
+
+
+def test_the_job_script_checkpoints_on_its_signal_and_its_next_turn_goes_on(head, folder, monkeypatch):
     folder.flow(ENDLESS_JOB)
-    job = head.run("sbatch", "--parsable", script, "flow.yaml", "--out", "out", "--device", "cpu").strip()
+    job = submit_job_script(head, folder, monkeypatch)
     folder.wait_until_adding()
     folder.flow(BRIEF_JOB)
     head.run("scancel", "--signal=USR1", job)
+    hurry_next_turn(head, job)
     wait_for(lambda: not head.run("squeue", "--noheader"))
-    first, second = (log.read_text() for log in sorted(folder.path.glob("slurm-*.out"), key=os.path.getmtime))
-    assert "interrupted after" in first and "done in" in second, (first, second)
+    log = (folder.path / "log").read_text()
+    assert "interrupted after" in log and "done in" in log and log.count("running on 2 CPU workers") == 2, log
     made = folder.provenance()["add"]
     assert (folder.result("mean.json"), made["resumed"], made["hosts"]) == (62, True, ["node0", "node1"])
 
@@ -80,6 +101,21 @@ def test_the_sigterm_at_the_end_of_a_job_has_the_run_checkpoint(head, folder):
     assert "interrupted after" in (folder.path / "log").read_text()
     folder.run([*RUN, *QUICKLY, "--device", "cpu"])
     assert folder.result("mean.json") == 62 and folder.provenance()["add"]["resumed"]
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_program_that_ends_tidily_with_its_workers_job_runs_again(head, folder, monkeypatch, nodes):
+    monkeypatch.setenv("MARK", str(mark := folder.scratch / "mark"))
+    (folder.path / "site.yaml").write_text(
+        PROFILE.replace("nodes: 2", "nodes: 2\nlauncher: srun --mpi=pmix" * (nodes - 1))
+    )
+    (folder.path / "count.sh").write_text(TIDY_SCRIPT)
+    folder.flow("steps: {a: {op: shell, run: [sh, {file: count.sh}, '0']}}\noutputs: {a.json: $(int(a.stdout))}")
+    process = folder.start(head.command(*RUN, "--cluster", "site.yaml"))
+    wait_for(mark.exists)
+    head.run("scancel", *head.run("squeue", "--noheader", "--format=%i").split())
+    assert "starts again" in folder.finish(process) and folder.result("a.json") == 60
+    wait_for(lambda: not head.run("squeue", "--noheader"), 15)
 
 
 def test_a_job_of_several_nodes_is_one_mpi_world(head, folder):
