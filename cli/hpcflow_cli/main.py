@@ -15,6 +15,7 @@ import typer
 
 import hpcflow
 from hpcflow.cluster.launcher import find_launch, forget_launch
+from hpcflow.cluster.signals import WARNINGS, exit_on_warning
 from hpcflow.errors import HpcflowError, InputError
 from hpcflow_cli import authoring, cluster, ctx, doctor, results, workflows
 
@@ -50,6 +51,8 @@ def _options(
 
 def _prepare_process() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in WARNINGS:
+        signal.signal(number, exit_on_warning)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     # Raise the limit on open files, since each large array that is read from the store keeps one open.
     with suppress(ValueError):
@@ -78,9 +81,11 @@ def _leave_to_rank_zero() -> None:
 def main() -> NoReturn:
     """Exit codes: 0 done, 1 something failed, 2 refused before anything ran, 75 out of wall time, 130 interrupted."""
     _prepare_process()
+    # Open MPI gives its ranks a terminal, even if its own output goes to a file.
+    color = False if "OMPI_COMM_WORLD_RANK" in os.environ else None
     try:
         _leave_to_rank_zero()
-        app(prog_name="hpcflow")
+        app(prog_name="hpcflow", color=color)
     except KeyboardInterrupt:
         sys.exit(130)
     except HpcflowError as error:

@@ -9,6 +9,7 @@ import resource
 import signal
 import sys
 import time
+from typing import NoReturn
 
 WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
 PR_SET_PDEATHSIG = 1
@@ -29,6 +30,11 @@ def outlast_warnings(*others: signal.Signals) -> None:
     """
     for number in (*WARNINGS, *others):
         signal.signal(number, note_signal)
+
+
+def exit_on_warning(*_: object) -> NoReturn:
+    """The command's handler of the warnings while it has nothing to save."""
+    sys.exit(os.EX_TEMPFAIL)
 
 
 def note_signal(number: int, _: object = None) -> None:

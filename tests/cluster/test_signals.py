@@ -1,5 +1,6 @@
 """A queue's signal reaches every process of a job, and so the programs of its steps."""
 
+import os
 import signal
 import time
 from contextlib import suppress
@@ -7,16 +8,11 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from tests.cluster.launching import RUN
+from tests.cluster.launching import PYTHON, RUN, TIDY_SCRIPT
 from tests.cluster.site import wait_for
 
 LOCAL = [*RUN, "--workers", 1, "--device", "cpu"]
-SCRIPT = """
-[ -e "$MARK" ] && { echo 60; exit; }
-trap 'echo 18; exit $1' USR1 TERM
-echo $$ > "$MARK.new"; mv "$MARK.new" "$MARK"
-sleep 100 > /dev/null 2>&1 & wait
-"""
+WARN = f"os.kill(os.getpid(), {signal.SIGUSR1:d})"
 FUNCTION = """
 import subprocess
 def count(script):
@@ -31,7 +27,7 @@ def start(folder, step, monkeypatch):
     """The command of a job and the step's program, which gives 18 on a signal, and 60 if it runs a second time."""
     mark = folder.scratch / "mark"
     monkeypatch.setenv("MARK", str(mark))
-    (folder.path / "count.sh").write_text(SCRIPT)
+    (folder.path / "count.sh").write_text(TIDY_SCRIPT)
     (folder.path / "f.py").write_text(FUNCTION)
     folder.flow(f"steps: {{a: {step}}}\noutputs: {{a.json: $a{'.stdout' * ('shell' in step)}}}")
     process = folder.start(LOCAL, PBS_JOBID="1")
@@ -66,3 +62,19 @@ def test_the_end_of_a_signalled_program_is_not_its_steps_outcome(folder, monkeyp
     assert "failed" not in folder.finish(process, code) and not folder.provenance()
     folder.run(LOCAL)
     assert int(folder.result("a.json")) == 60
+
+
+def test_a_warning_while_the_run_is_planned_gives_the_status_75(folder):
+    (folder.path / "flow.yaml").write_text("hpcflow: 1\nsteps: {a: {op: shell, run: [echo]}}")
+    hook = f"lambda event, arguments: event == 'open' and str(arguments[0]).endswith('flow.yaml') and {WARN}"
+    script = f"import os, sys; sys.addaudithook({hook}); from hpcflow_cli.main import main; main()"
+    assert folder.run([*PYTHON, "-c", script, "run", "flow.yaml"], os.EX_TEMPFAIL) == ""
+
+
+def test_formulas_that_were_written_during_a_signal_are_not_stored(folder):
+    """The function of `qcd.measure` runs in the command itself."""
+    program = "subprocess.check_output('kill -USR1 $PPID; sleep 1; echo 18', shell=True)"
+    (folder.path / "f.py").write_text(f"import subprocess\ndef count():\n    return int({program})")
+    folder.flow("steps: {a: {op: qcd.measure, call: 'f.py:count'}}\noutputs: {a.json: $a}")
+    folder.run(LOCAL, os.EX_TEMPFAIL)
+    assert not folder.provenance()

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from hpcflow.cluster.signals import WARNINGS, note_signal
+from hpcflow.cluster.signals import WARNINGS, exit_on_warning, note_signal
 
 _TERMINATION_SECONDS = 20  # By default, SLURM kills a job 30 s after its SIGTERM.
 
@@ -40,7 +40,7 @@ class StopSignals:
         """Handlers that a script has set for itself are left alone, and only the main thread may set any."""
         with ExitStack() as stack:
             for number in (*WARNINGS, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ():
-                if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
+                if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler, exit_on_warning):
                     stack.callback(signal.signal, number, signal.signal(number, self._receive))
             yield
 

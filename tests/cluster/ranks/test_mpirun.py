@@ -147,6 +147,19 @@ def test_the_step_that_crashes_a_rank_is_named(folder):
     assert "A lost rank ends the run. It was working on fragile." in folder.run(mpirun(2, *RUN), None)
 
 
+def test_after_a_step_has_crashed_a_rank_the_same_command_goes_on(folder):
+    (folder.path / "f.py").write_text("import ctypes\ndef f(k):\n    return k or ctypes.string_at(0)")
+    mean = "{op: stats.mean, values: $x, over: k, allow_missing: 1}"
+    steps = f"{{x: {{op: python, call: 'f.py:f', with: {{k: $k}}}}, mean: {mean}}}"
+    folder.flow(f"sweep: {{k: [0, 1, 2, 6]}}\nsteps: {steps}\noutputs: {{mean.json: $mean.value}}")
+    command = mpirun(2, *RUN, "--device", "cpu")
+    assert "the cluster has none" not in folder.run(command, None)
+    for _ in range(2):  # A failure is not stored, so each run tries that point again.
+        printed = folder.run(command)
+        assert "killed by signal 11" in printed and "\x1b" not in printed
+        assert folder.result("mean.json") == 3
+
+
 def test_a_script_runs_its_workflow_once(folder):
     folder.flow("steps: {a: {op: shell, run: [echo]}}")
     script = "import hpcflow; print('ran on', hpcflow.workflow.run_workflow('flow.yaml', device='cpu').summary.cluster)"
