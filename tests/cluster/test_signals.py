@@ -73,8 +73,8 @@ def test_a_warning_while_the_run_is_planned_gives_the_status_75(folder):
 
 def test_formulas_that_were_written_during_a_signal_are_not_stored(folder):
     """The function of `qcd.measure` runs in the command itself."""
-    program = "subprocess.check_output('kill -USR1 $PPID; sleep 1; echo 18', shell=True)"
+    program = "subprocess.check_output('kill -USR1 $PPID; echo 18', shell=True)"
     (folder.path / "f.py").write_text(f"import subprocess\ndef count():\n    return int({program})")
     folder.flow("steps: {a: {op: qcd.measure, call: 'f.py:count'}}\noutputs: {a.json: $a}")
-    folder.run(LOCAL, os.EX_TEMPFAIL)
+    folder.run(LOCAL, os.EX_TEMPFAIL, PBS_JOBID="1")
     assert not folder.provenance()
