@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hpcflow.lattice.algebra.expression import Expression, FieldLike
+
 
 class QuarkArray(np.ndarray[Any, Any]):
     """An array with `facts`, which are keywords of `Propagator`.
@@ -40,6 +42,8 @@ class QuarkArray(np.ndarray[Any, Any]):
             self.facts = parent.facts
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if any(isinstance(each, Expression) for each in inputs):
+            return NotImplemented  # The formula takes this array with its facts.
         known = [each.facts for each in inputs if isinstance(each, QuarkArray)]
         targets = options.get("out", ())
         options = {name: _plain(value) for name, value in options.items()}
@@ -52,6 +56,12 @@ class QuarkArray(np.ndarray[Any, Any]):
         if isinstance(targets[0], QuarkArray):
             targets[0].facts = facts
         return targets[0]
+
+    def for_formulas(self) -> FieldLike:
+        """The `Propagator` that it stands for, or a plain array if it is only a part of one."""
+        from hpcflow.qcd.fields import QUARK_CELL, Propagator
+
+        return Propagator(self) if self.shape[4:] == QUARK_CELL else np.asarray(self)
 
     def copy(self, order: Any = "C") -> QuarkArray:
         return QuarkArray.of(np.array(self, order=order), self.facts)

@@ -299,3 +299,13 @@ U, S = qcd.Gauge(LINKS), twins.quark(twins.random_quark(DIMS), origin=(0, 0, 0, 
 def test_a_mistake_is_refused_where_it_is_made(mistake, message):
     with pytest.raises(InputError, match=message):
         mistake()
+
+
+def test_a_quarks_array_keeps_its_source():
+    values, origin = twins.random_quark(DIMS), (1, 0, 2, 3)
+    array, before = np.asanyarray(twins.quark(values, origin=origin)), np.where(np.arange(4) > 0, -1, 1)
+    wanted = before * twins.projected(np.einsum("...iiaa", values), origin, [0, 0, 0])
+    for field in array, array @ lattice.identity, lattice.identity @ array:
+        assert_allclose(trace(field).by_time().compute(), wanted)
+    with pytest.raises(InputError, match="give origin"):
+        trace(array[::-1]).by_time()

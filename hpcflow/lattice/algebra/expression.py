@@ -265,6 +265,8 @@ def is_gauge(value: object) -> bool:
 
 def as_expression(value: FieldLike) -> Expression:
     """A field of a formula: from a field, a number, a constant matrix or vector, or an array [t, z, y, x, ...]."""
+    if hasattr(type(value), "for_formulas"):
+        value = value.for_formulas()
     if isinstance(value, FieldOperators):
         return value.as_expression()
     if isinstance(value, Number | np.bool_):
