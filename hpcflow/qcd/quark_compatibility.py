@@ -100,7 +100,7 @@ def _check_lattice_and_site(correlator: str, name: str, quark: QuarkFacts, other
             f"the {name}'s time boundary is {quark.time_boundary} and the {other_name}'s is {other.time_boundary}: "
             "a boundary is open to both or to neither, and in the same way"
         )
-    if _differ(quark.configuration, other.configuration):
+    if differ(quark.configuration, other.configuration):
         raise InputError(
             f"the {name} and the {other_name} were solved on different gauge configurations: "
             f"a {correlator} needs both on one, or on smeared copies of one. If you changed the links yourself, say "
@@ -108,7 +108,7 @@ def _check_lattice_and_site(correlator: str, name: str, quark: QuarkFacts, other
         )
 
 
-def _differ(one: Fingerprint, other: Fingerprint) -> bool:
+def differ(one: Fingerprint, other: Fingerprint) -> bool:
     if isinstance(one, float) and isinstance(other, float):
         return not math.isclose(one, other, abs_tol=SAME_LINKS)
     return None not in (one, other) and one != other
@@ -177,7 +177,7 @@ def check_sink(quarks: Mapping[str, QuarkFacts], separation: int, extent: int | 
 
 
 def check_same_configuration(gauge: Fingerprint, *quarks: QuarkFacts) -> None:
-    if any(_differ(gauge, quark.configuration) for quark in quarks):
+    if any(differ(gauge, quark.configuration) for quark in quarks):
         raise InputError(
             "the sequential source's quarks were solved on another gauge configuration than `gauge`: "
             "give the field on which they were solved"
@@ -226,13 +226,13 @@ def check_three_point(forward: QuarkFacts, backward: QuarkFacts) -> None:
             f"the forward quark's source is {forward.source}, but the sequential source was made for one from "
             f"{sequential.source}: take the quark of the flavour that meets the current"
         )
-    if _differ(forward.source_smearing, backward.source_smearing):
+    if differ(forward.source_smearing, backward.source_smearing):
         raise InputError(
             f"the smearing of the forward quark's source is {forward.source_smearing}, but the sequential source was "
             f"made for one with {backward.source_smearing}: take the quark of the flavour that meets the current"
         )
     _check_backward_action(forward.action, backward.action)
-    if _differ(forward.solved_on, backward.solved_on):
+    if differ(forward.solved_on, backward.solved_on):
         raise InputError(
             "the forward and the backward quark were solved on differently smeared links: give both solves one `gauge`"
         )
@@ -258,7 +258,7 @@ def check_current_links(current: object, has_gauge: bool, links: Fingerprint, *q
     if any(channel.name in CONSERVED for channel in channels_of(current, "current")):
         if not has_gauge:
             raise InputError("a conserved current has links in it: give the `gauge` on which the quarks were solved")
-        if any(_differ(links, quark.solved_on) for quark in quarks):
+        if any(differ(links, quark.solved_on) for quark in quarks):
             raise InputError(
                 "a current is conserved only with the links of the Dirac operator, but the quarks were solved on "
                 "others: give the same `gauge` as to qcd.propagator"

@@ -123,3 +123,15 @@ def test_hadrons_do_not_see_a_gauge_transformation():
 def test_senseless_arguments_are_refused(call, message):
     with pytest.raises(InputError, match=message):
         call(qcd.Gauge(LINKS), qcd.Propagator(QUARK, (0, 0, 0, 0)))
+
+
+def test_a_sink_is_smeared_only_on_the_configuration_of_the_solve():
+    gauge, other = (qcd.generate((4, 4, 4, 4), seed, "hot", 5.7, 10) for seed in (1, 2))
+    fixed = qcd.fix_gauge(gauge, "coulomb", 1e-3)
+    quark, in_coulomb_gauge = (qcd.propagator(U, qcd.source(U), qcd.Action(0.1)) for U in (gauge, fixed))
+    copy = qcd.ape(gauge, 0.5, 20, "spatial")
+    assert_allclose(qcd.smear(qcd.Gauge(np.asarray(copy)), quark, 1.0, 2), qcd.smear(copy, quark, 1.0, 2))
+    assert qcd.smear(qcd.generate(gauge.dims), quark, 1.0, 2).smeared
+    for links, solved in (other, quark), (fixed, quark), (gauge, in_coulomb_gauge):
+        with pytest.raises(InputError, match="solved on another gauge configuration"):
+            qcd.smear(links, solved, 1.0, 2)

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from hpcflow.lattice import Expression, compute, covariant_shift, stored
+from hpcflow.errors import InputError
+from hpcflow.lattice import Expression, Numbers, compute, covariant_shift, inner, norm2, shift, stored, trace, where
 from hpcflow.lattice.algebra.loops import applied
 from hpcflow.lattice.algebra.plain_arrays import plain_array
 from hpcflow.program import Job, job
@@ -15,6 +16,10 @@ from hpcflow.qcd.argument_rules import check_same_lattice, check_smearing
 from hpcflow.qcd.field_arguments import accept_gauge, accept_propagator
 from hpcflow.qcd.fields import Gauge, Propagator
 from hpcflow.qcd.gauge.paths import Links
+from hpcflow.qcd.quark_compatibility import differ
+
+_LEAST_ALIGNMENT = 0.1
+"""`_alignment` is zero for unrelated links, and well above this for a quark's own links and for smeared copies."""
 
 
 def gaussian(
@@ -49,5 +54,34 @@ def smear(
     check_same_lattice(gauge=gauge.dims, quark=quark.dims)
     if not (width and steps):
         return quark
+    yield from _check_sink_links(gauge, quark)
     smeared = plain_array(gaussian(gauge, quark.as_expression(), width, steps, momentum))
     return replace(quark, values=(yield from compute.job(smeared, "smear")), smeared=True)
+
+
+def _alignment(U: Gauge, S: Expression, mu: int) -> Numbers:
+    """The modulus of the mean cosine between S(x) and U_mu(x) S(x + mu). Sites where either vanishes do not count."""
+    size = np.sqrt(norm2(S))
+    sizes = size * shift(size, mu)
+    cosines = where(sizes > 0, inner(S, U[mu] @ shift(S, mu)) / sizes)
+    pairs = (sizes > 0).sum()
+    return np.where(pairs > 0, abs(cosines.sum()) / np.maximum(pairs, 1), 1)  # type: ignore[return-value]
+
+
+def _check_sink_links(gauge: Gauge, quark: Propagator) -> Job[None]:
+    """Refuse links of another configuration, or in another gauge, than those on which the quark was solved.
+
+    A smeared copy from a file or from a user's code has a fingerprint of its own, so the quark itself is asked: its
+    colours at neighbouring sites are aligned by its own links. Unit links belong to no configuration.
+    """
+    if not differ(gauge.configuration, quark.configuration):
+        return
+    alignment = sum(_alignment(gauge, quark.as_expression(), mu) for mu in range(3)) / 3
+    link_trace = trace(gauge[0] + gauge[1] + gauge[2]).real.mean() / 9
+    alignment, link_trace = yield from compute.job([alignment, link_trace], "smear")
+    if alignment < _LEAST_ALIGNMENT and link_trace < 1 - 1e-12:
+        raise InputError(
+            "the quark was solved on another gauge configuration than `gauge`, or in another gauge: give the field on "
+            "which it was solved, or a smeared copy of that. If this is such a copy, say so with "
+            "qcd.Gauge(links, configuration=original.configuration)"
+        )
