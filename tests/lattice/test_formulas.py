@@ -309,3 +309,11 @@ def test_a_quarks_array_keeps_its_source():
         assert_allclose(trace(field).by_time().compute(), wanted)
     with pytest.raises(InputError, match="give origin"):
         trace(array[::-1]).by_time()
+
+
+def test_a_source_is_shifted_in_time_only_with_a_boundary():
+    source = qcd.source(U := qcd.Gauge(LINKS))
+    with pytest.raises(InputError, match="knows no time boundary"):
+        lattice.covariant_shift(U, gamma.t @ source, "t")
+    moved = lattice.covariant_shift(U, qcd.Propagator(source, time_boundary="antiperiodic"), "t")
+    assert_allclose(np.asarray(moved)[-1, 0, 0, 0, 0, 0], -LINKS[-1, 0, 0, 0, 3])

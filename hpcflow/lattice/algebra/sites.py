@@ -54,6 +54,11 @@ def covariant_shift(links: Sequence[FieldLike], field: FieldLike, mu: int | str,
     mu = direction(mu)
     whole, link = as_expression(field), as_expression(links[mu])
     link.only_term("the link of a covariant shift", COLOUR_MATRIX)
+    if mu == 3 and whole.quarks.origins and whole.quarks.signs is None:
+        raise InputError(
+            "a source knows no time boundary, so a covariant shift along t cannot give it its sign there: "
+            'shift qcd.Propagator(source, time_boundary="antiperiodic"), or one with the boundary of your action'
+        )
     if mu == 3 and whole.quarks.signs is not None:
         factors = np.ones(link.lattice[3])
         factors[-1] = 0 if whole.quarks.is_open else whole.quarks.sign
