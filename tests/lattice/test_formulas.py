@@ -317,3 +317,15 @@ def test_a_source_is_shifted_in_time_only_with_a_boundary():
         lattice.covariant_shift(U, gamma.t @ source, "t")
     moved = lattice.covariant_shift(U, qcd.Propagator(source, time_boundary="antiperiodic"), "t")
     assert_allclose(np.asarray(moved)[-1, 0, 0, 0, 0, 0], -LINKS[-1, 0, 0, 0, 3])
+
+
+def test_numpys_functions_stay_lazy_or_name_the_formulas_own():
+    U, x, traces = qcd.Gauge(LINKS), coordinate(DIMS, 0), np.einsum("...aa", LINKS[..., 0, :, :])
+    lazy = [np.where(x > 0, np.angle(trace(U[0])), x.max()), np.mean(trace(U[0]))]
+    assert isinstance(lazy[0], lattice.Expression)
+    chosen, mean = lattice.compute(lazy)
+    assert_allclose(chosen, np.where(X > 0, np.angle(traces), X.max()))
+    assert mean == pytest.approx(traces.mean()) and np.trace(gamma.t @ gamma.t) == 4
+    for function, advice in (np.trace, "lattice.trace"), (lambda f: np.roll(f, 1), "shift"), (np.sum, "f.sum"):
+        with pytest.raises(InputError, match=advice):
+            function(U[0])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from numbers import Number
@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Field
 from hpcflow.field.field import array_of, is_dask_array
-from hpcflow.kernel import Value, functions
+from hpcflow.kernel import Value
 from hpcflow.lattice import extents
 from hpcflow.lattice.algebra import index_types, reductions, terms
 from hpcflow.lattice.algebra.index_types import NUMBER, Indices
@@ -37,7 +37,7 @@ _MOST_FACTORS = 64
 
 def _binary(name: str, reflected: bool = False) -> Callable[[FieldOperators, FieldLike], Expression]:
     def method(self: FieldOperators, other: FieldLike) -> Expression:
-        return _UFUNCS[name](*map(as_expression, (other, self) if reflected else (self, other)))
+        return OPERATORS[name](*map(as_expression, (other, self) if reflected else (self, other)))
 
     return method
 
@@ -60,11 +60,9 @@ class FieldOperators:
     __lt__, __le__, __gt__, __ge__ = map(_binary, ("less", "less_equal", "greater", "greater_equal"))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        """NumPy gathers a computed field, unless that meets a lazy value, or a constant as in `np.sqrt(2) * field`."""
-        follows_constant = isinstance(inputs[0], np.ndarray | np.generic) and inputs[0].ndim < 4
-        if (follows_constant and ufunc.__name__ in _UFUNCS) or any(isinstance(each, Lazy) for each in inputs):
-            return _lazy_ufunc(ufunc, method, inputs, kwargs)
-        return getattr(ufunc, method)(*(np.asanyarray(x) if x is self else x for x in inputs), **kwargs)
+        from hpcflow.lattice.algebra.numpy_functions import call_ufunc
+
+        return call_ufunc(self, ufunc, method, inputs, kwargs)
 
     def __neg__(self) -> Expression:
         return self * -1
@@ -169,6 +167,11 @@ class Expression(FieldOperators, Lazy):
         return all(term.is_real for term in self.terms)
 
     @property
+    def is_constant_in_spin(self) -> bool:
+        """Whether it is a known number or spin matrix, such as a gamma matrix."""
+        return all(term.node is terms.ONE.node for term in self.terms) and self.dims is None
+
+    @property
     def lattice(self) -> Dims:
         if self.dims is None:
             raise InputError("a constant lives on no lattice: multiply it by a field, such as lattice.ones(U)")
@@ -215,9 +218,14 @@ class Expression(FieldOperators, Lazy):
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         """The whole field, computed and gathered. A constant in spin is its small matrix."""
-        if all(term.node is terms.ONE.node for term in self.terms) and self.dims is None:
+        if self.is_constant_in_spin:
             return np.array([term.factor for term in self.terms], dtype or complex).reshape(self.indices.cell)
         return np.asarray(self.compute(), dtype)
+
+    def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
+        from hpcflow.lattice.algebra.numpy_functions import call_function
+
+        return call_function(function, args, kwargs)
 
     def __repr__(self) -> str:
         return f"<{self.indices}, {f'lazy, on the lattice {list(self.dims)}' if self.dims else 'constant'}>"
@@ -371,17 +379,6 @@ def exp(value: FieldLike) -> Expression:
     return Expression.of(terms.call(operations.exponential.given(term.in_algebra), term.shape, term), whole)
 
 
-def _lazy_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[FieldLike], options: Mapping[str, Any]) -> Expression:
-    name = ufunc.__name__
-    if method != "__call__" or not (name in _UFUNCS or hasattr(functions, name)):
-        raise InputError(f"a formula of fields has no numpy.{name}{f'.{method}' * (method != '__call__')}")
-    if any(isinstance(each, np.ndarray) for each in options.get("out", ())):
-        raise InputError("a NumPy array cannot take a lazy field in place: write a = a + field")
-    if "where" in options:
-        raise InputError(f"numpy.{name} of a field takes no mask: write lattice.where(mask, a, b)")
-    return _UFUNCS.get(name, partial(real_function, name))(*map(as_expression, inputs))
-
-
 def _bitwise_and(a: Value, b: Value) -> Value:
     return a.astype(np.int64) & b.astype(np.int64)
 
@@ -402,18 +399,13 @@ _OF_REALS: dict[str, str | Callable[..., Any]] = {
     "equal": operator.eq,
     "not_equal": operator.ne,
 }
-_UFUNCS: dict[str, Callable[..., Expression]] = {
+OPERATORS: dict[str, Callable[..., Expression]] = {
     "add": _add,
     "subtract": lambda a, b: _add(a, -b),
     "multiply": _multiply,
     "matmul": _matmul,
     "divide": _divide,
     "power": _power,
-    "square": lambda a: a**2,
-    "negative": operator.neg,
-    "absolute": abs,
-    "conjugate": Expression.conj,
-    "exp": exp,
-    "invert": operator.invert,
     **{name: partial(real_function, function) for name, function in _OF_REALS.items()},
 }
+"""What Python's binary operators do with fields, by the names of their ufuncs."""

@@ -73,6 +73,8 @@ class Numbers(Lazy, NDArrayOperatorsMixin):
         return calculate(_call_ufunc, ufunc, method, *inputs, **kwargs)
 
     def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
+        if any(issubclass(each, Lazy) and not issubclass(each, Numbers) for each in types):
+            return NotImplemented  # A lazy field is among the arguments, and answers for them.
         return _deferred(function, args, kwargs)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
