@@ -329,3 +329,12 @@ def test_numpys_functions_stay_lazy_or_name_the_formulas_own():
     for function, advice in (np.trace, "lattice.trace"), (lambda f: np.roll(f, 1), "shift"), (np.sum, "f.sum"):
         with pytest.raises(InputError, match=advice):
             function(U[0])
+
+
+def test_a_product_of_reals_may_be_infinite():
+    x = coordinate(DIMS, 0)
+    with np.errstate(divide="ignore"):
+        wanted = np.exp(-(1 / X) * (X + 1) * (X + 2))
+    for exponent in -(1 / x) * (x + 1) * (x + 2), -(x + 2) * ((x + 1) * (1 / x)):
+        assert_allclose(lattice.exp(exponent), wanted)
+        assert_allclose(lattice.exp(exponent + 1j * x), wanted * np.exp(1j * X))

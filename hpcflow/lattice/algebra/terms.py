@@ -72,8 +72,11 @@ def multiply(a: Term, b: Term) -> Term:
         a, b = b, a
     if a.node is ONE.node or (a.node is IDENTITY.node and b.shape != SCALAR):
         return b.times(a.factor) if a.factor else zero(b.shape)
+    if a.shape == SCALAR and not a.node.is_real:
+        return bilinear(operations.scaled, b.shape, a, b)
     if a.shape == SCALAR:
-        return bilinear(operations.scaled, b.shape, a, b, in_algebra=a.node.is_real and b.node.in_algebra)
+        operation = operations.product_of_reals if b.shape == SCALAR and b.node.is_real else operations.scaled_by_real
+        return bilinear(operation, b.shape, a, b, in_algebra=b.node.in_algebra)
     if b.node is IDENTITY.node:
         return a.times(b.factor)
     return bilinear(operations.product, (a.shape[0], b.shape[1]), a, b)

@@ -70,6 +70,19 @@ def scaled(factor: Matrix, m: Matrix) -> Iterator[list[Dot]]:
         yield [([factor[0][0]], [z]) for z in row]
 
 
+@operation(0.3, bilinear=True)
+def scaled_by_real(factor: Matrix, m: Matrix) -> Iterator[list[tuple[list[Value], Vector]]]:
+    """The factor's imaginary part stays out, since that zero times an infinity would be NaN."""
+    for row in m:
+        yield [([factor[0][0].re], [z]) for z in row]
+
+
+@operation(0.3, bilinear=True)
+def product_of_reals(a: Matrix, b: Matrix) -> Iterator[list[tuple[list[Value], Vector]]]:
+    """Its imaginary part is zero even if a factor is infinite."""
+    yield [([constant(1, np.float64)], [number(a[0][0].re * b[0][0].re)])]
+
+
 @operation(0.4, bilinear=True)
 def trace_of_product(a: Matrix, b: Matrix) -> Iterator[list[Dot]]:
     pairs = [(i, j) for i in range(len(a)) for j in range(len(b))]
