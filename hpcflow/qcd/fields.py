@@ -15,7 +15,7 @@ from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Field
 from hpcflow.field.field import array_of, is_dask_array
 from hpcflow.kernel import Array, get_device, to_host
-from hpcflow.lattice.algebra.expression import Expression, FieldOperators, LatticeField
+from hpcflow.lattice.algebra.expression import Expression, FieldOperators, LatticeField, as_expression
 from hpcflow.lattice.algebra.index_types import COLOUR_MATRIX, Indices
 from hpcflow.lattice.algebra.plain_arrays import plain_array
 from hpcflow.lattice.algebra.quark_traits import ANTIPERIODIC, QuarkTraits
@@ -337,6 +337,12 @@ class Source(FieldOperators):
         whole = np.zeros(self.shape, dtype or COMPLEX)
         whole[list(self.times)] = self.values
         return QuarkArray.of(whole, self.facts)
+
+
+@as_expression.register(QuarkArray)
+def _array_in_formula(array: QuarkArray) -> Expression:
+    """It stands for its `Propagator`, unless it is only a part of one."""
+    return as_expression(Propagator(array) if array.shape[4:] == QUARK_CELL else np.asarray(array))
 
 
 def require(kind: type, **arguments: object) -> None:

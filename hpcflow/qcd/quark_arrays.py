@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hpcflow.lattice.algebra.expression import Expression, FieldLike
+from hpcflow.lattice.algebra.expression import Expression
 
 
 class QuarkArray(np.ndarray[Any, Any]):
@@ -56,12 +56,6 @@ class QuarkArray(np.ndarray[Any, Any]):
         if isinstance(targets[0], QuarkArray):
             targets[0].facts = facts
         return targets[0]
-
-    def for_formulas(self) -> FieldLike:
-        """The `Propagator` that it stands for, or a plain array if it is only a part of one."""
-        from hpcflow.qcd.fields import QUARK_CELL, Propagator
-
-        return Propagator(self) if self.shape[4:] == QUARK_CELL else np.asarray(self)
 
     def copy(self, order: Any = "C") -> QuarkArray:
         return QuarkArray.of(np.array(self, order=order), self.facts)

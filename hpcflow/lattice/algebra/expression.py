@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import partial, reduce, singledispatch
 from numbers import Number
 from typing import Any, TypeAlias
 
@@ -16,13 +16,13 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from hpcflow.errors import InputError
 from hpcflow.field import Distribution, Field
 from hpcflow.field.field import array_of, is_dask_array
-from hpcflow.kernel import Value
+from hpcflow.kernel import Value, functions
 from hpcflow.lattice import extents
-from hpcflow.lattice.algebra import index_types, reductions, terms
+from hpcflow.lattice.algebra import index_types, numpy_functions, reductions, terms
 from hpcflow.lattice.algebra.index_types import NUMBER, Indices
 from hpcflow.lattice.algebra.numbers import Numbers, calculate
 from hpcflow.lattice.algebra.quark_traits import NO_QUARKS, QuarkTraits
-from hpcflow.lattice.evaluation import Dims, Lazy, same_lattice
+from hpcflow.lattice.evaluation import Dims, Lazy, leaves, map_leaves, same_lattice
 from hpcflow.lattice.graph import Kind, Node, Term, node
 from hpcflow.lattice.inputs import Input
 from hpcflow.lattice.kernels import operations
@@ -37,7 +37,7 @@ _MOST_FACTORS = 64
 
 def _binary(name: str, reflected: bool = False) -> Callable[[FieldOperators, FieldLike], Expression]:
     def method(self: FieldOperators, other: FieldLike) -> Expression:
-        return OPERATORS[name](*map(as_expression, (other, self) if reflected else (self, other)))
+        return _UFUNCS[name](*map(as_expression, (other, self) if reflected else (self, other)))
 
     return method
 
@@ -60,9 +60,11 @@ class FieldOperators:
     __lt__, __le__, __gt__, __ge__ = map(_binary, ("less", "less_equal", "greater", "greater_equal"))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        from hpcflow.lattice.algebra.numpy_functions import call_ufunc
-
-        return call_ufunc(self, ufunc, method, inputs, kwargs)
+        """NumPy gathers a computed field, unless that meets a lazy value, or a constant as in `np.sqrt(2) * field`."""
+        follows_constant = isinstance(inputs[0], np.ndarray | np.generic) and inputs[0].ndim < 4
+        if (follows_constant and ufunc.__name__ in _UFUNCS) or any(isinstance(each, Lazy) for each in inputs):
+            return _lazy_ufunc(ufunc, method, inputs, kwargs)
+        return getattr(ufunc, method)(*(np.asanyarray(x) if x is self else x for x in inputs), **kwargs)
 
     def __neg__(self) -> Expression:
         return self * -1
@@ -210,6 +212,24 @@ class Expression(FieldOperators, Lazy):
         components = tuple(tuple(component(row, column) for column in range(columns)) for row in range(rows))
         return Expression(components, same_lattice([self, other]), self.quarks.times(other.quarks))
 
+    def choose(self, if_true: FieldLike, if_false: FieldLike) -> Expression:
+        """`where`, with this field as its condition."""
+        if not (holds := self.only_term("the condition of where", NUMBER)).is_real:
+            raise InputError("the condition of where is real, such as a comparison, but got a complex number")
+
+        def chosen(a: Term, b: Term) -> Term:
+            in_algebra = (
+                all(term.in_algebra or not term.factor for term in (a, b))
+                and a.shape == index_types.COLOUR_MATRIX.colour
+            )
+            return terms.call(
+                operations.chosen, a.shape, holds, a, b, is_real=a.is_real and b.is_real, in_algebra=in_algebra
+            )
+
+        whole = combined(chosen, *alike(as_expression(if_true), as_expression(if_false)))
+        quarks = replace(whole.quarks, origins=whole.quarks.origins | self.quarks.origins)
+        return replace(whole, dims=same_lattice([whole, self]), quarks=quarks)
+
     def root(self) -> Node:
         return node(Kind.OUTPUT, self.terms, self.indices.cell, None, bool(self.lattice) and self.is_real)
 
@@ -223,9 +243,14 @@ class Expression(FieldOperators, Lazy):
         return np.asarray(self.compute(), dtype)
 
     def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
-        from hpcflow.lattice.algebra.numpy_functions import call_function
-
-        return call_function(function, args, kwargs)
+        """A constant in spin counts as its small matrix."""
+        if function is np.where and len(args) == 3:
+            return as_expression(args[0]).choose(*args[1:])
+        fields = [each for each in leaves([args, kwargs]) if isinstance(each, Expression)]
+        if not (fields and all(each.is_constant_in_spin for each in fields)):
+            return numpy_functions.of_lazy_field(function.__name__, args, kwargs)
+        args, kwargs = map_leaves(lambda x: np.asarray(x) if isinstance(x, Expression) else x, [args, kwargs])
+        return function(*args, **kwargs)
 
     def __repr__(self) -> str:
         return f"<{self.indices}, {f'lazy, on the lattice {list(self.dims)}' if self.dims else 'constant'}>"
@@ -271,10 +296,9 @@ def is_gauge(value: object) -> bool:
     return hasattr(type(value), "as_links")
 
 
+@singledispatch
 def as_expression(value: FieldLike) -> Expression:
     """A field of a formula: from a field, a number, a constant matrix or vector, or an array [t, z, y, x, ...]."""
-    if hasattr(type(value), "for_formulas"):
-        value = value.for_formulas()
     if isinstance(value, FieldOperators):
         return value.as_expression()
     if isinstance(value, Number | np.bool_):
@@ -379,6 +403,17 @@ def exp(value: FieldLike) -> Expression:
     return Expression.of(terms.call(operations.exponential.given(term.in_algebra), term.shape, term), whole)
 
 
+def _lazy_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[FieldLike], options: Mapping[str, Any]) -> Expression:
+    name = ufunc.__name__
+    if method != "__call__" or not (name in _UFUNCS or hasattr(functions, name)):
+        raise InputError(f"a formula of fields has no numpy.{name}{f'.{method}' * (method != '__call__')}")
+    if any(isinstance(each, np.ndarray) for each in options.get("out", ())):
+        raise InputError("a NumPy array cannot take a lazy field in place: write a = a + field")
+    if "where" in options:
+        raise InputError(f"numpy.{name} of a field takes no mask: write lattice.where(mask, a, b)")
+    return _UFUNCS.get(name, partial(real_function, name))(*map(as_expression, inputs))
+
+
 def _bitwise_and(a: Value, b: Value) -> Value:
     return a.astype(np.int64) & b.astype(np.int64)
 
@@ -399,13 +434,18 @@ _OF_REALS: dict[str, str | Callable[..., Any]] = {
     "equal": operator.eq,
     "not_equal": operator.ne,
 }
-OPERATORS: dict[str, Callable[..., Expression]] = {
+_UFUNCS: dict[str, Callable[..., Expression]] = {
     "add": _add,
     "subtract": lambda a, b: _add(a, -b),
     "multiply": _multiply,
     "matmul": _matmul,
     "divide": _divide,
     "power": _power,
+    "square": lambda a: a**2,
+    "negative": operator.neg,
+    "absolute": abs,
+    "conjugate": Expression.conj,
+    "exp": exp,
+    "invert": operator.invert,
     **{name: partial(real_function, function) for name, function in _OF_REALS.items()},
 }
-"""What Python's binary operators do with fields, by the names of their ufuncs."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from numbers import Integral
 
 import numpy as np
@@ -21,13 +20,12 @@ from hpcflow.lattice.algebra.expression import (
     combined,
     is_gauge,
 )
-from hpcflow.lattice.algebra.index_types import COLOUR_MATRIX, NUMBER
+from hpcflow.lattice.algebra.index_types import COLOUR_MATRIX
 from hpcflow.lattice.algebra.matrices import adj
 from hpcflow.lattice.algebra.reductions import wave
-from hpcflow.lattice.evaluation import Dims, same_lattice
+from hpcflow.lattice.evaluation import Dims
 from hpcflow.lattice.extents import check_dims, check_even, direction, site
 from hpcflow.lattice.graph import Kind, Term, node
-from hpcflow.lattice.kernels import operations
 
 EVEN, ODD = 0, 1
 
@@ -117,19 +115,7 @@ def parity(like: FieldLike) -> Expression:
 
 def where(condition: FieldLike, if_true: FieldLike, if_false: FieldLike = 0) -> Expression:
     """At each site, one of two fields. The other may be NaN there."""
-    mask = as_expression(condition)
-    if not (holds := mask.only_term("the condition of where", NUMBER)).is_real:
-        raise InputError("the condition of where is real, such as a comparison, but got a complex number")
-
-    def choose(a: Term, b: Term) -> Term:
-        in_algebra = all(term.in_algebra or not term.factor for term in (a, b)) and a.shape == COLOUR_MATRIX.colour
-        return terms.call(
-            operations.chosen, a.shape, holds, a, b, is_real=a.is_real and b.is_real, in_algebra=in_algebra
-        )
-
-    whole = combined(choose, *alike(as_expression(if_true), as_expression(if_false)))
-    quarks = replace(whole.quarks, origins=whole.quarks.origins | mask.quarks.origins)
-    return replace(whole, dims=same_lattice([whole, mask]), quarks=quarks)
+    return as_expression(condition).choose(if_true, if_false)
 
 
 def on_parity(sites: int, new: FieldLike, old: FieldLike) -> Expression:
