@@ -78,7 +78,7 @@ def test_states_may_swap_stay_and_change_their_type(device):
         new = shift(fixed, 2) @ shift(y, 3) - x
         return y, new, same, new, total + x
 
-    found = computed(iterate(step, (a.field, b.field, c.field, lattice.ones(DIMS), 0), 5), device)
+    found = computed(iterate(step, (a.field, b.field, c.field, 0 * lattice.ones(DIMS), 0), 5), device)
     x, y, total, m = a.array, b.array, 0, c.array @ c.array
     for _ in range(5):
         x, y, total = y, twins.ahead(m @ twins.ahead(m, 3) / 50, 2) @ twins.ahead(y, 3) - x, total + x
@@ -183,3 +183,24 @@ def test_a_measurement_takes_at_most_twice_its_inputs_and_outputs(measure):
     U = qcd.Gauge(twins.cut(twins.random_links(dims), (1, 1, 1, 2)), configuration=1.0)
     job, inputs, outputs = measure(U, twins.quark(twins.random_quark(dims), (1, 1, 1, 2), origin=(0, 0, 0, 0)))
     assert inputs + 2 * footprint(program_of(job)).peak <= 2 * (inputs + outputs)
+
+
+def test_only_zero_takes_further_indices():
+    m = noise((3, 3), 1)
+
+    def step(x):
+        return lattice.trace(x) * m.field
+
+    for arguments in (step, 1), (lattice.trace, m.field):
+        with pytest.raises(InputError, match=r"lattice\.identity"):
+            iterate(*arguments, 2)
+    assert_allclose(computed(iterate(step, lattice.identity, 2)), computed(step(3 * m.field)))
+
+
+def test_a_history_that_may_end_early_has_no_length_yet():
+    _, history = iterate(lambda n: n + 1, 0, 9, until=lambda n: n > 1, record=lambda n: n)
+    for ask in len, list, lambda h: h.shape, lambda h: (2 * h[1:]).size:
+        with pytest.raises(InputError, match="length of a history"):
+            ask(history)
+    assert lattice.compute([history[-1], history.sum()]) == [2, 3]
+    assert len(iterate(lambda n: n + 1, 0, 9, record=lambda n: n)[1]) == 10

@@ -68,7 +68,11 @@ def iterate(
 
     def last(like: Any, passes: tuple[int, ...] = ()) -> Any:
         if isinstance(like, Numbers):
-            return Numbers(final(whole, next(numbers)), np.broadcast_to(like.sample, passes + like.shape), dims)
+            sample, may_be_shorter = (
+                np.broadcast_to(like.sample, passes + like.shape),
+                bool(passes and (until or pausable)),
+            )
+            return Numbers(final(whole, next(numbers)), sample, dims, may_be_shorter=may_be_shorter)
         return replace(like.each(lambda _: Term(final(whole, next(numbers)))), dims=dims)
 
     end = map_leaves(last, state)
@@ -89,19 +93,33 @@ def _trace(step: Callable[[Any], Any], start: Any) -> tuple[object, Any, Any, li
 
     A start such as 0 takes the type that a pass gives it, and the step is then traced again.
     """
+    given = start
     for _ in range(_MOST_WIDENINGS):
         state = map_leaves(partial(_placeholder, token := object()), start)
         try:
-            widened, results = _widened(start, _pass(step, state))
+            widened, results = _widened(start, result := _pass(step, state))
         except InputError:
             # A vector can be added to the number 0, but not to the unknown number that stands for it in the state.
             widened, _ = _widened(start, _pass(step, map_leaves(_keeping_zero, start, state)))
             if _types(widened) == _types(start):
                 raise
         if _types(widened) == _types(start):
+            for values in given, result:
+                map_leaves(_check_same_indices, values, state)
             return token, start, state, results
         start = widened
     raise InputError("a step must keep the type of its state, but this one changes it in every pass")
+
+
+def _check_same_indices(value: Any, state: Any) -> None:
+    """Only a zero may take further indices. Any other number would become a matrix, which has another trace."""
+    if isinstance(state, Numbers) or (field := as_expression(value)).indices == state.indices:
+        return
+    if any(term.factor for term in field.terms):
+        raise InputError(
+            f"a state keeps its indices unless it is 0, but this one is {field.indices} at first or after a pass, and "
+            f"else {state.indices}: multiply it by lattice.identity in colour, or by numpy.eye(4) in spin"
+        )
 
 
 def _keeping_zero(first: Any, placeholder: Any) -> Any:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from operator import getitem
 from typing import Any
@@ -24,11 +25,14 @@ class Numbers(Lazy, NDArrayOperatorsMixin):
     """A lazy number or small array. It takes NumPy's operators, indices and functions, and enters formulas of fields.
 
     Each operation is tried at once on the `sample`, which has its shape and type, so that a mistake shows at its line.
-    If it `is_constant`, the sample is its value.
+    If it `is_constant`, the sample is its value. The history of a loop that can end early `may_be_shorter` than that.
     """
 
-    def __init__(self, node: Node, sample: Any, dims: Dims | None, is_constant: bool = False) -> None:
+    def __init__(
+        self, node: Node, sample: Any, dims: Dims | None, is_constant: bool = False, may_be_shorter: bool = False
+    ) -> None:
         self.node, self.sample, self.dims, self.is_constant = node, np.asarray(sample), dims, is_constant
+        self.may_be_shorter = may_be_shorter
 
     @classmethod
     def like(cls, node: Node, shape: Sequence[int], dtype: DTypeLike, dims: Dims | None) -> Numbers:
@@ -43,6 +47,8 @@ class Numbers(Lazy, NDArrayOperatorsMixin):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        if self.may_be_shorter:
+            raise InputError("the length of a history is known only when its loop has ended: call .compute() first")
         return self.sample.shape
 
     @property
@@ -50,7 +56,14 @@ class Numbers(Lazy, NDArrayOperatorsMixin):
         return self.sample.dtype
 
     def __len__(self) -> int:
-        return len(self.sample)
+        return len(np.broadcast_to(0, self.shape))
+
+    def __iter__(self) -> Iterator[Numbers]:
+        return (self[index] for index in range(len(self)))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     def __getitem__(self, index: Any) -> Numbers:
         return calculate(getitem, self, index)
@@ -61,7 +74,7 @@ class Numbers(Lazy, NDArrayOperatorsMixin):
             raise AttributeError(f"lazy numbers have no '{name}': call .compute() first")
         if callable(method := getattr(np.ndarray, name)):
             return lambda *args, **kwargs: calculate(method, self, *args, **kwargs)
-        return getattr(self.sample, name) if name in ("ndim", "size") else calculate(getattr, self, name)
+        return self.sample.ndim if name == "ndim" else calculate(getattr, self, name)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         for place, each in enumerate(inputs):
@@ -87,7 +100,7 @@ class Numbers(Lazy, NDArrayOperatorsMixin):
         return complex(self.compute())
 
     def __repr__(self) -> str:
-        return f"<lazy {self.dtype} numbers of shape {list(self.shape)}: call .compute()>"
+        return f"<lazy {self.dtype} numbers of shape {list(self.sample.shape)}: call .compute()>"
 
 
 def _call_ufunc(ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
@@ -140,7 +153,8 @@ def _deferred(
 
     def result(sample: Any, call: _Call) -> Numbers:
         node = new_node(Kind.NUMBERS, (Term(each.node) for each in lazy), call)
-        return Numbers(node, sample, same_lattice(lazy), all(each.is_constant for each in lazy))
+        may_be_shorter = any(each.may_be_shorter and each.ndim <= np.ndim(sample) for each in lazy)
+        return Numbers(node, sample, same_lattice(lazy), all(each.is_constant for each in lazy), may_be_shorter)
 
     if not isinstance(sample, list | tuple):
         return result(sample, call)
