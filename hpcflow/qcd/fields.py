@@ -351,4 +351,6 @@ def require(kind: type, **arguments: object) -> None:
         if not isinstance(value, kind):
             wanted = f"qcd.{kind.__name__}"
             advice = f"make one with {wanted}(array)" if hasattr(value, "shape") else "check the arguments' order"
+            if kind is Propagator and isinstance(value, Expression | LatticeField):
+                advice = "make one with qcd.Propagator(formula)"
             raise InputError(f"{name} must be a {wanted}, but its type is {type(value).__name__}: {advice}")

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
+from hpcflow.errors import InputError
 from hpcflow.field import Field
 from hpcflow.lattice import LatticeField, as_expression, compute
 from hpcflow.lattice.algebra.index_types import Indices
@@ -23,7 +24,23 @@ def measure(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Job[A
 
 def measured(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
     args, kwargs = map_leaves(_for_formulas, (args, kwargs))
+    args, kwargs = tuple(map(_with_advice, args)), {name: _with_advice(value) for name, value in kwargs.items()}
     return map_leaves(_as_result, compute(function(*args, **kwargs), "measure"))
+
+
+class _PartsWithGauge(dict[str, Any]):
+    """A result such as a flow's, which is easily mistaken for the gauge field that is one of its parts."""
+
+    def __missing__(self, key: object) -> NoReturn:
+        if key not in (*range(4), *"xyzt"):
+            raise KeyError(key)
+        fitting = ", ".join(name for name, part in self.items() if isinstance(part, Gauge))
+        raise InputError(f"expected a gauge field, but found a result with parts; name one of its parts: {fitting}")
+
+
+def _with_advice(value: Any) -> Any:
+    has_gauge = isinstance(value, dict) and any(isinstance(part, Gauge) for part in value.values())
+    return _PartsWithGauge(value) if has_gauge else value
 
 
 def _for_formulas(value: Any) -> Any:

@@ -338,3 +338,14 @@ def test_a_product_of_reals_may_be_infinite():
     for exponent in -(1 / x) * (x + 1) * (x + 2), -(x + 2) * ((x + 1) * (1 / x)):
         assert_allclose(lattice.exp(exponent), wanted)
         assert_allclose(lattice.exp(exponent + 1j * x), wanted * np.exp(1j * X))
+
+
+def test_a_determinant_of_a_quark_takes_its_sign():
+    values, origin = twins.random_quark(DIMS), (1, 0, 2, 3)
+    S, before = twins.quark(values, origin=origin), np.where(np.arange(4) > 0, -1, 1)
+    wanted = before * twins.projected(np.linalg.det(values[..., 0, 0, :, :]), origin, [0, 0, 0])
+    assert_allclose(lattice.det(S.spin(0, 0)).by_time().compute(), wanted)
+    with pytest.raises(InputError, match="neither even nor odd"):
+        lattice.exp(trace(S)).by_time()
+    with pytest.raises(InputError, match=r"qcd.Propagator\(formula\)"):
+        qcd.meson(2 * S)

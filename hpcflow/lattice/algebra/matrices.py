@@ -93,24 +93,32 @@ def _of_matrix(name: str, operation: Operation, field: FieldLike, shape: Shape =
     return at_each_site(operation, shape, whole, **type)
 
 
+def _odd_of_matrix(
+    name: str, operation: Operation, field: FieldLike, shape: Shape = (3, 3), **type: bool
+) -> Expression:
+    """A function that changes its sign with the matrix, and so takes the matrix's sign at the time boundary."""
+    whole = as_expression(field)
+    return replace(_of_matrix(name, operation, whole, shape, **type), quarks=whole.quarks)
+
+
 def det(field: FieldLike) -> Expression:
     """The determinant of a colour matrix."""
-    return _of_matrix("det", operations.determinant, field, SCALAR)
+    return _odd_of_matrix("det", operations.determinant, field, SCALAR)
 
 
 def inverse(field: FieldLike) -> Expression:
     """The inverse of a colour matrix."""
-    return _of_matrix("inverse", operations.inverse, field)
+    return _odd_of_matrix("inverse", operations.inverse, field)
 
 
 def traceless_antihermitian(field: FieldLike) -> Expression:
     """The projection of a colour matrix M to the Lie algebra: (M - M^dagger)/2, less its trace over 3."""
-    return _of_matrix("traceless_antihermitian", operations.traceless_antihermitian, field, in_algebra=True)
+    return _odd_of_matrix("traceless_antihermitian", operations.traceless_antihermitian, field, in_algebra=True)
 
 
 def project_u3(field: FieldLike) -> Expression:
     """The nearest unitary matrix, M (M^dagger M)^(-1/2). A singular matrix gives NaN."""
-    return _of_matrix("project_u3", operations.unitary_factor.given(False), field)
+    return _odd_of_matrix("project_u3", operations.unitary_factor.given(False), field)
 
 
 def project_su3(field: FieldLike) -> Expression:

@@ -76,18 +76,23 @@ class QuarkTraits:
             found = (
                 f"the quarks here start at {list(origin)} and at {list(others[0])}"
                 if origin
-                else ("a quark here comes from a bare array, and does not know where that stood")
+                else "a quark here knows no single site as its source, like one from a bare array or from several sources"
             )
             raise InputError(f"time and phases count from the source, but {found}: give origin=[x, y, z, t]")
         return origin
 
     @property
     def sign(self) -> int:
-        if (self.signs or frozenset()) - {ANTIPERIODIC}:
+        if (signs := self.signs or frozenset()) >= _MIXED:
             raise InputError(
-                "the sign of this field depends on the time boundary, and is not known: either a quark comes from a "
-                "bare array, or the field adds terms with odd and even numbers of antiperiodic quarks. "
-                "Make such a quark with qcd.Propagator(array, origin, time_boundary)"
+                "this field takes no definite sign at the time boundary: it adds terms whose signs there may differ, "
+                "or is a function of a quark that is neither even nor odd. Take each term by itself, or give by_time "
+                "an origin at t = 0"
+            )
+        if signs - {ANTIPERIODIC}:
+            raise InputError(
+                "the sign of this field depends on the time boundary, which a quark in it does not know: "
+                "make that quark with qcd.Propagator(array, origin, time_boundary)"
             )
         return -1 if self.signs else 1
 
