@@ -28,19 +28,20 @@ def measured(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mappin
     return map_leaves(_as_result, compute(function(*args, **kwargs), "measure"))
 
 
-class _PartsWithGauge(dict[str, Any]):
-    """A result such as a flow's, which is easily mistaken for the gauge field that is one of its parts."""
+class _Parts(dict[str, Any]):
+    """A result with named parts. A flow's is easily mistaken for its gauge field."""
 
     def __missing__(self, key: object) -> NoReturn:
-        if key not in (*range(4), *"xyzt"):
+        if key not in range(4):
             raise KeyError(key)
-        fitting = ", ".join(name for name, part in self.items() if isinstance(part, Gauge))
-        raise InputError(f"expected a gauge field, but found a result with parts; name one of its parts: {fitting}")
+        raise InputError(
+            f"[{key}] takes a link of a gauge field, but this is a result with the parts {', '.join(self)}: "
+            "name the part that you mean, as in $flow.gauge"
+        )
 
 
 def _with_advice(value: Any) -> Any:
-    has_gauge = isinstance(value, dict) and any(isinstance(part, Gauge) for part in value.values())
-    return _PartsWithGauge(value) if has_gauge else value
+    return _Parts(value) if isinstance(value, dict) and value and all(isinstance(key, str) for key in value) else value
 
 
 def _for_formulas(value: Any) -> Any:

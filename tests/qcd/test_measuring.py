@@ -146,5 +146,5 @@ def test_a_function_can_catch_the_error_of_a_job():
 
 def test_a_flow_in_place_of_its_gauge_field_is_told_to_name_that(run):
     steps = {"flow": {"op": "qcd.flow", "gauge": "$gauge", "time": 0.02, "step": 0.02}}
-    with pytest.raises(RunFailed, match="name one of its parts: gauge"):
+    with pytest.raises(RunFailed, match=r"as in \$flow.gauge"):
         run(steps | {"loop": measure("mistaken", U="$flow")}, {"loop.npy": "$loop"})

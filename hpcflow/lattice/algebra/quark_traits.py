@@ -76,7 +76,7 @@ class QuarkTraits:
             found = (
                 f"the quarks here start at {list(origin)} and at {list(others[0])}"
                 if origin
-                else "a quark here knows no single site as its source, like one from a bare array or from several sources"
+                else "a quark here has no single origin, as when it is made of a bare array or of several sources"
             )
             raise InputError(f"time and phases count from the source, but {found}: give origin=[x, y, z, t]")
         return origin
@@ -85,7 +85,7 @@ class QuarkTraits:
     def sign(self) -> int:
         if (signs := self.signs or frozenset()) >= _MIXED:
             raise InputError(
-                "this field takes no definite sign at the time boundary: it adds terms whose signs there may differ, "
+                "the sign of this field at the time boundary is not definite: it adds terms whose signs may differ, "
                 "or is a function of a quark that is neither even nor odd. Take each term by itself, or give by_time "
                 "an origin at t = 0"
             )
