@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ from hpcflow.lattice.geometry import cut
 from hpcflow.lattice.graph import Kind, Node, inputs_of
 from hpcflow.lattice.inputs import Input
 from hpcflow.lattice.planning.phases import FormulaPhases
+from hpcflow.lattice.trees import leaves
+from hpcflow.lattice.trees import map_leaves as map_leaves
 from hpcflow.program import Block, Job, Phase, Program, Run, job, read, scope
 
 Dims = tuple[int, ...]
@@ -50,31 +52,6 @@ def same_lattice(values: Iterable[Lazy]) -> Dims | None:
     if len(found) > 1:
         raise InputError(f"a formula lives on one lattice, but this one mixes {list(found[0])} with {list(found[1])}")
     return found[0] if found else None
-
-
-def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
-    """Apply a function to what nested lists, tuples and dicts hold. The `others` have the same structure."""
-    if isinstance(tree, Mapping):
-        if all(isinstance(other, Mapping) and other.keys() == tree.keys() for other in others):
-            return {key: map_leaves(function, tree[key], *(other[key] for other in others)) for key in tree}
-    elif isinstance(tree, list | tuple):
-        if all(isinstance(other, list | tuple) and len(other) == len(tree) for other in others):
-            items = [map_leaves(function, *each) for each in zip(tree, *others, strict=True)]
-            return tree._make(items) if hasattr(tree, "_make") else type(tree)(items)
-    elif not any(isinstance(other, Mapping | list | tuple) for other in others):
-        return function(tree, *others)
-    raise InputError(f"expected {_structure(tree)}, but got {_structure(others[0])}")
-
-
-def _structure(tree: Any) -> str:
-    if isinstance(tree, Mapping):
-        return f"a dict of {', '.join(map(str, tree))}"
-    return f"a list of {len(tree)}" if isinstance(tree, list | tuple) else "one value"
-
-
-def leaves(tree: Any) -> list[Any]:
-    map_leaves((found := list[Any]()).append, tree)
-    return found
 
 
 @job

@@ -9,7 +9,7 @@ from hpcflow.errors import InputError
 from hpcflow.field import Field
 from hpcflow.lattice import LatticeField, as_expression, compute
 from hpcflow.lattice.algebra.index_types import Indices
-from hpcflow.lattice.evaluation import map_leaves
+from hpcflow.lattice.trees import map_leaves
 from hpcflow.program import Job, gather, job, run
 from hpcflow.program.plain_functions import as_job
 from hpcflow.qcd.field_arguments import accept_gauge, accept_propagator

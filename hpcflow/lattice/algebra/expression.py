@@ -22,11 +22,12 @@ from hpcflow.lattice.algebra import index_types, numpy_functions, reductions, te
 from hpcflow.lattice.algebra.index_types import NUMBER, Indices
 from hpcflow.lattice.algebra.numbers import Numbers, calculate
 from hpcflow.lattice.algebra.quark_traits import NO_QUARKS, QuarkTraits
-from hpcflow.lattice.evaluation import Dims, Lazy, leaves, map_leaves, same_lattice
+from hpcflow.lattice.evaluation import Dims, Lazy, same_lattice
 from hpcflow.lattice.graph import Kind, Node, Term, node
 from hpcflow.lattice.inputs import Input
 from hpcflow.lattice.kernels import operations
 from hpcflow.lattice.kernels.templates import SCALAR
+from hpcflow.lattice.trees import leaves, map_leaves
 
 FieldLike: TypeAlias = Any
 """Whatever `as_expression` takes."""

@@ -14,9 +14,10 @@ import numpy as np
 from hpcflow.errors import InputError
 from hpcflow.lattice.algebra.expression import FieldOperators, alike, as_expression, is_gauge
 from hpcflow.lattice.algebra.numbers import Numbers, as_numbers, calculate
-from hpcflow.lattice.evaluation import Lazy, leaves, map_leaves, same_lattice
+from hpcflow.lattice.evaluation import Lazy, same_lattice
 from hpcflow.lattice.graph import COMPUTED, FREE, Kind, Loop, Node, Term, final, new_node, reachable
 from hpcflow.lattice.planning.stages import own_work
+from hpcflow.lattice.trees import leaves, map_leaves
 
 _MOST_WIDENINGS = 8
 _MOST_REPEATED_WORK = 4

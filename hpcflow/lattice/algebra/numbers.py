@@ -13,8 +13,9 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike, NDArray
 
 from hpcflow.errors import InputError
-from hpcflow.lattice.evaluation import Dims, Lazy, leaves, map_leaves, same_lattice
+from hpcflow.lattice.evaluation import Dims, Lazy, same_lattice
 from hpcflow.lattice.graph import Kind, Node, Term, new_node
+from hpcflow.lattice.trees import leaves, map_leaves
 
 _NOT_LAZY = ("sample", "sort", "fill", "put", "resize", "partition", "item", "tolist")
 """NumPy's methods that change their array, or that give none."""
