@@ -18,6 +18,7 @@ from hpcflow.program.phases import (
     Shape,
     create,
     read,
+    uninitialised,
     update,
     zeros,
 )
@@ -63,6 +64,7 @@ __all__ = [
     "redistribute",
     "run",
     "scope",
+    "uninitialised",
     "update",
     "zeros",
 ]

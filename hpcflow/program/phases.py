@@ -161,6 +161,15 @@ def _clear(block: Block, arrays: Iterable[Array]) -> None:
         array.fill(0)
 
 
+def uninitialised(*buffers: Create) -> Run:
+    """A phase that only makes buffers, for later phases to fill."""
+    return Run(_leave, buffers, label="prepare")
+
+
+def _leave(block: Block, arrays: Iterable[Array]) -> None:
+    """Calling it has made the arrays."""
+
+
 @dataclass(frozen=True)
 class AllReduce:
     """Replace a small array on every block by all blocks' arrays combined, as `over_tree` combines them.

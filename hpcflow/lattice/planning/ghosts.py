@@ -19,7 +19,7 @@ from hpcflow.halo.schedule import Transfer
 from hpcflow.lattice.graph import HERE, Offset
 from hpcflow.lattice.kernels.faces import pack
 from hpcflow.lattice.kernels.tiles import Tiling
-from hpcflow.program import Block, Create, Exchange, Message, Part, Phase, Run, create, read
+from hpcflow.program import Create, Exchange, Message, Part, Phase, Run, create, read, uninitialised
 
 Box: TypeAlias = tuple[int, ...]
 """For each of t, z, y and x: -1 below the block, 0 inside it, or 1 above it. All zeros is the block itself."""
@@ -66,7 +66,7 @@ class Ghosts:
     def phases(self, array: str, cell: tuple[int, ...], dtype: Any) -> list[Phase]:
         """The phases that make the boxes of an array in the plain layout, and fill them."""
         boxes = tuple(_buffer(box_name(array, box), _box_shape, self.shadow, box, cell, dtype) for box in self.boxes)
-        return [Run(allocate, boxes, label="prepare"), *Exchange(_Filling(self, array)).phases] if boxes else []
+        return [uninitialised(*boxes), *Exchange(_Filling(self, array)).phases] if boxes else []
 
     def phases_from_tiles(self, array: str, doubles: int, tiling: Tiling, lanes: str) -> list[Phase]:
         """The same for an array in tiles, whose faces are packed first. `lanes` names the value that has its lanes."""
@@ -96,10 +96,6 @@ def _box_shape(shadow: Shadow, box: Box, cell: tuple[int, ...], block: int) -> t
 def _face_shape(shadow: Shadow, box: Box, cell: tuple[int, ...], block: int) -> tuple[int, ...]:
     """A block may be thinner than a box, which then takes its sites from several."""
     return (*map(min, _box_shape(shadow, box, (), block), shadow.distribution.block_shape(block)), *cell)
-
-
-def allocate(block: Block, buffers: Any) -> None:
-    """A phase that only makes its buffers, for later phases to fill."""
 
 
 def _leaving(distribution: Distribution, offset: Offset) -> tuple[int, ...]:

@@ -22,10 +22,23 @@ from hpcflow.lattice.kernels.accesses import Packing
 from hpcflow.lattice.kernels.site_kernel import Totals
 from hpcflow.lattice.kernels.tiles import Tiling, lanes_of
 from hpcflow.lattice.planning.assembly import assemble
-from hpcflow.lattice.planning.ghosts import Ghosts, allocate
+from hpcflow.lattice.planning.ghosts import Ghosts
 from hpcflow.lattice.planning.segments import LoopStage, Segment
 from hpcflow.lattice.planning.statements import Address, KernelBody, Layout, Statement
-from hpcflow.program import AllReduce, Block, Create, Phase, Rename, Repeat, Run, create, create_field, read, update
+from hpcflow.program import (
+    AllReduce,
+    Block,
+    Create,
+    Phase,
+    Rename,
+    Repeat,
+    Run,
+    create,
+    create_field,
+    read,
+    uninitialised,
+    update,
+)
 
 _Calculation = tuple[str, Callable[..., Any], Sequence[str]]
 """The name of an array of numbers, the function that gives it, and the names of its arguments."""
@@ -76,7 +89,7 @@ class FormulaPhases:
     def allocations(self) -> list[Phase]:
         """A phase that makes the arrays which were taken since the last call."""
         buffers, self._unmade = tuple(self._unmade), []
-        return [Run(allocate, buffers, label="prepare")] if buffers else []
+        return [uninitialised(*buffers)] if buffers else []
 
 
 class _Scope:

@@ -24,14 +24,14 @@ from hpcflow.program import (
     footprint,
     job,
     read,
+    uninitialised,
     update,
-    zeros,
 )
 from hpcflow.program.driver.in_process import run_inline
 from hpcflow.qcd.action import Action
 from hpcflow.qcd.argument_rules import POLICIES, check_choice, check_same_lattice
 from hpcflow.qcd.fermions.dslash import schur
-from hpcflow.qcd.fermions.dslash.layout_conversion import Cell, from_plain, to_plain
+from hpcflow.qcd.fermions.dslash.layout_conversion import Cell, from_plain
 from hpcflow.qcd.fermions.dslash.simd_layout import DOUBLE, EVEN, ODD, SimdLayout
 from hpcflow.qcd.fermions.dslash_policy import with_policy
 from hpcflow.qcd.fermions.operator import DiracOperator, decompose
@@ -57,12 +57,12 @@ def _apply_phases(operator: DiracOperator, cell: Cell, dagger: bool) -> list[Pha
     phases = list(operator.halo(DOUBLE).make())
     for parity in (EVEN, ODD):
         phases.append(from_plain(operator.spinor(f"in {parity}", DOUBLE, parity), parity, "quark", cell))
+    phases.append(uninitialised(create_field("result", operator.distribution, COMPLEX, cell)))
     for parity in (EVEN, ODD):
-        args = update(f"out {parity}"), read(f"in {parity}"), operator.diagonal(DOUBLE, parity)
-        phases.append(zeros(operator.spinor(f"out {parity}", DOUBLE, parity)))
-        phases += operator.dslash(schur.apply_dirac, parity, f"in {1 - parity}", DOUBLE, *args, dagger=dagger)
-    result = create_field("result", operator.distribution, COMPLEX, cell)
-    phases.append(to_plain(result, ["out 0", "out 1"], cell))
+        args = update("result"), read(f"in {parity}"), operator.diagonal(DOUBLE, parity)
+        phases += operator.dslash(
+            schur.apply_dirac, parity, f"in {1 - parity}", DOUBLE, *args, dagger=dagger, cell=cell
+        )
     if operator.action.time_boundary == "openqcd":
         phases.append(Run(_clear_boundary, update("result"), operator))
     return phases

@@ -140,11 +140,11 @@ def _final_phases(operator: DiracOperator, first: int) -> Iterator[Phase]:
     """
     rhs_count = operator.layout.rhs_count
     cell, source = cell_of(rhs_count), reliable_updates.source_arguments(first)
-    yield to_plain(_plain_buffer(operator, "solution"), ["x 0"], cell)
+    yield to_plain(_plain_buffer(operator, "solution"), "x 0", cell)
     odd = update("solution"), operator.half_inverse(DOUBLE), source
     yield from operator.dslash(schur.reconstruct_odd, ODD, "x 0", DOUBLE, *odd, cell=QUARK_CELL, plain_cell=cell)
     yield Run(_goes_on, read("finished"), read("scalars"), rhs_count, makes="goes on", label="reduce")
-    yield If("goes on", [to_plain(_plain_buffer(operator, "direction"), ["p"], cell, zeroed=True)])
+    yield If("goes on", [to_plain(_plain_buffer(operator, "direction"), "p", cell, zeroed=True)])
 
 
 def _plain_buffer(operator: DiracOperator, name: str) -> Create:

@@ -9,7 +9,7 @@ import numpy as np
 
 from hpcflow.kernel import Array, Buffer, Complex, Value, choose, constant, select
 from hpcflow.program import Block, Create, Phase, Run, read
-from hpcflow.qcd.fermions.dslash.simd_layout import SPINOR
+from hpcflow.qcd.fermions.dslash.simd_layout import EVEN, SPINOR
 from hpcflow.qcd.fermions.dslash.site_kernel import SITES, Site, Sum, launch_site_kernel
 from hpcflow.qcd.fermions.dslash.site_tables import SiteTables
 
@@ -23,18 +23,15 @@ def from_plain(spinor: Create, parity: int, field: str, cell: Cell) -> Phase:
     return Run(launch_site_kernel, SITES, spinor, read(field), label="layout", **how)
 
 
-def to_plain(field: Create, spinors: Sequence[str], cell: Cell, zeroed: bool = False) -> Phase:
-    """A phase that writes an even part, and perhaps an odd one, into a new plain field, which may be `zeroed` first."""
-    return Run(_to_plain, SITES, field, tuple(map(read, spinors)), cell, zeroed, label="layout")
+def to_plain(field: Create, even: str, cell: Cell, zeroed: bool = False) -> Phase:
+    """A phase that writes a spinor into the even sites of a new plain field, which may be `zeroed` first."""
+    return Run(_to_plain, SITES, field, read(even), cell, zeroed, label="layout")
 
 
-def _to_plain(block: Block, sites: SiteTables, out: Array, parities: Sequence[Array], cell: Cell, zeroed: bool) -> None:
+def _to_plain(block: Block, sites: SiteTables, out: Array, even: Array, cell: Cell, zeroed: bool) -> None:
     if zeroed:
         out.fill(0)
-    for parity, field in enumerate(parities):
-        launch_site_kernel(
-            block, sites, out, field, at_site=_write_spinor, parity=parity, precision=field.dtype, cell=cell
-        )
+    launch_site_kernel(block, sites, out, even, at_site=_write_spinor, parity=EVEN, precision=even.dtype, cell=cell)
 
 
 def _rhs_in_plain(site: Site, plain: Buffer, index: Value, first: Value | int, cell: Cell) -> tuple[Buffer, list[int]]:

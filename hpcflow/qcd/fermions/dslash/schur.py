@@ -86,7 +86,7 @@ def dirac_components(
 
 
 def apply_dirac(
-    site: Site, inputs: Inputs, out: Buffer, x: Buffer, diagonal: Diagonal, *, links: Links, dagger: bool
+    site: Site, inputs: Inputs, plain: Buffer, x: Buffer, diagonal: Diagonal, *, links: Links, dagger: bool, cell: Cell
 ) -> None:
-    """out = A x - D t / 2."""
-    site.spinor(out).overwrite(dirac_components(site, inputs, x, diagonal, links, dagger))
+    """Write A x - D t / 2 to this site of a plain field."""
+    write_plain(site, plain, dirac_components(site, inputs, x, diagonal, links, dagger), cell)
