@@ -30,7 +30,8 @@ def show_allocation(allocation: Allocation) -> None:
     disk["checkpoints"] = allocation.checkpoint_bytes
     say(f"\ncompute  {least}{_hours(allocation.node_hours)} node-hours ({also}-hours){filled}")
     say(f"time     {least}{duration(3600 * allocation.hours)} on up to {counted(allocation.most_nodes, 'node')}")
-    say(f"disk     {size(sum(disk.values()))}: {', '.join(f'{name} {size(n)}' for name, n in disk.items())}")
+    total = "at least " * allocation.disk_is_least + size(sum(disk.values()))
+    say(f"disk     {total}: {', '.join(f'{name} {size(n)}' for name, n in disk.items())}")
     learned = _by_statement({step.name: step.learned for step in steps})
     guessed = [*site.guessed, *_by_statement({step.name: step.guessed for step in steps})]
     for title, lines in (("learned from the store", learned), ("guessed (~)", guessed)):

@@ -91,10 +91,10 @@ class Action:
         if not self.quark_times(extent):
             raise InputError(f"time_boundary: openqcd needs at least 4 time slices, but the lattice has {extent}")
 
-    def check_source_time(self, time: int, extent: int) -> None:
+    def check_time(self, time: int, extent: int, what: str = "source") -> None:
         if time not in (times := self.quark_times(extent)):
             raise InputError(
-                f"the source is at t = {time}, where quarks vanish with time_boundary: openqcd. "
+                f"the {what} is at t = {time}, where quarks vanish with time_boundary: openqcd. "
                 f"Put it at a time from {times[0]} to {times[-1]}"
             )
 

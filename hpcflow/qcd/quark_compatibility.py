@@ -173,7 +173,7 @@ def check_sink(quarks: Mapping[str, QuarkFacts], separation: int, extent: int | 
                 "smearing as `smear`, which then reaches the quark that meets the current too"
             )
         if extent and quark.origin and quark.action:
-            quark.action.check_source_time((quark.origin[3] + separation) % extent, extent)
+            quark.action.check_time((quark.origin[3] + separation) % extent, extent, "sink")
 
 
 def check_same_configuration(gauge: Fingerprint, *quarks: QuarkFacts) -> None:

@@ -23,8 +23,8 @@ class Simulation:
         assert done.returncode == expect, done.stdout + done.stderr
         return done
 
-    def hpcflow(self, cards, *arguments, entry=("-m", "hpcflow_cli"), **options):
-        done = self.python(cards, *entry, *arguments, **options)
+    def hpcflow(self, cards, *arguments, **options):
+        done = self.python(cards, "-m", "hpcflow_cli", *arguments, **options)
         assert "Traceback" not in done.stderr, done.stderr
         return done
 

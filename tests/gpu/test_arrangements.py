@@ -19,22 +19,6 @@ pytestmark = pytest.mark.timeout(600)
 WORKFLOWS = Path(__file__).parents[2] / "workflows"
 BATCH = {"kind": "slurm", "host": "127.0.0.1", "walltime": "20m", "memory": "4GB", "dashboard": False}
 NEW_HOST = ["unshare", "--map-root-user", "--uts", "--pid", "--ipc", "--fork", "--kill-child", "--mount-proc"]
-# A command starts once the first job has workers, and a small run may be over before the queue starts the second.
-AFTER_ALL_JOBS = """
-import time
-from hpcflow.cluster.batch import cluster
-from hpcflow_cli.main import main
-
-def wait(autoscaler, for_first=cluster._wait_for_first_job):
-    for_first(autoscaler)
-    profile, deadline = autoscaler.profile, time.monotonic() + 120
-    while len(autoscaler.scheduler.running) < profile.jobs.min * profile.workers:
-        assert time.monotonic() < deadline, "the queue did not start every job"
-        time.sleep(0.05)
-
-cluster._wait_for_first_job = wait
-main()
-"""
 
 
 @pytest.fixture(scope="module")
@@ -54,10 +38,9 @@ class Arrangement:
         if profile:
             YAML().dump(profile, simulation.folder / "site.yaml")
             self.options += ["--cluster", "site.yaml"]
-        self.entry = {"entry": ("-c", AFTER_ALL_JOBS)} if profile and "jobs" in profile else {}
 
     def hpcflow(self, *arguments):
-        return self.simulation.hpcflow(self.seen, *arguments, *self.options, **self.entry, **self.variables)
+        return self.simulation.hpcflow(self.seen, *arguments, *self.options, **self.variables)
 
     def run(self, flow, *options):
         """The folder of its outputs, once every card has run kernels and the expected transports have been used."""

@@ -86,4 +86,7 @@ def _watch(beats: int, worker: int) -> None:
 
 
 if __name__ == "__main__":
+    # A queue or a terminal signals every process of a job, and this one must last as long as its worker.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
     _watch(*map(int, sys.argv[1:]))

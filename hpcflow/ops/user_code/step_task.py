@@ -59,7 +59,12 @@ def timed_out(seconds: float | None) -> StepError:
 Wait: TypeAlias = Callable[[subprocess.Popen[bytes], float | None], int]
 """Waits for a process, for at most so many seconds, and gives its exit code."""
 
-_GUARD = "import os, sys; sys.stdin.read(); os.killpg(0, 9)"
+_GUARD = """
+import os, signal, sys
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2])  # Those of a queue.
+sys.stdin.read()
+os.killpg(0, signal.SIGKILL)
+"""
 _guards: dict[int, subprocess.Popen[bytes]] = {}
 _busy: dict[int, str] = {}
 

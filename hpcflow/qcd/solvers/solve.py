@@ -58,7 +58,7 @@ def propagator(
     gauge, source = (yield from accept_gauge(gauge)), (yield from accept_quark(source))
     check_arguments(gauge, source, action, policy)
     if isinstance(source, Source) and len(source.times) == 1:
-        action.check_source_time(source.times[0], gauge.dims[3])
+        action.check_time(source.times[0], gauge.dims[3])
         yield from check_smearing_links(source, gauge)
     check_backward_solve(source.for_contraction, action, gauge.configuration)
     check_choice("solver", solver, get_args(Solver))

@@ -13,7 +13,7 @@ from hpcflow.ops import Cost, Sketch
 from hpcflow.workflow.plan.history import History, settings_of
 from hpcflow.workflow.plan.nodes import StepNode
 from hpcflow.workflow.plan.point_estimate import PointEstimate, estimate_point, spread_of
-from hpcflow.workflow.plan.scaling import Scaling, part_sketch
+from hpcflow.workflow.plan.scaling import UNKNOWN_DISK, Scaling, part_sketch
 from hpcflow.workflow.plan.site import Site
 from hpcflow.workflow.plan.step_queue import StepQueue, points_at_once
 
@@ -73,6 +73,10 @@ class Allocation:
     checkpoint_bytes: int
     unknown: list[str]
     too_large: list[str]
+
+    @property
+    def disk_is_least(self) -> bool:
+        return any(UNKNOWN_DISK in step.guessed for step in self.steps)
 
 
 def allocation_for(

@@ -19,6 +19,8 @@ Dims: TypeAlias = tuple[int, ...]
 _SMALL_BYTES = 10**6
 """Below this, the size of a step's inputs says nothing about its time."""
 
+UNKNOWN_DISK = "no disk for results of unknown size"
+
 
 def lattice_of(sketch: Sketch) -> Dims | None:
     """The extents x, y, z and t of a field on a lattice."""
@@ -88,7 +90,7 @@ class Scaling:
     def learned_bytes(self, node: StepNode, parts: tuple[str, ...]) -> tuple[float, str]:
         """The size of a part that has none in its sketch, and what is guessed of it, if anything."""
         if not (earlier := self.nearest(node, inputs := self.inputs(node))):
-            return 0, "no disk for results of unknown size"
+            return 0, UNKNOWN_DISK
         doubt = inputs.doubt(earlier)
         return earlier.bytes_of(parts, inputs.growth(earlier)), doubt and f"the disk of earlier points{doubt}"
 

@@ -119,7 +119,7 @@ class SolvePropagator(
             yield from checked("source", quark_compatibility.check_backward_solve, *solve)
             dims, origin = dims_of(self.gauge), self.source.facts.get("origin")
             if dims and origin and self.source.kind == "source":
-                yield from checked("source", self.action().check_source_time, origin[3], dims[3])
+                yield from checked("source", self.action().check_time, origin[3], dims[3])
 
     def cost(self, workers: int) -> Cost:
         from hpcflow.qcd.solvers.solve import least_solve_bytes
