@@ -15,8 +15,7 @@ from hpcflow.lattice.geometry import cut
 from hpcflow.lattice.graph import Kind, Node, inputs_of
 from hpcflow.lattice.inputs import Input
 from hpcflow.lattice.planning.phases import FormulaPhases
-from hpcflow.lattice.trees import leaves
-from hpcflow.lattice.trees import map_leaves as map_leaves
+from hpcflow.lattice.trees import leaves, map_leaves
 from hpcflow.program import Block, Job, Phase, Program, Run, job, read, scope
 
 Dims = tuple[int, ...]

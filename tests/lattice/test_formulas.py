@@ -349,3 +349,13 @@ def test_a_determinant_of_a_quark_takes_its_sign():
         lattice.exp(trace(S)).by_time()
     with pytest.raises(InputError, match=r"qcd.Propagator\(formula\)"):
         qcd.meson(2 * S)
+
+
+def test_a_covariant_shift_has_the_links_of_the_dirac_operator():
+    U, values = qcd.Gauge(LINKS), twins.random_quark(DIMS)
+    S = twins.quark(values, action=qcd.Action(0.1, boundary_twist=(0.3, 0, 0)), configuration=U.configuration)
+    plain = LINKS[..., 0, None, None, :, :] @ twins.ahead(values, 0)
+    assert_allclose(lattice.covariant_shift(U, S, 0), np.exp(0.6j * np.pi / DIMS[0]) * plain, atol=1e-13)
+    assert_allclose(lattice.covariant_shift(list(U), S, 0), plain, atol=1e-13)
+    with pytest.raises(InputError, match="another gauge configuration"):
+        lattice.covariant_shift(qcd.Gauge(LINKS[::-1]), S, 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import cmath
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -44,14 +45,29 @@ class QuarkTraits:
     def times(self, other: QuarkTraits) -> QuarkTraits:
         if self.signs is None or other.signs is None:
             return self.plus(other)
-        mine, theirs = self.configuration, other.configuration
-        if mine is not None and theirs is not None and not math.isclose(mine, theirs, abs_tol=SAME_LINKS):
+        if self._is_foreign_to(other.configuration):
             raise InputError(
                 "these quarks were solved on different gauge configurations, so their product is no correlator. "
                 "If you changed the links yourself, say whose they are with "
                 "qcd.Gauge(links, configuration=original.configuration)"
             )
         return replace(self.plus(other), signs=(self.signs ^ other.signs) | (_MIXED & (self.signs | other.signs)))
+
+    def _is_foreign_to(self, theirs: float | None) -> bool:
+        mine = self.configuration
+        return mine is not None and theirs is not None and not math.isclose(mine, theirs, abs_tol=SAME_LINKS)
+
+    def check_solved_on(self, configuration: float | None) -> None:
+        if self._is_foreign_to(configuration):
+            raise InputError(
+                "this quark was solved on another gauge configuration than these links, or in another gauge. If they "
+                "are a smeared copy, say so with qcd.Gauge(links, configuration=original.configuration)"
+            )
+
+    def twist(self, dims: tuple[int, ...], mu: int) -> complex:
+        """The phase of each link along `mu` in the Dirac operator, if the quarks have one action."""
+        action = dict(self.facts).get("action")
+        return cmath.exp(1j * action.link_angles(dims)[mu]) if action and action.boundary_twist else 1
 
     def plus(self, other: QuarkTraits) -> QuarkTraits:
         if other is NO_QUARKS or self is NO_QUARKS:

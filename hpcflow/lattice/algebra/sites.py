@@ -45,13 +45,17 @@ def shift(field: FieldLike, mu: int | str, n: int = 1) -> Expression:
 def covariant_shift(links: Sequence[FieldLike], field: FieldLike, mu: int | str, n: int = 1) -> Expression:
     """U_mu(x) field(x + mu), taken n times. For a negative n, each step is U_mu(x - mu)^dagger field(x - mu).
 
-    A quark that crosses the time boundary takes the factor that it takes in its Dirac operator.
+    A quark that crosses the time boundary takes the factor that it takes in its Dirac operator. With a gauge field it
+    takes its boundary twist too, and must belong to that configuration. A list of links is used as it is.
     """
     if not (is_gauge(links) or isinstance(links, list | tuple)):
         raise InputError("covariant_shift takes the whole gauge field first, or a list of its links: give U, not U[mu]")
     mu = direction(mu)
     whole, link = as_expression(field), as_expression(links[mu])
     link.only_term("the link of a covariant shift", COLOUR_MATRIX)
+    if is_gauge(links):
+        whole.quarks.check_solved_on(links.configuration)  # type: ignore[attr-defined]
+        link = link * whole.quarks.twist(link.lattice, mu)
     if mu == 3 and whole.quarks.origins and whole.quarks.signs is None:
         raise InputError(
             "a source knows no time boundary, so a covariant shift along t cannot give it its sign there: "

@@ -7,7 +7,7 @@ from typing import Any
 
 from hpcflow.field import Field
 from hpcflow.lattice.algebra.expression import FieldOperators
-from hpcflow.lattice.evaluation import map_leaves
+from hpcflow.lattice.trees import map_leaves
 from hpcflow.ops.code_hashing.source_code import Code
 from hpcflow.ops.core.sketch import parts_of
 from hpcflow.ops.user_code.file_arguments import items_in

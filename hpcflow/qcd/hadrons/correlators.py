@@ -34,8 +34,9 @@ def origin_of(*quarks: Propagator) -> Coordinates:
     origins = [quark.origin for quark in quarks if quark.origin is not None]
     if len(origins) < len(quarks):
         raise InputError(
-            "a correlator counts time and phases from the source, but this propagator comes from a bare array, and "
-            "does not know where that stood: make it with qcd.Propagator(array, origin, time_boundary), "
+            "a correlator counts time and phases from the source, but this propagator does not know where that stood, "
+            "as when it comes from a bare array or from sources at several sites: make it with "
+            "qcd.Propagator(array, origin, time_boundary), "
             "or give qcd.Propagator the dataset of an .h5 output itself, and not its numbers"
         )
     return origins[0]

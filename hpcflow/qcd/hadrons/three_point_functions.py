@@ -41,8 +41,8 @@ def _conserved(U: Any, forward: Propagator, backward: Propagator, mu: int) -> Ex
     S, B, g = forward.as_expression(), gamma.five @ backward @ gamma.five, gamma.directions[mu]
     angles = [action.link_angles(forward.dims)[mu] for action in (forward.action, backward.action)]
     twist, hop = cmath.exp(0.5j * sum(angles)), forward.action.spatial_hop if mu < 3 else 1
-    along = inner(twist * covariant_shift(U, B, mu), (1 + g) @ S)
-    against = inner(B, twist * covariant_shift(U, (1 - g) @ S, mu))
+    along = inner(twist * covariant_shift(list(U), B, mu), (1 + g) @ S)
+    against = inner(B, twist * covariant_shift(list(U), (1 - g) @ S, mu))
     return hop / 2 * (along - against)
 
 
