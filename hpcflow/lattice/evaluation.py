@@ -79,7 +79,7 @@ def evaluate(roots: Sequence[Node], dims: Dims, name: str, distribution: Distrib
         whole = [each for each in inputs if len(each.times) == dims[3]]
         distribution = max(whole, key=_bulk).distribution if whole else (yield from cut(dims))
     formula, blocks = FormulaPhases(roots, distribution), {}
-    for each in inputs:
+    for each in sorted(inputs, key=_bulk, reverse=True):  # If inputs lie apart, the gang goes to the first.
         blocks[formula.names[each]] = yield from each.blocks(distribution)
     fields = {root: formula.names[root] for root in roots if root.kind is Kind.OUTPUT}
     numbers = [root for root in roots if root not in fields]

@@ -38,6 +38,8 @@ _MOST_WRITTEN_OUT = 200
 """A GPU gets up to so many statements written out."""
 _CPU_PIECES, _GPU_PIECES = 128, 8192
 """A block's time slices are divided into about so many pieces, each with sums of its own, for the threads to share."""
+_CPU_PIECE_SITES = 4096
+"""A CPU takes more pieces if they would have more sites than this, whose fields fill its cache."""
 _SCRATCH_BYTES = 64
 """The scratch arrays take at most about so many bytes for each site of a large block."""
 
@@ -85,7 +87,8 @@ class SiteKernel:
         )
         on_gpu, columns = device.kind == "gpu", max((each.columns.stop for each in self.totals), default=0)
         room = max(_SCRATCH_BYTES * math.prod(extents), 2**26 if on_gpu else 2**20) // (8 * lanes)
-        wanted = min(_GPU_PIECES if on_gpu else _CPU_PIECES, room // max(1, 2 * columns))
+        wanted = _GPU_PIECES if on_gpu else max(_CPU_PIECES, math.prod(extents) // _CPU_PIECE_SITES)
+        wanted = min(wanted, room // max(1, 2 * columns))
         pieces = max(1, min(self.tiling.tiles(block.index, lanes), wanted // extents[0]))
         written_out = on_gpu and len(self.statements) <= _MOST_WRITTEN_OUT
         doubles = FIRST_SLOT if written_out else self.slot_doubles
@@ -157,9 +160,12 @@ def lattice_formula(
     block = TiledBlock(geometry, step, lanes)
     own = _Slots(thread.index(0) * doubles * lanes, places and places.at(thread.index(0) * doubles), lanes)
     own.put(ZEROS)
-    for piece in thread.tiles(block.extents[0].astype(np.int64) * pieces):
-        time, part, running = piece // pieces, piece % pieces, totals.at(piece * columns * (2 * lanes) + lane)
-        for tile in loop(part * block.tiles // pieces, (part + 1) * block.tiles // pieces):
+    times = block.extents[0].astype(np.int64)
+    # The same piece of every time slice in turn, so that a site's neighbours in time are still in the cache.
+    for turn in thread.tiles(times * pieces):
+        time, piece = turn % times, turn // times
+        running = totals.at((time * pieces + piece) * columns * (2 * lanes) + lane)
+        for tile in loop(piece * block.tiles // pieces, (piece + 1) * block.tiles // pieces):
             for parity in loop(*parities):
                 site = Site(thread, block, (time, tile, parity), slots, own.address(SPARE), running, places is None)
                 if statements is None:

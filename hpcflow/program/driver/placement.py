@@ -79,10 +79,13 @@ def _fewest_hosts(workers: Mapping[str, Candidate], holds: Sequence[Counter[str]
 def _follow_inputs(
     workers: Mapping[str, Candidate], addresses: Sequence[str], holds: Sequence[Counter[str]], ranks: Iterable[int]
 ) -> dict[int, str]:
-    """For each rank, of the least busy `addresses` that are left, the one that holds most of its inputs."""
+    """For each rank, of the least busy `addresses` that are left, the one that holds most of its inputs.
+
+    A tie goes to the worker with the earliest input.
+    """
     free, team = dict.fromkeys(sorted(addresses, key=lambda address: workers[address].busy)), {}
     for rank in ranks:
-        candidates = [next(iter(free)), *(address for address in holds[rank] if address in free)]
+        candidates = [*(address for address in holds[rank] if address in free), next(iter(free))]
         team[rank] = min(candidates, key=lambda address: (workers[address].busy, -holds[rank][address]))
         del free[team[rank]]
     return team

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from hpcflow.lattice import Expression, compute, project_su3, where
+from hpcflow.lattice import Expression, compute, project_su3, stored, where
 from hpcflow.lattice.geometry import PLANES
 from hpcflow.program import Job, job
 from hpcflow.qcd.argument_rules import check_counts
@@ -44,7 +44,7 @@ def _step(U: Gauge, alpha: Sequence[float]) -> Job[Gauge]:
     sums: list[Any] = [0] * 4
     for mu, nu in PLANES:
         a = yield from compute.job(decorated(mu, others := {0, 1, 2, 3} - {mu, nu}), "hyp")
-        b = yield from compute.job(decorated(nu, others), "hyp")
+        b = stored(decorated(nu, others))
         sums[mu], sums[nu] = yield from compute.job(
             [sums[mu] + _staples(a, b, mu, nu), sums[nu] + _staples(b, a, nu, mu)], "hyp"
         )
