@@ -119,12 +119,8 @@ class _Link:
     def wait(self) -> None:
         if self._large:
             self._progress.unwatch(self)
-        if not (self._error or self.test()):
-            for _ in range(_SPINS):
-                if self.test():
-                    break
-            else:
-                self._connections.wait(partial(self._ends_within, time.monotonic()), self._peer)
+        if not (self._error or self._ends_soon()):
+            self._connections.wait(partial(self._ends_within, time.monotonic()), self._peer)
         if error := self._error:
             raise self._connections.lost(self._peer, error) if isinstance(error, MPI.Exception) else error
         if self._large:
@@ -137,6 +133,10 @@ class _Link:
                 if self._probe and request and not request.Get_status():
                     request.Cancel()
         self._free_requests()
+
+    def _ends_soon(self) -> bool:
+        with self._progress.calling:
+            return self._advance() or any(self._advance() for _ in range(_SPINS))
 
     def _ends_within(self, began: float, seconds: float) -> bool:
         """Other ranks may share this core, so it is offered to them, and in a long wait left to them."""
