@@ -28,9 +28,10 @@ def fields(shape):
         ((4, 2, 2, 4), None, EVERYTHING),
         ((6, 2, 2, 6), (2, 2, 1, 3), {"kappa": 0.1, "twisted_mass": 0.3, "time_boundary": "periodic"}),
         ((16, 2, 2, 8), (2, 1, 1, 2), WILSON),
+        ((8, 2, 8, 16), (2, 2, 1, 2), WILSON),
         ((4, 2, 2, 4), (1, 1, 1, 4), EVERYTHING | {"time_boundary": "openqcd", "cf": 0.8}),
     ],
-    ids=["lanes", "clover", "odd blocks", "lanes across blocks", "openqcd"],
+    ids=["lanes", "clover", "odd blocks", "lanes across blocks", "lanes across three axes", "openqcd"],
 )
 def test_matches_the_formula(device, shape, blocks, action):
     links, psi = fields(shape)

@@ -75,7 +75,8 @@ class Halo:
 
     def _shape(self, axis: int, block: int) -> tuple[int, ...]:
         sites = count_face_sites(self.distribution, self.layout, block, axis)
-        return 2, *self.layout.spinor_shape(sites, HALF_SPINOR)
+        rows, reals = self.layout.spinor_shape(sites, HALF_SPINOR)
+        return 2, rows, reals // self.layout.face_share(axis)
 
 
 @dataclass(frozen=True)

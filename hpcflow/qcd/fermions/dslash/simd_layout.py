@@ -100,6 +100,10 @@ class SimdLayout:
     def split_axes(self) -> tuple[int, ...]:
         return tuple(axis for axis, leaves in enumerate(self.split) if leaves)
 
+    def face_share(self, axis: int) -> int:
+        """One in so many lanes of a face travels. Only those at the block's edge must, but a CPU moves whole vectors."""
+        return self.lane_grid[axis] if self.interleaved else 1
+
     def reals(self, components: int) -> int:
         """How many reals this many complex components of one right-hand side take at a site."""
         return 2 * components * self.sublattices

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -13,7 +14,7 @@ from numpy.typing import DTypeLike
 from hpcflow.kernel import Array, Buffer, Complex, Thread, Value, con, flush_denormals, fma, par, when
 from hpcflow.kernel.ir.values import real
 from hpcflow.program import Block, read
-from hpcflow.qcd.fermions.dslash.simd_layout import SPINOR, SimdLayout
+from hpcflow.qcd.fermions.dslash.simd_layout import HALF_SPINOR, SPINOR, SimdLayout
 from hpcflow.qcd.fermions.dslash.site_tables import NEXT, PLAIN, ROW, SITE, TIME, KernelSchedule, SiteSubset, SiteTables
 
 SITES = read("sites")
@@ -122,6 +123,15 @@ class Site:
         parts = stored.rhs_per_vector // self.layout.rhs_per_vector
         index = (self.row[SITE] if index is None else index).astype(np.int64) * stored.groups + self.group // parts
         return self._components(field, count, index, lane + self.group % parts * self.layout.lanes, stored.lanes)
+
+    def face(self, field: Buffer, axis: int, index: Value) -> Components:
+        """This lane's half spinor in a face. On a GPU, the lanes that differ only along the axis share one."""
+        if (share := self.layout.face_share(axis)) == 1:
+            return self.spinor(field, HALF_SPINOR, index)
+        stride = math.prod(self.layout.lane_grid[axis + 1 :])
+        lane = self.lane // (stride * share) * stride + self.lane % stride
+        index = index.astype(np.int64) * self.layout.groups + self.group
+        return self._components(field, HALF_SPINOR, index, lane, self.layout.lanes // share)
 
     def _components(self, field: Buffer, count: int, index: Value, lane: Value, width: int) -> Components:
         start = index.astype(np.int64) * (2 * count * width) + (2 * lane if self.layout.interleaved else lane)

@@ -14,10 +14,10 @@ from itertools import product
 
 import numpy as np
 
-from hpcflow.kernel import Buffer, Complex, Value, choose, limit_registers, select
+from hpcflow.kernel import Buffer, Complex, Value, choose, limit_registers, select, when
 from hpcflow.lattice.kernels import su3
 from hpcflow.qcd.fermions.dslash.links import Links
-from hpcflow.qcd.fermions.dslash.simd_layout import HALF_SPINOR, LEGS, SPINOR, Leg, SimdLayout
+from hpcflow.qcd.fermions.dslash.simd_layout import LEGS, SPINOR, Leg, SimdLayout
 from hpcflow.qcd.fermions.dslash.site_kernel import CacheLines, Components, Site
 from hpcflow.qcd.fermions.dslash.site_tables import GHOST, NEIGHBOUR
 from hpcflow.qcd.gamma import GAMMA
@@ -38,9 +38,11 @@ def project(psi: Components, leg: Leg, dagger: bool, spins: Sequence[int] = (0, 
 
 def pack(site: Site, faces: Buffer, psi: Buffer, first: Value, *, leg: Leg, dagger: bool) -> None:
     """Store the spin projection of a site on the face that the neighbouring block reads along `leg`."""
-    packed = site.spinor(faces, HALF_SPINOR, first + site.number)
-    for k, value in enumerate(project(site.spinor(psi), leg, dagger)):
-        packed[k] = value
+    packed = site.face(faces, leg.axis, first + site.number)
+    _, at_edge = _source_lane(site.layout, site.lane, Leg(leg.axis, -leg.step))
+    with when(at_edge if site.layout.face_share(leg.axis) > 1 else True):
+        for k, value in enumerate(project(site.spinor(psi), leg, dagger)):
+            packed[k] = value
 
 
 def wilson_dslash(
@@ -87,7 +89,7 @@ def _upcoming(site: Site, psi: Buffer, ghosts: dict[int, Buffer]) -> Iterator[Ca
         if leg != Leg(3, -1):
             yield site.spinor(psi, SPINOR, _neighbour_index(site, leg)).lines(ahead=1)
         if leg.axis in ghosts:
-            yield site.spinor(ghosts[leg.axis], HALF_SPINOR, site.row[GHOST + leg.number]).lines(ahead=1)
+            yield site.face(ghosts[leg.axis], leg.axis, site.row[GHOST + leg.number]).lines(ahead=1)
 
 
 def _neighbour_index(site: Site, leg: Leg) -> Value:
@@ -128,7 +130,7 @@ def _neighbour(
 
     def ghost() -> list[Complex]:
         assert ghosts is not None
-        packed = site.spinor(ghosts, HALF_SPINOR, site.row[GHOST + leg.number], lane)
+        packed = site.face(ghosts, leg.axis, site.row[GHOST + leg.number])
         return moved([packed[k] for k in wanted])
 
     if ghosts is not None and not has_lanes:
