@@ -101,7 +101,7 @@ class SimdLayout:
         return tuple(axis for axis, leaves in enumerate(self.split) if leaves)
 
     def face_share(self, axis: int) -> int:
-        """One in so many lanes of a face travels. Only those at the block's edge must, but a CPU moves whole vectors."""
+        """One in so many lanes of a face travels. Only those at the edge must, but a CPU moves whole vectors."""
         return self.lane_grid[axis] if self.interleaved else 1
 
     def reals(self, components: int) -> int:
