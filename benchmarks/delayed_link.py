@@ -11,12 +11,14 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import takewhile
 
 import numpy as np
 import psutil
 
 from benchmarks.harness import Row, main, seconds, timed
+from benchmarks.hosts import leave_world
 from benchmarks.scaling_model import Hardware, Link, iteration, iteration_phases, looping_program, product_plan
 from hpcflow import qcd, tensor
 from hpcflow.cluster import local_cluster
@@ -65,32 +67,34 @@ def product(link: Link) -> dict[str, Sequence[float]]:
     return {"measured": np.median(found, axis=0).tolist(), "predicted": (plan.seconds, plan.bytes_moved)}
 
 
-def on_rank_zero(latency: float, bandwidth: float, undelayed: float) -> None:
+def on_rank_zero(way: str, latency: float, bandwidth: float, undelayed: float) -> None:
     """`undelayed` is an iteration's time without the relay, or 0 in the run that measures it."""
-    with local_cluster(threads=1, device="cpu", dashboard=False):
+    with local_cluster(threads=1, device="cpu", dashboard=False) as client:
+        if way == "TLS":
+            client.run(leave_world)
         link = Link(latency, bandwidth)
         print(json.dumps({"an iteration": solve(link, undelayed), "the product": product(link)}))
 
 
-def check(device: str) -> Iterator[Row]:
+def check(way: str, device: str) -> Iterator[Row]:
     # The test hosts' rates are measured in the first run, and cached apart so that they serve nothing else.
     with network(2) as hosts, tempfile.TemporaryDirectory() as cache:
 
         def measure(*arguments: float) -> dict[str, dict[str, list[float]]]:
-            call = f"from {__spec__.name} import on_rank_zero; on_rank_zero{arguments}"
+            call = f"from {__spec__.name} import on_rank_zero; on_rank_zero{way, *arguments}"
             command, environment = hosts.mpirun(sys.executable, "-c", call), os.environ | {"HPCFLOW_CACHE": cache}
             return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
 
         undelayed = measure(*NO_DELAY, 0)["an iteration"]["measured"][0]
-        yield Row("an iteration without the relay", undelayed, "s")
+        yield Row(f"an iteration over {way} without the relay", undelayed, "s")
         for link in LINKS:
             hosts.delay(*link)
             for name, found in measure(*link, undelayed).items():
-                what = f"{name}, {1e3 * link.latency:g} ms and {link.bandwidth / 1e6:g} MB/s: the model's error in"
+                what = f"{name} over {way}, {1e3 * link.latency:g} ms and {link.bandwidth / 1e6:g} MB/s: the model's error in"
                 for unit, measured, predicted in zip(("seconds", "bytes"), *found.values(), strict=True):
                     note = f"{predicted:.4g} predicted, {measured:.4g} measured"
                     yield Row(f"{what} {unit}", 100 * abs(predicted / measured - 1), "%", 30, at_most=True, note=note)
 
 
 if __name__ == "__main__":
-    main({"check": check})
+    main({way.lower(): partial(check, way) for way in ("TLS", "MPI")})

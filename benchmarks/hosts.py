@@ -101,13 +101,13 @@ def serve() -> None:
     gang_client.GangTasks.first_burst = counted
     with local_cluster(workers=2, threads=1, device="cpu", dashboard=False) as client:
         if sys.argv[1:] == ["TLS"]:
-            client.run(_leave_world)
+            client.run(leave_world)
         for line in sys.stdin:
             widths.clear()
             print(ANSWER + json.dumps([CASES[line.strip()](), max(widths, default=0)]), flush=True)
 
 
-def _leave_world() -> None:
+def leave_world() -> None:
     """The launcher has only started the worker, which from now on is like one of a cluster without MPI."""
     mpi_world._current = None
 
