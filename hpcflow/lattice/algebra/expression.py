@@ -34,6 +34,8 @@ FieldLike: TypeAlias = Any
 
 _MOST_FACTORS = 64
 """A whole power up to this one is a product, which a complex number can have too."""
+_CALL_METHODS = (np.sum, np.mean, np.max, np.amax, np.min, np.amin, np.real, np.imag)
+"""NumPy's functions that use the method or attribute of their name, if their argument has one."""
 
 
 def _binary(name: str, reflected: bool = False) -> Callable[[FieldOperators, FieldLike], Expression]:
@@ -66,6 +68,14 @@ class FieldOperators:
         if (follows_constant and ufunc.__name__ in _UFUNCS) or any(isinstance(each, Lazy) for each in inputs):
             return _lazy_ufunc(ufunc, method, inputs, kwargs)
         return getattr(ufunc, method)(*(np.asanyarray(x) if x is self else x for x in inputs), **kwargs)
+
+    def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
+        """NumPy's other functions gather a computed field too. Some would call its lazy methods, as if an array's."""
+        if any(issubclass(each, Lazy) for each in types):
+            return NotImplemented
+        if function in _CALL_METHODS:
+            args, kwargs = map_leaves(lambda x: np.asanyarray(x) if x is self else x, [args, kwargs])
+        return function.__wrapped__(*args, **kwargs)  # type: ignore[attr-defined]
 
     def __neg__(self) -> Expression:
         return self * -1
