@@ -281,7 +281,8 @@ class Propagator(_Dense, FieldOperators):
         signs = {"antiperiodic": [ANTIPERIODIC], None: [unknown]}.get(self.time_boundary, [])
         is_open, origins = self.time_boundary in OPEN_BOUNDARIES, frozenset([self.origin or ()])
         facts = frozenset(fact for fact in self.facts.items() if fact[0] not in ("origin", "configuration"))
-        traits = QuarkTraits(origins, frozenset(signs), is_open, self.configuration, facts)
+        angles = frozenset([tuple(map(float, self.action.link_angles(self.dims)))] if self.action else [])
+        traits = QuarkTraits(origins, frozenset(signs), is_open, self.configuration, facts, angles)
         return Expression.reading(Input.whole(self.values), QUARK, quarks=traits)
 
     @property

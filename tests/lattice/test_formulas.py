@@ -202,6 +202,17 @@ def test_a_numpy_constant_on_the_left_keeps_a_quarks_source():
     assert_array_equal(np.subtract(S, S), 0)
 
 
+def test_numpys_functions_gather_a_computed_field():
+    S, source = twins.quark(twins.random_quark(DIMS)), qcd.source(qcd.Gauge(LINKS))
+    for field in S, source, (2 * S).compute():
+        array = np.asarray(field)
+        for function in np.sum, np.max, np.amin, np.imag, np.isreal, np.linalg.norm, np.shape:
+            assert_array_equal(function(field), function(array))
+        assert_array_equal(np.mean(field, axis=(1, 2, 3)), array.mean((1, 2, 3)))
+        assert_array_equal(np.real(field)[0], array.real[0])
+    assert isinstance(np.where(coordinate(DIMS, 0).compute(), S, 2 * S), lattice.Expression)
+
+
 def test_a_computed_field_is_compared_site_by_site():
     x = coordinate(DIMS, 0).compute()
     assert_array_equal(where(x == 1, 5, x) + (x != 2), np.where(X == 1, 5, X) + (X != 2))
@@ -359,3 +370,13 @@ def test_a_covariant_shift_has_the_links_of_the_dirac_operator():
     assert_allclose(lattice.covariant_shift(list(U), S, 0), plain, atol=1e-13)
     with pytest.raises(InputError, match="another gauge configuration"):
         lattice.covariant_shift(qcd.Gauge(LINKS[::-1]), S, 0)
+
+
+def test_a_covariant_shift_twists_a_sum_of_quarks_with_different_masses():
+    U, values = qcd.Gauge(LINKS), twins.random_quark(DIMS)
+    actions = [qcd.Action(mass, boundary_twist=(0.3, y, 0)) for mass, y in ((0.1, 0), (0.4, 0.5))]
+    both = sum(twins.quark(values, action=action) for action in actions)
+    wanted = 2 * np.exp(0.6j * np.pi / DIMS[0]) * LINKS[..., 0, None, None, :, :] @ twins.ahead(values, 0)
+    assert_allclose(lattice.covariant_shift(U, both.compute(), 0), wanted, atol=1e-13)
+    with pytest.raises(InputError, match="different boundary twists along y"):
+        lattice.covariant_shift(U, both, 1)

@@ -24,7 +24,8 @@ class QuarkTraits:
     `signs` names the factors that the field takes across the time boundary, each of which squares to one: ANTIPERIODIC,
     or another word for an unknown sign. It is None if no propagator is in the field. `is_open` says that quarks do not
     cross the boundary at all. `configuration` is the fingerprint of the links on which they were solved. `facts` has
-    the further pairs of a name and a value that all its propagators agree on.
+    the further pairs of a name and a value that all its propagators agree on. `link_angles` has those of each
+    propagator whose action is known.
     """
 
     origins: frozenset[tuple[int, ...]] = frozenset()
@@ -32,6 +33,7 @@ class QuarkTraits:
     is_open: bool = False
     configuration: float | None = None
     facts: frozenset[tuple[str, Any]] = frozenset()
+    link_angles: frozenset[tuple[float, ...]] = frozenset()
 
     def as_plain(self) -> dict[str, Any]:
         """In a form that a store can keep."""
@@ -64,10 +66,15 @@ class QuarkTraits:
                 "are a smeared copy, say so with qcd.Gauge(links, configuration=original.configuration)"
             )
 
-    def twist(self, dims: tuple[int, ...], mu: int) -> complex:
-        """The phase of each link along `mu` in the Dirac operator, if the quarks have one action."""
-        action = dict(self.facts).get("action")
-        return cmath.exp(1j * action.link_angles(dims)[mu]) if action and action.boundary_twist else 1
+    def twist(self, mu: int) -> complex:
+        """The phase of each link along `mu` in the quarks' Dirac operators."""
+        angle, *others = {angles[mu] for angles in self.link_angles} or {0.0}
+        if others:
+            raise InputError(
+                f"these quarks have different boundary twists along {'xyzt'[mu]}, so a covariant shift has no single "
+                "phase: shift each quark by itself, or give a list of links, such as list(U), which is used as it is"
+            )
+        return cmath.exp(1j * angle) if angle else 1
 
     def plus(self, other: QuarkTraits) -> QuarkTraits:
         if other is NO_QUARKS or self is NO_QUARKS:
@@ -79,6 +86,7 @@ class QuarkTraits:
             self.is_open or other.is_open,
             other.configuration if self.configuration is None else self.configuration,
             solved[0].facts & solved[-1].facts,
+            self.link_angles | other.link_angles,
         )
 
     def nonlinear(self) -> QuarkTraits:

@@ -55,7 +55,7 @@ def covariant_shift(links: Sequence[FieldLike], field: FieldLike, mu: int | str,
     link.only_term("the link of a covariant shift", COLOUR_MATRIX)
     if is_gauge(links):
         whole.quarks.check_solved_on(links.configuration)  # type: ignore[attr-defined]
-        link = link * whole.quarks.twist(link.lattice, mu)
+        link = link * whole.quarks.twist(mu)
     if mu == 3 and whole.quarks.origins and whole.quarks.signs is None:
         raise InputError(
             "a source knows no time boundary, so a covariant shift along t cannot give it its sign there: "
