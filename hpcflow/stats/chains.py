@@ -59,7 +59,7 @@ def merge(chains: Iterable[Chain]) -> tuple[list[Chain], dict[Chain, tuple[int, 
         if len(found) > 1:
             raise InputError(
                 f"a result of {chain.length} samples could belong to either of two ensembles: "
-                "give it the `ensemble` name of its own"
+                "give every result the name of its `ensemble`"
             )
         number, positions = places[chain] = found[0] if found else (len(wholes), np.arange(chain.length))
         wholes[number : number + 1] = [_with_fields_of(chain, positions, wholes[number]) if found else chain]

@@ -19,7 +19,10 @@ from hpcflow.qcd.gauge.paths import Links
 from hpcflow.qcd.quark_compatibility import differ
 
 _LEAST_ALIGNMENT = 0.1
-"""`_alignment` is zero for unrelated links, and well above this for a quark's own links and for smeared copies."""
+"""`_alignment` is zero for unrelated links, and above this for a quark's own links and for smeared copies.
+
+The exception is a nearly static quark from a wall or from noise, whose neighbouring sites owe little to each other.
+"""
 
 
 def gaussian(
