@@ -73,9 +73,7 @@ class Action:
         return any(self.clover) or self.cf != 1
 
     def link_angles(self, dims: Sequence[int]) -> list[float]:
-        """The angle by which the boundary twist turns each link along x, y, z and t."""
-        twist = (*(self.boundary_twist or (0, 0, 0)), 0)
-        return [2 * math.pi * theta / extent for theta, extent in zip(twist, dims, strict=True)]
+        return twist_angles(self.boundary_twist, dims)
 
     def quark_times(self, extent: int) -> range:
         """The time slices on which quarks live, out of so many."""
@@ -116,3 +114,9 @@ class Action:
         """The coefficients of the spatial and the temporal planes."""
         spatial, temporal = self.csw if isinstance(self.csw, Sequence) else (self.csw, self.csw)
         return spatial / (self.anisotropy or (1, 1))[0], temporal
+
+
+def twist_angles(boundary_twist: Sequence[float] | None, dims: Sequence[int]) -> list[float]:
+    """The angle by which a boundary twist turns each link along x, y, z and t."""
+    twist = (*(boundary_twist or (0, 0, 0)), 0)
+    return [2 * math.pi * theta / extent for theta, extent in zip(twist, dims, strict=True)]

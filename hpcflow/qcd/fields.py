@@ -21,7 +21,7 @@ from hpcflow.lattice.algebra.plain_arrays import plain_array
 from hpcflow.lattice.algebra.quark_traits import ANTIPERIODIC, QuarkTraits
 from hpcflow.lattice.extents import direction, site
 from hpcflow.lattice.inputs import Input
-from hpcflow.qcd.action import Action
+from hpcflow.qcd.action import Action, twist_angles
 from hpcflow.qcd.argument_rules import OPEN_BOUNDARIES, TimeBoundary, check_choice
 from hpcflow.qcd.propagator_attributes import FACTS, facts_in
 from hpcflow.qcd.quark_arrays import QuarkArray
@@ -208,7 +208,7 @@ class Propagator(_Dense, FieldOperators):
     That of a backward propagator starts with "sequential", and its `origin` and `source_smearing` are those of the
     forward one. `configuration` is the gauge field's. `solved_on` is the fingerprint of the very links, which tells
     smeared copies apart. `smeared` is true after smearing at the sink. `iterations` and `residual` are the largest of
-    the twelve solves.
+    the twelve solves. `boundary_twist` is the action's, and outlasts it in a sum of quarks with different masses.
 
     What is not given is taken from `values`, if that is a quark field or a formula of some, the array that a `python`
     step got for one, or a dataset of an output. Otherwise it is None, and a contraction that needs it is refused.
@@ -225,6 +225,7 @@ class Propagator(_Dense, FieldOperators):
     solved_on: float | None = None
     smeared: bool | None = None
     source_smearing: str | None = None
+    boundary_twist: tuple[float, ...] | None = None
 
     def __init__(
         self,
@@ -239,10 +240,11 @@ class Propagator(_Dense, FieldOperators):
         solved_on: float | None = None,
         smeared: bool | None = None,
         source_smearing: str | None = None,
+        boundary_twist: Sequence[float] | None = None,
     ) -> None:
         given: dict[str, Any] = {"origin": origin, "time_boundary": time_boundary, "action": action}
         given |= {"source": source, "source_smearing": source_smearing, "smeared": smeared}
-        given |= {"configuration": configuration, "solved_on": solved_on}
+        given |= {"configuration": configuration, "solved_on": solved_on, "boundary_twist": boundary_twist}
         carried = values.facts if isinstance(values, QuarkArray | Propagator | Source) else _facts_in(values)
         vars(self).update({name: carried.get(name) if fact is None else fact for name, fact in given.items()})
         vars(self).update(values=_as_field(values, QUARK_CELL, "propagator"))
@@ -259,7 +261,9 @@ class Propagator(_Dense, FieldOperators):
                     f"time_boundary is {time_boundary}, but the quark's action has {self.action.time_boundary}: "
                     "leave time_boundary out"
                 )
-            vars(self).update(time_boundary=self.action.time_boundary)
+            vars(self).update(time_boundary=self.action.time_boundary, boundary_twist=self.action.boundary_twist)
+        elif self.boundary_twist is not None:
+            vars(self).update(boundary_twist=tuple(map(float, self.boundary_twist)))
 
     @property
     def facts(self) -> dict[str, Any]:
@@ -281,7 +285,8 @@ class Propagator(_Dense, FieldOperators):
         signs = {"antiperiodic": [ANTIPERIODIC], None: [unknown]}.get(self.time_boundary, [])
         is_open, origins = self.time_boundary in OPEN_BOUNDARIES, frozenset([self.origin or ()])
         facts = frozenset(fact for fact in self.facts.items() if fact[0] not in ("origin", "configuration"))
-        angles = frozenset([tuple(map(float, self.action.link_angles(self.dims)))] if self.action else [])
+        knows_twist = self.action or self.boundary_twist
+        angles = frozenset([tuple(twist_angles(self.boundary_twist, self.dims))] if knows_twist else [])
         traits = QuarkTraits(origins, frozenset(signs), is_open, self.configuration, facts, angles)
         return Expression.reading(Input.whole(self.values), QUARK, quarks=traits)
 

@@ -12,7 +12,16 @@ import numpy as np
 from hpcflow.errors import InputError
 from hpcflow.qcd.action import Action
 
-FACTS = ("origin", "time_boundary", "source", "source_smearing", "configuration", "solved_on", "smeared")
+FACTS = (
+    "origin",
+    "time_boundary",
+    "source",
+    "source_smearing",
+    "configuration",
+    "solved_on",
+    "smeared",
+    "boundary_twist",
+)
 """What a `Propagator` knows of where it comes from, besides its action."""
 _TEXTS = ("time_boundary", "source", "source_smearing", "action.time_boundary")
 

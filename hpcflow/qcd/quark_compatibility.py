@@ -35,6 +35,7 @@ class QuarkFacts:
     solved_on: Fingerprint = None
     smeared: bool | None = None
     source_smearing: str | None = None
+    boundary_twist: tuple[float, ...] | None = None
 
 
 @dataclass(frozen=True)

@@ -380,3 +380,6 @@ def test_a_covariant_shift_twists_a_sum_of_quarks_with_different_masses():
     assert_allclose(lattice.covariant_shift(U, both.compute(), 0), wanted, atol=1e-13)
     with pytest.raises(InputError, match="different boundary twists along y"):
         lattice.covariant_shift(U, both, 1)
+    a, b = (twins.quark(values, action=qcd.Action(mass, boundary_twist=(0.3, 0, 0))) for mass in (0.1, 0.4))
+    for total in qcd.Propagator(a + b), np.add(a, b):
+        assert_allclose(lattice.covariant_shift(U, total, 0), wanted, atol=1e-13)

@@ -25,7 +25,7 @@ class QuarkTraits:
     or another word for an unknown sign. It is None if no propagator is in the field. `is_open` says that quarks do not
     cross the boundary at all. `configuration` is the fingerprint of the links on which they were solved. `facts` has
     the further pairs of a name and a value that all its propagators agree on. `link_angles` has those of each
-    propagator whose action is known.
+    propagator whose boundary twist is known.
     """
 
     origins: frozenset[tuple[int, ...]] = frozenset()
