@@ -57,7 +57,7 @@ class Tiling:
         return (sites * doubles,)
 
     def arguments(self, block: int, lanes: int) -> tuple[Any, ...]:
-        """The first fields of a `TiledBlock`, for a kernel's launch."""
+        """What a kernel makes its `TiledBlock` from."""
         extents, origin = self.distribution.block_shape(block), self.distribution.origin(block)
         grid = lane_grid(extents[1:], self.step, lanes)
         return tuple(map(float, extents)), tuple(map(float, origin)), self.tiles(block, lanes), tuple(map(float, grid))

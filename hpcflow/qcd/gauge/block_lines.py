@@ -15,7 +15,7 @@ from hpcflow.qcd.fields import COMPLEX, Gauge
 from hpcflow.qcd.plain_layout import each_site, launch_on_sites, link, link_at
 
 _CELL = 3, 3
-_PER_CACHE_LINE = 4
+_SITES_AHEAD, _PER_CACHE_LINE = range(8, 16), 4
 
 
 def lines_across_blocks(U: Gauge, mu: int) -> Job[Field]:
@@ -41,9 +41,14 @@ def multiply_lines(
         first = line + line // apart * (apart * (length - 1))
         product = su3.MatrixVar(link(links, first, mu))
         for k in loop(1, length):
-            ahead = link_at(links, first + k * apart + thread.innermost.size, mu)
-            for element in range(0, su3.ELEMENTS, _PER_CACHE_LINE):
-                for lane in range(int(thread.innermost.size) * (thread.innermost.size <= 16)):
-                    ahead.prefetch(element + lane * 4 * su3.ELEMENTS)
-            product.set(su3.multiply(product.get(), link(links, first + k * apart, mu)))
+            site = first + k * apart
+            _prefetch_later_lines(link_at(links, site, mu))
+            product.set(su3.multiply(product.get(), link(links, site, mu)))
         su3.store(lines.at(line * su3.ELEMENTS), product.get())
+
+
+def _prefetch_later_lines(here: Buffer) -> None:
+    """Ask a CPU for the same link of the lines that follow, since it cannot foresee so long a stride."""
+    for site in _SITES_AHEAD:
+        for element in range(0, su3.ELEMENTS, _PER_CACHE_LINE):
+            here.prefetch(4 * su3.ELEMENTS * site + element)
