@@ -90,7 +90,7 @@ def check(way: str, device: str) -> Iterator[Row]:
         for link in LINKS:
             hosts.delay(*link)
             for name, found in measure(*link, undelayed).items():
-                what = f"{name} over {way}, {1e3 * link.latency:g} ms and {link.bandwidth / 1e6:g} MB/s: the model's error in"
+                what = f"{name} over {way}, {1e3 * link.latency:g} ms and {link.bandwidth / 1e6:g} MB/s: the error in"
                 for unit, measured, predicted in zip(("seconds", "bytes"), *found.values(), strict=True):
                     note = f"{predicted:.4g} predicted, {measured:.4g} measured"
                     yield Row(f"{what} {unit}", 100 * abs(predicted / measured - 1), "%", 30, at_most=True, note=note)
