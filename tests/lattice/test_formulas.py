@@ -383,3 +383,13 @@ def test_a_covariant_shift_twists_a_sum_of_quarks_with_different_masses():
     a, b = (twins.quark(values, action=qcd.Action(mass, boundary_twist=(0.3, 0, 0))) for mass in (0.1, 0.4))
     for total in qcd.Propagator(a + b), np.add(a, b):
         assert_allclose(lattice.covariant_shift(U, total, 0), wanted, atol=1e-13)
+
+
+def test_a_numpy_constant_plus_a_quark_is_refused_as_it_could_mean_two_things():
+    array = twins.noise((2, 2, 2, 2, 4, 4, 3, 3), 0)
+    quark = qcd.Propagator(array, (0, 0, 0, 0), "periodic")
+    with pytest.raises(InputError, match="every element"):
+        np.float64(2) + quark
+    diagonal = np.eye(4)[:, :, None, None] * np.eye(3)
+    assert_allclose(np.float64(2) - lattice.as_expression(quark), 2 * diagonal - array)
+    assert_allclose(np.float64(2) * quark, 2 * array)

@@ -65,6 +65,11 @@ class FieldOperators:
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         """NumPy gathers a computed field, unless that meets a lazy value, or a constant as in `np.sqrt(2) * field`."""
         follows_constant = isinstance(inputs[0], np.ndarray | np.generic) and inputs[0].ndim < 4
+        if follows_constant and ufunc in (np.add, np.subtract) and not isinstance(self, Lazy | LatticeField):
+            raise InputError(
+                "NumPy would add this constant to every element of the quark, and a formula only to its diagonal: "
+                "write numpy.asarray(quark) for the first, or lattice.as_expression(quark) for the second"
+            )
         if (follows_constant and ufunc.__name__ in _UFUNCS) or any(isinstance(each, Lazy) for each in inputs):
             return _lazy_ufunc(ufunc, method, inputs, kwargs)
         return getattr(ufunc, method)(*(np.asanyarray(x) if x is self else x for x in inputs), **kwargs)
