@@ -62,6 +62,11 @@ def smear(
     return replace(quark, values=(yield from compute.job(smeared, "smear")), smeared=True)
 
 
+def are_unit_links(U: Links) -> Numbers:
+    """Whether the spatial links are identities. Those belong to no configuration, and smear as in Coulomb gauge."""
+    return trace(U[0] + U[1] + U[2]).real.mean() / 9 >= 1 - 1e-12  # type: ignore[no-any-return]
+
+
 def _alignment(U: Gauge, S: Expression, mu: int) -> Numbers:
     """The modulus of the mean cosine between S(x) and U_mu(x) S(x + mu). Sites where either vanishes do not count."""
     size = np.sqrt(norm2(S))
@@ -75,14 +80,13 @@ def _check_sink_links(gauge: Gauge, quark: Propagator) -> Job[None]:
     """Refuse links of another configuration, or in another gauge, than those on which the quark was solved.
 
     A smeared copy from a file or from a user's code has a fingerprint of its own, so the quark itself is asked: its
-    colours at neighbouring sites are aligned by its own links. Unit links belong to no configuration.
+    colours at neighbouring sites are aligned by its own links.
     """
     if not differ(gauge.configuration, quark.configuration):
         return
     alignment = sum(_alignment(gauge, quark.as_expression(), mu) for mu in range(3)) / 3
-    link_trace = trace(gauge[0] + gauge[1] + gauge[2]).real.mean() / 9
-    alignment, link_trace = yield from compute.job([alignment, link_trace], "smear")
-    if alignment < _LEAST_ALIGNMENT and link_trace < 1 - 1e-12:
+    alignment, is_unit = yield from compute.job([alignment, are_unit_links(gauge)], "smear")
+    if alignment < _LEAST_ALIGNMENT and not is_unit:
         raise InputError(
             "the quark was solved on another gauge configuration than `gauge`, or in another gauge: give the field on "
             "which it was solved, or a smeared copy of that. If this is such a copy, say so with "

@@ -17,7 +17,7 @@ from hpcflow.lattice.kernels.philox import key_for
 from hpcflow.lattice.time_slices import time_slice
 from hpcflow.program import Job, job
 from hpcflow.qcd.argument_rules import check_source, smearing_name, smearing_of, source_name
-from hpcflow.qcd.fermions.quark_smearing import gaussian
+from hpcflow.qcd.fermions.quark_smearing import are_unit_links, gaussian
 from hpcflow.qcd.field_arguments import accept_gauge
 from hpcflow.qcd.fields import Coordinates, Gauge, Source, links_of
 
@@ -63,14 +63,14 @@ def check_smearing_links(source: Source, gauge: Gauge) -> Job[None]:
     """Refuse a source that was smeared on another configuration, or in another gauge, than that of the solve.
 
     The links themselves are compared, because a smeared copy from a file or from a user's code has a fingerprint of its
-    own. Unit links belong to no configuration: they smear as one does in Coulomb gauge.
+    own.
     """
     if source.smeared_with is None:
         return
     U, V = links_of((yield from time_slice(gauge.links, source.origin[3]))), links_of(source.smeared_with)
-    traces = [trace(sum(each)).real.mean() / 9 for each in ([V[mu] @ adj(U[mu]) for mu in range(3)], V[:3])]
-    overlap, link_trace = yield from compute.job(traces, "source")
-    if overlap < _LEAST_OVERLAP and link_trace < 1 - 1e-12:
+    overlap = trace(sum(V[mu] @ adj(U[mu]) for mu in range(3))).real.mean() / 9
+    overlap, is_unit = yield from compute.job([overlap, are_unit_links(V)], "source")
+    if overlap < _LEAST_OVERLAP and not is_unit:
         raise InputError(
             "the source was smeared on another gauge configuration than this solve's, or in another gauge: "
             "make it from the same `gauge`, or from a smeared copy of that"
