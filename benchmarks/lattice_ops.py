@@ -45,9 +45,8 @@ def arguments(case: Case, dims: tuple[int, ...]) -> dict:
 def beside_limit(op: str, device: str) -> Iterator[Row]:
     case = LATTICE[op]
     with cluster(device):
-        bandwidth, rate = yardsticks()
+        unit = case.limit.seconds(*yardsticks())
         iterations = parts_of(case.call(**arguments(case, case.sizes[0]))).get("iterations") or 1
-        unit = max(case.limit.bytes / bandwidth, case.limit.flops / rate)
         for n in count(8, 2):
             dims = (n, n + 2, n + 4, n + 8 if case.work is math.prod else 4)
             if case.work(dims) * iterations * unit >= LEAST_SECONDS or math.prod(dims) * GAUGE * 1.3 > MOST_BYTES:

@@ -68,8 +68,7 @@ def measure(op: str, case: Case) -> OpRow:
     ratios.append(Ratio(op, "Python", "small", case.peer_name, **small.as_call(beside_peer=True)))
     against, times = case.peer_name, large.as_call(beside_peer=not case.limit)
     if case.limit:
-        bandwidth, rate = yardsticks()
-        against, times["peer"] = "limit", large.work * max(case.limit.bytes / bandwidth, case.limit.flops / rate)
+        against, times["peer"] = "limit", large.work * case.limit.seconds(*yardsticks())
     ratios.append(Ratio(op, "Python", "large", against, **times))
     growth = tenfold.as_call(beside_peer=False, checked=False)["ours"] / times["ours"] * large.work / tenfold.work
 

@@ -15,6 +15,10 @@ class Limit:
     flops: float
     bytes: float
 
+    def seconds(self, bandwidth: float, rate: float) -> float:
+        """At B in bytes a second, and G in flops a second."""
+        return max(self.bytes / bandwidth, self.flops / rate)
+
 
 @dataclass(frozen=True)
 class Case:
